@@ -1,0 +1,72 @@
+//! Where control goes after an instruction.
+
+use super::{Reg, bits};
+use crate::reloc::arm64::{BRANCH14, BRANCH26, OFFSET19};
+
+/// Distances are in bytes from the instruction itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// On to the following instruction.
+    Next,
+    /// `b`.
+    Jump(i64),
+    /// `b.cond`, `cbz`, `cbnz`, `tbz`, `tbnz`: there, or on to the following instruction.
+    Branch(i64),
+    /// `bl`.
+    Call(i64),
+    /// `br`, or a `ret` through another register than `x30`.
+    JumpTo(Reg),
+    /// `blr`.
+    CallTo(Reg),
+    /// `ret`.
+    Return,
+    /// `brk`, `hlt`, `udf`. A debugger or a signal handler may resume after it.
+    Trap,
+    /// A transfer of control that the model lacks.
+    Unknown,
+}
+
+impl Flow {
+    /// Whether `word` is in the group of branch, exception and system instructions. Outside it
+    /// the flow is [`Flow::Next`], but for `udf`.
+    #[inline]
+    pub const fn in_branch_group(word: u32) -> bool {
+        bits(word, 26, 3) == 0b101
+    }
+
+    #[inline]
+    pub fn of(word: u32) -> Self {
+        if !Self::in_branch_group(word) {
+            return if word >> 16 == 0 { Self::Trap } else { Self::Next };
+        }
+        let wide = u64::from(word);
+        match word >> 24 {
+            0x14..=0x17 => Self::Jump(BRANCH26.decode(wide)),
+            0x94..=0x97 => Self::Call(BRANCH26.decode(wide)),
+            0x54 | 0x34 | 0x35 | 0xb4 | 0xb5 => Self::Branch(OFFSET19.decode(wide)),
+            0x36 | 0x37 | 0xb6 | 0xb7 => Self::Branch(BRANCH14.decode(wide)),
+            0xd4 if matches!(bits(word, 21, 3), 0b001 | 0b010) => Self::Trap,
+            0xd4 | 0xd5 => Self::Next,
+            0xd6 | 0xd7 => Self::through_register(word),
+            _ => Self::Unknown,
+        }
+    }
+
+    fn through_register(word: u32) -> Self {
+        let target = Reg::at(word, 5);
+        let authenticated = bits(word, 11, 1) == 1;
+        match bits(word, 21, 3) {
+            0b000 => Self::JumpTo(target),
+            0b001 => Self::CallTo(target),
+            0b010 if target == Reg::LR || authenticated => Self::Return,
+            0b010 => Self::JumpTo(target),
+            _ => Self::Unknown,
+        }
+    }
+
+    /// Whether the following instruction can run next, or once a call returns.
+    #[inline]
+    pub const fn falls_through(self) -> bool {
+        !matches!(self, Self::Jump(_) | Self::JumpTo(_) | Self::Return | Self::Trap)
+    }
+}

@@ -1,0 +1,23 @@
+//! The arm64 instruction model, in three views of one 32-bit word.
+//!
+//! - [`Insn`]: the few forms that build or use an address, which can be decoded and encoded.
+//! - [`Flow`]: where control goes next.
+//! - [`Effects`]: which general registers any instruction reads and writes.
+
+mod effects;
+mod flow;
+mod insn;
+mod reg;
+mod show;
+
+pub use effects::Effects;
+pub use flow::Flow;
+pub use insn::{Insn, MemOp, NOP, pc_relative};
+pub use reg::{Reg, RegSet};
+pub use show::disassemble;
+
+/// `word[low + len - 1 : low]`.
+#[inline]
+const fn bits(word: u32, low: u32, len: u32) -> u32 {
+    word >> low & ((1 << len) - 1)
+}

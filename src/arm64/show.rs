@@ -1,0 +1,23 @@
+//! Instructions as text.
+
+use yaxpeax_arch::{Decoder, U8Reader};
+use yaxpeax_arm::armv8::a64::InstDecoder;
+
+use super::{Insn, pc_relative};
+use crate::addr::Addr;
+
+/// The assembly for `word` at `pc`, with any pc-relative operand as an absolute address.
+pub fn disassemble(word: u32, pc: Addr) -> String {
+    let Ok(decoded) = InstDecoder::default().decode(&mut U8Reader::new(&word.to_le_bytes())) else {
+        return format!(".long {word:#010x}");
+    };
+    let text = decoded.to_string();
+    let target = match Insn::decode(word, pc) {
+        Insn::Adrp { page, .. } => Some(page),
+        _ => pc_relative(word).map(|field| pc.offset(field.decode(word.into()))),
+    };
+    match (target, text.rsplit_once(' ')) {
+        (Some(target), Some((start, _relative))) => format!("{start} {target}"),
+        _ => text,
+    }
+}

@@ -1,0 +1,1 @@
+//! What was rewritten and why, as text, JSON, HTML or a snapshot.

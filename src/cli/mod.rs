@@ -1,0 +1,72 @@
+//! The command line. Each subcommand's module holds its arguments and how it prints its result.
+
+mod audit;
+mod completions;
+mod diff;
+mod link;
+mod manual;
+mod optimize;
+mod preserve;
+mod resolve;
+mod shrink;
+mod terminal;
+mod verify;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use macho_opt::ErrorKind;
+
+/// A difference was found, or a verification failed.
+const DIFFERENT: u8 = 1;
+/// The input is bad, or was refused.
+const REFUSED: u8 = 2;
+
+/// Improves arm64 Mach-O binaries after they are linked.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 for success or nothing to gain, 1 for a difference or a failed verification, \
+                  2 for bad input or a refusal."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Optimize(optimize::Args),
+    Shrink(shrink::Args),
+    Preserve(preserve::Args),
+    Verify(verify::Args),
+    Audit(audit::Args),
+    Diff(diff::Args),
+    Link(link::Args),
+    Resolve(resolve::Args),
+    Completions(completions::Args),
+    Manual(manual::Args),
+}
+
+pub fn run() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Optimize(args) => optimize::run(args),
+        Command::Shrink(args) => shrink::run(args),
+        Command::Preserve(args) => preserve::run(args),
+        Command::Verify(args) => verify::run(args),
+        Command::Audit(args) => audit::run(args),
+        Command::Diff(args) => diff::run(args),
+        Command::Link(args) => link::run(args),
+        Command::Resolve(args) => resolve::run(args),
+        Command::Completions(args) => completions::run(args),
+        Command::Manual(args) => manual::run(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        terminal::print_error(&error);
+        ExitCode::from(status_of(error.kind()))
+    })
+}
+
+fn status_of(kind: ErrorKind) -> u8 {
+    if kind == ErrorKind::Verification { DIFFERENT } else { REFUSED }
+}

@@ -1,0 +1,1 @@
+//! Writers of Mach-O tables, shared by `resolve` and `shrink`.

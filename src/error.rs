@@ -1,0 +1,108 @@
+//! The library's one error type. Inner layers name the cause; outer layers add the place.
+
+use std::fmt::{self, Display};
+use std::path::Path;
+
+/// The result of anything in this library that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An input is truncated, damaged or not of the expected format.
+    Malformed,
+    /// Inputs that must belong together do not, such as an image and a stale object.
+    Mismatch,
+    /// The input is well formed, but out of scope, past a limit or unsafe to change.
+    Refused,
+    /// The operating system could not read or write a file.
+    Io,
+    /// A result failed its independent check, so it was not written.
+    Verification,
+}
+
+/// A failure, with a message that runs from the file down to the cause.
+///
+/// The message quotes names as the input gave them: pass it through
+/// [`printable`](crate::printable) before showing it on a terminal.
+#[derive(Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: Box<str>,
+}
+
+impl Error {
+    /// Makes an error from its cause.
+    #[cold]
+    pub fn new(kind: ErrorKind, cause: impl Display) -> Self {
+        Self { kind, message: cause.to_string().into() }
+    }
+
+    /// The class of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+macro_rules! errors_from {
+    ($($source:ty => $kind:ident),* $(,)?) => {$(
+        impl From<$source> for Error {
+            fn from(source: $source) -> Self {
+                Self::new(ErrorKind::$kind, source)
+            }
+        }
+    )*};
+}
+
+errors_from! {
+    std::io::Error => Io,
+    goblin::error::Error => Malformed,
+    scroll::Error => Malformed,
+    object::Error => Malformed,
+    gimli::Error => Malformed,
+}
+
+/// Builds an [`Error`]: `error!(Malformed, "section {name} is truncated")`.
+macro_rules! error {
+    ($kind:ident, $($message:tt)*) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format_args!($($message)*))
+    };
+}
+
+/// Returns early with an [`error!`].
+macro_rules! bail {
+    ($($error:tt)*) => {
+        return Err($crate::error::error!($($error)*))
+    };
+}
+
+pub(crate) use {bail, error};
+
+/// Adds the place of a failure on its way out.
+pub(crate) trait Context<T>: Sized {
+    /// Prefixes the message with `place`, which is worked out only on failure.
+    fn context<P: Display>(self, place: impl FnOnce() -> P) -> Result<T>;
+
+    /// Prefixes the message with a file's name.
+    fn in_file(self, path: &Path) -> Result<T> {
+        self.context(|| path.display())
+    }
+}
+
+impl<T, E: Into<Error>> Context<T> for Result<T, E> {
+    fn context<P: Display>(self, place: impl FnOnce() -> P) -> Result<T> {
+        self.map_err(|inner| {
+            let inner = inner.into();
+            Error::new(inner.kind, format_args!("{}: {inner}", place()))
+        })
+    }
+}

@@ -1,0 +1,7 @@
+//! The `macho-opt` command.
+
+mod cli;
+
+fn main() -> std::process::ExitCode {
+    cli::run()
+}

@@ -1,0 +1,1 @@
+//! The `optimize` pipeline, from a file's bytes to the verified and signed result.

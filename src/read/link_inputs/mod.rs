@@ -1,0 +1,1 @@
+//! What a link reads: objects with their relocations and hints, and archives.

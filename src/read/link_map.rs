@@ -1,0 +1,1 @@
+//! Link maps from lld, ld64 and Apple's current linker.

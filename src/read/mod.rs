@@ -1,0 +1,17 @@
+//! Phase 1: input files, parsed on demand and borrowed from their bytes. Nothing here judges.
+
+mod code_tables;
+pub mod fat;
+mod image;
+pub mod input;
+pub mod link_inputs;
+pub mod link_map;
+mod names;
+pub mod runtime;
+pub mod signature;
+mod symbols;
+
+pub use code_tables::{DataInCode, data_in_code, function_starts};
+pub use image::{Command, Image, Section, Segment};
+pub use names::Names;
+pub use symbols::{Symbol, Symbols, indirect_symbols};

@@ -1,0 +1,1 @@
+//! Release pipelines: wrapping a link, and optimising folders, bundles and archives.

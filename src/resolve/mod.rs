@@ -1,0 +1,1 @@
+//! Resolving the relocations of unlinked inputs.

@@ -1,0 +1,1 @@
+//! Phase 7: ad-hoc code signatures.

@@ -1,0 +1,49 @@
+//! Names from a binary, made fit for people to read.
+
+use std::borrow::Cow;
+
+/// Escapes whatever a terminal would act on or reorder, so that untrusted text stays text.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let acts = |c: char| {
+        c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    if !text.contains(acts) {
+        return text.into();
+    }
+    let mut escaped = String::new();
+    for c in text.chars() {
+        if acts(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) }
+    }
+    escaped.into()
+}
+
+/// The source-level form of a Rust or C++ symbol; any other name comes back as it is.
+pub(crate) fn demangle(symbol: &[u8]) -> Cow<'_, str> {
+    let name = String::from_utf8_lossy(symbol);
+    if let Ok(rust) = rustc_demangle::try_demangle(&name) {
+        return format!("{rust:#}").into();
+    }
+    if name.starts_with("__Z")
+        && let Ok(Ok(cpp)) = cpp_demangle::Symbol::new(symbol).map(|cpp| cpp.demangle())
+    {
+        return cpp.into();
+    }
+    name
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_what_a_terminal_would_act_on() {
+        assert_eq!(printable("a\x1b[2J\n\u{202e}é"), "a\\u{1b}[2J\\n\\u{202e}é");
+    }
+
+    #[test]
+    fn demangles_rust_and_cpp_only() {
+        assert_eq!(demangle(b"__ZN4core3fmt5write17h0123456789abcdefE"), "core::fmt::write");
+        assert_eq!(demangle(b"__Z3addii"), "add(int, int)");
+        assert_eq!(demangle(b"_i"), "_i");
+    }
+}

@@ -1,0 +1,1 @@
+//! Phase 8: files replaced whole or not at all.
