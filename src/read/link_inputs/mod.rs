@@ -1,1 +1,11 @@
-//! What a link reads: objects with their relocations and hints, and archives.
+//! What a Mach-O linker reads: objects, with their relocations and hints, and archives of them.
+
+mod archive;
+mod hints;
+mod object;
+mod relocations;
+
+pub use archive::{Member, is_archive, members};
+pub use hints::{Hint, HintKind};
+pub use object::{Object, is_bitcode, slice_for};
+pub use relocations::{Referent, Relocation};
