@@ -1,9 +1,9 @@
-//! The immediate fields of arm64 instructions, and the Mach-O relocation kinds that fill them.
+//! The immediate fields of arm64 instructions.
 
 use super::{Bits, Check, Field};
 
 const fn instruction(bits: &'static [Bits], check: Check, align: i64) -> Field {
-    Field { size: 4, bits, check, align }
+    Field::new(4, bits, check, align)
 }
 
 /// `b`, `bl`.

@@ -1,0 +1,128 @@
+//! One row of the table, and what can be done with any row.
+
+use std::fmt::Display;
+
+use super::{Field, Formula, Misfit, Operands, Origin, Target};
+use crate::error::{Error, error};
+
+/// What a linker must provide so that the place can reach its referent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Via {
+    /// Nothing: the place holds the referent's address, or a distance to it.
+    Direct,
+    /// A branch, which may go through a stub, thunk or veneer.
+    Branch,
+    /// A GOT slot with the referent's address.
+    Got,
+    /// A slot that locates a thread-local variable.
+    ThreadLocal,
+}
+
+/// A kind of relocation: a value formula plus a field encoding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Kind {
+    /// The ABI's name. Rows that differ only in width, scale or relaxation share one.
+    pub name: &'static str,
+    pub formula: Formula,
+    pub field: Field,
+    pub via: Via,
+    /// What to add to the field's content to get `A`; `None` if the field holds no addend.
+    implicit_addend: Option<i8>,
+    relaxation: Option<(&'static Kind, Option<&'static Rewrite>)>,
+}
+
+/// A change of opcode that turns a load from a slot into the address of the referent itself.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Rewrite {
+    /// Where the opcode is: a field in a word that starts `back` bytes before the place.
+    pub opcode: Field,
+    pub back: usize,
+    pub from: i64,
+    pub to: i64,
+    pub expected: &'static str,
+}
+
+impl Kind {
+    pub(super) const fn new(name: &'static str, target: Target, origin: Origin, field: Field) -> Self {
+        let via = if matches!(target, Target::Slot) { Via::Got } else { Via::Direct };
+        Self { name, formula: Formula { target, origin }, field, via, implicit_addend: None, relaxation: None }
+    }
+
+    pub(super) const fn via(self, via: Via) -> Self {
+        Self { via, ..self }
+    }
+
+    /// Objects keep this kind's addend, less `bias`, in the field.
+    pub(super) const fn implicit(self, bias: i8) -> Self {
+        Self { implicit_addend: Some(bias), ..self }
+    }
+
+    pub(super) const fn relaxes_to(self, relaxed: &'static Self, rewrite: Option<&'static Rewrite>) -> Self {
+        Self { relaxation: Some((relaxed, rewrite)), ..self }
+    }
+
+    /// The addend that an object keeps in the field at `offset`, or 0 if this kind keeps none there.
+    #[inline]
+    pub fn addend(&self, bytes: &[u8], offset: usize) -> Result<i64, Misfit> {
+        let word = self.field.load(bytes, offset)?;
+        let stored = |bias: i8| self.field.extend(self.field.decode(word)).wrapping_add(bias.into());
+        Ok(self.implicit_addend.map_or(0, stored))
+    }
+
+    /// Works out the value, writes it to the field at `offset` and returns it.
+    #[inline]
+    pub fn apply(&self, bytes: &mut [u8], offset: usize, operands: &Operands) -> Result<i64, Misfit> {
+        let value = self.formula.evaluate(operands);
+        self.field.write(bytes, offset, value)?;
+        Ok(value)
+    }
+
+    /// Whether the field at `offset` already holds what [`Kind::apply`] would write.
+    #[inline]
+    pub fn holds(&self, bytes: &[u8], offset: usize, operands: &Operands) -> bool {
+        let value = self.formula.evaluate(operands);
+        self.field.load(bytes, offset).is_ok_and(|word| self.field.encode(word, value) == Ok(word))
+    }
+
+    /// The row that applies once a linker has bypassed the slot, for kinds that allow it.
+    #[inline]
+    pub fn relaxed(&self) -> Option<&'static Self> {
+        Some(self.relaxation?.0)
+    }
+
+    /// Whether the instruction at `offset` is in its relaxed form (`add`, `lea`). `None` if the
+    /// instruction cannot tell, as with an `adrp`, or the kind is never relaxed.
+    #[inline]
+    pub fn is_relaxed(&self, bytes: &[u8], offset: usize) -> Option<bool> {
+        let rewrite = self.relaxation?.1?;
+        Some(rewrite.opcode.read(bytes, offset.wrapping_sub(rewrite.back)) == Ok(rewrite.to))
+    }
+
+    /// Turns the load at `offset` into its relaxed form, and returns the row to apply there.
+    #[inline]
+    pub fn relax(&self, bytes: &mut [u8], offset: usize) -> Result<&'static Self, Misfit> {
+        let (relaxed, rewrite) = self.relaxation.ok_or(Misfit::Instruction { expected: "a load from a slot" })?;
+        if let Some(rewrite) = rewrite {
+            let offset = offset.wrapping_sub(rewrite.back);
+            if rewrite.opcode.read(bytes, offset) != Ok(rewrite.from) {
+                return Err(Misfit::Instruction { expected: rewrite.expected });
+            }
+            rewrite.opcode.write(bytes, offset, rewrite.to)?;
+        }
+        Ok(relaxed)
+    }
+
+    /// The error for a misfit: it gives the place, kind, symbol, value and legal range.
+    #[cold]
+    pub fn error(&self, place: impl Display, symbol: impl Display, misfit: Misfit) -> Error {
+        let what = format!("{place}: {} to {symbol}: {misfit}", self.name);
+        match misfit {
+            Misfit::OutOfRange { .. } => error!(Refused, "{what}"),
+            Misfit::Misaligned { .. } => {
+                let legal = self.field.range();
+                error!(Refused, "{what} in the range [{}, {}]", legal.start(), legal.end())
+            }
+            Misfit::Outside | Misfit::Instruction { .. } => error!(Malformed, "{what}"),
+        }
+    }
+}
