@@ -1,0 +1,58 @@
+//! `LC_DYLD_CHAINED_FIXUPS`: each pointer holds its own target and the distance to the next.
+
+use goblin::mach::load_command::LC_DYLD_CHAINED_FIXUPS;
+use object::LittleEndian as LE;
+use object::macho::{BIND_SPECIAL_DYLIB_WEAK_LOOKUP, DYLD_CHAINED_PTR_64, DYLD_CHAINED_PTR_64_OFFSET};
+use object::read::macho::{DyldChainedFixups, DyldChainedImport, Fixup as Link};
+
+use super::{Bind, BindKind, Fixup, Import, Rebase};
+use crate::addr::Addr;
+use crate::error::{Result, bail};
+use crate::read::Image;
+
+pub(super) fn read<'a>(image: &Image<'a>, visit: &mut impl FnMut(Fixup<'a>)) -> Result<()> {
+    let data = image.linkedit_data(LC_DYLD_CHAINED_FIXUPS)?;
+    if data.is_empty() {
+        return Ok(());
+    }
+    let table = DyldChainedFixups::parse(LE, data)?;
+    let imports = table.imports(LE)?.collect::<Result<Vec<_>, _>>()?;
+    let base = image.base();
+    // Damaged chains can run into each other, and so be walked many times over.
+    let mut left = image.data.len() / 8;
+    for starts in table.segments(LE)? {
+        let starts = starts?;
+        let Some(segment) = image.segments.get(starts.index() as usize) else {
+            bail!(Malformed, "segment {} does not exist", starts.index());
+        };
+        let origin = match starts.header().pointer_format.get(LE) {
+            DYLD_CHAINED_PTR_64 => 0,
+            DYLD_CHAINED_PTR_64_OFFSET => base.0,
+            format => bail!(Refused, "pointer format {} is not supported", format.0),
+        };
+        for link in starts.fixups(LE, 0, segment.data) {
+            let (offset, link) = link?;
+            let place = segment.addr + offset;
+            let Some(fewer) = left.checked_sub(1) else { bail!(Malformed, "more fixups than the file has pointers") };
+            left = fewer;
+            visit(match link {
+                Link::Rebase(rebase) => Fixup::Rebase(Rebase::new(place, rebase.target_offset.wrapping_add(origin))),
+                Link::Bind(link) => match imports.get(link.ordinal as usize) {
+                    Some(import) => Fixup::Bind(bind(place, import, link.addend)),
+                    None => bail!(Malformed, "the pointer at {place} names import {}, past the last", link.ordinal),
+                },
+                _ => bail!(Refused, "the pointer at {place} is of a kind that only kernels use"),
+            });
+        }
+    }
+    Ok(())
+}
+
+fn bind<'a>(place: Addr, import: &DyldChainedImport<'a>, addend: i32) -> Bind<'a> {
+    Bind {
+        place,
+        import: Import { library: import.dylib.0, name: import.name, weak_import: import.weak_import },
+        addend: import.addend.wrapping_add(addend.into()),
+        kind: if import.dylib == BIND_SPECIAL_DYLIB_WEAK_LOOKUP { BindKind::Weak } else { BindKind::Eager },
+    }
+}
