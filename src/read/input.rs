@@ -1,21 +1,80 @@
-//! An input file, mapped into memory.
+//! An input file in memory, and what is needed to tell later whether it is still the same file.
 
-use std::fs::File;
+use std::fs::{self, File, Metadata};
+use std::io::Read;
 use std::ops::Deref;
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
+use rustix::fs::OFlags;
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, bail};
 
-/// The bytes of a file.
-pub struct Input(Mmap);
+/// The largest file that is read. A Mach-O slice cannot pass 4 GiB.
+pub const MAX_FILE_SIZE: u64 = 8 << 30;
+/// Below this, one `read` costs less than mapping, faulting and unmapping.
+const MIN_MAPPED_SIZE: u64 = 32 << 10;
+
+/// The bytes of a regular file. No descriptor stays open, so thousands can be held at once.
+pub struct Input {
+    bytes: Bytes,
+    path: PathBuf,
+    metadata: Metadata,
+}
+
+enum Bytes {
+    Read(Vec<u8>),
+    Mapped(Mmap),
+}
 
 impl Input {
+    /// Opens a file, refusing folders, devices, pipes and anything over [`MAX_FILE_SIZE`].
     pub fn open(path: &Path) -> Result<Self> {
-        let file = File::open(path).in_file(path)?;
-        // SAFETY: the mapping is only read, and every offset into it is checked against its length.
-        Ok(Self(unsafe { Mmap::map(&file) }.in_file(path)?))
+        Self::load(path).in_file(path)
+    }
+
+    fn load(path: &Path) -> Result<Self> {
+        // Opening a pipe would otherwise wait for a writer.
+        let file = File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?;
+        let metadata = file.metadata()?;
+        let len = metadata.len();
+        if metadata.is_dir() {
+            bail!(Refused, "is a folder, not a file");
+        } else if !metadata.is_file() {
+            bail!(Refused, "is not a regular file");
+        } else if len > MAX_FILE_SIZE {
+            bail!(Refused, "has {len} bytes, over the limit of {} GiB", MAX_FILE_SIZE >> 30);
+        }
+        let bytes = if len < MIN_MAPPED_SIZE {
+            let mut bytes = Vec::with_capacity(len as usize);
+            file.take(len).read_to_end(&mut bytes)?;
+            Bytes::Read(bytes)
+        } else {
+            // SAFETY: the mapping is only read, and every offset into it is checked against its
+            // length. If another process writes to the file, `check_unchanged` discards the result.
+            Bytes::Mapped(unsafe { Mmap::map(&file) }?)
+        };
+        Ok(Self { bytes, path: path.into(), metadata })
+    }
+
+    /// The path as it was given.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The file's mode, owner and times when it was opened.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    /// Fails if the file was written to, replaced or removed since it was opened.
+    pub fn check_unchanged(&self) -> Result<()> {
+        let stamp = |file: &Metadata| (file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec());
+        if !fs::metadata(&self.path).is_ok_and(|now| stamp(&now) == stamp(&self.metadata)) {
+            bail!(Mismatch, "{}: changed while it was being read, so nothing was written", self.path.display());
+        }
+        Ok(())
     }
 }
 
@@ -23,6 +82,9 @@ impl Deref for Input {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        match &self.bytes {
+            Bytes::Read(bytes) => bytes,
+            Bytes::Mapped(bytes) => bytes,
+        }
     }
 }

@@ -1,0 +1,1 @@
+//! Signing, on images built field by field.
