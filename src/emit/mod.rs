@@ -1,1 +1,43 @@
-//! Writers of Mach-O tables, shared by `resolve` and `shrink`.
+//! Writers for the tables of a linked image, each the inverse of a reader in [`crate::read`].
+//!
+//! Where a writer takes `segments`, they are the address ranges of all of the image's segments, in
+//! load-command order. Tables for `__LINKEDIT` come padded to eight bytes.
+
+mod chained_fixups;
+mod code_tables;
+mod dyld_opcodes;
+mod export_trie;
+pub(crate) mod leb128;
+mod linkedit;
+mod symbols;
+mod unwind_info;
+
+pub use chained_fixups::{ChainLayout, PointerFormat, chained_fixups};
+pub use code_tables::{data_in_code, function_starts};
+pub use dyld_opcodes::{bind_opcodes, lazy_bind_opcodes, rebase_opcodes, weak_bind_opcodes};
+pub use export_trie::export_trie;
+pub use linkedit::{Linkedit, Table};
+pub use symbols::SymbolTable;
+pub use unwind_info::{FunctionUnwind, unwind_info};
+
+use std::ops::Range;
+
+use crate::addr::Addr;
+use crate::error::{Result, error};
+
+fn padded(mut table: Vec<u8>) -> Vec<u8> {
+    table.resize(table.len().next_multiple_of(8), 0);
+    table
+}
+
+/// The index of the segment that holds a pointer, and the pointer's offset in it.
+fn locate(segments: &[Range<Addr>], place: Addr) -> Result<(usize, u64)> {
+    let index = segments.iter().position(|segment| segment.contains(&place));
+    let index = index.ok_or_else(|| error!(Malformed, "the pointer at {place} is in no segment"))?;
+    Ok((index, (place - segments[index].start) as u64))
+}
+
+/// An address as the 32-bit offset from the header that several tables store.
+fn image_offset(addr: Addr, base: Addr) -> Result<u32> {
+    u32::try_from(addr - base).map_err(|_| error!(Refused, "{addr} is not within 4 GiB of the header at {base}"))
+}

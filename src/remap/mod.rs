@@ -1,1 +1,5 @@
-//! The old-to-new address map of a compaction, and the unwind and debug tables rewritten through it.
+//! Where each address goes when code is compacted, and the tables rewritten to follow it.
+
+mod address_map;
+
+pub use address_map::{AddressMap, Fold, MapBuilder};

@@ -1,0 +1,311 @@
+//! The map from an image's addresses before a compaction to those after it.
+//!
+//! Code keeps its order, so the map is a list of runs, each of which is kept, deleted, replaced or
+//! folded. That makes it monotone, and tables of ranges (line rows, call sites, frame rows,
+//! scopes) stay sorted and nested just by mapping their boundaries.
+//!
+//! An outlined sequence is all of its instructions deleted but for one, the anchor, which is
+//! replaced. The branch that stands for the sequence then inherits the anchor's row in every table.
+//!
+//! One old address can mean two things. As the start of something it goes after any padding that
+//! was inserted there, and as the end of something it goes before.
+
+use std::ops::Range;
+
+use crate::addr::Addr;
+
+/// Old bytes for each entry of the index that finds a run.
+const BUCKET: usize = 128;
+
+/// Old code, up to the next run, and what stands in its place. Offsets count from `__text`.
+#[derive(Clone, Copy, Debug)]
+struct Run {
+    old: u32,
+    new: u32,
+    new_size: u32,
+    fate: Fate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Fate {
+    Kept,
+    Deleted,
+    Replaced,
+    Folded { survivor: u32 },
+}
+
+/// What became of a function that equals another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fold {
+    /// The old address of the copy that stays.
+    pub survivor: Addr,
+    /// Whether a branch to that copy is left in its place.
+    pub thunk: bool,
+}
+
+/// Describes a compaction by walking the old `__text` from its start to its end.
+#[derive(Clone, Debug)]
+pub struct MapBuilder {
+    old_text: Range<Addr>,
+    runs: Vec<Run>,
+    old: u32,
+    new: u32,
+}
+
+impl MapBuilder {
+    /// # Panics
+    /// If `__text` is 2 GiB or more, which the caller refuses first.
+    pub fn new(old_text: Range<Addr>) -> Self {
+        assert!((0..1 << 31).contains(&(old_text.end - old_text.start)), "__text is too large to map");
+        Self { old_text, runs: Vec::new(), old: 0, new: 0 }
+    }
+
+    /// The first old address that has not been described yet.
+    pub fn old_position(&self) -> Addr {
+        self.old_text.start + self.old.into()
+    }
+
+    /// The size of the new code so far.
+    pub fn new_size(&self) -> u64 {
+        self.new.into()
+    }
+
+    /// The next bytes stay, though their relocated fields may change.
+    pub fn keep(&mut self, bytes: u64) {
+        self.push(bytes, bytes, Fate::Kept);
+    }
+
+    pub fn delete(&mut self, bytes: u64) {
+        self.push(bytes, 0, Fate::Deleted);
+    }
+
+    /// The next instruction becomes `new_bytes` of other code.
+    pub fn replace(&mut self, new_bytes: u64) {
+        self.push(4, new_bytes, Fate::Replaced);
+    }
+
+    /// The next bytes are a function that equals the one at `survivor`, which is not folded itself.
+    pub fn fold(&mut self, bytes: u64, survivor: Addr, thunk: bool) {
+        assert!(self.old_text.contains(&survivor), "the survivor {survivor} is outside __text");
+        let survivor = (survivor - self.old_text.start) as u32;
+        self.push(bytes, if thunk { 4 } else { 0 }, Fate::Folded { survivor });
+    }
+
+    /// Adds padding or a new function.
+    pub fn insert(&mut self, bytes: u64) {
+        self.new += bytes as u32;
+    }
+
+    fn push(&mut self, old_size: u64, new_size: u64, fate: Fate) {
+        let new_size = new_size as u32;
+        let continues = |last: &Run| last.fate == fate && last.new + last.new_size == self.new;
+        match self.runs.last_mut() {
+            _ if old_size == 0 => {}
+            Some(last) if matches!(fate, Fate::Kept | Fate::Deleted) && continues(last) => last.new_size += new_size,
+            _ => self.runs.push(Run { old: self.old, new: self.new, new_size, fate }),
+        }
+        self.old += old_size as u32;
+        self.new += new_size;
+    }
+
+    /// See [`AddressMap::place`] for the arguments.
+    ///
+    /// # Panics
+    /// Unless exactly the whole of `__text` has been described.
+    pub fn finish(self, new_text_start: Addr, shifts: &[(Addr, i64)]) -> AddressMap {
+        assert_eq!(self.old_position(), self.old_text.end, "the map does not cover __text");
+        let mut index = 0;
+        let buckets = (0..self.old).step_by(BUCKET).map(|offset| {
+            while self.runs.get(index + 1).is_some_and(|next| next.old <= offset) {
+                index += 1;
+            }
+            index as u32
+        });
+        AddressMap {
+            buckets: buckets.collect(),
+            runs: self.runs,
+            old_text: self.old_text,
+            new_text: new_text_start..new_text_start + self.new.into(),
+            shifts: shifts.to_vec(),
+        }
+    }
+}
+
+/// Old addresses to new ones, in constant time.
+#[derive(Clone, Debug)]
+pub struct AddressMap {
+    old_text: Range<Addr>,
+    new_text: Range<Addr>,
+    runs: Vec<Run>,
+    /// The run that holds the first byte of each bucket.
+    buckets: Vec<u32>,
+    shifts: Vec<(Addr, i64)>,
+}
+
+impl AddressMap {
+    /// Sets where the new `__text` starts and how the rest moves. Each of the ascending `shifts`
+    /// moves what lies outside `__text`, from its address up to the next one's.
+    pub fn place(&mut self, new_text_start: Addr, shifts: &[(Addr, i64)]) {
+        self.new_text = new_text_start..new_text_start.offset(self.new_text.end - self.new_text.start);
+        self.shifts = shifts.to_vec();
+    }
+
+    pub fn old_text(&self) -> Range<Addr> {
+        self.old_text.clone()
+    }
+
+    pub fn new_text(&self) -> Range<Addr> {
+        self.new_text.clone()
+    }
+
+    /// What a pointer, symbol or export becomes. A deleted instruction gives way to the next, and
+    /// a folded function to its thunk, or else to the copy that stays.
+    #[inline]
+    pub fn address(&self, old: Addr) -> Addr {
+        match self.run_at(old) {
+            Some((run, 0)) if run.new_size != 0 => self.new_address(run.new),
+            _ => self.callee(old),
+        }
+    }
+
+    /// What a branch's target becomes: as [`address`](Self::address), but past any thunk.
+    #[inline]
+    pub fn callee(&self, old: Addr) -> Addr {
+        match self.run_at(old) {
+            Some((Run { fate: Fate::Folded { survivor }, .. }, within)) => {
+                self.start(self.old_text.start + (survivor + within).into())
+            }
+            _ => self.start(old),
+        }
+    }
+
+    /// The new address of a byte that survives as it was.
+    #[inline]
+    pub fn kept(&self, old: Addr) -> Option<Addr> {
+        match self.run_at(old) {
+            Some((run, within)) => (run.fate == Fate::Kept).then(|| self.new_address(run.new + within)),
+            None => Some(self.shifted(old)),
+        }
+    }
+
+    /// Where whatever started at `old` starts now.
+    #[inline]
+    pub fn start(&self, old: Addr) -> Addr {
+        match self.run_at(old) {
+            Some((run, within)) if run.fate == Fate::Kept || within == 0 => self.new_address(run.new + within),
+            Some((run, _)) => self.new_address(run.new + run.new_size),
+            None => self.shifted(old),
+        }
+    }
+
+    /// Where whatever ended at `old` ends now; also what a return address becomes.
+    #[inline]
+    pub fn end(&self, old: Addr) -> Addr {
+        let last = old.offset(-1);
+        match self.run_at(last) {
+            Some((run, within)) if run.fate == Fate::Kept => self.new_address(run.new + within + 1),
+            Some((run, _)) => self.new_address(run.new + run.new_size),
+            None if old == self.old_text.start => self.new_text.start,
+            None => self.shifted(last) + 1,
+        }
+    }
+
+    /// What is left of a range, which may be nothing.
+    #[inline]
+    pub fn range(&self, old: Range<Addr>) -> Range<Addr> {
+        let start = self.start(old.start);
+        start..if old.is_empty() { start } else { self.end(old.end).max(start) }
+    }
+
+    /// What became of the function that holds `old`, if it was folded.
+    #[inline]
+    pub fn fold_of(&self, old: Addr) -> Option<Fold> {
+        let (run, _) = self.run_at(old)?;
+        let Fate::Folded { survivor } = run.fate else { return None };
+        Some(Fold { survivor: self.old_text.start + survivor.into(), thunk: run.new_size != 0 })
+    }
+
+    /// The new address of each thunk, ascending.
+    pub fn thunks(&self) -> impl Iterator<Item = Addr> {
+        let thunks = self.runs.iter().filter(|run| matches!(run.fate, Fate::Folded { .. }) && run.new_size != 0);
+        thunks.map(|run| self.new_address(run.new))
+    }
+
+    /// Whether every distance within a range stays as it was.
+    pub fn moves_whole(&self, old: Range<Addr>) -> bool {
+        match self.run_at(old.start) {
+            Some((run, within)) => run.fate == Fate::Kept && old.end - old.start <= (run.new_size - within).into(),
+            None => self.end(old.end) - self.start(old.start) == old.end - old.start,
+        }
+    }
+
+    /// The run that holds an address in `__text`, and the offset within it.
+    #[inline]
+    fn run_at(&self, old: Addr) -> Option<(Run, u32)> {
+        let offset = self.old_text.contains(&old).then(|| (old - self.old_text.start) as u32)?;
+        let mut index = self.buckets[offset as usize / BUCKET] as usize;
+        while self.runs.get(index + 1).is_some_and(|next| next.old <= offset) {
+            index += 1;
+        }
+        Some((self.runs[index], offset - self.runs[index].old))
+    }
+
+    fn new_address(&self, offset: u32) -> Addr {
+        self.new_text.start + offset.into()
+    }
+
+    fn shifted(&self, old: Addr) -> Addr {
+        self.shifts.iter().rfind(|&&(from, _)| from <= old).map_or(old, |&(_, delta)| old.offset(delta))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const OLD: Addr = Addr(0x1000);
+    const NEW: Addr = Addr(0x2000);
+
+    #[test]
+    fn folded_functions_keep_an_address_only_with_a_thunk() {
+        let mut builder = MapBuilder::new(OLD..OLD + 48);
+        builder.delete(4);
+        builder.keep(12);
+        builder.fold(16, OLD, true);
+        builder.fold(16, OLD, false);
+        builder.insert(8);
+        let map = builder.finish(NEW, &[(OLD + 48, -16), (OLD + 64, -32)]);
+        assert_eq!([OLD, OLD + 16, OLD + 32].map(|old| map.address(old)), [NEW, NEW + 12, NEW]);
+        assert_eq!([OLD, OLD + 16, OLD + 32].map(|old| map.callee(old)), [NEW; 3]);
+        assert_eq!(map.range(OLD + 16..OLD + 32), NEW + 12..NEW + 16);
+        assert_eq!(map.range(OLD + 32..OLD + 48), NEW + 16..NEW + 16);
+        assert_eq!(map.thunks().collect::<Vec<_>>(), [NEW + 12]);
+        assert_eq!(map.new_text(), NEW..NEW + 24);
+        assert_eq!([Addr(8), OLD + 48, OLD + 64].map(|old| map.address(old)), [Addr(8), OLD + 32, OLD + 32]);
+        assert_eq!(map.end(OLD + 64), OLD + 48);
+    }
+
+    #[test]
+    fn lookups_agree_with_a_table_of_every_instruction() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut builder = MapBuilder::new(OLD..OLD + 40_000);
+        let mut expected = Vec::new();
+        for _ in 0..10_000 {
+            builder.insert(if random.u8(..20) == 0 { 8 } else { 0 });
+            let (old, start, choice) = (builder.old_position(), NEW + builder.new_size(), random.u8(..10));
+            match choice {
+                0 | 1 => builder.delete(4),
+                2 => builder.replace(12),
+                _ => builder.keep(4),
+            }
+            expected.push((old, start..NEW + builder.new_size(), choice > 2));
+        }
+        let map = builder.finish(NEW, &[]);
+        for (old, new, kept) in expected {
+            assert_eq!(map.address(old), new.start);
+            assert_eq!(map.kept(old), kept.then_some(new.start));
+            assert_eq!(map.moves_whole(old..old + 4), kept);
+            assert_eq!(map.range(old..old + 4), new);
+        }
+    }
+}
