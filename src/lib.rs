@@ -1,12 +1,16 @@
 //! Improves arm64 Mach-O binaries after they are linked.
 
 mod addr;
+pub mod apply;
 pub mod arm64;
 pub mod audit;
+pub mod candidates;
 pub mod emit;
 mod error;
+pub mod facts;
 pub mod optimize;
 mod patched;
+pub mod plan;
 pub mod preserve;
 pub mod read;
 pub mod release;

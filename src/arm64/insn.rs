@@ -70,7 +70,7 @@ impl MemOp {
 
     /// `None` for prefetches and unallocated encodings.
     #[inline]
-    fn of(word: u32) -> Option<Self> {
+    pub(super) fn of(word: u32) -> Option<Self> {
         let (size, opc) = (bits(word, 30, 2), bits(word, 22, 2));
         let valid = opc < 2 || if word & Self::VECTOR != 0 { size == 0 } else { size + opc < 5 };
         valid.then_some(Self(word & Self::MASK))
@@ -138,6 +138,18 @@ impl Insn {
             Self::Nop
         } else {
             Self::Other
+        }
+    }
+
+    /// The offset that it adds to `base`, if it uses that register in no other way.
+    #[inline]
+    pub fn offset_from(self, base: Reg) -> Option<i64> {
+        match self {
+            Self::Add { rn, imm, .. } if rn == base => Some(imm),
+            Self::Access { op, rt, rn, offset } if rn == base && (op.is_load() || op.is_vector() || rt != base) => {
+                Some(offset)
+            }
+            _ => None,
         }
     }
 

@@ -1,20 +1,23 @@
-//! The arm64 instruction model, in three views of one 32-bit word.
+//! The arm64 instruction model, in four views of one 32-bit word.
 //!
 //! - [`Insn`]: the few forms that build or use an address, which can be decoded and encoded.
+//! - [`Computed`]: the forms that jump tables and address arithmetic use.
 //! - [`Flow`]: where control goes next.
 //! - [`Effects`]: which general registers any instruction reads and writes.
 
+mod computed;
 mod effects;
 mod flow;
 mod insn;
 mod reg;
 mod show;
 
+pub use computed::Computed;
 pub use effects::Effects;
 pub use flow::Flow;
 pub use insn::{Insn, MemOp, NOP, pc_relative};
 pub use reg::{Reg, RegSet};
-pub use show::disassemble;
+pub use show::{disassemble, is_instruction};
 
 /// `word[low + len - 1 : low]`.
 #[inline]

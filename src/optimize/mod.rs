@@ -1,1 +1,121 @@
 //! The `optimize` pipeline, from a file's bytes to the verified and signed result.
+
+mod exclusion;
+mod report;
+mod skip;
+
+use std::ops::Range;
+
+pub use self::exclusion::Exclusion;
+pub use self::report::{KindCount, ReasonCount, Report, SliceReport};
+pub use self::skip::{Skip, open};
+use crate::addr::Addr;
+use crate::apply::apply;
+use crate::candidates::{self, Claims};
+use crate::error::{Context, Result};
+use crate::facts::{Facts, Sources};
+use crate::patched::Patched;
+use crate::plan::Plan;
+use crate::preserve::{Hint, Preserved, Source};
+use crate::read::fat::{self, Slice};
+use crate::read::runtime::Fixups;
+use crate::read::signature::Signature;
+use crate::read::{Code, Image};
+use crate::sign;
+
+/// How to optimise. The default needs only the image, and applies only what is proved.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Where to find the link's hints and relocation targets.
+    pub source: Option<Source>,
+    /// Consider only the sequences that a hint names.
+    pub hints_only: bool,
+    /// Replace a signature made with an identity by an ad-hoc one, instead of refusing the image.
+    pub resign: bool,
+    /// Code to leave alone.
+    pub exclude: Vec<Exclusion>,
+}
+
+/// An optimised file that has not been written anywhere yet.
+pub struct Optimized<'a> {
+    /// The new bytes, verified and signed.
+    pub result: Patched<'a>,
+    /// What was done.
+    pub report: Report,
+}
+
+/// Optimises each arm64 slice of a Mach-O file, thin or fat.
+pub fn optimize<'a>(data: &'a [u8], options: &Options) -> Result<Optimized<'a>> {
+    let mut optimized = Optimized { result: Patched::new(data), report: Report::default() };
+    for slice in fat::slices(data)? {
+        let outcome = optimize_slice(slice, options);
+        let (result, report) = if fat::is_fat(data) { outcome.context(|| slice.arch())? } else { outcome? };
+        optimized.result.include(slice.offset, &result);
+        optimized.report.add(report);
+    }
+    Ok(optimized)
+}
+
+fn optimize_slice<'a>(slice: Slice<'a>, options: &Options) -> Result<(Patched<'a>, SliceReport)> {
+    let image = match open(slice)? {
+        Ok(image) => image,
+        Err(skip) => return Ok((Patched::new(slice.data), SliceReport::skipped(slice.arch(), skip))),
+    };
+    let signature = Signature::read(&image)?;
+    signature.iter().try_for_each(|signature| sign::admit(signature, options.resign))?;
+    let check_input = || signature.iter().try_for_each(|signature| sign::check(image.data, signature));
+    let rewrite = || -> Result<_> {
+        let analysis = Analysis::new(&image, options)?;
+        let mut result = apply(&image, &analysis.code, &analysis.plan.edits);
+        sign::update(&image, &mut result, options.resign)?;
+        Ok((result, SliceReport::new(slice.arch(), &analysis.plan, signature.as_ref().map(Signature::signer))))
+    };
+    // Damage explains any other failure, so it is reported first.
+    let (rewritten, intact) = rayon::join(rewrite, check_input);
+    intact.and(rewritten)
+}
+
+/// What `optimize` would do to one image, and what it read to decide.
+pub struct Analysis<'a> {
+    pub code: Code<'a>,
+    pub fixups: Fixups<'a>,
+    pub preserved: Option<Preserved>,
+    pub plan: Plan,
+}
+
+impl<'a> Analysis<'a> {
+    pub fn new(image: &Image<'a>, options: &Options) -> Result<Self> {
+        let load = || options.source.as_ref().map(|source| Preserved::load(image, source)).transpose();
+        let (preserved, (code, fixups)) =
+            rayon::join(load, || rayon::join(|| Code::new(image), || Fixups::parse(image)));
+        let (code, fixups, preserved) = (code?, fixups?, preserved?);
+        let excluded = exclusion::resolve(&options.exclude, image, &code)?;
+        let scope = Scope {
+            hints: preserved.as_ref().map_or(&[], |preserved| &preserved.hints),
+            preserved: preserved.as_ref(),
+            excluded: &excluded,
+            hints_only: options.hints_only,
+        };
+        let plan = plan(image, &code, &fixups, scope)?;
+        Ok(Self { code, fixups, preserved, plan })
+    }
+}
+
+/// What a plan may use and must avoid.
+#[derive(Clone, Copy, Default)]
+pub struct Scope<'a> {
+    /// Sorted by first place.
+    pub hints: &'a [Hint],
+    pub preserved: Option<&'a Preserved>,
+    /// Code that is analysed as usual, but never changed.
+    pub excluded: &'a [Range<Addr>],
+    pub hints_only: bool,
+}
+
+/// Decides the edits to an image, without making or verifying them.
+pub fn plan(image: &Image<'_>, code: &Code<'_>, fixups: &Fixups<'_>, scope: Scope<'_>) -> Result<Plan> {
+    let candidates = candidates::find(code);
+    let sources = Sources { image, code, fixups, preserved: scope.preserved, excluded: scope.excluded };
+    let facts = Facts::gather(sources, &candidates)?;
+    Ok(Plan::new(&facts, &candidates, &Claims::new(scope.hints), scope.hints_only))
+}

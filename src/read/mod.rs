@@ -1,5 +1,6 @@
 //! Phase 1: input files, parsed on demand and borrowed from their bytes. Nothing here judges.
 
+mod code;
 mod code_tables;
 pub mod fat;
 mod image;
@@ -11,6 +12,7 @@ pub mod runtime;
 pub mod signature;
 mod symbols;
 
+pub use code::{Code, Pos};
 pub use code_tables::{DataInCode, data_in_code, function_starts};
 pub use image::{Command, Image, Section, Segment};
 pub use names::Names;

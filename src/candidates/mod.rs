@@ -1,0 +1,99 @@
+//! Phase 2: the places worth a closer look. Every `adrp` is a candidate, hinted or not.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use crate::addr::Addr;
+use crate::arm64::Insn;
+use crate::preserve::{Hint, HintKind};
+use crate::read::{Code, Pos};
+
+/// The pc-relative address instructions of one piece of the code.
+pub struct Piece {
+    pub range: Range<Pos>,
+    /// Every `adrp`, ascending.
+    pub pages: Vec<u32>,
+    /// Each `adrp`, `adr` and literal load that may refer to code.
+    pub code_references: Vec<u32>,
+}
+
+pub fn find(code: &Code<'_>) -> Vec<Piece> {
+    let is_pc_relative = |word| Insn::is_adr_or_adrp(word) | Insn::is_literal(word);
+    let code_pages: Vec<_> = code.sections().map(|s| code.addr_of(s.start).page()..=code.addr_of(s.end - 1)).collect();
+    let scan = |range: Range<Pos>| {
+        let mut piece = Piece { range: range.clone(), pages: Vec::new(), code_references: Vec::new() };
+        let (start, addr) = (range.start, code.addr_of(range.start));
+        code.for_each(range, is_pc_relative, |pos, word| {
+            let target = match Insn::decode(word, addr + (pos - start) as u64 * 4) {
+                Insn::Adrp { page, .. } => {
+                    piece.pages.push(pos as u32);
+                    page
+                }
+                Insn::Adr { target, .. } | Insn::Literal { target, .. } => target,
+                _ => return,
+            };
+            if code_pages.iter().any(|pages| pages.contains(&target.page())) {
+                piece.code_references.push(pos as u32);
+            }
+        });
+        piece
+    };
+    code.pieces().into_par_iter().map(scan).collect()
+}
+
+/// What the hints say about one `adrp`.
+#[derive(Clone, Copy, Default)]
+pub struct Claim {
+    /// Its only user, and then that instruction's only user.
+    pub users: [Option<Addr>; 2],
+    /// It repeats an earlier `adrp`.
+    pub repeats: bool,
+}
+
+impl Claim {
+    pub fn exists(&self) -> bool {
+        self.repeats || self.users[0].is_some()
+    }
+}
+
+/// The hints of an image, to be asked about by address.
+pub struct Claims<'a> {
+    /// By first place.
+    hints: &'a [Hint],
+    /// The second places of `AdrpAdrp` hints, ascending.
+    repeats: Vec<Addr>,
+}
+
+impl<'a> Claims<'a> {
+    pub fn new(hints: &'a [Hint]) -> Self {
+        let pairs = hints.iter().filter(|hint| hint.kind == HintKind::AdrpAdrp);
+        let mut repeats: Vec<_> = pairs.filter_map(|hint| hint.places().get(1).copied()).collect();
+        repeats.sort();
+        Self { hints, repeats }
+    }
+
+    /// Answers for ascending addresses from `start` on, in constant time each.
+    pub fn reader(&self, start: Addr) -> impl FnMut(Addr) -> Claim {
+        let mut hints = &self.hints[self.hints.partition_point(|hint| hint.places()[0] < start)..];
+        let mut repeats = &self.repeats[self.repeats.partition_point(|&place| place < start)..];
+        move |adrp| {
+            let mut claim = Claim::default();
+            while let [hint, rest @ ..] = hints
+                && hint.places()[0] <= adrp
+            {
+                if hint.places()[0] == adrp && hint.kind != HintKind::AdrpAdrp {
+                    claim.users = [1, 2].map(|index| hint.places().get(index).copied());
+                }
+                hints = rest;
+            }
+            while let [place, rest @ ..] = repeats
+                && *place <= adrp
+            {
+                claim.repeats |= *place == adrp;
+                repeats = rest;
+            }
+            claim
+        }
+    }
+}

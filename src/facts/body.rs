@@ -1,0 +1,196 @@
+//! One function, as it stands while it is being rewritten, with walks over its direct flow.
+
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::ops::{ControlFlow, Range};
+
+use foldhash::HashSet;
+
+use super::Reason;
+use super::marks::Marks;
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Insn, Reg};
+use crate::read::{Code, Pos};
+
+pub struct Body<'a> {
+    pub range: Range<Pos>,
+    addr: Addr,
+    words: Cow<'a, [[u8; 4]]>,
+    code: &'a Code<'a>,
+    joins: &'a Marks,
+    /// Built on the first walk back to a join: most functions never need it.
+    sources: OnceCell<Sources>,
+}
+
+/// The branches within a function, as a linked list for each target. Links count from 1.
+struct Sources {
+    first: Vec<u32>,
+    /// A branch's position, and the next link.
+    links: Vec<(u32, u32)>,
+}
+
+/// What a walk does after an instruction.
+pub enum Step<T> {
+    Continue,
+    /// This path ends; others go on.
+    Prune,
+    /// The whole walk ends with an answer.
+    Stop(T),
+}
+
+/// The joins that a walk has passed. Most walks pass few, which need no hashing or allocation.
+#[derive(Default)]
+pub struct Seen {
+    few: [u64; 8],
+    count: usize,
+    many: Option<HashSet<u64>>,
+}
+
+impl Seen {
+    /// Whether `key` is new.
+    #[inline]
+    pub fn insert(&mut self, key: u64) -> bool {
+        if self.few[..self.count].contains(&key) {
+            return false;
+        }
+        if self.count == self.few.len() {
+            return self.many.get_or_insert_default().insert(key);
+        }
+        self.few[self.count] = key;
+        self.count += 1;
+        true
+    }
+}
+
+impl<'a> Body<'a> {
+    pub(super) fn new(code: &'a Code<'a>, joins: &'a Marks, range: Range<Pos>) -> Self {
+        let (addr, words) = (code.addr_of(range.start), code.words(range.clone()).into());
+        Self { range, addr, words, code, joins, sources: OnceCell::new() }
+    }
+
+    /// The present word at any position in code, in this function or not.
+    #[inline]
+    pub fn word(&self, pos: Pos) -> u32 {
+        match self.words.get(pos.wrapping_sub(self.range.start)) {
+            Some(word) => u32::from_le_bytes(*word),
+            None => self.code.word(pos),
+        }
+    }
+
+    /// Replaces an instruction that is not a branch by another.
+    pub fn set(&mut self, pos: Pos, word: u32) {
+        self.words.to_mut()[pos - self.range.start] = word.to_le_bytes();
+    }
+
+    #[inline]
+    pub fn addr(&self, pos: Pos) -> Addr {
+        self.addr + (pos - self.range.start) as u64 * 4
+    }
+
+    #[inline]
+    pub fn insn(&self, pos: Pos) -> Insn {
+        Insn::decode(self.word(pos), self.addr(pos))
+    }
+
+    /// Where the branch at `pos` lands, if in this function.
+    #[inline]
+    fn branch_target(&self, pos: Pos, flow: Flow) -> Option<Pos> {
+        let (Flow::Jump(distance) | Flow::Branch(distance)) = flow else { return None };
+        Some(pos.wrapping_add_signed(distance as isize / 4)).filter(|to| self.range.contains(to))
+    }
+
+    /// The instruction before `pos`, if control can fall from it.
+    #[inline]
+    pub fn falls_from(&self, pos: Pos) -> Option<Pos> {
+        (pos > self.range.start && Flow::of(self.word(pos - 1)).falls_through()).then(|| pos - 1)
+    }
+
+    /// The branches of this function that land on `pos`.
+    #[inline]
+    pub fn branches_to(&self, pos: Pos) -> impl Iterator<Item = Pos> {
+        let sources = self.joins.get(pos).then(|| self.sources.get_or_init(|| self.find_sources()));
+        let mut link = sources.map_or(0, |sources| sources.first[pos - self.range.start]);
+        std::iter::from_fn(move || {
+            let (source, next) = sources?.links[link.checked_sub(1)? as usize];
+            link = next;
+            Some(source as Pos)
+        })
+    }
+
+    fn find_sources(&self) -> Sources {
+        let mut sources = Sources { first: vec![0; self.range.len()], links: Vec::with_capacity(self.range.len() / 4) };
+        self.code.for_each(self.range.clone(), Flow::in_branch_group, |pos, word| {
+            if let Some(to) = self.branch_target(pos, Flow::of(word)) {
+                let first = &mut sources.first[to - self.range.start];
+                sources.links.push((pos as u32, *first));
+                *first = sources.links.len() as u32;
+            }
+        });
+        sources
+    }
+
+    /// Visits the instructions that can run before any of `ends`, nearest first on each path.
+    /// `arrive` is asked at each instruction, the ends too, before the walk goes back from it.
+    #[inline]
+    pub fn walk_back<T>(
+        &self,
+        ends: impl IntoIterator<Item = Pos>,
+        mut arrive: impl FnMut(Pos) -> ControlFlow<T>,
+        mut visit: impl FnMut(Pos) -> Step<T>,
+    ) -> Option<T> {
+        let (mut seen, mut pending) = (Seen::default(), Vec::new());
+        for mut pos in ends {
+            'paths: loop {
+                if let ControlFlow::Break(answer) = arrive(pos) {
+                    return Some(answer);
+                }
+                let is_new = !self.joins.get(pos) || seen.insert(pos as u64);
+                let mut next = None;
+                if is_new {
+                    pending.extend(self.branches_to(pos));
+                    next = self.falls_from(pos);
+                }
+                loop {
+                    let Some(before) = next.take().or_else(|| pending.pop()) else { break 'paths };
+                    match visit(before) {
+                        Step::Continue => break pos = before,
+                        Step::Prune => {}
+                        Step::Stop(answer) => return Some(answer),
+                    }
+                }
+            }
+        }
+        None
+    }
+
+    /// The first instruction of this function that reads the value which `def` puts in `reg`
+    /// and is `wanted`, looking at no more than `limit`. Calls are passed over.
+    #[inline]
+    pub fn find_reader(
+        &self,
+        def: Pos,
+        reg: Reg,
+        limit: usize,
+        wanted: impl Fn(Pos) -> bool,
+    ) -> Result<Option<Pos>, Reason> {
+        let (mut seen, mut pending) = (Seen::default(), Vec::new());
+        let mut next = Some(def + 1);
+        for _ in 0..limit {
+            let Some(pos) = next.take().or_else(|| pending.pop()) else { return Ok(None) };
+            if pos >= self.range.end || self.joins.get(pos) && !seen.insert(pos as u64) {
+                continue;
+            }
+            let word = self.word(pos);
+            let effects = Effects::of(word);
+            if effects.reads.contains(reg) && wanted(pos) {
+                return Ok(Some(pos));
+            }
+            if !effects.writes.contains(reg) {
+                let flow = Flow::of(word);
+                pending.extend(self.branch_target(pos, flow));
+                next = flow.falls_through().then_some(pos + 1);
+            }
+        }
+        Err(Reason::SearchLimit)
+    }
+}

@@ -1,0 +1,167 @@
+//! What a `br` can do, judged by where its register comes from.
+//!
+//! Jump tables are read here too, but only as evidence against rewriting: each entry is taken
+//! for a way in. No rewrite relies on the list being complete, so a table's length is never
+//! needed, and reading past its end costs only a missed gain.
+
+use std::ops::ControlFlow;
+
+use super::body::{Body, Step};
+use crate::addr::Addr;
+use crate::arm64::{Computed, Effects, Flow, Insn, MemOp, Reg};
+use crate::read::{Code, Image, Pos};
+
+/// Instructions searched for the definitions behind one branch.
+const LIMIT: usize = 4096;
+/// Entries read from a table that has no bounds check: as many as an enum's tag byte selects.
+const UNCHECKED_ENTRIES: usize = 256;
+
+pub enum Dispatch {
+    /// To a whole address that was loaded, passed in or built: always an entry.
+    Pointer,
+    /// To an address plus a loaded distance, from this table if it was found.
+    Table(Option<Table>),
+    /// By other arithmetic, as only assembly does.
+    Arithmetic,
+}
+
+pub struct Table {
+    pub addr: Addr,
+    anchor: Addr,
+    entry: MemOp,
+    shift: u32,
+    signed_bits: Option<u32>,
+    /// From the bounds check, if there is one.
+    checked_entries: Option<usize>,
+}
+
+pub fn classify(body: &Body<'_>, branch: Pos) -> Dispatch {
+    let Flow::JumpTo(reg) = Flow::of(body.word(branch)) else { return Dispatch::Arithmetic };
+    let mut search = Search { body, fuel: LIMIT };
+    match search.first_computation(reg, branch, 0) {
+        None => Dispatch::Pointer,
+        Some(def) => search.table(def).unwrap_or(Dispatch::Arithmetic),
+    }
+}
+
+struct Search<'a> {
+    body: &'a Body<'a>,
+    fuel: usize,
+}
+
+fn is_load(word: u32) -> bool {
+    Effects::memory_base(word).is_some() || Insn::is_literal(word)
+}
+
+impl Search<'_> {
+    /// The instructions that may give `reg` its value at `pos`, and whether those are all.
+    fn definitions(&mut self, reg: Reg, pos: Pos, most: usize) -> (Vec<Pos>, bool) {
+        let mut found = Vec::new();
+        let visit = |before| {
+            let word = self.body.word(before);
+            self.fuel = self.fuel.saturating_sub(1);
+            if self.fuel == 0 || found.len() == most {
+                Step::Stop(())
+            } else if reg == Reg(0) && matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) {
+                Step::Prune
+            } else if Effects::of(word).clobbers.contains(reg) {
+                found.push(before);
+                Step::Prune
+            } else {
+                Step::Continue
+            }
+        };
+        let cut_short = self.body.walk_back([pos], |_| ControlFlow::Continue(()), visit).is_some();
+        (found, !cut_short)
+    }
+
+    fn nearest_definition(&mut self, reg: Reg, pos: Pos) -> Option<Pos> {
+        self.definitions(reg, pos, 1).0.pop()
+    }
+
+    /// An instruction that makes `reg` anything but a whole address. At a limit, `pos` itself.
+    fn first_computation(&mut self, reg: Reg, pos: Pos, depth: usize) -> Option<Pos> {
+        let (definitions, complete) = self.definitions(reg, pos, usize::MAX);
+        if depth > 8 {
+            return Some(pos);
+        }
+        let computation = definitions.into_iter().find_map(|def| {
+            let word = self.body.word(def);
+            match (self.body.insn(def), Computed::decode(word)) {
+                (Insn::Adr { .. } | Insn::Adrp { .. }, _) => None,
+                (Insn::Add { rn, .. }, _) => {
+                    let (sources, complete) = self.definitions(rn, def, usize::MAX);
+                    let is_page = |&source: &Pos| matches!(self.body.insn(source), Insn::Adrp { .. });
+                    (!complete || sources.is_empty() || !sources.iter().all(is_page)).then_some(def)
+                }
+                (Insn::Move { rm, .. }, _) => self.first_computation(rm, def, depth + 1),
+                (_, Computed::Select { rn, rm }) => {
+                    [rn, rm].into_iter().find_map(|source| self.first_computation(source, def, depth + 1))
+                }
+                _ => (!is_load(word)).then_some(def),
+            }
+        });
+        computation.or((!complete).then_some(pos))
+    }
+
+    /// `None` unless `def` adds a loaded distance to something.
+    fn table(&mut self, def: Pos) -> Option<Dispatch> {
+        self.fuel = LIMIT;
+        let Computed::Sum { rn, rm, shift, signed_bits } = Computed::decode(self.body.word(def)) else { return None };
+        let (load, anchor) = [(rm, rn), (rn, rm)].into_iter().find_map(|(distance, anchor)| {
+            Some((self.nearest_definition(distance, def).filter(|&load| is_load(self.body.word(load)))?, anchor))
+        })?;
+        let mut read = || {
+            let Computed::IndexedLoad { op, rn, rm } = Computed::decode(self.body.word(load)) else { return None };
+            let (anchor, addr) = (self.likely_address(anchor, def, 0)?, self.likely_address(rn, load, 0)?);
+            Some(Table { addr, anchor, entry: op, shift, signed_bits, checked_entries: self.bound(rm, load) })
+        };
+        Some(Dispatch::Table(read()))
+    }
+
+    /// The address in `reg` on some path.
+    fn likely_address(&mut self, reg: Reg, pos: Pos, depth: usize) -> Option<Addr> {
+        let def = self.nearest_definition(reg, pos).filter(|_| depth < 4)?;
+        match self.body.insn(def) {
+            Insn::Adr { target, .. } | Insn::Adrp { page: target, .. } => Some(target),
+            Insn::Add { rn, imm, .. } => Some(self.likely_address(rn, def, depth + 1)?.offset(imm)),
+            Insn::Move { rm, .. } => self.likely_address(rm, def, depth + 1),
+            _ => None,
+        }
+    }
+
+    /// One more than the constant that the index was just compared with.
+    fn bound(&self, mut index: Reg, load: Pos) -> Option<usize> {
+        for pos in std::iter::successors(self.body.falls_from(load), |&pos| self.body.falls_from(pos)).take(24) {
+            let word = self.body.word(pos);
+            match Computed::decode(word) {
+                Computed::Compare { rn, imm } if rn == index => return Some(imm as usize + 1),
+                Computed::NarrowMove { rd, rm } if rd == index => index = rm,
+                _ if Effects::of(word).clobbers.contains(index) => break,
+                _ => {}
+            }
+        }
+        None
+    }
+}
+
+impl Table {
+    /// Where the entries before `end` lead. An unchecked table ends at the first entry that
+    /// leaves `function`.
+    pub fn targets(&self, image: &Image<'_>, code: &Code<'_>, function: usize, end: Option<Addr>) -> Vec<Pos> {
+        let size = 1 << self.entry.scale();
+        let room =
+            end.filter(|_| self.checked_entries.is_none()).map_or(usize::MAX, |end| (end - self.addr) as usize / size);
+        let signed_bits = self.signed_bits.or(self.entry.is_signed().then_some(size as u32 * 8));
+        let spare = 64 - signed_bits.unwrap_or(64);
+        let entries = image.bytes_from(self.addr).unwrap_or_default().chunks_exact(size);
+        let targets = entries.take(self.checked_entries.unwrap_or(UNCHECKED_ENTRIES).min(room)).map(|bytes| {
+            let entry = bytes.iter().rfold(0, |entry, &byte| entry << 8 | i64::from(byte));
+            code.pos_of(self.anchor.offset(entry << spare >> spare << self.shift))
+        });
+        match self.checked_entries {
+            Some(_) => targets.flatten().collect(),
+            None => targets.map_while(|pos| pos.filter(|&pos| code.function_of(pos) == function)).collect(),
+        }
+    }
+}

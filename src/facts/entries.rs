@@ -1,0 +1,46 @@
+//! The ways into code that the image's tables list.
+
+use std::ops::Range;
+
+use super::marks::Marks;
+use crate::addr::Addr;
+use crate::error::Result;
+use crate::preserve::Preserved;
+use crate::read::runtime::{Fixups, entry_points, for_each_export, landing_pads};
+use crate::read::{Code, Image, Pos, Symbols};
+
+pub struct Listed {
+    /// The places inside functions that data points at: labels of computed gotos, or more data.
+    pub labels: Vec<Pos>,
+    /// Functions in which a landing pad may be anywhere.
+    pub unknown_handlers: Vec<Range<Addr>>,
+}
+
+impl Listed {
+    /// Marks each way in among `entries`.
+    pub fn read(
+        image: &Image<'_>,
+        code: &Code<'_>,
+        fixups: &Fixups<'_>,
+        preserved: Option<&Preserved>,
+        entries: &Marks,
+    ) -> Result<Self> {
+        let enter = |addr| code.pos_of(addr).into_iter().for_each(|pos| entries.set(pos));
+        let named = || -> Result<()> {
+            Symbols::parse(image)?.iter().filter_map(|symbol| symbol.addr()).for_each(enter);
+            entry_points(image)?.into_iter().for_each(|entry| enter(entry.addr));
+            for_each_export(image, |export| export.addresses().for_each(enter))
+        };
+        let (handlers, named) = rayon::join(|| landing_pads(image), named);
+        let (handlers, ()) = (handlers?, named?);
+        handlers.pads.into_iter().for_each(enter);
+
+        let pointers = fixups.rebases.iter().map(|rebase| rebase.target);
+        // A relative pointer's addend may be a distance to its own place, so only its symbol is sure.
+        let relative = preserved.iter().flat_map(|preserved| &preserved.data_targets).map(|target| target.referent);
+        relative.for_each(enter);
+        let labels: Vec<_> = pointers.filter_map(|addr| code.pos_of(addr)).filter(|&pos| !code.is_bound(pos)).collect();
+        labels.iter().for_each(|&pos| entries.set(pos));
+        Ok(Self { labels, unknown_handlers: handlers.unknown })
+    }
+}

@@ -1,0 +1,40 @@
+//! One bit for each word of code, which any thread may set.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::read::Pos;
+
+pub struct Marks(Vec<AtomicU64>);
+
+impl Marks {
+    /// Room for positions up to and including `last`.
+    pub fn new(last: Pos) -> Self {
+        Self(std::iter::repeat_with(AtomicU64::default).take(last / 64 + 1).collect())
+    }
+
+    #[inline]
+    pub fn set(&self, pos: Pos) {
+        if !self.get(pos) {
+            self.0[pos / 64].fetch_or(1 << (pos % 64), Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn get(&self, pos: Pos) -> bool {
+        self.0[pos / 64].load(Relaxed) >> (pos % 64) & 1 == 1
+    }
+
+    /// The marked positions in `range`, ascending.
+    pub fn within(&self, range: Range<Pos>) -> impl Iterator<Item = Pos> {
+        let blocks = (range.start / 64..range.end.div_ceil(64)).flat_map(|block| {
+            let mut rest = self.0[block].load(Relaxed);
+            std::iter::from_fn(move || {
+                let lowest = (rest != 0).then(|| block * 64 + rest.trailing_zeros() as usize);
+                rest &= rest.wrapping_sub(1);
+                lowest
+            })
+        });
+        blocks.filter(move |pos| range.contains(pos))
+    }
+}

@@ -1,0 +1,267 @@
+//! Phase 3: what can be known about the linked code, with no trust in any hint.
+//!
+//! One pass over the whole image finds the ways into code, its callers and the ranges that may
+//! not change. Everything finer (who reads a register, what it holds) is a bounded search made
+//! on demand. `docs/soundness.md` is the argument that these answers are enough.
+
+mod addresses;
+mod body;
+mod dispatch;
+mod entries;
+mod graph;
+mod liveness;
+mod marks;
+mod protected;
+mod reason;
+mod slots;
+mod stray_pages;
+mod values;
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use self::addresses::{Finding, Tracer};
+pub use self::body::Body;
+use self::dispatch::Dispatch;
+use self::entries::Listed;
+use self::graph::{Branches, Callers, Edge};
+pub use self::liveness::{Liveness, Question};
+use self::marks::Marks;
+use self::protected::Guard;
+pub use self::protected::Protected;
+pub use self::reason::Reason;
+use self::slots::Slots;
+pub use self::stray_pages::StrayPages;
+pub use self::values::{Known, Values};
+use crate::addr::Addr;
+use crate::arm64::{Flow, Reg};
+use crate::candidates::Piece;
+use crate::error::Result;
+use crate::preserve::Preserved;
+use crate::read::runtime::Fixups;
+use crate::read::{Code, Image, Pos};
+
+/// What holds for the image as a whole.
+pub struct Facts<'a> {
+    pub code: &'a Code<'a>,
+    pub slots: Slots,
+    /// Ascending and disjoint.
+    pub protected: Vec<Protected>,
+    /// Instructions that may be reached with unknown registers.
+    entries: Marks,
+    joins: Marks,
+    indirect: Marks,
+    /// The starts of the functions that have a computed branch.
+    computed: Marks,
+    callers: Callers,
+    /// Each `br` or `blr` with an address in the image that it is seen to reach. Ascending.
+    known_targets: Vec<(Pos, Pos)>,
+    /// The ranges of data that `shrink` moves as one block.
+    data_blocks: Vec<Range<Addr>>,
+}
+
+/// What the analysis starts from.
+#[derive(Clone, Copy)]
+pub struct Sources<'a> {
+    pub image: &'a Image<'a>,
+    pub code: &'a Code<'a>,
+    pub fixups: &'a Fixups<'a>,
+    pub preserved: Option<&'a Preserved>,
+    pub excluded: &'a [Range<Addr>],
+}
+
+impl<'a> Facts<'a> {
+    pub fn gather(sources: Sources<'a>, candidates: &[Piece]) -> Result<Self> {
+        let Sources { image, code, fixups, preserved, excluded } = sources;
+        let entries = Marks::new(code.end());
+        let read_tables = || (Listed::read(image, code, fixups, preserved, &entries), Guard::new(image, code));
+        let scan_code = || {
+            let branches = Branches::scan(code, &entries);
+            let findings = trace_addresses(code, &branches.joins, candidates);
+            (branches, findings)
+        };
+        let ((listed, guard), (branches, findings)) = rayon::join(read_tables, scan_code);
+        let (listed, mut guard, Branches { joins, indirect, mut edges }) = (listed?, guard?, branches);
+
+        let reached = findings.iter().filter_map(|finding| match *finding {
+            Finding::Reached { at, addr } => Some((at, code.pos_of(addr)?)),
+            _ => None,
+        });
+        let known_targets: Vec<_> = reached.collect();
+        edges.push(
+            known_targets
+                .iter()
+                .map(|&(from, to)| Edge { from: from as u32, function: code.function_of(to) as u32 })
+                .collect(),
+        );
+        let mut facts = Self {
+            code,
+            slots: Slots::new(image, fixups),
+            protected: Vec::new(),
+            entries,
+            joins,
+            indirect,
+            computed: Marks::new(code.end()),
+            callers: Callers::new(code, &edges),
+            known_targets,
+            data_blocks: data_blocks(image),
+        };
+
+        excluded.iter().for_each(|range| guard.add(range.clone(), Reason::Excluded));
+        listed.unknown_handlers.into_iter().for_each(|range| guard.add(range, Reason::UnknownHandlers));
+        facts.note_labels(&listed.labels, &mut guard);
+        facts.note_addresses(&findings);
+        facts.note_dispatches(image, &mut guard);
+        guard.weigh(&findings);
+        facts.protected = guard.finish();
+        // Data is not run, so nothing can be known from the words before its end.
+        let data = facts.protected.iter().filter(|protected| protected.reason == Reason::Data);
+        data.filter_map(|protected| code.pos_of(protected.range.end)).for_each(|pos| facts.entries.set(pos));
+        Ok(facts)
+    }
+
+    fn has_indirect_branch(&self, pos: Pos) -> bool {
+        self.indirect.within(self.code.function_around(pos)).next().is_some()
+    }
+
+    /// A pointer into a function that has no `br` to use it probably points at data.
+    fn note_labels(&self, labels: &[Pos], guard: &mut Guard<'_>) {
+        let unmarked = labels.iter().filter(|&&pos| !guard.is_marked(self.code.addr_of(pos)));
+        let mut starts: Vec<_> = unmarked.map(|&pos| self.code.function_around(pos).start).collect();
+        starts.sort_unstable();
+        starts.dedup();
+        for start in starts.into_iter().filter(|&start| !self.has_indirect_branch(start)) {
+            guard.add_function_around(start, Reason::MayBeData);
+        }
+    }
+
+    /// An address taken inside a function may anchor any of its `br`s.
+    fn note_addresses(&self, findings: &[Finding]) {
+        let mut last_start = None;
+        for finding in findings {
+            if let Finding::Taken(addr) = *finding
+                && let Some(pos) = self.code.pos_of(addr)
+            {
+                self.entries.set(pos);
+                let start = self.code.function_around(pos).start;
+                if pos != start && last_start.replace(start) != Some(start) && self.has_indirect_branch(pos) {
+                    self.computed.set(start);
+                }
+            }
+        }
+    }
+
+    fn note_dispatches(&self, image: &Image<'_>, guard: &mut Guard<'_>) {
+        let code = self.code;
+        let branches: Vec<Pos> = self.indirect.within(0..code.end()).collect();
+        let by_function = branches.par_chunk_by(|&a, &b| code.function_of(a) == code.function_of(b));
+        let classify_all = |branches: &[Pos]| {
+            let body = self.body(code.function_of(branches[0]));
+            let dispatches = branches.iter().map(|&branch| (branch, dispatch::classify(&body, branch)));
+            dispatches.filter(|(_, dispatch)| !matches!(dispatch, Dispatch::Pointer)).collect::<Vec<_>>()
+        };
+        let mut tables = Vec::new();
+        for (branch, dispatch) in by_function.flat_map_iter(classify_all).collect::<Vec<_>>() {
+            self.computed.set(code.function_around(branch).start);
+            match dispatch {
+                Dispatch::Table(Some(table)) => tables.push((table, code.function_of(branch))),
+                Dispatch::Arithmetic => guard.add_function_around(branch, Reason::ComputedBranch),
+                Dispatch::Table(None) | Dispatch::Pointer => {}
+            }
+        }
+        tables.sort_by_key(|(table, _)| table.addr);
+        tables.par_iter().with_min_len(256).for_each(|(table, function)| {
+            let next = tables.get(tables.partition_point(|(other, _)| other.addr <= table.addr));
+            let targets = table.targets(image, code, *function, next.map(|(next, _)| next.addr));
+            targets.into_iter().for_each(|pos| self.entries.set(pos));
+        });
+    }
+
+    /// A function to analyse and edit.
+    pub fn body(&self, function: usize) -> Body<'_> {
+        Body::new(self.code, &self.joins, self.code.function(function))
+    }
+
+    /// Whether the function that starts at `start` has a `br` that may land anywhere in it.
+    pub fn has_computed_branch(&self, start: Pos) -> bool {
+        self.computed.get(start)
+    }
+
+    /// Whether the function is called or branched to, or at least ends as code does. Constants
+    /// with a label of their own are listed as functions too.
+    pub fn is_code(&self, function: usize) -> bool {
+        self.callers.of(function).len() > 0 || protected::ends_like_code(self.code, self.code.function(function))
+    }
+
+    /// Whether some known way leads to `pos`. Data that follows a `ret` or `b` has none.
+    pub fn is_reachable(&self, body: &Body<'_>, pos: Pos) -> bool {
+        const LIMIT: usize = 1024;
+        let mut run = std::iter::successors(Some(pos), |&pos| body.falls_from(pos)).enumerate();
+        run.any(|(steps, pos)| steps == LIMIT || self.joins.get(pos) || self.entries.get(pos))
+            || self.has_computed_branch(body.range.start)
+    }
+
+    /// Whether the only way to `end` is straight on from `start`.
+    pub fn is_straight_run(&self, body: &Body<'_>, start: Pos, end: Pos) -> bool {
+        start < end
+            && !self.has_computed_branch(body.range.start)
+            && (start + 1..=end).all(|pos| !self.joins.get(pos) && !self.entries.get(pos))
+    }
+
+    /// Whether the distance between two addresses survives `shrink`.
+    pub fn in_one_data_block(&self, a: Addr, b: Addr) -> bool {
+        self.data_blocks.iter().any(|block| block.contains(&a) && block.contains(&b))
+    }
+
+    /// Whether code follows `pos`.
+    fn has_next(&self, pos: Pos) -> bool {
+        !self.code.is_bound(pos + 1) || self.code.section_of(pos + 1).is_some()
+    }
+
+    /// The last instruction of the code before `function`, if control can fall from it.
+    fn falls_into(&self, function: usize) -> Option<Pos> {
+        let last = self.code.function(function).start.checked_sub(1)?;
+        (self.code.section_of(last).is_some() && Flow::of(self.code.word(last)).falls_through()).then_some(last)
+    }
+
+    fn known_targets(&self, branch: Pos) -> impl Iterator<Item = Pos> {
+        let rest = &self.known_targets[self.known_targets.partition_point(|edge| edge.0 < branch)..];
+        rest.iter().take_while(move |edge| edge.0 == branch).map(|edge| edge.1)
+    }
+
+    /// Whether the call at `pos` may be to `___chkstk_darwin`.
+    fn may_probe_stack(&self, pos: Pos) -> bool {
+        match Flow::of(self.code.word(pos)) {
+            Flow::CallTo(reg) | Flow::JumpTo(reg) => reg == Reg(16),
+            Flow::Call(distance) | Flow::Jump(distance) => {
+                self.slots.is_stack_probe(self.code.addr_of(pos).offset(distance))
+            }
+            _ => true,
+        }
+    }
+}
+
+/// Everything that happens to addresses of code, sorted.
+fn trace_addresses(code: &Code<'_>, joins: &Marks, candidates: &[Piece]) -> Vec<Finding> {
+    let trace_piece = |piece: &Piece| {
+        let mut tracer = Tracer::new(code, joins);
+        piece.code_references.iter().for_each(|&pos| tracer.trace(pos as Pos));
+        tracer.findings
+    };
+    let mut findings: Vec<_> = candidates.par_iter().flat_map_iter(trace_piece).collect();
+    findings.par_sort_unstable();
+    findings.dedup();
+    findings
+}
+
+/// The part of each segment that follows its code, from the one that holds `__text` on.
+fn data_blocks(image: &Image<'_>) -> Vec<Range<Addr>> {
+    let code = || image.sections.iter().filter(|section| section.is_code());
+    let first_code = code().map(|section| section.addr).min().unwrap_or_default();
+    let blocks = image.segments.iter().enumerate().map(|(index, segment)| {
+        let code_end = code().filter(|section| section.segment == index).map(|section| section.range().end).max();
+        code_end.unwrap_or(segment.addr)..segment.range().end
+    });
+    blocks.filter(|block| block.start > first_code).collect()
+}

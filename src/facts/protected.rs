@@ -1,0 +1,165 @@
+//! The ranges of code that may not change, whatever they hold.
+
+use std::ops::Range;
+
+use memchr::memmem;
+use serde::Serialize;
+
+use super::Reason;
+use super::addresses::Finding;
+use crate::addr::Addr;
+use crate::arm64::{Flow, NOP, is_instruction};
+use crate::error::Result;
+use crate::read::{Code, Image, Pos, Symbols, data_in_code};
+
+/// The ends of the symbols that bound a FIPS module of BoringSSL or AWS-LC, which may be prefixed.
+const MODULE_MARKERS: [&[u8]; 2] = [b"BORINGSSL_bcm_text_start", b"BORINGSSL_bcm_text_end"];
+/// Strings that only a module which hashes itself holds: BoringSSL's and AWS-LC's, then OpenSSL's.
+const MODULE_STRINGS: [&[u8]; 2] = [b"FIPS integrity test", b"Module_Integrity\0"];
+
+/// A range of code that is left alone.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Protected {
+    #[serde(flatten)]
+    pub range: Range<Addr>,
+    pub reason: Reason,
+}
+
+/// Gathers the ranges.
+pub struct Guard<'a> {
+    code: &'a Code<'a>,
+    ranges: Vec<Protected>,
+    /// The marked data, ascending.
+    marked: Vec<Range<Addr>>,
+}
+
+impl<'a> Guard<'a> {
+    /// Starts with what the image says about itself.
+    pub fn new(image: &Image<'_>, code: &'a Code<'a>) -> Result<Self> {
+        let mut marked: Vec<_> = data_in_code(image)?.into_iter().map(|entry| entry.range).collect();
+        marked.sort_by_key(|range| range.start);
+        let ranges = marked.iter().map(|range| Protected { range: range.clone(), reason: Reason::Data }).collect();
+        let mut guard = Self { code, ranges, marked };
+        if let Some(module) = hashed_module(image)? {
+            guard.add(module, Reason::SelfHashing);
+        }
+        Ok(guard)
+    }
+
+    pub fn add(&mut self, range: Range<Addr>, reason: Reason) {
+        self.ranges.push(Protected { range, reason });
+    }
+
+    pub fn add_function_around(&mut self, pos: Pos, reason: Reason) {
+        self.add(self.code.addresses(self.code.function_around(pos)), reason);
+    }
+
+    pub fn is_marked(&self, addr: Addr) -> bool {
+        self.marked[..self.marked.partition_point(|range| range.start <= addr)]
+            .last()
+            .is_some_and(|range| addr < range.end)
+    }
+
+    /// Protects whatever the program may read through the addresses that it takes. `findings` is sorted.
+    pub fn weigh(&mut self, findings: &[Finding]) {
+        let code = self.code;
+        let is_scanned = |addr| findings.binary_search(&Finding::Scanned(addr)).is_ok();
+        let mut bounded = foldhash::HashSet::default();
+        for pair in findings.windows(2) {
+            // Two addresses in one `sub` are a length; in one `cmp`, perhaps only function pointers.
+            if let [Finding::Measured { at, addr: start, kept }, Finding::Measured { at: other, addr: end, .. }] = *pair
+                && at == other
+                && (kept || is_scanned(start) || is_scanned(end))
+            {
+                self.add(start..end, Reason::SelfHashing);
+                bounded.extend([start, end]);
+            }
+        }
+        let anchors_own_function = |finding: &Finding| match *finding {
+            Finding::Anchors { at, addr }
+                if code.pos_of(addr).is_some_and(|pos| code.function_of(pos) == code.function_of(at)) =>
+            {
+                Some(addr)
+            }
+            _ => None,
+        };
+        let anchors: foldhash::HashSet<_> = findings.iter().filter_map(anchors_own_function).collect();
+        for &finding in findings {
+            let addr = finding.addr();
+            let Some(pos) = code.pos_of(addr).filter(|_| !self.is_marked(addr)) else { continue };
+            let is_start = code.is_bound(pos) && code.addr_of(pos) == addr;
+            match finding {
+                Finding::Read { size, .. } => self.add(addr..addr + size, Reason::Data),
+                Finding::Taken(_) if !is_start && !anchors.contains(&addr) => {
+                    self.add_function_around(pos, Reason::MayBeData)
+                }
+                Finding::Anchors { .. } if anchors_own_function(&finding).is_none() => {
+                    self.add_function_around(pos, Reason::ComputedBranch);
+                }
+                Finding::Scanned(_) if bounded.contains(&addr) => {}
+                // Code that is read from a function's start, with no end in sight, may be read to any length.
+                Finding::Scanned(_) if is_start && looks_like_code(code, code.function_around(pos)) => {
+                    let section = code.section_of(pos).unwrap_or(pos..pos);
+                    self.add(code.addresses(pos..section.end), Reason::SelfHashing);
+                }
+                Finding::Scanned(_) => self.add_function_around(pos, Reason::Data),
+                _ => {}
+            }
+        }
+    }
+
+    /// The ranges in whole words, within the code sections, ascending and disjoint.
+    pub fn finish(mut self) -> Vec<Protected> {
+        self.ranges
+            .sort_by_key(|protected| (protected.range.start, std::cmp::Reverse(protected.range.end), protected.reason));
+        let mut disjoint: Vec<Protected> = Vec::new();
+        for section in self.code.sections() {
+            let Range { start: mut free, end: limit } = self.code.addresses(section);
+            for Protected { range, reason } in &self.ranges {
+                let (start, end) =
+                    (Addr(range.start.0 & !3).max(free), Addr(range.end.min(limit).0.next_multiple_of(4)));
+                match disjoint.last_mut() {
+                    _ if start >= end => continue,
+                    Some(last) if last.range.end == start && last.reason == *reason => last.range.end = end,
+                    _ => disjoint.push(Protected { range: start..end, reason: *reason }),
+                }
+                free = end;
+            }
+        }
+        disjoint.sort_by_key(|protected| protected.range.start);
+        disjoint
+    }
+}
+
+/// Whether a function's last instruction, padding aside, is one that code can end with.
+pub fn ends_like_code(code: &Code<'_>, function: Range<Pos>) -> bool {
+    let last = function.rev().map(|pos| code.word(pos)).find(|&word| word != 0 && word != NOP);
+    last.is_some_and(|word| Flow::in_branch_group(word) && !matches!(Flow::of(word), Flow::Next | Flow::Unknown))
+}
+
+fn looks_like_code(code: &Code<'_>, function: Range<Pos>) -> bool {
+    let opening = function.clone().map(|pos| code.word(pos)).take(3);
+    let is_real = |word: u32| word >> 16 != 0 && is_instruction(word);
+    // Constants may follow the last instruction, so a plausible opening is enough.
+    let ends_early = opening.clone().position(|word| !Flow::of(word).falls_through()).map_or(3, |index| index + 1);
+    opening.take(ends_early).all(is_real)
+        && function.map(|pos| code.word(pos)).any(|word| matches!(Flow::of(word), Flow::Return | Flow::Jump(_)))
+}
+
+/// The range that a FIPS module hashes: between its markers, or everything if they are stripped.
+fn hashed_module(image: &Image<'_>) -> Result<Option<Range<Addr>>> {
+    let symbols = Symbols::parse(image)?;
+    if memmem::find(symbols.strings, MODULE_MARKERS[0]).is_some() {
+        let [starts, ends] = MODULE_MARKERS.map(|marker| {
+            let markers = symbols.iter().filter(|symbol| symbols.name(symbol).ends_with(marker));
+            markers.filter_map(|symbol| symbol.addr()).collect::<Vec<_>>()
+        });
+        if let (Some(&start), Some(&end)) = (starts.iter().min(), ends.iter().max()) {
+            return Ok(Some(start..end));
+        }
+    }
+    let mut strings = image.sections.iter().filter(|section| section.name == b"__cstring");
+    let is_module =
+        strings.any(|section| MODULE_STRINGS.iter().any(|string| memmem::find(section.data, string).is_some()));
+    Ok(is_module.then_some(Addr(0)..Addr(u64::MAX)))
+}

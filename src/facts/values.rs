@@ -1,0 +1,200 @@
+//! Which address a register holds, by a search back along every path to its definitions.
+
+use std::cell::Cell;
+use std::ops::ControlFlow;
+
+use super::body::{Body, Seen, Step};
+use super::{Facts, Reason, StrayPages};
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, RegSet};
+use crate::read::Pos;
+
+/// Instructions searched for one answer.
+const LIMIT: usize = 2048;
+/// The longest chain of addresses built one from another.
+const DEPTH: usize = 32;
+/// Instructions searched for a register that is worth asking about.
+const NEARBY: usize = 192;
+/// Instructions of a callee searched to show that it leaves a register alone.
+const CALLEE_LIMIT: usize = 128;
+/// A branch island or dyld's lazy binder may overwrite these during any call.
+const LINKER_SCRATCH: RegSet = RegSet::span(16, 17);
+/// The kernel may clear `x18` at any time.
+const USABLE: RegSet = RegSet::span(0, 17).union(RegSet::span(19, 30));
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Known {
+    pub addr: Addr,
+    /// Whether it is the bare result of an `adrp`.
+    pub is_page: bool,
+}
+
+/// One question about the values in a function.
+pub struct Values<'a> {
+    facts: &'a Facts<'a>,
+    body: &'a Body<'a>,
+    fuel: Cell<usize>,
+}
+
+impl<'a> Values<'a> {
+    pub fn new(facts: &'a Facts<'a>, body: &'a Body<'a>) -> Self {
+        Self { facts, body, fuel: Cell::new(LIMIT) }
+    }
+
+    /// The address that `reg` holds on every path to `pos`.
+    pub fn before(&self, reg: Reg, pos: Pos) -> Result<Known, Reason> {
+        if self.facts.has_computed_branch(self.body.range.start) {
+            Err(Reason::ComputedBranch)
+        } else {
+            self.search(reg, pos, 0)
+        }
+    }
+
+    /// As [`Values::before`], for an instruction that adds an offset to `reg`. If that is a page,
+    /// it can be known in spite of a computed branch.
+    pub fn base(&self, reg: Reg, pos: Pos, strays: &StrayPages) -> Result<Known, Reason> {
+        if !self.facts.has_computed_branch(self.body.range.start) {
+            return self.search(reg, pos, 0);
+        }
+        // At the greatest depth, only a definition with no operand counts.
+        let value = self.search(reg, pos, DEPTH)?;
+        let holds = value.is_page && !strays.threaten(self.facts, self.body, reg, value.addr);
+        if holds { Ok(value) } else { Err(Reason::ComputedBranch) }
+    }
+
+    /// The address that the instruction at `pos` produces.
+    pub fn result(&self, pos: Pos) -> Result<Known, Reason> {
+        self.evaluate(self.body.insn(pos), |reg| self.before(reg, pos))
+    }
+
+    fn evaluate(&self, insn: Insn, operand: impl FnOnce(Reg) -> Result<Known, Reason>) -> Result<Known, Reason> {
+        let whole = |addr| Known { addr, is_page: false };
+        match insn {
+            Insn::Adrp { page, .. } => Ok(Known { addr: page, is_page: true }),
+            Insn::Adr { target, .. } => Ok(whole(target)),
+            Insn::Add { rn, imm, .. } => Ok(whole(operand(rn)?.addr.offset(imm))),
+            Insn::Move { rm, .. } => operand(rm),
+            Insn::Access { op: MemOp::LOAD_X, rn, offset, .. } if self.facts.slots.any() => {
+                self.facts.slots.target(operand(rn)?.addr.offset(offset)).map(whole).ok_or(Reason::Entered)
+            }
+            _ => Err(Reason::Entered),
+        }
+    }
+
+    fn search(&self, reg: Reg, pos: Pos, depth: usize) -> Result<Known, Reason> {
+        if !USABLE.contains(reg) || depth > DEPTH {
+            return Err(Reason::Entered);
+        }
+        let arrive = |pos| {
+            if self.facts.entries.get(pos) {
+                ControlFlow::Break(Reason::Entered)
+            } else if !self.facts.joins.get(pos) && self.body.falls_from(pos).is_none() {
+                ControlFlow::Break(Reason::Unreachable)
+            } else {
+                ControlFlow::Continue(())
+            }
+        };
+        let mut found = None;
+        let visit = |before| {
+            let Some(fuel) = self.fuel.get().checked_sub(1) else { return Step::Stop(Reason::SearchLimit) };
+            self.fuel.set(fuel);
+            let word = self.body.word(before);
+            if !Effects::of(word).clobbers.contains(reg) {
+                let is_call = matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_));
+                return if is_call && !self.survives_call(reg, before) {
+                    Step::Stop(Reason::Entered)
+                } else {
+                    Step::Continue
+                };
+            }
+            match self.evaluate(self.body.insn(before), |source| self.search(source, before, depth + 1)) {
+                Ok(value) if *found.get_or_insert(value) == value => Step::Prune,
+                Ok(_) => Step::Stop(Reason::Entered),
+                Err(reason) => Step::Stop(reason),
+            }
+        };
+        match self.body.walk_back([pos], arrive, visit) {
+            Some(reason) => Err(reason),
+            None => found.ok_or(Reason::Unreachable),
+        }
+    }
+
+    /// Whether all that the call at `pos` can run is in sight, and none of it writes `reg`.
+    fn survives_call(&self, reg: Reg, call: Pos) -> bool {
+        let code = &self.facts.code;
+        let Flow::Call(distance) = Flow::of(code.word(call)) else { return false };
+        let (mut pending, mut seen) = (vec![code.target(call, distance)], Seen::default());
+        for _ in 0..CALLEE_LIMIT {
+            let Some(next) = pending.pop() else { return !LINKER_SCRATCH.contains(reg) };
+            let Some(pos) = next else { return false };
+            if !seen.insert(pos as u64) {
+                continue;
+            }
+            // A `nop` may be a write that an earlier run removed, and a second run must find no more.
+            let word = code.word(pos);
+            let flow = Flow::of(word);
+            if word == NOP
+                || Effects::of(word).clobbers.contains(reg)
+                || matches!(flow, Flow::JumpTo(_) | Flow::CallTo(_))
+            {
+                return false;
+            }
+            if let Flow::Jump(distance) | Flow::Branch(distance) | Flow::Call(distance) = flow {
+                pending.push(code.target(pos, distance));
+            }
+            if flow.falls_through() {
+                pending.push(self.facts.has_next(pos).then_some(pos + 1));
+            }
+        }
+        false
+    }
+
+    /// One path back from `pos`, as far as the nearest call or entry.
+    fn one_path_back(&self, pos: Pos) -> impl Iterator<Item = Pos> {
+        let step = |&pos: &Pos| {
+            if self.facts.entries.get(pos) {
+                return None;
+            }
+            let before = self.body.falls_from(pos).or_else(|| self.body.branches_to(pos).next())?;
+            (!matches!(Flow::of(self.body.word(before)), Flow::Call(_) | Flow::CallTo(_))).then_some(before)
+        };
+        std::iter::successors(Some(pos), step).skip(1).take(NEARBY)
+    }
+
+    fn builds_address_near(&self, pos: Pos, target: Addr) -> bool {
+        Insn::is_adr_or_adrp(self.body.word(pos))
+            && matches!(self.body.insn(pos), Insn::Adrp { page: addr, .. } | Insn::Adr { target: addr, .. }
+                if (addr - target).unsigned_abs() < 3 << 12)
+    }
+
+    /// A quick test, false if [`Values::likely_near`] could find nothing but what `except` builds.
+    pub fn has_neighbour(&self, pos: Pos, target: Addr, except: Pos) -> bool {
+        self.one_path_back(pos).any(|before| before != except && self.builds_address_near(before, target))
+    }
+
+    /// The registers that hold an address about as near as `target` on one path to `pos`. What
+    /// is known on every path is known on that one; [`Values::before`] has the last word.
+    pub fn likely_near(&self, pos: Pos, target: Addr) -> impl Iterator<Item = (Reg, Known)> + use<> {
+        let mut path = [0; NEARBY];
+        let mut len = 0;
+        for (index, before) in self.one_path_back(pos).enumerate() {
+            path[index] = before as u32;
+            if self.builds_address_near(before, target) {
+                len = index + 1;
+            }
+        }
+        let mut values = [Known { addr: Addr(0), is_page: false }; 32];
+        let mut known = RegSet::NONE;
+        for &pos in path[..len].iter().rev() {
+            let operand = |reg: Reg| if known.contains(reg) { Ok(values[reg.index()]) } else { Err(Reason::Entered) };
+            let result = self.evaluate(self.body.insn(pos as Pos), operand);
+            let effects = Effects::of(self.body.word(pos as Pos));
+            known = known - effects.clobbers;
+            if let (Ok(value), Some(reg)) = (result, effects.writes.iter().next()) {
+                values[reg.index()] = value;
+                known |= effects.writes;
+            }
+        }
+        known.iter().map(move |reg| (reg, values[reg.index()]))
+    }
+}

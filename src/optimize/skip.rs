@@ -1,0 +1,65 @@
+//! The slices that are passed through untouched.
+
+use std::fmt;
+
+use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
+use goblin::mach::header::{MH_BUNDLE, MH_DYLIB, MH_EXECUTE, filetype_to_str};
+use goblin::mach::load_command::{EncryptionInfoCommand64, LC_ENCRYPTION_INFO_64, LC_SEGMENT_SPLIT_INFO};
+use serde::Serialize;
+
+use crate::error::{Result, bail};
+use crate::read::Image;
+use crate::read::fat::Slice;
+
+/// Why a whole slice is left alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Skip {
+    /// It is for another processor.
+    OtherArchitecture,
+    /// It uses pointer authentication.
+    Arm64e,
+    /// Its code cannot be read.
+    Encrypted,
+    /// The shared cache builder may move its segments apart, and patches its `adrp`s by address.
+    SplitSegments,
+    /// Go has its own calling convention, and may hash its own code.
+    Go,
+}
+
+impl fmt::Display for Skip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::OtherArchitecture => "it is not arm64",
+            Self::Arm64e => "arm64e code uses pointer authentication",
+            Self::Encrypted => "it is encrypted",
+            Self::SplitSegments => "it has split-seg information, so its segments may be moved apart",
+            Self::Go => "Go code has its own calling convention, and may hash itself",
+        })
+    }
+}
+
+/// Parses a slice, or says why it is to be left alone.
+pub fn open(slice: Slice<'_>) -> Result<Result<Image<'_>, Skip>> {
+    if slice.cpu_type != CPU_TYPE_ARM64 {
+        return Ok(Err(Skip::OtherArchitecture));
+    }
+    let image = Image::parse(slice.data)?;
+    if !matches!(image.header.filetype, MH_EXECUTE | MH_DYLIB | MH_BUNDLE) {
+        let kind = filetype_to_str(image.header.filetype);
+        bail!(Refused, "not a linked executable, dylib or bundle (its type is {kind})");
+    }
+    let encryption = image.command(LC_ENCRYPTION_INFO_64).map(|command| command.parse::<EncryptionInfoCommand64>());
+    let is_go = |name: &[u8]| name == b"__gopclntab" || name.starts_with(b"__go_");
+    Ok(if !image.is_arm64() {
+        Err(Skip::Arm64e)
+    } else if encryption.transpose()?.is_some_and(|encryption| encryption.cryptid != 0) {
+        Err(Skip::Encrypted)
+    } else if image.command(LC_SEGMENT_SPLIT_INFO).is_some() {
+        Err(Skip::SplitSegments)
+    } else if image.sections.iter().any(|section| is_go(section.name)) {
+        Err(Skip::Go)
+    } else {
+        Ok(image)
+    })
+}

@@ -1,0 +1,178 @@
+//! An image's instructions, divided into functions.
+
+use std::ops::Range;
+
+use goblin::mach::constants::S_SYMBOL_STUBS;
+
+use super::{Image, Section, function_starts};
+use crate::addr::Addr;
+use crate::error::{Result, bail};
+
+/// The place of an instruction: its file offset in words.
+pub type Pos = usize;
+
+/// The code sections, but for the linker's stubs, which count as outside the image.
+pub struct Code<'a> {
+    words: &'a [[u8; 4]],
+    /// Ascending and disjoint.
+    sections: Vec<(Range<Pos>, Addr)>,
+    /// Every function start and both ends of every section, ascending. Function `i` runs from
+    /// bound `i` to bound `i + 1`; those between sections hold no position that is code.
+    bounds: Vec<u32>,
+    /// For each 64 positions, how many bounds come before them and which of them are bounds.
+    ranks: Vec<(u32, u64)>,
+}
+
+fn is_stubs(section: &Section<'_>) -> bool {
+    section.kind() == S_SYMBOL_STUBS || matches!(section.name, b"__stub_helper" | b"__objc_stubs")
+}
+
+impl<'a> Code<'a> {
+    pub fn new(image: &Image<'a>) -> Result<Self> {
+        let mut sections = Vec::new();
+        for section in image.sections.iter().filter(|s| s.is_code() && !is_stubs(s) && s.data.len() >= 4) {
+            if image.offset_of(section.addr) != Some(section.offset)
+                || section.offset % 4 != section.addr.0 as usize % 4
+            {
+                bail!(Malformed, "section {} is not where its segment maps it", section.full_name());
+            }
+            let skipped = section.offset.wrapping_neg() % 4;
+            let range = section.offset.div_ceil(4)..(section.offset + section.data.len()) / 4;
+            sections.push((range, section.addr + skipped as u64));
+        }
+        sections.sort_by_key(|(range, _)| range.start);
+        if sections.windows(2).any(|pair| pair[0].0.end > pair[1].0.start) {
+            bail!(Malformed, "two code sections overlap");
+        }
+        let mut code = Self { words: image.data.as_chunks().0, sections, bounds: Vec::new(), ranks: Vec::new() };
+        let mut ranks = vec![(0, 0u64); code.end() / 64 + 1];
+        let starts = function_starts(image)?.into_iter().filter_map(|addr| code.pos_of(addr));
+        let mut bounds: Vec<_> =
+            starts.chain(code.sections().flat_map(|r| [r.start, r.end])).map(|pos| pos as u32).collect();
+        bounds.sort();
+        bounds.dedup();
+        for &bound in &bounds {
+            ranks[bound as usize / 64].1 |= 1 << (bound % 64);
+        }
+        for block in 1..ranks.len() {
+            ranks[block].0 = ranks[block - 1].0 + ranks[block - 1].1.count_ones();
+        }
+        (code.bounds, code.ranks) = (bounds, ranks);
+        Ok(code)
+    }
+
+    /// The position after the last instruction.
+    pub fn end(&self) -> Pos {
+        self.sections.last().map_or(0, |(range, _)| range.end)
+    }
+
+    pub fn sections(&self) -> impl Iterator<Item = Range<Pos>> {
+        self.sections.iter().map(|(range, _)| range.clone())
+    }
+
+    #[inline]
+    pub fn word(&self, pos: Pos) -> u32 {
+        u32::from_le_bytes(self.words[pos])
+    }
+
+    #[inline]
+    pub fn words(&self, range: Range<Pos>) -> &'a [[u8; 4]] {
+        &self.words[range]
+    }
+
+    /// The section that holds `pos`, unless it is not code.
+    #[inline]
+    pub fn section_of(&self, pos: Pos) -> Option<Range<Pos>> {
+        self.sections().find(|range| range.contains(&pos))
+    }
+
+    /// The address of a position in code, or at the end of a section.
+    #[inline]
+    pub fn addr_of(&self, pos: Pos) -> Addr {
+        let section = self.sections.iter().rfind(|(range, _)| range.start <= pos);
+        section.map_or(Addr(0), |(range, addr)| *addr + (pos - range.start) as u64 * 4)
+    }
+
+    /// The addresses of a run of positions within one section.
+    pub fn addresses(&self, range: Range<Pos>) -> Range<Addr> {
+        let start = self.addr_of(range.start);
+        start..start + range.len() as u64 * 4
+    }
+
+    /// The word that holds the byte at `addr`, unless it is not code.
+    #[inline]
+    pub fn pos_of(&self, addr: Addr) -> Option<Pos> {
+        self.sections.iter().find_map(|(range, start)| {
+            let index = (addr - *start) as usize / 4;
+            (index < range.len()).then(|| range.start + index)
+        })
+    }
+
+    /// Where a branch at `from` lands, unless that is not code.
+    #[inline]
+    pub fn target(&self, from: Pos, distance: i64) -> Option<Pos> {
+        self.pos_of(self.addr_of(from).offset(distance))
+    }
+
+    /// One more than the highest function number.
+    pub fn function_count(&self) -> usize {
+        self.bounds.len().saturating_sub(1)
+    }
+
+    /// The number of the function that holds a position in code.
+    #[inline]
+    pub fn function_of(&self, pos: Pos) -> usize {
+        let (before, block) = self.ranks[pos / 64];
+        (before + (block << (63 - pos % 64)).count_ones() - 1) as usize
+    }
+
+    #[inline]
+    pub fn function(&self, number: usize) -> Range<Pos> {
+        self.bounds[number] as Pos..self.bounds[number + 1] as Pos
+    }
+
+    /// The function that holds a position in code.
+    #[inline]
+    pub fn function_around(&self, pos: Pos) -> Range<Pos> {
+        self.function(self.function_of(pos))
+    }
+
+    /// Whether a function starts, or a section ends, at `pos`.
+    #[inline]
+    pub fn is_bound(&self, pos: Pos) -> bool {
+        self.ranks[pos / 64].1 >> (pos % 64) & 1 == 1
+    }
+
+    /// All the code, cut between functions into pieces of a size to share among threads.
+    pub fn pieces(&self) -> Vec<Range<Pos>> {
+        const WORDS: usize = 1 << 14;
+        let mut pieces = Vec::new();
+        for Range { mut start, end } in self.sections() {
+            while start < end {
+                let cut = self.function_around((start + WORDS).min(end - 1)).end;
+                pieces.push(start..cut);
+                start = cut;
+            }
+        }
+        pieces
+    }
+
+    /// Calls `visit` with each word of `range` that is `wanted`, in order.
+    #[inline]
+    pub fn for_each(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool, mut visit: impl FnMut(Pos, u32)) {
+        // Testing a block at a time, with no branch on each word, lets the compiler vectorise.
+        for (block, start) in self.words(range.clone()).chunks(64).zip(range.step_by(64)) {
+            let mut flags = [0u8; 64];
+            for (flag, word) in flags.iter_mut().zip(block) {
+                *flag = wanted(u32::from_le_bytes(*word)).into();
+            }
+            let gather = |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+            let mut mask = flags.as_chunks().0.iter().rfold(0, |mask, eight| mask << 8 | gather(eight));
+            while mask != 0 {
+                let index = mask.trailing_zeros() as usize;
+                visit(start + index, u32::from_le_bytes(block[index]));
+                mask &= mask - 1;
+            }
+        }
+    }
+}
