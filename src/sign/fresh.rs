@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use goblin::mach::header::MH_EXECUTE;
-use goblin::mach::load_command::{LC_CODE_SIGNATURE, LinkeditDataCommand};
+use goblin::mach::load_command::{LC_CODE_SIGNATURE, LC_UUID, LinkeditDataCommand};
 use object::macho::{
     CS_ADHOC, CS_EXECSEG_MAIN_BINARY, CS_LINKER_SIGNED, CS_RUNTIME, CS_SUPPORTSEXECSEG, CS_SUPPORTSRUNTIME,
     CSMAGIC_BLOBWRAPPER, CSMAGIC_CODEDIRECTORY, CSMAGIC_EMBEDDED_SIGNATURE, CSMAGIC_REQUIREMENTS, CSSLOT_CODEDIRECTORY,
@@ -11,7 +11,7 @@ use object::macho::{
     CSSLOT_SIGNATURESLOT, CsSlot,
 };
 
-use super::{admit, hash_pages};
+use super::{admit, hash_pages, update};
 use crate::error::{Result, bail};
 use crate::patched::Patched;
 use crate::read::Image;
@@ -100,6 +100,27 @@ impl Fresh {
         let space = start..start + image.linkedit_data(LC_CODE_SIGNATURE)?.len();
         let signature = self.build(&image, &Patched::new(slice), space.clone())?;
         slice[space].copy_from_slice(&signature);
+        Ok(())
+    }
+
+    /// Signs as [`sign`](Self::sign) does, and gives `LC_UUID` a value that depends on all that
+    /// was signed. The page hashes stand for the contents, so the file is read only once.
+    pub fn sign_with_new_uuid(&self, slice: &mut [u8]) -> Result<()> {
+        self.sign(slice)?;
+        let image = Image::parse(slice)?;
+        let command = image.command(LC_UUID).filter(|command| command.bytes.len() >= 24);
+        let (Some(command), Some(signature)) = (command, Signature::read(&image)?) else { return Ok(()) };
+        let mut hash = [0; 32];
+        HashKind::Sha256.write(signature.directories[0].page_hashes, &mut hash);
+        // Version 3 and the RFC 4122 variant, as linkers mark a UUID that is a hash.
+        (hash[6], hash[8]) = (hash[6] & 0x0f | 0x30, hash[8] & 0x3f | 0x80);
+        let mut result = Patched::new(slice);
+        result.put(command.offset + 8, &hash[..16]);
+        update(&image, &mut result, false)?;
+        let patches: Vec<_> = result.patches().map(|(offset, bytes)| (offset, bytes.to_vec())).collect();
+        for (offset, bytes) in patches {
+            slice[offset..][..bytes.len()].copy_from_slice(&bytes);
+        }
         Ok(())
     }
 
