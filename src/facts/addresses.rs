@@ -24,6 +24,8 @@ pub enum Finding {
     Read { addr: Addr, size: u64 },
     /// Memory is accessed from here on, to an unknown extent.
     Scanned(Addr),
+    /// The address, or one computed from it, is stored to memory.
+    Stored(Addr),
     /// The `br` or `blr` at `at` goes to this address.
     Reached { at: Pos, addr: Addr },
     /// The `br` or `blr` at `at` goes some computed distance from this address.
@@ -48,6 +50,8 @@ struct Holder {
     addr: Addr,
     form: Form,
     depth: u8,
+    /// The call that it last entered, or 0.
+    call: Pos,
 }
 
 pub struct Tracer<'a> {
@@ -64,7 +68,7 @@ impl<'a> Tracer<'a> {
 
     /// Follows the address that the `adrp`, `adr` or literal load at `pos` gives.
     pub fn trace(&mut self, pos: Pos) {
-        let start = |reg, addr, form| Holder { pos, reg, addr, form, depth: 0 };
+        let start = |reg, addr, form| Holder { pos, reg, addr, form, depth: 0, call: 0 };
         self.pending.clear();
         match Insn::decode(self.code.word(pos), self.code.addr_of(pos)) {
             Insn::Adrp { rd, page } => self.continue_after(start(rd, page, Form::Page)),
@@ -110,34 +114,51 @@ impl<'a> Tracer<'a> {
     }
 
     fn pass(&mut self, holder: Holder, flow: Flow) {
-        let is_argument = holder.reg.0 < 8 && holder.form != Form::Page;
+        let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
+        let is_callee_saved = holder.reg.0 >= 19;
         if let Flow::Jump(distance) | Flow::Branch(distance) | Flow::Call(distance) = flow
             && let Some(pos) = self.code.target(holder.pos, distance)
         {
             let depth = holder.depth + u8::from(self.code.is_bound(pos));
-            if depth <= DEPTH && (holder.reg.0 < 19 || !matches!(flow, Flow::Call(_))) {
-                self.pending.push(Holder { pos, depth, ..holder });
+            if depth <= DEPTH && !(is_call && is_callee_saved) {
+                self.pending.push(Holder { pos, depth, call: if is_call { holder.pos } else { holder.call }, ..holder });
             }
         }
-        let is_spent = matches!(flow, Flow::Call(_) | Flow::CallTo(_)) && (is_argument || holder.reg.0 == 0);
-        if flow.falls_through() && !is_spent {
+        if flow == Flow::Return && holder.call != 0 {
+            self.continue_after(Holder { pos: holder.call, call: 0, ..holder });
+        } else if flow.falls_through() && (!is_call || is_callee_saved && !self.is_last_call(holder.pos)) {
             self.continue_after(holder);
         }
+    }
+
+    /// Whether the call at `pos` seems never to return, as a panic or a throw does.
+    fn is_last_call(&self, pos: Pos) -> bool {
+        const SMALL: usize = 64;
+        let Flow::Call(distance) = Flow::of(self.code.word(pos)) else { return false };
+        let callee = self.code.target(pos, distance).map(|entry| self.code.function_around(entry));
+        let may_return = |pos| matches!(Flow::of(self.code.word(pos)), Flow::Return | Flow::Jump(_) | Flow::JumpTo(_));
+        callee.is_some_and(|mut callee| callee.len() <= SMALL && !callee.any(may_return))
     }
 
     fn note_use(&mut self, holder: Holder, word: u32, writes: RegSet, flow: Flow) {
         let Holder { pos: at, reg, addr, form, .. } = holder;
         let finding = match Insn::decode(word, Addr(0)) {
             Insn::Add { rd, imm, .. } if form != Form::Derived => {
-                let form = if form == Form::Page { Form::Exact } else { Form::Derived };
-                return self.take(Holder { reg: rd, addr: addr.offset(imm), form, ..holder });
+                let sum = Holder { reg: rd, addr: addr.offset(imm), form: Form::Derived, ..holder };
+                return match form {
+                    Form::Page => self.take(Holder { form: Form::Exact, ..sum }),
+                    // `f + 1` is how a function pointer is tested against -1 and 0.
+                    _ if imm.abs() < 4 => self.continue_after(Holder { addr, ..sum }),
+                    _ => self.take(sum),
+                };
             }
             Insn::Move { rd, .. } => return self.continue_after(Holder { reg: rd, ..holder }),
             Insn::Access { op, rn, offset, .. } if rn == reg && form != Form::Derived => {
                 Finding::Read { addr: addr.offset(offset), size: 1 << op.scale() }
             }
             _ if Effects::memory_base(word) == Some(reg) => Finding::Scanned(addr),
-            _ if Effects::memory_base(word).is_some() => return,
+            _ if Effects::memory_base(word).is_some() && form == Form::Page => return,
+            _ if Effects::memory_base(word).is_some() => Finding::Stored(addr),
             _ if matches!(flow, Flow::JumpTo(_) | Flow::CallTo(_)) => match form {
                 Form::Derived => Finding::Anchors { at, addr },
                 _ => Finding::Reached { at, addr },
@@ -157,7 +178,7 @@ impl<'a> Tracer<'a> {
 impl Finding {
     pub fn addr(self) -> Addr {
         match self {
-            Self::Taken(addr) | Self::Scanned(addr) => addr,
+            Self::Taken(addr) | Self::Scanned(addr) | Self::Stored(addr) => addr,
             Self::Read { addr, .. }
             | Self::Reached { addr, .. }
             | Self::Anchors { addr, .. }

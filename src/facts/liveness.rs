@@ -241,8 +241,7 @@ impl Search {
     fn branch_indirectly(&mut self, subject: Subject<'_>, pos: Pos, frame: Frame) -> Progress {
         let facts = subject.facts;
         let function = facts.code.function_around(pos);
-        let is_computed = facts.has_computed_branch(function.start);
-        if is_computed {
+        if facts.computed.get(pos) {
             self.doubt(subject, Reason::MayBeReadAfterBranch)?;
         }
         self.reach_unknown_code(subject, pos, Reason::MayBeReadAfterBranch)?;

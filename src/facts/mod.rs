@@ -52,8 +52,10 @@ pub struct Facts<'a> {
     entries: Marks,
     joins: Marks,
     indirect: Marks,
-    /// The starts of the functions that have a computed branch.
+    /// Each `br` that may land anywhere in its function.
     computed: Marks,
+    /// The starts of the functions that have one.
+    open: Marks,
     callers: Callers,
     /// Each `br` or `blr` with an address in the image that it is seen to reach. Ascending.
     known_targets: Vec<(Pos, Pos)>,
@@ -103,6 +105,7 @@ impl<'a> Facts<'a> {
             joins,
             indirect,
             computed: Marks::new(code.end()),
+            open: Marks::new(code.end()),
             callers: Callers::new(code, &edges),
             known_targets,
             data_blocks: data_blocks(image),
@@ -136,20 +139,28 @@ impl<'a> Facts<'a> {
         }
     }
 
-    /// An address taken inside a function may anchor any of its `br`s.
     fn note_addresses(&self, findings: &[Finding]) {
-        let mut last_start = None;
+        let mut last_function = None;
         for finding in findings {
-            if let Finding::Taken(addr) = *finding
-                && let Some(pos) = self.code.pos_of(addr)
-            {
-                self.entries.set(pos);
-                let start = self.code.function_around(pos).start;
-                if pos != start && last_start.replace(start) != Some(start) && self.has_indirect_branch(pos) {
-                    self.computed.set(start);
+            let Some(pos) = self.code.pos_of(finding.addr()) else { continue };
+            match finding {
+                Finding::Taken(_) => self.entries.set(pos),
+                Finding::Anchors { at, .. } if self.indirect.get(*at) => self.note_computed(*at),
+                // A computed address may come back from memory to any `br` of its function.
+                Finding::Stored(_) if !self.code.is_bound(pos) => {
+                    let function = self.code.function_around(pos);
+                    if last_function.replace(function.start) != Some(function.start) {
+                        self.indirect.within(function).for_each(|branch| self.note_computed(branch));
+                    }
                 }
+                _ => {}
             }
         }
+    }
+
+    fn note_computed(&self, branch: Pos) {
+        self.computed.set(branch);
+        self.open.set(self.code.function_around(branch).start);
     }
 
     fn note_dispatches(&self, image: &Image<'_>, guard: &mut Guard<'_>) {
@@ -163,7 +174,7 @@ impl<'a> Facts<'a> {
         };
         let mut tables = Vec::new();
         for (branch, dispatch) in by_function.flat_map_iter(classify_all).collect::<Vec<_>>() {
-            self.computed.set(code.function_around(branch).start);
+            self.note_computed(branch);
             match dispatch {
                 Dispatch::Table(Some(table)) => tables.push((table, code.function_of(branch))),
                 Dispatch::Arithmetic => guard.add_function_around(branch, Reason::ComputedBranch),
@@ -185,7 +196,7 @@ impl<'a> Facts<'a> {
 
     /// Whether the function that starts at `start` has a `br` that may land anywhere in it.
     pub fn has_computed_branch(&self, start: Pos) -> bool {
-        self.computed.get(start)
+        self.open.get(start)
     }
 
     /// Whether the function is called or branched to, or at least ends as code does. Constants

@@ -38,7 +38,7 @@ impl StrayPages {
     }
 
     fn search(&self, facts: &Facts<'_>, body: &Body<'_>, reg: Reg) -> Pages {
-        let branches: Vec<Pos> = facts.indirect.within(body.range.clone()).collect();
+        let branches: Vec<Pos> = facts.computed.within(body.range.clone()).collect();
         let mut pages = Pages::None;
         // For each register, the places before which its value matters.
         let mut wanted: [Vec<Pos>; 32] = Default::default();
