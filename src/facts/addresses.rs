@@ -121,7 +121,12 @@ impl<'a> Tracer<'a> {
         {
             let depth = holder.depth + u8::from(self.code.is_bound(pos));
             if depth <= DEPTH && !(is_call && is_callee_saved) {
-                self.pending.push(Holder { pos, depth, call: if is_call { holder.pos } else { holder.call }, ..holder });
+                self.pending.push(Holder {
+                    pos,
+                    depth,
+                    call: if is_call { holder.pos } else { holder.call },
+                    ..holder
+                });
             }
         }
         if flow == Flow::Return && holder.call != 0 {

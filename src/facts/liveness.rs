@@ -218,7 +218,7 @@ impl Search {
                 if let Some(target) = facts.code.target(pos, distance) {
                     self.pending.push((target, frame));
                 } else {
-                    self.reach_unknown_code(subject, pos, Reason::MayBeReadByCallee)?;
+                    self.reach_unknown_code(subject, pos, frame, Reason::MayBeReadByCallee)?;
                     self.leave(subject, pos, frame)?;
                 }
                 if flow.falls_through() {
@@ -229,7 +229,7 @@ impl Search {
                 self.call(subject, entry, pos, frame);
             }
             Flow::Call(_) | Flow::CallTo(_) => {
-                self.reach_unknown_code(subject, pos, Reason::MayBeReadByCallee)?;
+                self.reach_unknown_code(subject, pos, frame, Reason::MayBeReadByCallee)?;
                 facts.known_targets(pos).for_each(|entry| self.call(subject, entry, pos, frame));
                 self.resume(subject, pos, frame);
             }
@@ -244,7 +244,7 @@ impl Search {
         if facts.computed.get(pos) {
             self.doubt(subject, Reason::MayBeReadAfterBranch)?;
         }
-        self.reach_unknown_code(subject, pos, Reason::MayBeReadAfterBranch)?;
+        self.reach_unknown_code(subject, pos, frame, Reason::MayBeReadAfterBranch)?;
         self.pending.extend(facts.known_targets(pos).map(|target| (target, frame)));
         if self.first_time(Once::Labels, function.start, frame) {
             self.fuel = self.fuel.saturating_sub(function.len() / 64);
@@ -253,9 +253,12 @@ impl Search {
         self.leave(subject, pos, frame)
     }
 
-    fn reach_unknown_code(&mut self, subject: Subject<'_>, pos: Pos, reason: Reason) -> Progress {
+    fn reach_unknown_code(&mut self, subject: Subject<'_>, pos: Pos, frame: Frame, reason: Reason) -> Progress {
         let Question { reg, is_page, .. } = subject.question;
+        // An indirect callee may be assembly in this image, with a convention that only its caller knows.
+        let is_indirect = matches!(Flow::of(subject.body.word(pos)), Flow::CallTo(_) | Flow::JumpTo(_));
         let may_read = READ_AFTER_RETURN.contains(reg)
+            || is_indirect && frame == OWN
             || reg == RESULT_ADDRESS && !is_page
             || reg == PROBE_SIZE && subject.facts.may_probe_stack(pos);
         if may_read { self.doubt(subject, reason) } else { ControlFlow::Continue(()) }
