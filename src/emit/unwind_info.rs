@@ -41,10 +41,11 @@ pub fn unwind_info(functions: &[FunctionUnwind], end: Addr, base: Addr, cpu_type
 /// Numbers the personalities, and lets one entry serve neighbours that unwind alike.
 fn merge(functions: &[FunctionUnwind], end: Addr, cpu_type: u32) -> Result<UnwindInfo> {
     let mut info = UnwindInfo { end, ..UnwindInfo::default() };
-    // In these modes the unwinder uses the entry's start, so it must be the function's own.
-    let needs_own_entry = |word: u32| match word & encoding::MODE_MASK {
-        encoding::X86_64_STACK_INDIRECT | encoding::X86_64_DWARF if cpu_type == CPU_TYPE_X86_64 => true,
-        mode => mode == encoding::ARM64_DWARF || word & encoding::HAS_LSDA != 0,
+    // For these the unwinder uses the entry's start, so it must be the function's own.
+    let needs_own_entry = |word: u32| {
+        word & encoding::HAS_LSDA != 0
+            || encoding::fde_offset(word, cpu_type).is_some()
+            || cpu_type == CPU_TYPE_X86_64 && word & encoding::MODE_MASK == encoding::X86_64_STACK_INDIRECT
     };
     for (index, &FunctionUnwind { start, encoding: mut word, personality, lsda }) in functions.iter().enumerate() {
         match functions.get(index + 1).map(|next| next.start) {

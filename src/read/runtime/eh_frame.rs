@@ -58,6 +58,12 @@ impl<'a> EhFrame<'a> {
         (section, BaseAddresses::default().set_eh_frame(self.addr.0))
     }
 
+    /// Whether an FDE or a CIE starts at an offset. The unwinder searches on from there.
+    pub fn has_entry_at(&self, offset: usize) -> bool {
+        self.fdes.binary_search_by_key(&offset, |fde| fde.offset).is_ok()
+            || self.cies.binary_search_by_key(&offset, Cie::offset).is_ok()
+    }
+
     /// The slot that points to an FDE's personality function.
     pub fn personality(&self, fde: &Fde) -> Option<Addr> {
         match self.cies[fde.cie].personality()? {

@@ -62,7 +62,9 @@ impl LandingPads {
         all.pads.sort();
         all.pads.dedup();
         for (index, entry) in info.entries.iter().enumerate() {
-            if entry.encoding & encoding::HAS_LSDA != 0 && entry.lsda.is_none() {
+            let lacks_lsda = entry.encoding & encoding::HAS_LSDA != 0 && entry.lsda.is_none();
+            let fde_offset = encoding::fde_offset(entry.encoding, image.header.cputype);
+            if lacks_lsda || fde_offset.is_some_and(|offset| !frames.has_entry_at(offset)) {
                 all.unknown.push(entry.start..info.end_of(index));
             }
         }

@@ -10,6 +10,7 @@ mod exports;
 mod fixups;
 mod landing_pads;
 mod lsda;
+mod objc_methods;
 mod unwind_info;
 
 pub use eh_frame::{Cie, EhFrame, Fde};
@@ -18,6 +19,7 @@ pub use exports::{Export, ExportTarget, exports, for_each_export};
 pub use fixups::{Bind, BindKind, Fixup, Fixups, Import, Rebase, for_each_fixup};
 pub use landing_pads::{LandingPads, LsdaUse, landing_pads, lsda_uses};
 pub use lsda::{CallSite, Lsda};
+pub use objc_methods::relative_methods;
 pub use unwind_info::{UnwindEntry, UnwindInfo, encoding};
 
 use super::Command;

@@ -22,6 +22,13 @@ pub mod encoding {
     /// The frame's size is read from the function's own `sub` instruction.
     pub const X86_64_STACK_INDIRECT: u32 = 0x0300_0000;
     pub const X86_64_DWARF: u32 = 0x0400_0000;
+
+    /// The offset that an encoding gives for its FDE, if it is in the DWARF mode of this processor.
+    pub fn fde_offset(encoding: u32, cpu_type: u32) -> Option<usize> {
+        let is_x86 = cpu_type == goblin::mach::constants::cputype::CPU_TYPE_X86_64;
+        let mode = if is_x86 { X86_64_DWARF } else { ARM64_DWARF };
+        (encoding & MODE_MASK == mode).then_some((encoding & FDE_OFFSET_MASK) as usize)
+    }
 }
 
 /// The frame of all code from `start` to the next entry, which may be several functions.

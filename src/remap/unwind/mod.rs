@@ -1,0 +1,255 @@
+//! An image's three unwind tables as one: what they allow a compaction to do, and their new form.
+
+mod rewrite;
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use foldhash::HashMap;
+use rayon::prelude::*;
+
+pub use rewrite::{NewFunction, UnwindTables};
+
+use super::compact_frame::{self, Row};
+use super::eh_frame::CieRecord;
+use super::{frame_program, lsda};
+use crate::addr::Addr;
+use crate::arm64::NOP;
+use crate::error::{Context, Result, bail};
+use crate::read::Image;
+use crate::read::runtime::{
+    CallSite, EhFrame, Fde, LandingPads, Lsda, LsdaUse, UnwindEntry, UnwindInfo, encoding, lsda_uses,
+};
+
+const MAX_PERSONALITIES: usize = 3;
+/// The bits of an encoding that describe the frame.
+const FRAME_BITS: u32 = !(encoding::PERSONALITY_MASK | encoding::HAS_LSDA);
+
+/// Code that may move only as a whole, because a table about it cannot be rewritten.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rigid {
+    pub function: Range<Addr>,
+    pub reason: &'static str,
+}
+
+/// An FDE.
+struct Frame<'a> {
+    fde: Fde,
+    program: &'a [u8],
+    rows: OnceLock<Vec<Row>>,
+}
+
+/// The unwind tables of an arm64 image.
+pub struct Unwind<'a> {
+    image: &'a Image<'a>,
+    info: UnwindInfo,
+    eh_frame: EhFrame<'a>,
+    cies: Vec<CieRecord<'a>>,
+    /// Ascending and disjoint.
+    frames: Vec<Frame<'a>>,
+    lsdas: Vec<LsdaUse>,
+    rigid: Vec<Rigid>,
+}
+
+impl<'a> Unwind<'a> {
+    pub fn read(image: &'a Image<'a>) -> Result<Self> {
+        let (info, eh_frame) = (UnwindInfo::parse(image)?, EhFrame::parse(image)?);
+        let unknown_lsdas = LandingPads::from_tables(image, &info, &eh_frame)?.unknown;
+        let lsdas = lsda_uses(&info, &eh_frame);
+        let mut unwind = Self { image, info, eh_frame, cies: Vec::new(), frames: Vec::new(), lsdas, rigid: Vec::new() };
+        unwind.read_frames().context(|| "__eh_frame")?;
+        unwind.give_each_fde_an_entry();
+        unknown_lsdas.into_iter().for_each(|function| unwind.hold(function, "its LSDA is not understood"));
+        unwind.hold_shared_lsdas();
+        unwind.rigid.sort_by_key(|rigid| rigid.function.start);
+        Ok(unwind)
+    }
+
+    fn read_frames(&mut self) -> Result<()> {
+        let eh_frame = &self.eh_frame;
+        self.cies = eh_frame.cies.iter().map(|cie| CieRecord::parse(eh_frame, cie)).collect::<Result<_>>()?;
+        let cies_understood: Vec<_> =
+            self.cies.iter().map(|cie| frame_program::is_understood(cie.program)).collect::<Result<_>>()?;
+        for fde in eh_frame.fdes.iter().filter(|fde| !fde.function.is_empty()) {
+            let program = self.cies[fde.cie].program_of(eh_frame, fde)?;
+            let understood = frame_program::is_understood(program).context(|| fde.function.start)?;
+            if !(understood && cies_understood[fde.cie]) {
+                self.rigid.push(Rigid { function: fde.function.clone(), reason: "its FDE is not understood" });
+            }
+            self.frames.push(Frame { fde: fde.clone(), program, rows: OnceLock::new() });
+        }
+        self.frames.sort_by_key(|frame| frame.fde.function.start);
+        // A linker that folds functions can leave each one's FDE.
+        self.frames
+            .dedup_by(|a, b| a.fde.function == b.fde.function && a.fde.lsda == b.fde.lsda && a.program == b.program);
+        if let Some(pair) = self.frames.windows(2).find(|pair| pair[0].fde.function.end > pair[1].fde.function.start) {
+            bail!(Refused, "two FDEs describe the code at {}", pair[1].fde.function.start);
+        }
+        let is_lost = |word| self.fde_offset(word).is_some_and(|offset| !eh_frame.has_entry_at(offset));
+        if let Some(entry) = self.info.entries.iter().find(|entry| is_lost(entry.encoding)) {
+            bail!(Malformed, "it lacks the FDE that __unwind_info names for {}", entry.start);
+        }
+        Ok(())
+    }
+
+    /// One entry that sends the unwinder searching can serve several FDEs, whose fates may differ.
+    fn give_each_fde_an_entry(&mut self) {
+        let lacking = self.frames.iter().map(|frame| frame.fde.function.start).filter_map(|start| {
+            let entry = self.info.entry_at(start).filter(|entry| entry.start != start)?;
+            self.fde_offset(entry.encoding).map(|_| UnwindEntry { start, lsda: None, ..*entry })
+        });
+        let lacking: Vec<_> = lacking.collect();
+        self.info.entries.extend(lacking);
+        self.info.entries.sort_by_key(|entry| entry.start);
+    }
+
+    /// A linker may give one LSDA to functions that differ, and they would need different call sites.
+    fn hold_shared_lsdas(&mut self) {
+        let mut users = HashMap::<Addr, usize>::default();
+        self.lsdas.iter().for_each(|used| *users.entry(used.lsda).or_default() += 1);
+        let shared: Vec<_> = self.lsdas.iter().filter(|used| users[&used.lsda] > 1).cloned().collect();
+        shared.into_iter().for_each(|used| self.hold(used.function, "its LSDA is shared"));
+    }
+
+    /// An unwind entry runs up to the next function, so the padding is taken off.
+    fn hold(&mut self, mut function: Range<Addr>, reason: &'static str) {
+        function.end.0 &= !3;
+        while !function.is_empty() && matches!(self.image.word_at(function.end.offset(-4)), Some(0 | NOP)) {
+            function.end = function.end.offset(-4);
+        }
+        self.rigid.push(Rigid { function, reason });
+    }
+
+    /// Ascending.
+    pub fn rigid(&self) -> &[Rigid] {
+        &self.rigid
+    }
+
+    /// Appends a key to `out` that is equal for functions that unwind and catch alike. False if
+    /// that cannot be told, or if the function shares its FDE or LSDA with its neighbours.
+    pub fn describe(&self, function: Range<Addr>, out: &mut Vec<u8>) -> bool {
+        self.try_describe(function, out).is_some()
+    }
+
+    fn try_describe(&self, function: Range<Addr>, out: &mut Vec<u8>) -> Option<()> {
+        let first_rigid = self.rigid.partition_point(|rigid| rigid.function.start < function.start);
+        let last = function.end.offset(-1);
+        let index = self.info.index_at(function.start);
+        if self.rigid.get(first_rigid).is_some_and(|rigid| rigid.function.start < function.end)
+            || self.info.index_at(last).is_some_and(|other| Some(other) != index)
+        {
+            return None;
+        }
+        let entry = index.map(|index| &self.info.entries[index]);
+        let word = entry.map_or(0, |entry| entry.encoding);
+        let is_dwarf = self.fde_offset(word).is_some();
+        out.extend((word & if is_dwarf { encoding::MODE_MASK } else { FRAME_BITS }).to_le_bytes());
+        out.extend(self.info.personality(word).filter(|_| !is_dwarf).unwrap_or_default().0.to_le_bytes());
+        let mut owner = entry.and_then(|entry| Some((entry.start, entry.lsda?)));
+        if let Some(Frame { fde, program, .. }) = self.frame_at(function.start) {
+            if fde.function.start != function.start || fde.function.end > function.end {
+                return None;
+            }
+            self.cies[fde.cie].describe(out);
+            let program = &program[..program.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
+            out.extend([fde.function.end - fde.function.start, program.len() as i64].map(i64::to_le_bytes).concat());
+            out.extend_from_slice(program);
+            owner = fde.lsda.map(|lsda| (function.start, lsda)).or(owner);
+        } else if is_dwarf {
+            return None;
+        }
+        match owner {
+            Some((start, addr)) if start == function.start => lsda::describe(self.image, addr, function, out),
+            Some(_) => None,
+            None => Some(()),
+        }
+    }
+
+    /// Replaces each FDE that has the same standard frame at every call by a compact encoding, and
+    /// returns their number.
+    pub fn compact_fdes(&mut self) -> usize {
+        let found: Vec<_> = self.frames.par_iter().map(|frame| self.compact_form(frame)).collect();
+        let before = self.frames.len();
+        let mut found = found.into_iter();
+        let (info, eh_frame) = (&mut self.info, &self.eh_frame);
+        self.frames.retain(|Frame { fde, .. }| {
+            let Some((entry, mut word)) = found.next().flatten() else { return true };
+            if let Some(slot) = eh_frame.personality(fde) {
+                let slots = &mut info.personalities;
+                let index = slots.iter().position(|&known| known == slot).unwrap_or(slots.len());
+                if index >= MAX_PERSONALITIES {
+                    return true;
+                } else if index == slots.len() {
+                    slots.push(slot);
+                }
+                word |= (index as u32 + 1) << encoding::PERSONALITY_SHIFT;
+            }
+            (info.entries[entry].encoding, info.entries[entry].lsda) = (word, fde.lsda);
+            false
+        });
+        before - self.frames.len()
+    }
+
+    /// The entry that leads to an FDE, and the encoding that can replace it.
+    fn compact_form(&self, frame: &Frame<'_>) -> Option<(usize, u32)> {
+        let function = frame.fde.function.clone();
+        let entry = self.info.index_at(function.start)?;
+        self.fde_offset(self.info.entries[entry].encoding)?;
+        let is_covered = function.end <= self.info.end_of(entry);
+        let personality_is_direct = self.eh_frame.cies[frame.fde.cie].personality().is_some()
+            && self.eh_frame.personality(&frame.fde).is_none();
+        if !is_covered || personality_is_direct {
+            return None;
+        }
+        Some((entry, compact_frame::function_encoding(self.image, function, self.rows(frame))?))
+    }
+
+    /// The compact encoding, with no personality or LSDA, of the frame at an instruction.
+    pub fn encoding_at(&self, addr: Addr) -> Option<u32> {
+        let word = self.info.entry_at(addr)?.encoding;
+        match self.fde_offset(word) {
+            Some(_) => compact_frame::encoding_at(self.rows(self.frame_at(addr)?), addr),
+            None => Some(word & FRAME_BITS).filter(|&word| word != 0),
+        }
+    }
+
+    /// The addresses inside a function at which its FDE starts a new row, ascending.
+    pub fn frame_changes(&self, function: Range<Addr>) -> impl Iterator<Item = Addr> {
+        let rows = self.frame_at(function.start).map_or(&[][..], |frame| self.rows(frame));
+        let inside = &rows[rows.partition_point(|&(start, _)| start <= function.start)..];
+        inside.iter().map(|&(start, _)| start).take_while(move |&start| start < function.end)
+    }
+
+    /// Whether the function that holds an address has an LSDA.
+    pub fn has_lsda(&self, addr: Addr) -> bool {
+        self.lsda_at(addr).is_some()
+    }
+
+    /// The call sites of the function that holds an address, ascending. A rigid one may have more.
+    pub fn call_sites(&self, addr: Addr) -> impl Iterator<Item = CallSite> {
+        let parse = |used: &LsdaUse| Some(Lsda::parse(self.image, used.lsda).ok()?.call_sites(used.function.clone()));
+        self.lsda_at(addr).and_then(parse).into_iter().flatten().flatten()
+    }
+
+    fn lsda_at(&self, addr: Addr) -> Option<&LsdaUse> {
+        let before = &self.lsdas[..self.lsdas.partition_point(|used| used.function.start <= addr)];
+        before.last().filter(|used| addr < used.function.end)
+    }
+
+    fn frame_index(&self, addr: Addr) -> Option<usize> {
+        let index = self.frames.partition_point(|frame| frame.fde.function.start <= addr).checked_sub(1)?;
+        (addr < self.frames[index].fde.function.end).then_some(index)
+    }
+
+    fn frame_at(&self, addr: Addr) -> Option<&Frame<'a>> {
+        self.frame_index(addr).map(|index| &self.frames[index])
+    }
+
+    fn rows<'f>(&self, frame: &'f Frame<'_>) -> &'f [Row] {
+        frame.rows.get_or_init(|| compact_frame::rows(&self.eh_frame, &frame.fde))
+    }
+
+    fn fde_offset(&self, word: u32) -> Option<usize> {
+        encoding::fde_offset(word, self.image.header.cputype)
+    }
+}
