@@ -1,0 +1,71 @@
+//! Whether a call may change a register.
+
+use super::code::{Code, Pos, Side};
+use super::convention::LOST_IN_ANY_CALL;
+use super::solver::{Analysis, Answer, Needs, Solver};
+use crate::arm64::{Effects, Flow, Reg};
+
+pub struct Clobbers<'a>(Solver<Search<'a>>);
+
+impl<'a> Clobbers<'a> {
+    pub fn new(code: &'a Code<'a>) -> Self {
+        Self(Solver::new(Search { code }))
+    }
+
+    /// False only if the callee and all that it reaches are in the image and never write `reg`.
+    pub fn by_call(&mut self, side: Side, site: Pos, reg: Reg) -> bool {
+        let code = self.0.analysis.code;
+        let Flow::Call(distance) = code.flow(site) else { return true };
+        LOST_IN_ANY_CALL.contains(reg) || code.reach(site, distance).is_none_or(|pos| self.0.ask((side, pos, reg)))
+    }
+}
+
+impl Answer for bool {
+    fn join(self, other: Self) -> Self {
+        self || other
+    }
+
+    fn is_final(&self) -> bool {
+        *self
+    }
+}
+
+struct Search<'a> {
+    code: &'a Code<'a>,
+}
+
+impl Analysis for Search<'_> {
+    /// May the code from this word on write the register before it returns?
+    type Question = (Side, Pos, Reg);
+    type Link = ();
+    type Answer = bool;
+
+    fn open(&mut self, (side, mut pos, reg): Self::Question, needs: &mut Needs<Self>) -> bool {
+        while self.code.is_instruction(pos) {
+            let flow = self.code.flow(pos);
+            if flow != Flow::Trap && Effects::of(self.code.word(side, pos)).clobbers.contains(reg) {
+                return true;
+            }
+            match flow {
+                Flow::Next | Flow::Return | Flow::Trap => {}
+                Flow::Jump(distance) | Flow::Branch(distance) | Flow::Call(distance) => {
+                    let Some(target) = self.code.reach(pos, distance) else { return true };
+                    needs.push(((side, target, reg), ()));
+                }
+                Flow::JumpTo(_) | Flow::CallTo(_) | Flow::Unknown => return true,
+            }
+            pos += 1;
+            if !flow.falls_through() {
+                break;
+            } else if pos.is_multiple_of(64) {
+                needs.push(((side, pos, reg), ()));
+                break;
+            }
+        }
+        false
+    }
+
+    fn carry(&mut self, (): (), answer: bool, _: &mut Needs<Self>) -> bool {
+        answer
+    }
+}

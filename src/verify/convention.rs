@@ -1,0 +1,18 @@
+//! What is assumed of code that cannot be followed, as `docs/soundness.md` lists it.
+
+use crate::arm64::{Reg, RegSet};
+
+/// Takes the address of a returned structure, which is never a bare page.
+pub const RESULT_ADDRESS: Reg = Reg(8);
+/// The stack probe takes its size in `x9`, and is called through `x16`.
+pub const PROBE_NAME: &[u8] = b"___chkstk_darwin";
+pub const PROBE_SIZE: Reg = Reg(9);
+pub const PROBE_POINTER: Reg = Reg(16);
+/// The system may change it at any time.
+pub const PLATFORM: Reg = Reg(18);
+
+pub const CALLEE_SAVED: RegSet = RegSet::span(19, 29);
+/// A branch island may overwrite the first two, and the call itself the last.
+pub const LOST_IN_ANY_CALL: RegSet = RegSet::span(16, 17).union(RegSet::of(Reg::LR));
+pub const READ_BY_UNKNOWN_CALLEE: RegSet = RegSet::span(0, 8).union(RegSet::span(18, 30));
+pub const READ_BY_UNKNOWN_CALLER: RegSet = RegSet::span(0, 7).union(RegSet::span(18, 30));

@@ -1,0 +1,205 @@
+//! Indirect branches: which may land anywhere in their function, and what pages they carry.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+
+use super::code::{Code, Pos, Side};
+use super::convention::CALLEE_SAVED;
+use super::program::Program;
+use super::scan::users;
+use super::solver::{Analysis, Answer, Needs, Solver};
+use super::trace::{Spot, Stop, Tracer};
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Insn, Reg, RegSet};
+
+/// The computed branches of one function.
+struct Computed {
+    /// Ascending.
+    sites: Vec<Pos>,
+    /// One that adds no loaded distance, and so is no table dispatch.
+    arithmetic: Option<Pos>,
+}
+
+pub struct Dispatch<'a> {
+    program: &'a Program<'a>,
+    origins: Solver<Origins<'a>>,
+    /// By the function's start.
+    computed: HashMap<Pos, Computed>,
+    /// The pages that reach a function's computed branches, and a branch that one reaches.
+    pages: HashMap<(Side, Pos, Reg), (Pages, Pos)>,
+}
+
+impl<'a> Dispatch<'a> {
+    pub fn new(program: &'a Program<'a>) -> Self {
+        let origins = Solver::new(Origins { program, tracer: Tracer::new(program) });
+        Self { program, origins, computed: HashMap::default(), pages: HashMap::default() }
+    }
+
+    /// The branches that may land on any instruction of `function`, ascending.
+    pub fn computed_branches(&mut self, function: &Range<Pos>) -> &[Pos] {
+        let branches = self.program.indirect_branches_in(function);
+        if branches.is_empty() {
+            return &[];
+        }
+        let classify = || {
+            let takes_own_address = self.program.take_own_address.contains(&function.start);
+            let mut computed = Computed { sites: Vec::new(), arithmetic: None };
+            for &site in branches {
+                let Flow::JumpTo(reg) = self.program.code.flow(site) else { continue };
+                let origin = self.origins.ask((Spot::before(Side::Before, site, reg), Goal::Target));
+                computed.sites.extend((origin.computed || takes_own_address).then_some(site));
+                computed.arithmetic = computed.arithmetic.or((origin.computed && !origin.loaded).then_some(site));
+            }
+            computed
+        };
+        &self.computed.entry(function.start).or_insert_with(classify).sites
+    }
+
+    /// A branch that may land on an instruction that takes a page offset from `reg`, with anything
+    /// but `page` there. `function` must have a computed branch.
+    pub fn brings_other_than(&mut self, page: Addr, side: Side, function: &Range<Pos>, reg: Reg) -> Option<Pos> {
+        let computed = &self.computed[&function.start];
+        if computed.arithmetic.is_some() {
+            return computed.arithmetic;
+        }
+        let (pages, site) = *self.pages.entry((side, function.start, reg)).or_insert_with(|| {
+            let (mut all, mut witness) = (Origin::default(), computed.sites[0]);
+            for &site in &computed.sites {
+                let origin = self.origins.ask((Spot::before(side, site, reg), Goal::Pages));
+                witness = if origin.pages == Pages::None { witness } else { site };
+                all = all.join(origin);
+            }
+            let stored = if all.loaded { stored_pages(self.program.code, side, function) } else { Pages::None };
+            (all.pages.join(stored), witness)
+        });
+        (pages.join(Pages::One(page)) == Pages::Several).then_some(site)
+    }
+}
+
+/// The bare pages that `function` is seen to store.
+fn stored_pages(code: &Code<'_>, side: Side, function: &Range<Pos>) -> Pages {
+    let stores = |user: Pos, reg: Reg| {
+        let word = code.word(side, user);
+        Effects::memory_base(word).is_some_and(|base| base != reg)
+    };
+    let adrps = function.clone().filter(|&pos| code.is_instruction(pos) && Insn::is_adr_or_adrp(code.word(side, pos)));
+    adrps.fold(Pages::None, |pages, pos| match code.insn(side, pos) {
+        Insn::Adrp { rd, page } if users(code, side, pos, rd).any(|user| stores(user, rd)) => {
+            pages.join(Pages::One(page))
+        }
+        _ => pages,
+    })
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Pages {
+    #[default]
+    None,
+    One(Addr),
+    Several,
+}
+
+impl Pages {
+    fn join(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::None, pages) | (pages, Self::None) => pages,
+            _ if self == other => self,
+            _ => Self::Several,
+        }
+    }
+}
+
+/// Where a register's value may come from. What is passed in or returned adds nothing.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Origin {
+    pages: Pages,
+    /// From memory, or for [`Goal::Target`] worked out from something in memory.
+    loaded: bool,
+    /// By arithmetic, other than that which builds a known address.
+    computed: bool,
+}
+
+impl Answer for Origin {
+    fn join(self, other: Self) -> Self {
+        let pages = self.pages.join(other.pages);
+        Self { pages, loaded: self.loaded || other.loaded, computed: self.computed || other.computed }
+    }
+
+    fn is_final(&self) -> bool {
+        self.pages == Pages::Several || self.loaded && self.computed
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Goal {
+    /// How a branch's target is made: fills in `loaded` and `computed`.
+    Target,
+    /// Which bare pages a register may hold: fills in `pages` and `loaded`.
+    Pages,
+}
+
+#[derive(Clone, Copy)]
+enum Link {
+    Copy,
+    /// A constant is added.
+    Offset,
+}
+
+struct Origins<'a> {
+    program: &'a Program<'a>,
+    tracer: Tracer<'a>,
+}
+
+impl Analysis for Origins<'_> {
+    type Question = (Spot, Goal);
+    type Link = Link;
+    type Answer = Origin;
+
+    fn open(&mut self, (spot, goal): Self::Question, needs: &mut Needs<Self>) -> Origin {
+        let copy = |spot| ((spot, goal), Link::Copy);
+        match self.tracer.walk(spot) {
+            Stop::Write(pos) => return self.written(spot.side, pos, goal, needs),
+            Stop::Call(pos) if CALLEE_SAVED.contains(spot.reg) => {
+                needs.push(copy(Spot::before(spot.side, pos, spot.reg)));
+            }
+            Stop::Join => needs.extend(self.tracer.ways_in(spot).map(copy)),
+            Stop::Shared(earlier) => needs.push(copy(earlier)),
+            Stop::Call(_) | Stop::DeadEnd(_) => {}
+        }
+        Origin::default()
+    }
+
+    fn carry(&mut self, link: Link, origin: Origin, _: &mut Needs<Self>) -> Origin {
+        match link {
+            Link::Copy => origin,
+            Link::Offset => Origin { computed: origin.computed || origin.loaded, ..origin },
+        }
+    }
+}
+
+impl Origins<'_> {
+    fn written(&self, side: Side, pos: Pos, goal: Goal, needs: &mut Needs<Self>) -> Origin {
+        let (word, nothing) = (self.program.code.word(side, pos), Origin::default());
+        let effects = Effects::of(word);
+        let mut follow =
+            |regs: RegSet, link| needs.extend(regs.iter().map(|reg| ((Spot::before(side, pos, reg), goal), link)));
+        let is_csel = word & 0xffe0_0c00 == 0x9a80_0000;
+        match (self.program.code.insn(side, pos), goal) {
+            (Insn::Adrp { page, .. }, Goal::Pages) => return Origin { pages: Pages::One(page), ..nothing },
+            (Insn::Adrp { .. } | Insn::Adr { .. }, _) => {}
+            (Insn::Move { .. }, _) => follow(effects.reads, Link::Copy),
+            _ if is_csel => follow(effects.reads, Link::Copy),
+            _ if Effects::memory_base(word).is_some() || Insn::is_literal(word) => {
+                return Origin { loaded: true, ..nothing };
+            }
+            (_, Goal::Pages) => {}
+            (Insn::Add { .. }, Goal::Target) => follow(effects.reads, Link::Offset),
+            (_, Goal::Target) => {
+                follow(if effects == Effects::UNKNOWN { RegSet::NONE } else { effects.reads }, Link::Copy);
+                return Origin { computed: true, ..nothing };
+            }
+        }
+        nothing
+    }
+}

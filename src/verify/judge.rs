@@ -1,0 +1,207 @@
+//! The verdict on each changed word.
+//!
+//! Both versions run in lockstep, and each register is either equal in the two or differs. Only a
+//! changed word can start a difference. So the versions behave alike if each changed word makes the
+//! same memory access in both, and leaves each register that it writes equal or never read.
+
+use super::code::{Pos, Side};
+use super::program::Program;
+use super::reads::{Reads, Subject};
+use super::report::{Cause, Reason, Region, Verdict, Word};
+use super::values::{Gap, Value, Values, base_of};
+use crate::addr::Addr;
+use crate::arm64::{Insn, MemOp, Reg};
+
+/// Judges the changed words, which ascend, and groups those that feed one another.
+pub fn judge(program: &Program<'_>, changes: &[Pos]) -> Vec<Region> {
+    let mut judge = Judge { program, values: Values::new(program), reads: Reads::new(program) };
+    let mut groups = Groups((0..changes.len()).collect());
+    let mut words = Vec::with_capacity(changes.len());
+    for (index, &pos) in changes.iter().enumerate() {
+        let (word, source) = judge.word(pos);
+        words.push(word);
+        if let Some(source) = source {
+            let is_previous = index > 0 && changes[index - 1] == source;
+            groups.merge(index, if is_previous { index - 1 } else { changes.partition_point(|&pos| pos < source) });
+        }
+    }
+    let (mut regions, mut region_of) = (Vec::<Region>::new(), vec![0; words.len()]);
+    for (index, word) in words.into_iter().enumerate() {
+        let first = groups.first(index);
+        if first == index {
+            region_of[first] = regions.len();
+            regions.push(Region { words: Vec::with_capacity(2) });
+        }
+        regions[region_of[first]].words.push(word);
+    }
+    regions
+}
+
+/// Disjoint sets of indices, each led by its least.
+struct Groups(Vec<usize>);
+
+impl Groups {
+    fn first(&mut self, mut index: usize) -> usize {
+        while self.0[index] != index {
+            self.0[index] = self.0[self.0[index]];
+            index = self.0[index];
+        }
+        index
+    }
+
+    fn merge(&mut self, one: usize, another: usize) {
+        let (one, another) = (self.first(one), self.first(another));
+        self.0[one.max(another)] = one.min(another);
+    }
+}
+
+/// One version of a changed word.
+struct Version {
+    side: Side,
+    insn: Insn,
+    /// What it builds or accesses.
+    address: Value,
+    /// The same, or for a load from a constant GOT slot the address in the slot.
+    result: Value,
+    /// Whether it does nothing but write an address to a register, if even that.
+    pure: bool,
+}
+
+impl Version {
+    fn access(&self) -> Option<(MemOp, Reg)> {
+        match self.insn {
+            Insn::Access { op, rt, .. } | Insn::Literal { op, rt, .. } => Some((op, rt)),
+            _ => None,
+        }
+    }
+
+    /// The register that a pure instruction writes.
+    fn destination(&self) -> Option<Reg> {
+        match self.insn {
+            Insn::Adrp { rd, .. } | Insn::Adr { rd, .. } | Insn::Add { rd, .. } | Insn::Move { rd, .. } => Some(rd),
+            _ => self.access().map(|(_, rt)| rt),
+        }
+    }
+
+    fn unknown_base(&self) -> Option<Verdict> {
+        let reg = base_of(self.insn).filter(|_| self.address.addr().is_none())?;
+        Some(Verdict::Wrong(Reason { cause: Cause::UnknownAddress, reg: Some(reg), at: None }))
+    }
+}
+
+fn wrong(cause: Cause) -> Verdict {
+    Verdict::Wrong(Reason { cause, reg: None, at: None })
+}
+
+struct Judge<'a> {
+    program: &'a Program<'a>,
+    values: Values<'a>,
+    reads: Reads<'a>,
+}
+
+impl Judge<'_> {
+    /// The judged word, and the changed word whose address it used.
+    fn word(&mut self, pos: Pos) -> (Word, Option<Pos>) {
+        let code = self.program.code;
+        let (old, new) = (self.version(Side::Before, pos), self.version(Side::After, pos));
+        let addr = code.addr(pos);
+        let verdict = self.protection(pos, addr).map_or_else(|| self.compare(pos, &old, &new), wrong);
+        let (before, after) = (code.word(Side::Before, pos), code.word(Side::After, pos));
+        (Word { addr, before, after, target: old.result.addr(), verdict }, old.address.source)
+    }
+
+    fn protection(&self, pos: Pos, addr: Addr) -> Option<Cause> {
+        if self.program.self_hashed.iter().any(|module| module.contains(&addr)) {
+            return Some(Cause::SelfHashed);
+        }
+        (!self.program.code.is_instruction(pos) || self.program.accessed.get(pos)).then_some(Cause::Data)
+    }
+
+    fn version(&mut self, side: Side, pos: Pos) -> Version {
+        let (insn, address) = (self.program.code.insn(side, pos), self.values.address(side, pos));
+        let mut version = Version { side, insn, address, result: address, pure: insn != Insn::Other };
+        if let Some((op, _)) = version.access() {
+            let loaded = self.values.loaded_from(address);
+            version.pure = op == MemOp::LOAD_X && loaded.addr().is_some();
+            version.result = if version.pure { loaded } else { address };
+        }
+        version
+    }
+
+    fn compare(&mut self, pos: Pos, old: &Version, new: &Version) -> Verdict {
+        if old.pure && new.pure {
+            return self.compare_registers(pos, old, new);
+        }
+        let unknown_base = old.unknown_base().or(new.unknown_base());
+        match (old.access(), new.access()) {
+            _ if old.insn == Insn::Other || new.insn == Insn::Other => wrong(Cause::NotUnderstood),
+            (one, another) if one != another => wrong(Cause::DifferentOperation),
+            _ => self.equal(old.address, new.address).or(unknown_base).unwrap_or(wrong(Cause::DifferentAddress)),
+        }
+    }
+
+    fn compare_registers(&mut self, pos: Pos, old: &Version, new: &Version) -> Verdict {
+        let (one, another) = (old.destination(), new.destination());
+        if [one, another].contains(&Some(Reg::SP_OR_ZR)) {
+            let both_set_sp = one == another && matches!((old.insn, new.insn), (Insn::Add { .. }, Insn::Add { .. }));
+            return self.equal(old.result, new.result).filter(|_| both_set_sp).unwrap_or(wrong(Cause::NotUnderstood));
+        }
+        // A read of a GOT slot may be dropped or added only if it surely is that slot.
+        let slots = [old, new].map(|version| self.given(version.access().and(version.address.gap)));
+        let written = [one, another.filter(|_| one != another)].into_iter().flatten();
+        written.map(|reg| self.compare_register(pos, reg, old, new)).chain(slots).max().unwrap_or(Verdict::Proved)
+    }
+
+    /// The better of two arguments: that `reg` is equal after `pos`, and that it is never read.
+    fn compare_register(&mut self, pos: Pos, reg: Reg, old: &Version, new: &Version) -> Verdict {
+        let (old_writes, new_writes) = (old.destination() == Some(reg), new.destination() == Some(reg));
+        if old_writes && new_writes {
+            let equal = self.equal(old.result, new.result);
+            if equal == Some(Verdict::Proved) {
+                return Verdict::Proved;
+            }
+            let unread = self.unread(pos, reg, old, new);
+            return equal.or(old.unknown_base()).or(new.unknown_base()).map_or(unread, |equal| match unread {
+                Verdict::Wrong(_) => equal,
+                _ => equal.min(unread),
+            });
+        }
+        // The search forward is the shorter by far, and most often settles it.
+        let unread = self.unread(pos, reg, old, new);
+        if unread == Verdict::Proved {
+            return unread;
+        }
+        let (writer, other) = if old_writes { (old, new) } else { (new, old) };
+        let kept = self.values.held(other.side, pos, reg);
+        self.equal(writer.result, kept).map_or(unread, |equal| equal.min(unread))
+    }
+
+    /// Whether a difference in `reg` after `pos` goes unread.
+    ///
+    /// A possible read is only assumed away for an intermediate that changed words have spent. Any
+    /// other value was built for some reader, and if none is found it is the one that cannot be seen.
+    fn unread(&mut self, pos: Pos, reg: Reg, old: &Version, new: &Version) -> Verdict {
+        let fate = self.reads.after(pos, Subject::new(reg, matches!(old.insn, Insn::Adrp { rd, .. } if rd == reg)));
+        let spent = (old.destination() != Some(reg) || fate.old_value_spent)
+            && (new.destination() != Some(reg) || fate.new_value_spent);
+        match (fate.read, fate.doubt) {
+            (Some(at), _) => Verdict::Wrong(self.reason(Gap { cause: Cause::Read, reg, at })),
+            (None, Some((cause, at))) if spent => Verdict::Assumed(self.reason(Gap { cause, reg, at })),
+            (None, Some((cause, at))) => Verdict::Wrong(self.reason(Gap { cause, reg, at })),
+            (None, None) => Verdict::Proved,
+        }
+    }
+
+    /// `None` unless both are known and the same.
+    fn equal(&self, one: Value, another: Value) -> Option<Verdict> {
+        (one.addr()? == another.addr()?).then(|| self.given(one.gap.or(another.gap)))
+    }
+
+    fn given(&self, gap: Option<Gap>) -> Verdict {
+        gap.map_or(Verdict::Proved, |gap| Verdict::Assumed(self.reason(gap)))
+    }
+
+    fn reason(&self, gap: Gap) -> Reason {
+        Reason { cause: gap.cause, reg: Some(gap.reg), at: Some(self.program.code.addr(gap.at)) }
+    }
+}

@@ -1,0 +1,161 @@
+//! All that is known of the whole program before any change is looked at.
+
+use std::ops::Range;
+
+use foldhash::{HashMap, HashSet};
+use goblin::mach::constants::{S_NON_LAZY_SYMBOL_POINTERS, VM_PROT_WRITE};
+use object::macho::SG_READ_ONLY;
+
+use super::bitmap::Bitmap;
+use super::code::{Code, Pos, Side};
+use super::convention::PROBE_NAME;
+use super::edges::Edges;
+use super::modules::self_hashed_modules;
+use super::scan::{Findings, scan};
+use crate::addr::Addr;
+use crate::arm64::{Flow, Insn};
+use crate::error::Result;
+use crate::read::runtime::{Fixups, entry_points, for_each_export, landing_pads};
+use crate::read::{Image, Symbols};
+
+pub struct Program<'a> {
+    pub code: &'a Code<'a>,
+    /// Instructions that may be reached with unknown registers.
+    pub entries: Bitmap,
+    /// Targets of branches within a function.
+    pub labels: Bitmap,
+    /// Functions whose landing pads could not be found.
+    pub unknown_pads: Bitmap,
+    /// Words of code that the program reads as data.
+    pub accessed: Bitmap,
+    pub self_hashed: Vec<Range<Addr>>,
+    /// The starts of functions that build an address inside themselves.
+    pub take_own_address: HashSet<Pos>,
+    pub imports_probe: bool,
+    crossings: Edges,
+    /// Each `br`, ascending.
+    indirect_branches: Vec<Pos>,
+    /// Where a `br` or `blr` through a known address goes.
+    resolved: HashMap<Pos, Pos>,
+    read_only_slots: Vec<Range<Addr>>,
+    fixups: &'a Fixups<'a>,
+}
+
+impl<'a> Program<'a> {
+    pub fn new(image: &Image<'_>, fixups: &'a Fixups<'a>, code: &'a Code<'a>) -> Result<Self> {
+        let ((labels, findings), tables) = rayon::join(|| scan(code), || Tables::read(image, fixups, code));
+        let Tables { entries, unknown_pads, self_hashed } = tables?;
+        let mut program = Self {
+            code,
+            entries,
+            labels,
+            unknown_pads,
+            accessed: Bitmap::new(code.end()),
+            self_hashed,
+            take_own_address: HashSet::default(),
+            imports_probe: fixups.binds.iter().any(|bind| bind.import.name == PROBE_NAME),
+            crossings: Edges::new(0..code.end(), findings.iter().map(|part| part.crossings.len()).sum()),
+            indirect_branches: Vec::new(),
+            resolved: HashMap::default(),
+            read_only_slots: read_only_slots(image),
+            fixups,
+        };
+        findings.into_iter().for_each(|part| program.absorb(part));
+        Ok(program)
+    }
+
+    fn absorb(&mut self, found: Findings) {
+        for &edge in found.crossings.iter().chain(&found.resolved) {
+            self.entries.set(edge.target);
+            self.crossings.add(edge);
+        }
+        for edge in found.addresses_taken {
+            self.entries.set(edge.target);
+            let function = self.code.function(edge.site);
+            if function.start < edge.target && edge.target < function.end {
+                self.take_own_address.insert(function.start);
+            }
+        }
+        found.far_labels.into_iter().for_each(|label| self.labels.set(label));
+        found.accessed.into_iter().for_each(|words| self.accessed.fill(words, true));
+        self.indirect_branches.extend(found.indirect_branches);
+        self.resolved.extend(found.resolved.iter().map(|edge| (edge.site, edge.target)));
+    }
+
+    /// Whether anything but the word before it is seen to lead to `pos`.
+    #[inline]
+    pub fn is_join(&self, pos: Pos) -> bool {
+        self.labels.get(pos) || self.entries.get(pos)
+    }
+
+    /// The instruction that a branch or call is seen to go to.
+    pub fn target(&self, site: Pos) -> Option<Pos> {
+        match self.code.flow(site) {
+            Flow::Jump(distance) | Flow::Branch(distance) | Flow::Call(distance) => self.code.reach(site, distance),
+            _ => self.resolved.get(&site).copied(),
+        }
+    }
+
+    /// The calls into a function, and the branches from other functions.
+    pub fn crossings_into(&self, function: Range<Pos>) -> impl Iterator<Item = Pos> {
+        let near = self.crossings.near(function.clone());
+        near.filter(move |&site| self.target(site).is_some_and(|target| function.contains(&target)))
+    }
+
+    pub fn indirect_branches_in(&self, function: &Range<Pos>) -> &[Pos] {
+        let before = |pos| self.indirect_branches.partition_point(|&site| site < pos);
+        &self.indirect_branches[before(function.start)..before(function.end)]
+    }
+
+    /// The address in a constant GOT slot.
+    pub fn constant_at(&self, slot: Addr) -> Option<Addr> {
+        self.read_only_slots.iter().find(|slots| slots.contains(&slot))?;
+        self.fixups.fixed_rebase_at(slot).map(|rebase| Addr(rebase.pointer()))
+    }
+
+    /// Whether `site` is the `br` of the stack probe's stub.
+    pub fn ends_probe_stub(&self, site: Pos) -> bool {
+        let back = |count| self.code.insn(Side::Before, site.saturating_sub(count));
+        let slot = match (back(2), back(1)) {
+            (Insn::Adrp { page, .. }, Insn::Access { offset, .. }) => page.offset(offset),
+            (_, Insn::Literal { target, .. }) => target,
+            _ => return false,
+        };
+        self.fixups.binds_at(slot).iter().any(|bind| bind.import.name == PROBE_NAME)
+    }
+}
+
+/// What the image's tables say of its code.
+struct Tables {
+    entries: Bitmap,
+    unknown_pads: Bitmap,
+    self_hashed: Vec<Range<Addr>>,
+}
+
+impl Tables {
+    fn read(image: &Image<'_>, fixups: &Fixups<'_>, code: &Code<'_>) -> Result<Self> {
+        let mut entries = Bitmap::new(code.end() + 1);
+        code.bounds.iter().for_each(|&start| entries.set(start));
+        let mut enter = |addr: Addr| code.pos(addr).into_iter().for_each(|pos| entries.set(pos));
+        let symbols = Symbols::parse(image)?;
+        symbols.iter().filter_map(|symbol| symbol.addr()).for_each(&mut enter);
+        for_each_export(image, |export| export.addresses().for_each(&mut enter))?;
+        entry_points(image)?.iter().for_each(|entry| enter(entry.addr));
+        fixups.rebases.iter().for_each(|rebase| enter(rebase.target));
+        let pads = landing_pads(image)?;
+        pads.pads.into_iter().for_each(enter);
+        let mut unknown_pads = Bitmap::new(code.end());
+        pads.unknown.into_iter().for_each(|function| unknown_pads.fill(code.positions(function), true));
+        Ok(Self { entries, unknown_pads, self_hashed: self_hashed_modules(&symbols) })
+    }
+}
+
+/// The sections of non-lazy pointers that are read-only once dyld has finished.
+fn read_only_slots(image: &Image<'_>) -> Vec<Range<Addr>> {
+    let read_only = |segment: usize| {
+        let segment = &image.segments[segment];
+        segment.flags & SG_READ_ONLY.0 != 0 || segment.initial_protection & VM_PROT_WRITE == 0
+    };
+    let slots = image.sections.iter().filter(|s| s.kind() == S_NON_LAZY_SYMBOL_POINTERS && read_only(s.segment));
+    slots.map(|section| section.range()).collect()
+}

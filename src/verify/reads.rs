@@ -1,0 +1,305 @@
+//! What becomes of a register in which the two versions differ.
+//!
+//! The search runs forward over the control flow that both share, until the register is read or
+//! overwritten. A changed word is judged apart, from the addresses known in each version, so using
+//! the register as its base is no read, and the search stops if either version writes it there.
+//!
+//! Answers hold up to the `ret` of the code they start in. So the answer at a callee's start is a
+//! summary that serves every call to it, and only a difference that arose in a function is
+//! followed out to all of its callers.
+
+use super::code::{Pos, Side};
+use super::convention::*;
+use super::dispatch::Dispatch;
+use super::program::Program;
+use super::report::Cause;
+use super::solver::{Analysis, Answer, Needs, Solver};
+use crate::arm64::{Effects, Flow, Insn, Reg};
+
+/// A register that differs.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Subject {
+    reg: Reg,
+    /// It is `x8`, and the original has a bare page there.
+    no_result_address: bool,
+    /// It is callee-saved, and the search has entered a callee, which may save it.
+    inherited: bool,
+}
+
+impl Subject {
+    pub fn new(reg: Reg, bare_page: bool) -> Self {
+        Self { reg, no_result_address: bare_page && reg == RESULT_ADDRESS, inherited: false }
+    }
+
+    fn in_callee(self) -> Self {
+        Self { inherited: CALLEE_SAVED.contains(self.reg), ..self }
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Fate {
+    /// An instruction that reads the difference.
+    pub read: Option<Pos>,
+    /// Where it may be read.
+    pub doubt: Option<(Cause, Pos)>,
+    /// A changed word used the original's value, and gets its address another way now.
+    pub old_value_spent: bool,
+    /// A changed word uses the new version's value, or is where the original built it.
+    pub new_value_spent: bool,
+    /// A `ret` or tail call that it survives.
+    returns: Option<Pos>,
+}
+
+impl Fate {
+    fn doubting(cause: Cause, at: Pos) -> Self {
+        Self { doubt: Some((cause, at)), ..Self::default() }
+    }
+
+    /// The same, by a way that may never be taken.
+    fn weakened(self, cause: Cause, at: impl FnOnce(Pos) -> Pos) -> Self {
+        Self { read: None, doubt: self.read.map(|read| (cause, at(read))).or(self.doubt), ..self }
+    }
+
+    /// Only whether it is read.
+    fn reads(self) -> Self {
+        Self { read: self.read, doubt: self.doubt, ..Self::default() }
+    }
+}
+
+impl Answer for Fate {
+    fn join(self, other: Self) -> Self {
+        Self {
+            read: self.read.or(other.read),
+            doubt: self.doubt.or(other.doubt),
+            old_value_spent: self.old_value_spent || other.old_value_spent,
+            new_value_spent: self.new_value_spent || other.new_value_spent,
+            returns: self.returns.or(other.returns),
+        }
+    }
+
+    fn is_final(&self) -> bool {
+        self.read.is_some()
+    }
+}
+
+pub struct Reads<'a>(Solver<Search<'a>>);
+
+impl<'a> Reads<'a> {
+    pub fn new(program: &'a Program<'a>) -> Self {
+        Self(Solver::new(Search { program, dispatch: Dispatch::new(program) }))
+    }
+
+    /// The fate of a difference that the instruction at `pos` leaves.
+    pub fn after(&mut self, pos: Pos, subject: Subject) -> Fate {
+        let fate = self.0.ask((Place::From(pos + 1), subject));
+        match fate.returns {
+            Some(ret) if READ_BY_UNKNOWN_CALLER.contains(subject.reg) => {
+                fate.join(Fate::doubting(Cause::ReadByCaller, ret))
+            }
+            Some(_) if !fate.is_final() => {
+                let function = self.0.analysis.program.code.function(pos);
+                fate.join(self.0.ask((Place::Callers(function.start), subject)))
+            }
+            _ => fate,
+        }
+    }
+}
+
+/// Where a search starts. Functions are named by their starts.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Place {
+    From(Pos),
+    /// After every call that can lead to this function.
+    Callers(Pos),
+    /// At the entries inside this function.
+    Entries(Pos),
+    /// At every instruction of this function.
+    Anywhere(Pos),
+}
+
+#[derive(Clone, Copy)]
+enum Link {
+    Same,
+    /// From the callee of this call.
+    Call(Pos, Subject),
+    /// From the code after this call.
+    Resume(Pos),
+    /// From the code after this call, which is a caller of the function where the search began.
+    Caller(Pos, Subject),
+    /// From wherever this indirect branch may land.
+    Landing(Pos),
+}
+
+struct Search<'a> {
+    program: &'a Program<'a>,
+    dispatch: Dispatch<'a>,
+}
+
+impl Analysis for Search<'_> {
+    type Question = (Place, Subject);
+    type Link = Link;
+    type Answer = Fate;
+
+    fn open(&mut self, (place, subject): Self::Question, needs: &mut Needs<Self>) -> Fate {
+        let (program, code) = (self.program, self.program.code);
+        let from = |pos| ((Place::From(pos), subject), Link::Same);
+        match place {
+            Place::From(pos) => return self.run(pos, subject, needs),
+            Place::Callers(start) => self.callers(start, subject, needs),
+            Place::Entries(start) => {
+                needs.extend(code.function(start).skip(1).filter(|&pos| program.entries.get(pos)).map(from));
+            }
+            Place::Anywhere(start) => {
+                // A search from any other instruction ends at one of these, or at a write.
+                let function = code.function(start);
+                let matters = |&pos: &Pos| {
+                    let reads = Effects::of(code.word(Side::After, pos)).reads;
+                    reads.contains(subject.reg) || code.flow(pos) != Flow::Next || pos + 1 == function.end
+                };
+                needs.extend(function.clone().filter(matters).map(from));
+            }
+        }
+        Fate::default()
+    }
+
+    fn carry(&mut self, link: Link, fate: Fate, needs: &mut Needs<Self>) -> Fate {
+        match link {
+            Link::Same => fate,
+            Link::Call(site, subject) => {
+                needs.extend(fate.returns.map(|_| resume(site, subject)));
+                fate.reads()
+            }
+            Link::Resume(site) => self.resumed(site, fate),
+            Link::Caller(site, subject) => {
+                let callers = |_| ((Place::Callers(self.program.code.function(site).start), subject), Link::Same);
+                needs.extend(fate.returns.map(callers));
+                self.resumed(site, fate).reads()
+            }
+            Link::Landing(site) => {
+                Fate { returns: fate.returns, ..fate.weakened(Cause::ReadAfterBranch, |_| site).reads() }
+            }
+        }
+    }
+}
+
+fn resume(site: Pos, subject: Subject) -> ((Place, Subject), Link) {
+    ((Place::From(site + 1), subject), Link::Resume(site))
+}
+
+impl Search<'_> {
+    /// Follows a straight line of instructions. It ends at the next multiple of 64 words, so that
+    /// searches which merge share the rest of their work.
+    fn run(&mut self, mut pos: Pos, subject: Subject, needs: &mut Needs<Self>) -> Fate {
+        let (code, mut fate) = (self.program.code, Fate::default());
+        while code.is_instruction(pos) {
+            let goes_on = match code.is_changed(pos) {
+                true => self.pass_changed(pos, subject.reg, &mut fate),
+                false => self.pass_unchanged(pos, subject, &mut fate, needs),
+            };
+            pos += 1;
+            if !goes_on {
+                break;
+            } else if pos.is_multiple_of(64) {
+                needs.push(((Place::From(pos), subject), Link::Same));
+                break;
+            }
+        }
+        fate
+    }
+
+    fn pass_changed(&self, pos: Pos, reg: Reg, fate: &mut Fate) -> bool {
+        let code = self.program.code;
+        if let Insn::Access { op, rt, .. } = code.insn(Side::After, pos)
+            && rt == reg
+            && !op.is_load()
+            && !op.is_vector()
+        {
+            fate.read = Some(pos);
+            return false;
+        }
+        let [old, new] = [Side::Before, Side::After].map(|side| Effects::of(code.word(side, pos)));
+        fate.old_value_spent |= old.reads.contains(reg);
+        fate.new_value_spent |= (new.reads | old.writes).contains(reg);
+        !(old.writes | new.writes).contains(reg)
+    }
+
+    #[inline]
+    fn pass_unchanged(&mut self, pos: Pos, subject: Subject, fate: &mut Fate, needs: &mut Needs<Self>) -> bool {
+        let word = self.program.code.word(Side::Before, pos);
+        let (effects, flow) = (Effects::of(word), Flow::of(word));
+        if flow == Flow::Trap {
+            return false;
+        } else if effects == Effects::UNKNOWN {
+            fate.doubt = fate.doubt.or(Some((Cause::ReadByUnknownCode, pos)));
+        } else if effects.reads.contains(subject.reg) {
+            let saves = subject.inherited && Effects::memory_base(word) == Some(Reg::SP_OR_ZR);
+            *fate = fate.join(match saves {
+                true => Fate { returns: Some(pos), ..Fate::doubting(Cause::Saved, pos) },
+                false => Fate { read: Some(pos), ..Fate::default() },
+            });
+            return false;
+        } else if effects.writes.contains(subject.reg) {
+            return false;
+        }
+        if flow != Flow::Next {
+            *fate = fate.join(self.transfer(pos, flow, subject, needs));
+        }
+        matches!(flow, Flow::Next | Flow::Branch(_))
+    }
+
+    /// Follows a branch, a call or a return.
+    fn transfer(&mut self, site: Pos, flow: Flow, subject: Subject, needs: &mut Needs<Self>) -> Fate {
+        let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
+        let target = self.program.target(site);
+        needs.extend(target.map(|target| match is_call {
+            true => ((Place::From(target), subject.in_callee()), Link::Call(site, subject)),
+            false => ((Place::From(target), subject), Link::Same),
+        }));
+        match flow {
+            Flow::Return => return Fate { returns: Some(site), ..Fate::default() },
+            Flow::Jump(_) | Flow::Branch(_) | Flow::Call(_) if target.is_some() => return Fate::default(),
+            _ => {}
+        }
+        let mut fate = Fate::default();
+        if self.unknown_code_reads(site, flow, subject) {
+            fate = Fate::doubting(Cause::ReadByUnknownCode, site);
+            if !CALLEE_SAVED.contains(subject.reg) {
+                // A later read is most likely of a result, and could add nothing to the doubt.
+                return fate;
+            }
+        } else if let Flow::JumpTo(_) = flow {
+            let function = self.program.code.function(site);
+            let computed = self.dispatch.computed_branches(&function).binary_search(&site).is_ok();
+            let place = if computed { Place::Anywhere(function.start) } else { Place::Entries(function.start) };
+            needs.push(((place, subject), Link::Landing(site)));
+        }
+        needs.extend(is_call.then(|| resume(site, subject)));
+        Fate { returns: (!is_call).then_some(site), ..fate }
+    }
+
+    fn unknown_code_reads(&self, site: Pos, flow: Flow, subject: Subject) -> bool {
+        if subject.reg == PROBE_SIZE && self.program.imports_probe {
+            return flow == Flow::CallTo(PROBE_POINTER) || self.program.ends_probe_stub(site);
+        }
+        READ_BY_UNKNOWN_CALLEE.contains(subject.reg) && !subject.no_result_address
+    }
+
+    fn callers(&self, start: Pos, subject: Subject, needs: &mut Needs<Self>) {
+        let code = self.program.code;
+        let callers_of = |pos| ((Place::Callers(code.function(pos).start), subject), Link::Same);
+        needs.extend(self.program.crossings_into(code.function(start)).map(|site| match code.flow(site) {
+            Flow::Call(_) | Flow::CallTo(_) => ((Place::From(site + 1), subject), Link::Caller(site, subject)),
+            _ => callers_of(site),
+        }));
+        needs.extend(code.falls_into(start).then(|| callers_of(start - 1)));
+    }
+
+    /// If the code after a call has another way in, the call may be one that never returns, and a
+    /// read there is only a doubt.
+    fn resumed(&mut self, site: Pos, fate: Fate) -> Fate {
+        let may_not_return = fate.read.is_some()
+            && (self.program.is_join(site + 1)
+                || !self.dispatch.computed_branches(&self.program.code.function(site)).is_empty());
+        if may_not_return { fate.weakened(Cause::ReadAfterCall, |read| read) } else { fate }
+    }
+}

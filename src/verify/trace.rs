@@ -1,0 +1,94 @@
+//! Walking backwards from an instruction to whatever last set a register.
+
+use foldhash::HashMap;
+
+use super::code::{Pos, Side};
+use super::edges::{Edge, Edges};
+use super::program::Program;
+use crate::arm64::{Effects, Flow, Reg};
+
+/// A register of one version, just before an instruction runs.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Spot {
+    pub side: Side,
+    pub reg: Reg,
+    pub pos: Pos,
+    /// Whether only the way from the preceding word counts.
+    falling: bool,
+}
+
+impl Spot {
+    pub fn before(side: Side, pos: Pos, reg: Reg) -> Self {
+        Self { side, reg, pos, falling: false }
+    }
+
+    /// Just after the instruction at `pos`, whatever else leads to the next one.
+    pub fn after(side: Side, pos: Pos, reg: Reg) -> Self {
+        Self { side, reg, pos: pos + 1, falling: true }
+    }
+}
+
+/// Where a walk stops.
+pub enum Stop {
+    /// At an instruction that may write the register.
+    Write(Pos),
+    Call(Pos),
+    /// At once, since several ways meet here: see [`Tracer::ways_in`].
+    Join,
+    /// Where other walks may pass too, so that they share the answer from there on.
+    Shared(Spot),
+    /// At an instruction that nothing is seen to reach.
+    DeadEnd(Pos),
+}
+
+pub struct Tracer<'a> {
+    program: &'a Program<'a>,
+    /// The branches within each function that was asked about, by its start.
+    branches: HashMap<Pos, Edges>,
+}
+
+impl<'a> Tracer<'a> {
+    pub fn new(program: &'a Program<'a>) -> Self {
+        Self { program, branches: HashMap::default() }
+    }
+
+    #[inline]
+    pub fn walk(&self, Spot { side, reg, mut pos, falling }: Spot) -> Stop {
+        let code = self.program.code;
+        if !falling && self.program.is_join(pos) {
+            return Stop::Join;
+        }
+        while code.falls_into(pos) {
+            pos -= 1;
+            if matches!(code.flow(pos), Flow::Call(_) | Flow::CallTo(_)) {
+                return Stop::Call(pos);
+            } else if Effects::of(code.word(side, pos)).clobbers.contains(reg) {
+                return Stop::Write(pos);
+            } else if self.program.is_join(pos) || pos.is_multiple_of(64) {
+                return Stop::Shared(Spot::before(side, pos, reg));
+            }
+        }
+        Stop::DeadEnd(pos)
+    }
+
+    /// The direct ways to a join from within its function.
+    pub fn ways_in(&mut self, Spot { side, reg, pos, .. }: Spot) -> impl Iterator<Item = Spot> {
+        let (program, function) = (self.program, self.program.code.function(pos));
+        let falling = (pos > function.start && program.code.falls_into(pos)).then(|| Spot::after(side, pos - 1, reg));
+        let edges = program.labels.get(pos).then(|| {
+            &*self.branches.entry(function.start).or_insert_with(|| {
+                let mut edges = Edges::new(function.clone(), function.len() / 8);
+                let is_branch = |&site: &Pos| matches!(program.code.flow(site), Flow::Jump(_) | Flow::Branch(_));
+                for site in function.clone().filter(is_branch).filter(|&site| program.code.is_instruction(site)) {
+                    if let Some(target) = program.target(site).filter(|target| function.contains(target)) {
+                        edges.add(Edge { site, target });
+                    }
+                }
+                edges
+            })
+        });
+        let sites = edges.into_iter().flat_map(move |edges| edges.near(pos..pos + 1));
+        let branches = sites.filter(move |&site| program.target(site) == Some(pos));
+        branches.map(move |site| Spot::before(side, site, reg)).chain(falling)
+    }
+}

@@ -1,0 +1,263 @@
+//! The address that a register holds, in either version.
+
+use super::clobbers::Clobbers;
+use super::code::{Pos, Side};
+use super::convention::{CALLEE_SAVED, PLATFORM};
+use super::dispatch::Dispatch;
+use super::program::Program;
+use super::report::Cause;
+use super::solver::{Analysis, Answer, Needs, Solver};
+use super::trace::{Spot, Stop, Tracer};
+use crate::addr::Addr;
+use crate::arm64::{Insn, MemOp, Reg};
+
+/// A step that a proof lacks, or what refutes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gap {
+    pub cause: Cause,
+    pub reg: Reg,
+    pub at: Pos,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Held {
+    /// No way here has been seen yet.
+    #[default]
+    Nothing,
+    Address(Addr),
+    Anything,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Value {
+    held: Held,
+    /// Whether it is more than the bare result of an `adrp`.
+    built: bool,
+    /// The nearest changed word that helped to build it.
+    pub source: Option<Pos>,
+    /// What must be assumed for it to hold.
+    pub gap: Option<Gap>,
+}
+
+impl Value {
+    const NONE: Self = Self { held: Held::Nothing, built: false, source: None, gap: None };
+    const UNKNOWN: Self = Self { held: Held::Anything, ..Self::NONE };
+
+    fn of(addr: Addr) -> Self {
+        Self { held: Held::Address(addr), built: true, ..Self::NONE }
+    }
+
+    fn assuming(cause: Cause, reg: Reg, at: Pos) -> Self {
+        Self { gap: Some(Gap { cause, reg, at }), ..Self::NONE }
+    }
+
+    pub fn addr(&self) -> Option<Addr> {
+        if let Held::Address(addr) = self.held { Some(addr) } else { None }
+    }
+
+    /// The address that `step` makes of this one.
+    fn then(self, step: impl FnOnce(Addr) -> Option<Addr>) -> Self {
+        let held = self.addr().map_or(self.held, |addr| step(addr).map_or(Held::Anything, Held::Address));
+        Self { held, built: true, ..self }
+    }
+}
+
+impl Answer for Value {
+    fn join(self, other: Self) -> Self {
+        let held = match (self.held, other.held) {
+            (Held::Nothing, held) | (held, Held::Nothing) => held,
+            (one, another) if one == another => one,
+            _ => Held::Anything,
+        };
+        let (source, gap) = (self.source.or(other.source), self.gap.or(other.gap));
+        Self { held, built: self.built || other.built, source, gap }
+    }
+
+    fn is_final(&self) -> bool {
+        self.held == Held::Anything
+    }
+}
+
+pub struct Values<'a>(Solver<Search<'a>>);
+
+impl<'a> Values<'a> {
+    pub fn new(program: &'a Program<'a>) -> Self {
+        let (tracer, dispatch) = (Tracer::new(program), Dispatch::new(program));
+        Self(Solver::new(Search { program, tracer, dispatch, clobbers: Clobbers::new(program.code) }))
+    }
+
+    /// What `reg` holds just before the instruction at `pos`.
+    pub fn held(&mut self, side: Side, pos: Pos, reg: Reg) -> Value {
+        self.0.ask(Question::Operand { spot: Spot::before(side, pos, reg), takes_offset: false })
+    }
+
+    /// The address that the instruction at `pos` builds or accesses.
+    pub fn address(&mut self, side: Side, pos: Pos) -> Value {
+        let search = &self.0.analysis;
+        match search.formula(side, pos) {
+            Formula::Constant(value) => value,
+            Formula::Sum(question, offset) => self.0.ask(question).then(|base| Some(base.offset(offset))),
+            Formula::Copy(question) => self.0.ask(question),
+        }
+    }
+
+    /// The address in the constant GOT slot at `slot`.
+    pub fn loaded_from(&self, slot: Value) -> Value {
+        slot.then(|slot| self.0.analysis.program.constant_at(slot))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Question {
+    /// What the direct ways to a spot bring.
+    Direct(Spot),
+    /// What an instruction finds in a register, however it is reached.
+    Operand { spot: Spot, takes_offset: bool },
+}
+
+/// How an instruction gets its address.
+enum Formula {
+    Constant(Value),
+    Sum(Question, i64),
+    Copy(Question),
+}
+
+#[derive(Clone, Copy)]
+enum Link {
+    Same,
+    Add(i64),
+    /// A load of 64 bits at this offset.
+    Load(i64),
+    /// To an instruction that takes a page offset, in a function with a computed branch.
+    Landing {
+        spot: Spot,
+        branch: Pos,
+    },
+}
+
+struct Search<'a> {
+    program: &'a Program<'a>,
+    tracer: Tracer<'a>,
+    dispatch: Dispatch<'a>,
+    clobbers: Clobbers<'a>,
+}
+
+impl Analysis for Search<'_> {
+    type Question = Question;
+    type Link = Link;
+    type Answer = Value;
+
+    fn open(&mut self, question: Question, needs: &mut Needs<Self>) -> Value {
+        match question {
+            Question::Direct(spot) => self.direct(spot, needs),
+            Question::Operand { spot, takes_offset } => self.operand(spot, takes_offset, needs),
+        }
+    }
+
+    fn carry(&mut self, link: Link, value: Value, _: &mut Needs<Self>) -> Value {
+        match link {
+            Link::Same => value,
+            Link::Add(offset) => value.then(|base| Some(base.offset(offset))),
+            Link::Load(offset) => value.then(|base| self.program.constant_at(base.offset(offset))),
+            Link::Landing { spot: Spot { side, reg, pos, .. }, branch } => {
+                let Some(page) = value.addr() else { return value };
+                let function = self.program.code.function(pos);
+                let threat = match value.built {
+                    true => Some(branch),
+                    false => self.dispatch.brings_other_than(page, side, &function, reg),
+                };
+                threat.map_or(value, |branch| value.join(Value::assuming(Cause::ComputedBranch, reg, branch)))
+            }
+        }
+    }
+}
+
+impl Search<'_> {
+    fn operand(&mut self, spot: Spot, takes_offset: bool, needs: &mut Needs<Self>) -> Value {
+        let Spot { reg, pos, .. } = spot;
+        if reg == Reg::SP_OR_ZR || reg == PLATFORM {
+            return Value::UNKNOWN;
+        }
+        let branch = self.dispatch.computed_branches(&self.program.code.function(pos)).first().copied();
+        let value = match branch {
+            None => self.direct(spot, needs),
+            Some(branch) if takes_offset => {
+                needs.push((Question::Direct(spot), Link::Landing { spot, branch }));
+                Value::NONE
+            }
+            Some(branch) => self.direct(spot, needs).join(Value::assuming(Cause::ComputedBranch, reg, branch)),
+        };
+        match self.program.unknown_pads.get(pos) {
+            true => value.join(Value::assuming(Cause::UnseenEntry, reg, pos)),
+            false => value,
+        }
+    }
+
+    fn direct(&mut self, spot: Spot, needs: &mut Needs<Self>) -> Value {
+        let Spot { side, reg, .. } = spot;
+        let same = |spot| (Question::Direct(spot), Link::Same);
+        match self.tracer.walk(spot) {
+            Stop::Write(pos) => return self.written(side, pos, needs),
+            Stop::Join if self.program.entries.get(spot.pos) => return Value::UNKNOWN,
+            Stop::Join => needs.extend(self.tracer.ways_in(spot).map(same)),
+            Stop::Shared(earlier) => needs.push(same(earlier)),
+            Stop::DeadEnd(pos) => return Value::assuming(Cause::UnseenEntry, reg, pos),
+            Stop::Call(pos) => {
+                let clobbered = self.clobbers.by_call(side, pos, reg);
+                if clobbered && !CALLEE_SAVED.contains(reg) {
+                    return Value::UNKNOWN;
+                }
+                needs.push(same(Spot::before(side, pos, reg)));
+                if clobbered {
+                    return Value::assuming(Cause::KeptByCallee, reg, pos);
+                }
+            }
+        }
+        Value::NONE
+    }
+
+    /// What the instruction at `pos` leaves in the one register that it writes.
+    fn written(&self, side: Side, pos: Pos, needs: &mut Needs<Self>) -> Value {
+        let code = self.program.code;
+        let loads = match code.insn(side, pos) {
+            Insn::Access { op: MemOp::LOAD_X, .. } | Insn::Literal { op: MemOp::LOAD_X, .. } => true,
+            Insn::Access { .. } | Insn::Literal { .. } => return Value::UNKNOWN,
+            _ => false,
+        };
+        let mut value = Value::NONE;
+        match self.formula(side, pos) {
+            Formula::Constant(slot) if loads => value = slot.then(|slot| self.program.constant_at(slot)),
+            Formula::Constant(constant) => value = constant,
+            Formula::Sum(base, offset) => {
+                needs.push((base, if loads { Link::Load(offset) } else { Link::Add(offset) }))
+            }
+            Formula::Copy(original) => needs.push((original, Link::Same)),
+        }
+        Value { source: code.is_changed(pos).then_some(pos), ..value }
+    }
+
+    fn formula(&self, side: Side, pos: Pos) -> Formula {
+        let code = self.program.code;
+        let operand = |reg, takes_offset| Question::Operand { spot: Spot::before(side, pos, reg), takes_offset };
+        // What is assumed of page offsets is assumed of the original, so only of its base register.
+        let sum = |rn, offset| {
+            let original_base = base_of(code.insn(Side::Before, pos));
+            Formula::Sum(operand(rn, original_base == Some(rn)), offset)
+        };
+        match code.insn(side, pos) {
+            Insn::Adrp { page, .. } => Formula::Constant(Value { built: false, ..Value::of(page) }),
+            Insn::Adr { target, .. } | Insn::Literal { target, .. } => Formula::Constant(Value::of(target)),
+            Insn::Add { rn, imm: offset, .. } | Insn::Access { rn, offset, .. } => sum(rn, offset),
+            Insn::Move { rm, .. } => Formula::Copy(operand(rm, false)),
+            Insn::Nop | Insn::Other => Formula::Constant(Value::UNKNOWN),
+        }
+    }
+}
+
+/// The register from which an instruction gets its address.
+pub fn base_of(insn: Insn) -> Option<Reg> {
+    match insn {
+        Insn::Add { rn, .. } | Insn::Access { rn, .. } | Insn::Move { rm: rn, .. } => Some(rn),
+        _ => None,
+    }
+}
