@@ -43,12 +43,12 @@ impl<'a> Dispatch<'a> {
             return &[];
         }
         let classify = || {
-            let takes_own_address = self.program.take_own_address.contains(&function.start);
+            let stores_own_address = self.program.store_own_address.contains(&function.start);
             let mut computed = Computed { sites: Vec::new(), arithmetic: None };
             for &site in branches {
                 let Flow::JumpTo(reg) = self.program.code.flow(site) else { continue };
                 let origin = self.origins.ask((Spot::before(Side::Before, site, reg), Goal::Target));
-                computed.sites.extend((origin.computed || takes_own_address).then_some(site));
+                computed.sites.extend((origin.computed || stores_own_address).then_some(site));
                 computed.arithmetic = computed.arithmetic.or((origin.computed && !origin.loaded).then_some(site));
             }
             computed

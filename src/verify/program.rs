@@ -29,8 +29,8 @@ pub struct Program<'a> {
     /// Words of code that the program reads as data.
     pub accessed: Bitmap,
     pub self_hashed: Vec<Range<Addr>>,
-    /// The starts of functions that build an address inside themselves.
-    pub take_own_address: HashSet<Pos>,
+    /// The starts of functions that store an address inside themselves.
+    pub store_own_address: HashSet<Pos>,
     pub imports_probe: bool,
     crossings: Edges,
     /// Each `br`, ascending.
@@ -52,7 +52,7 @@ impl<'a> Program<'a> {
             unknown_pads,
             accessed: Bitmap::new(code.end()),
             self_hashed,
-            take_own_address: HashSet::default(),
+            store_own_address: HashSet::default(),
             imports_probe: fixups.binds.iter().any(|bind| bind.import.name == PROBE_NAME),
             crossings: Edges::new(0..code.end(), findings.iter().map(|part| part.crossings.len()).sum()),
             indirect_branches: Vec::new(),
@@ -69,11 +69,11 @@ impl<'a> Program<'a> {
             self.entries.set(edge.target);
             self.crossings.add(edge);
         }
-        for edge in found.addresses_taken {
-            self.entries.set(edge.target);
+        found.addresses_taken.into_iter().for_each(|target| self.entries.set(target));
+        for edge in found.addresses_stored {
             let function = self.code.function(edge.site);
             if function.start < edge.target && edge.target < function.end {
-                self.take_own_address.insert(function.start);
+                self.store_own_address.insert(function.start);
             }
         }
         found.far_labels.into_iter().for_each(|label| self.labels.set(label));

@@ -34,7 +34,9 @@ pub struct Findings {
     /// Each `br`, ascending.
     pub indirect_branches: Vec<Pos>,
     /// Instructions whose address is built.
-    pub addresses_taken: Vec<Edge>,
+    pub addresses_taken: Vec<Pos>,
+    /// Each store of such an address.
+    pub addresses_stored: Vec<Edge>,
     /// Each `br` or `blr` through such an address.
     pub resolved: Vec<Edge>,
     /// Words of code that are read or written as data.
@@ -161,7 +163,7 @@ impl Part<'_> {
         let code = self.code;
         let Some(target) = code.pos(addr) else { return };
         let is_instruction = code.is_instruction(target);
-        self.found.addresses_taken.extend(is_instruction.then_some(Edge { site, target }));
+        self.found.addresses_taken.extend(is_instruction.then_some(target));
         for user in users(code, Side::Before, site, reg) {
             match (code.insn(Side::Before, user), code.flow(user)) {
                 (Insn::Access { op, rn, offset, .. }, _) if rn == reg => {
@@ -170,8 +172,11 @@ impl Part<'_> {
                 (_, Flow::JumpTo(_) | Flow::CallTo(_)) if is_instruction => {
                     self.found.resolved.push(Edge { site: user, target });
                 }
-                _ if Effects::memory_base(code.word(Side::Before, user)) == Some(reg) => self.note_access(addr, 1),
-                _ => {}
+                _ => match Effects::memory_base(code.word(Side::Before, user)) {
+                    Some(base) if base == reg => self.note_access(addr, 1),
+                    Some(_) => self.found.addresses_stored.push(Edge { site: user, target }),
+                    None => {}
+                },
             }
         }
     }
