@@ -5,6 +5,7 @@
 //! - [`Flow`]: where control goes next.
 //! - [`Effects`]: which general registers any instruction reads and writes.
 
+mod bystander;
 mod computed;
 mod effects;
 mod flow;
@@ -12,6 +13,7 @@ mod insn;
 mod reg;
 mod show;
 
+pub use bystander::is_bystander;
 pub use computed::Computed;
 pub use effects::Effects;
 pub use flow::Flow;

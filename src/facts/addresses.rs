@@ -8,7 +8,7 @@
 use super::body::Seen;
 use super::marks::Marks;
 use crate::addr::Addr;
-use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet};
+use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet, is_bystander};
 use crate::read::{Code, Pos};
 
 /// Instructions followed from one reference.
@@ -104,6 +104,9 @@ impl<'a> Tracer<'a> {
 
     fn step(&mut self, holder: Holder) {
         let word = self.code.word(holder.pos);
+        if is_bystander(word, holder.reg) {
+            return self.continue_after(holder);
+        }
         let (effects, flow) = (Effects::of(word), Flow::of(word));
         if !effects.writes.contains(holder.reg) {
             self.pass(holder, flow);

@@ -9,7 +9,7 @@ use foldhash::HashSet;
 use super::Reason;
 use super::marks::Marks;
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, Reg};
+use crate::arm64::{Effects, Flow, Insn, Reg, is_bystander};
 use crate::read::{Code, Pos};
 
 pub struct Body<'a> {
@@ -47,6 +47,11 @@ pub struct Seen {
 }
 
 impl Seen {
+    pub fn clear(&mut self) {
+        self.count = 0;
+        self.many.iter_mut().for_each(HashSet::clear);
+    }
+
     /// Whether `key` is new.
     #[inline]
     pub fn insert(&mut self, key: u64) -> bool {
@@ -54,7 +59,10 @@ impl Seen {
             return false;
         }
         if self.count == self.few.len() {
-            return self.many.get_or_insert_default().insert(key);
+            return self
+                .many
+                .get_or_insert_with(|| HashSet::with_capacity_and_hasher(100, Default::default()))
+                .insert(key);
         }
         self.few[self.count] = key;
         self.count += 1;
@@ -129,11 +137,13 @@ impl<'a> Body<'a> {
         sources
     }
 
-    /// Visits the instructions that can run before any of `ends`, nearest first on each path.
+    /// Visits the instructions that can run before any of `ends`, nearest first on each path,
+    /// but for some that plainly leave `reg` alone.
     /// `arrive` is asked at each instruction, the ends too, before the walk goes back from it.
     #[inline]
     pub fn walk_back<T>(
         &self,
+        reg: Reg,
         ends: impl IntoIterator<Item = Pos>,
         mut arrive: impl FnMut(Pos) -> ControlFlow<T>,
         mut visit: impl FnMut(Pos) -> Step<T>,
@@ -143,6 +153,10 @@ impl<'a> Body<'a> {
             'paths: loop {
                 if let ControlFlow::Break(answer) = arrive(pos) {
                     return Some(answer);
+                }
+                if !self.joins.get(pos) && pos > self.range.start && is_bystander(self.word(pos - 1), reg) {
+                    pos -= 1;
+                    continue;
                 }
                 let is_new = !self.joins.get(pos) || seen.insert(pos as u64);
                 let mut next = None;
@@ -163,27 +177,31 @@ impl<'a> Body<'a> {
         None
     }
 
-    /// The first instruction of this function that reads the value which `def` puts in `reg`
-    /// and is `wanted`, looking at no more than `limit`. Calls are passed over.
+    /// Visits the instructions of this function that the value which `def` puts in `reg` can
+    /// reach, but for some that plainly leave it alone. Calls are passed over. Each takes `fuel`.
     #[inline]
-    pub fn find_reader(
+    pub fn walk_on<T>(
         &self,
         def: Pos,
         reg: Reg,
-        limit: usize,
-        wanted: impl Fn(Pos) -> bool,
-    ) -> Result<Option<Pos>, Reason> {
+        fuel: &mut usize,
+        mut visit: impl FnMut(Pos, Effects) -> ControlFlow<T>,
+    ) -> Result<Option<T>, Reason> {
         let (mut seen, mut pending) = (Seen::default(), Vec::new());
         let mut next = Some(def + 1);
-        for _ in 0..limit {
-            let Some(pos) = next.take().or_else(|| pending.pop()) else { return Ok(None) };
+        while let Some(pos) = next.take().or_else(|| pending.pop()) {
+            *fuel = fuel.checked_sub(1).ok_or(Reason::SearchLimit)?;
             if pos >= self.range.end || self.joins.get(pos) && !seen.insert(pos as u64) {
                 continue;
             }
             let word = self.word(pos);
+            if is_bystander(word, reg) {
+                next = Some(pos + 1);
+                continue;
+            }
             let effects = Effects::of(word);
-            if effects.reads.contains(reg) && wanted(pos) {
-                return Ok(Some(pos));
+            if let ControlFlow::Break(answer) = visit(pos, effects) {
+                return Ok(Some(answer));
             }
             if !effects.writes.contains(reg) {
                 let flow = Flow::of(word);
@@ -191,6 +209,6 @@ impl<'a> Body<'a> {
                 next = flow.falls_through().then_some(pos + 1);
             }
         }
-        Err(Reason::SearchLimit)
+        Ok(None)
     }
 }

@@ -59,19 +59,20 @@ impl Search<'_> {
         let mut found = Vec::new();
         let visit = |before| {
             let word = self.body.word(before);
-            self.fuel = self.fuel.saturating_sub(1);
-            if self.fuel == 0 || found.len() == most {
-                Step::Stop(())
-            } else if reg == Reg(0) && matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) {
+            if reg == Reg(0) && matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) {
                 Step::Prune
             } else if Effects::of(word).clobbers.contains(reg) {
                 found.push(before);
-                Step::Prune
+                if found.len() == most { Step::Stop(()) } else { Step::Prune }
             } else {
                 Step::Continue
             }
         };
-        let cut_short = self.body.walk_back([pos], |_| ControlFlow::Continue(()), visit).is_some();
+        let arrive = |_| {
+            self.fuel = self.fuel.saturating_sub(1);
+            if self.fuel == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        let cut_short = self.body.walk_back(reg, [pos], arrive, visit).is_some();
         (found, !cut_short)
     }
 

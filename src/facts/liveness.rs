@@ -11,11 +11,11 @@ use foldhash::HashMap;
 
 use super::body::{Body, Seen};
 use super::{Facts, Reason};
-use crate::arm64::{Effects, Flow, Reg, RegSet};
+use crate::arm64::{Effects, Flow, Reg, RegSet, is_bystander};
 use crate::read::Pos;
 
 /// Instructions searched for one answer. It keeps the whole analysis linear.
-const LIMIT: usize = 1 << 14;
+const LIMIT: usize = 1 << 12;
 
 /// The platform register, the callee-saved ones, and the frame and link registers.
 const KEPT: RegSet = RegSet::span(18, 30);
@@ -131,7 +131,8 @@ impl Search {
         self.returned_from.clear();
         self.callees.clear();
         self.frames.clear();
-        (self.seen, self.fuel, self.doubt, self.own_returns) = (Seen::default(), LIMIT, None, false);
+        self.seen.clear();
+        (self.fuel, self.doubt, self.own_returns) = (LIMIT, None, false);
     }
 
     fn run(&mut self, subject: Subject<'_>, reader: &mut dyn FnMut(Pos) -> Result<(), Reason>) -> Answer {
@@ -186,6 +187,10 @@ impl Search {
                 return ControlFlow::Continue(());
             }
             let word = body.word(pos);
+            if is_bystander(word, reg) && self.fuel > 0 && !facts.code.is_bound(pos + 1) {
+                pos += 1;
+                continue;
+            }
             let effects = Effects::of(word);
             if effects.reads.contains(reg) {
                 if frame == OWN && body.range.contains(&pos) {

@@ -13,80 +13,83 @@ use crate::addr::Addr;
 use crate::arm64::{Computed, Effects, Insn, Reg, RegSet};
 use crate::read::Pos;
 
-/// Instructions searched for a use that copies a page out of sight.
-const LIMIT: usize = 4096;
+/// Instructions searched, for each one in the function.
+const EFFORT: usize = 32;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Pages {
+    #[default]
     None,
     Only(Addr),
     Any,
 }
 
-/// The answers for one function, worked out as they are needed.
+/// Where the function's pages get to.
 #[derive(Default)]
-pub struct StrayPages {
-    by_register: [OnceCell<Pages>; 32],
-    page_escapes: OnceCell<bool>,
+struct Carried {
+    /// What each register may hold at a computed branch, memory aside.
+    pages: [Pages; 32],
+    /// Whether a page goes to memory, or anywhere else that cannot be followed.
+    escapes: bool,
+    /// Whether each register may have been fetched from there on the way to a computed branch.
+    fetched: [OnceCell<bool>; 32],
 }
 
+/// The answers for one function, worked out when first needed.
+#[derive(Default)]
+pub struct StrayPages(OnceCell<Box<Carried>>);
+
 impl StrayPages {
+    /// Drops the answers that removing an `adrp` can change.
+    pub fn forget(&mut self) {
+        if self.0.get().is_some_and(|carried| carried.pages != [Pages::None; 32]) {
+            self.0.take();
+        }
+    }
+
     /// Whether `reg` may hold another page than `page` at a computed branch of the function.
     pub fn threaten(&self, facts: &Facts<'_>, body: &Body<'_>, reg: Reg, page: Addr) -> bool {
-        let pages = *self.by_register[reg.index()].get_or_init(|| self.search(facts, body, reg));
-        pages != Pages::None && pages != Pages::Only(page)
+        let carried = self.0.get_or_init(|| Box::new(Carried::follow(facts, body)));
+        ![Pages::None, Pages::Only(page)].contains(&carried.pages[reg.index()])
+            || carried.escapes && *carried.fetched[reg.index()].get_or_init(|| may_be_fetched(facts, body, reg))
     }
+}
 
-    fn search(&self, facts: &Facts<'_>, body: &Body<'_>, reg: Reg) -> Pages {
-        let branches: Vec<Pos> = facts.computed.within(body.range.clone()).collect();
-        let mut pages = Pages::None;
-        // For each register, the places before which its value matters.
-        let mut wanted: [Vec<Pos>; 32] = Default::default();
-        let (mut started, mut copies) = (RegSet::of(reg), Seen::default());
-        wanted[reg.index()].clone_from(&branches);
-        // Each round follows copies one step further; compilers chain few.
-        for _ in 0..64 {
-            let Some(reg) = RegSet::ALL.iter().find(|reg| !wanted[reg.index()].is_empty()) else { return pages };
-            let ends = std::mem::take(&mut wanted[reg.index()]);
-            let visit = |pos| {
-                let word = body.word(pos);
-                let effects = Effects::of(word);
-                if !effects.clobbers.contains(reg) {
-                    return Step::Continue;
-                }
-                match body.insn(pos) {
-                    Insn::Adrp { page, .. } if pages == Pages::None || pages == Pages::Only(page) => {
-                        pages = Pages::Only(page)
+impl Carried {
+    fn follow(facts: &Facts<'_>, body: &Body<'_>) -> Self {
+        let mut carried = Self::default();
+        let mut pending = Vec::new();
+        facts.code.for_each(body.range.clone(), Insn::is_adr_or_adrp, |pos, _| {
+            if let Insn::Adrp { page, .. } = body.insn(pos) {
+                pending.push((pos, Pages::Only(page)));
+            }
+        });
+        let (mut copies, mut fuel) = (Seen::default(), body.range.len() * EFFORT);
+        while let Some((def, pages)) = pending.pop() {
+            let Some(reg) = Effects::of(body.word(def)).writes.iter().next() else { continue };
+            let mut note_copy = |pos: Pos| pending.extend(copies.insert(pos as u64).then_some((pos, Pages::Any)));
+            let walk = body.walk_on(def, reg, &mut fuel, |pos, effects| {
+                if facts.computed.get(pos) {
+                    let held = &mut carried.pages[reg.index()];
+                    if *held == Pages::None {
+                        // From the branch it may come to any copy in the function.
+                        let reads_it =
+                            |&pos: &Pos| is_copy(body, pos) && Effects::of(body.word(pos)).reads.contains(reg);
+                        body.range.clone().filter(reads_it).for_each(&mut note_copy);
                     }
-                    Insn::Adrp { .. } => return Step::Stop(()),
-                    _ if is_copy(body, pos) => {
-                        let sources = if copies.insert(pos as u64) { effects.reads } else { RegSet::NONE };
-                        for source in sources.iter() {
-                            wanted[source.index()].push(pos);
-                        }
-                        // The copy may itself be reached from a computed branch.
-                        for source in (sources - started).iter() {
-                            wanted[source.index()].extend(&branches);
-                        }
-                        started |= sources;
-                    }
-                    _ if self.may_recover_page(body, pos) => return Step::Stop(()),
-                    _ => {}
+                    *held = if [Pages::None, pages].contains(held) { pages } else { Pages::Any };
+                } else if effects.reads.contains(reg) && is_copy(body, pos) {
+                    note_copy(pos);
+                } else if effects.reads.contains(reg) && body.insn(pos).offset_from(reg).is_none() {
+                    carried.escapes = true;
                 }
-                if effects.writes.contains(reg) { Step::Prune } else { Step::Continue }
-            };
-            if body.walk_back(ends, |_| ControlFlow::Continue(()), visit).is_some() {
-                break;
+                ControlFlow::<()>::Continue(())
+            });
+            if walk.is_err() {
+                return Self { pages: [Pages::Any; 32], ..carried };
             }
         }
-        Pages::Any
-    }
-
-    /// Whether the instruction at `pos` may fetch a page from memory or a vector register.
-    fn may_recover_page(&self, body: &Body<'_>, pos: Pos) -> bool {
-        let word = body.word(pos);
-        let fetches = Effects::memory_base(word).is_some() || Computed::decode(word) == Computed::Vector;
-        fetches && *self.page_escapes.get_or_init(|| page_escapes(body))
+        carried
     }
 }
 
@@ -94,10 +97,17 @@ fn is_copy(body: &Body<'_>, pos: Pos) -> bool {
     matches!(body.insn(pos), Insn::Move { .. }) || matches!(Computed::decode(body.word(pos)), Computed::Select { .. })
 }
 
-/// Whether any page of the function is used other than by adding an offset to it.
-fn page_escapes(body: &Body<'_>) -> bool {
-    body.range.clone().any(|pos| {
-        let Insn::Adrp { rd, .. } = body.insn(pos) else { return false };
-        body.find_reader(pos, rd, LIMIT, |reader| body.insn(reader).offset_from(rd).is_none()) != Ok(None)
-    })
+/// Whether `reg` may be loaded, or copied from a register that may be, before a computed branch.
+fn may_be_fetched(facts: &Facts<'_>, body: &Body<'_>, reg: Reg) -> bool {
+    let visit = |pos| {
+        let word = body.word(pos);
+        let effects = Effects::of(word);
+        let fetches = Effects::memory_base(word).is_some() || Computed::decode(word) == Computed::Vector;
+        match effects.clobbers & RegSet::of(reg) {
+            RegSet::NONE => Step::Continue,
+            _ if fetches || is_copy(body, pos) || !effects.writes.contains(reg) => Step::Stop(()),
+            _ => Step::Prune,
+        }
+    };
+    body.walk_back(reg, facts.computed.within(body.range.clone()), |_| ControlFlow::Continue(()), visit).is_some()
 }

@@ -86,9 +86,11 @@ impl<'a> Values<'a> {
             return Err(Reason::Entered);
         }
         let arrive = |pos| {
-            if self.facts.entries.get(pos) {
+            if self.fuel.replace(self.fuel.get().saturating_sub(1)) == 0 {
+                ControlFlow::Break(Reason::SearchLimit)
+            } else if self.facts.entries.get(pos) {
                 ControlFlow::Break(Reason::Entered)
-            } else if !self.facts.joins.get(pos) && self.body.falls_from(pos).is_none() {
+            } else if self.body.falls_from(pos).is_none() && !self.facts.joins.get(pos) {
                 ControlFlow::Break(Reason::Unreachable)
             } else {
                 ControlFlow::Continue(())
@@ -96,8 +98,6 @@ impl<'a> Values<'a> {
         };
         let mut found = None;
         let visit = |before| {
-            let Some(fuel) = self.fuel.get().checked_sub(1) else { return Step::Stop(Reason::SearchLimit) };
-            self.fuel.set(fuel);
             let word = self.body.word(before);
             if !Effects::of(word).clobbers.contains(reg) {
                 let is_call = matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_));
@@ -113,7 +113,7 @@ impl<'a> Values<'a> {
                 Err(reason) => Step::Stop(reason),
             }
         };
-        match self.body.walk_back([pos], arrive, visit) {
+        match self.body.walk_back(reg, [pos], arrive, visit) {
             Some(reason) => Err(reason),
             None => found.ok_or(Reason::Unreachable),
         }
@@ -150,17 +150,25 @@ impl<'a> Values<'a> {
     }
 
     /// One path back from `pos`, as far as the nearest call or entry.
-    fn one_path_back(&self, pos: Pos) -> impl Iterator<Item = Pos> {
-        let step = |&pos: &Pos| {
-            if self.facts.entries.get(pos) {
-                return None;
+    #[inline]
+    fn one_path_back(&self, mut pos: Pos) -> impl Iterator<Item = Pos> {
+        let mut steps = 0..NEARBY;
+        std::iter::from_fn(move || {
+            steps.next().filter(|_| !self.facts.entries.get(pos))?;
+            pos -= 1;
+            let word = self.body.word(pos);
+            if Flow::in_branch_group(word) {
+                match Flow::of(word) {
+                    Flow::Call(_) | Flow::CallTo(_) => return None,
+                    flow if !flow.falls_through() => pos = self.body.branches_to(pos + 1).next()?,
+                    _ => {}
+                }
             }
-            let before = self.body.falls_from(pos).or_else(|| self.body.branches_to(pos).next())?;
-            (!matches!(Flow::of(self.body.word(before)), Flow::Call(_) | Flow::CallTo(_))).then_some(before)
-        };
-        std::iter::successors(Some(pos), step).skip(1).take(NEARBY)
+            Some(pos)
+        })
     }
 
+    #[inline]
     fn builds_address_near(&self, pos: Pos, target: Addr) -> bool {
         Insn::is_adr_or_adrp(self.body.word(pos))
             && matches!(self.body.insn(pos), Insn::Adrp { page: addr, .. } | Insn::Adr { target: addr, .. }

@@ -73,7 +73,7 @@ impl<'a> Editor<'a> {
 
     /// Drops the answers that edits may have made too cautious.
     pub fn refresh(&mut self) {
-        self.strays = StrayPages::default();
+        self.strays.forget();
         self.liveness.forget();
     }
 
@@ -100,6 +100,15 @@ impl<'a> Editor<'a> {
         self.body.set(def.pos, NOP);
         self.liveness.forget();
         Ok(Done { vouched: false, origin: Origin::Page, users: Vec::new() })
+    }
+
+    /// A quick test before [`Editor::remove`]: whether one of its readers could do without `def`.
+    pub fn may_lean(&mut self, def: Definition, user: Pos, target: Addr) -> bool {
+        let word = self.body.word(def.pos);
+        self.body.set(def.pos, NOP);
+        let restated = self.restate(user, self.body.word(user), target, Origin::Neighbour);
+        self.body.set(def.pos, word);
+        restated.is_some()
     }
 
     /// Removes a definition by restating each of its readers.

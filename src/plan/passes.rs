@@ -5,7 +5,7 @@
 //! `adrp` of a page would have to stay for the sake of those that repeat it.
 
 use super::editor::{Definition, Done, Editor, Origin};
-use super::shape::{Shape, first_user};
+use super::shape::{Shape, first_user, follower};
 use super::{Edit, Kind, Outcome, Verdict};
 use crate::addr::Addr;
 use crate::arm64::{Insn, NOP};
@@ -18,8 +18,6 @@ use crate::read::Pos;
 const ROUNDS: usize = 16;
 /// How far a page can be from an `adrp` whose users still reach into it.
 const REACH: u64 = (1 << 20) + (1 << 13);
-/// Instructions searched for the user of a whole address.
-const USER_LIMIT: usize = 64;
 
 struct Candidate {
     pos: Pos,
@@ -28,6 +26,8 @@ struct Candidate {
     shape: Option<Shape>,
     /// Whether it began with a user. If that has been restated for another `adrp`, this one may be spare.
     had_user: bool,
+    /// The value of [`Passes::new_addresses`] when it was last seen to have no neighbour.
+    alone_at: Option<u32>,
     outcome: Outcome,
 }
 
@@ -49,7 +49,7 @@ impl<'a> FunctionPlanner<'a> {
 
     pub fn plan(&mut self, function: usize, pages: impl Iterator<Item = (Pos, Claim)>) {
         let editor = Editor::new(self.facts, function, &mut self.liveness);
-        let mut passes = Passes { editor, hints_only: self.hints_only, touched: Vec::new() };
+        let mut passes = Passes { editor, hints_only: self.hints_only, touched: Vec::new(), new_addresses: 0 };
         self.candidates.clear();
         self.candidates.extend(pages.filter_map(|(pos, claim)| passes.candidate(pos, claim)));
         for _ in 0..ROUNDS {
@@ -60,9 +60,7 @@ impl<'a> FunctionPlanner<'a> {
                 break;
             }
             passes.editor.refresh();
-            for candidate in &mut self.candidates {
-                candidate.shape = Shape::of(self.facts, &passes.editor.body, candidate.pos);
-            }
+            self.candidates.iter_mut().for_each(|candidate| passes.reshape(candidate));
         }
         self.outcomes.extend(self.candidates.iter().map(|candidate| candidate.outcome));
 
@@ -86,6 +84,8 @@ struct Passes<'a> {
     hints_only: bool,
     /// Each change in turn, with the candidate that made it.
     touched: Vec<(Pos, Addr)>,
+    /// Counts the rewrites that wrote an `adr` or `adrp`, and so may have given others a neighbour.
+    new_addresses: u32,
 }
 
 impl Passes<'_> {
@@ -101,7 +101,17 @@ impl Passes<'_> {
         let Shape { referent, kind, .. } = shape;
         let outcome =
             Outcome { addr: body.addr(pos), referent, kind, hinted: claim.exists(), verdict: Verdict::Left(reason) };
-        Some(Candidate { pos, claim, shape: Some(shape), had_user, outcome })
+        Some(Candidate { pos, claim, shape: Some(shape), had_user, alone_at: None, outcome })
+    }
+
+    fn reshape(&self, candidate: &mut Candidate) {
+        let Editor { facts, body, .. } = &self.editor;
+        let is_intact = |pos| body.word(pos) == facts.code.word(pos);
+        let user = candidate.pos + 1;
+        if !candidate.shape.is_some_and(|shape| shape.user == Some(user) && is_intact(candidate.pos) && is_intact(user))
+        {
+            candidate.shape = Shape::of(facts, body, candidate.pos);
+        }
     }
 
     /// The `adrp` as a definition, while it is there and worth trying.
@@ -132,7 +142,7 @@ impl Passes<'_> {
                 return;
             }
         }
-        if let (Some(user), Kind::AdrpAddLdr | Kind::AdrpAddStr) = (shape.user, shape.kind) {
+        if let Some(user) = shape.user.filter(|_| shape.may_fold) {
             self.fold(candidate, user, Origin::Page);
         }
     }
@@ -140,14 +150,19 @@ impl Passes<'_> {
     /// The second pass: sequences that can lean on an earlier one.
     fn share(&mut self, candidate: &mut Candidate) {
         let Some((page, shape)) = self.page_of(candidate) else { return };
-        let has_neighbour = self.editor.values().has_neighbour(shape.user.unwrap_or(page.pos), shape.page, page.pos);
+        let has_neighbour = candidate.alone_at != Some(self.new_addresses)
+            && !self.editor.facts.has_computed_branch(self.editor.body.range.start)
+            && self.editor.values().has_neighbour(shape.user.unwrap_or(page.pos), shape.page, page.pos);
+        candidate.alone_at = (!has_neighbour).then_some(self.new_addresses);
         let may_repeat = candidate.claim.repeats || has_neighbour && !self.hints_only;
         // With no user, the page may be an argument, and an earlier hint must not vouch for its death.
-        let may_repeat = may_repeat && first_user(&self.editor.body, page.pos, page.reg, 256).is_some();
+        let may_repeat = may_repeat && first_user(&self.editor.body, page.pos, page.reg).is_some();
         if may_repeat && let Ok(done) = self.editor.remove_repeat(page) {
             self.record(candidate, page.pos, Ok(done), Origin::Page);
             candidate.outcome.kind = Kind::AdrpAdrp;
-        } else if !self.hints_only && (has_neighbour || shape.user.is_none()) {
+        } else if !self.hints_only
+            && shape.user.is_none_or(|user| has_neighbour && self.editor.may_lean(page, user, shape.referent))
+        {
             let result = self.editor.remove(page, Origin::Neighbour);
             match result.as_ref().map(|done| done.origin) {
                 Ok(Origin::Pc) => {}
@@ -165,7 +180,7 @@ impl Passes<'_> {
         let body = &self.editor.body;
         let only_user = candidate.claim.users[1].filter(|_| candidate.claim.users[0] == Some(body.addr(pos)));
         let (Insn::Adr { rd: reg, .. } | Insn::Add { rd: reg, .. }) = body.insn(pos) else { return };
-        if self.hints_only && only_user.is_none() || first_user(body, pos, reg, USER_LIMIT).is_none() {
+        if self.hints_only && only_user.is_none() || follower(body, pos, reg).is_none() {
             return;
         }
         let value = self.editor.values().result(pos);
@@ -189,7 +204,8 @@ impl Passes<'_> {
         };
         *verdict = if done.vouched || *verdict == Verdict::Vouched { Verdict::Vouched } else { Verdict::Proved };
         let changed = done.users.iter().map(|&(pos, _)| pos).chain([def]);
-        self.touched.extend(changed.map(|pos| (pos, candidate.outcome.addr)));
+        self.touched.extend(changed.clone().map(|pos| (pos, candidate.outcome.addr)));
+        self.new_addresses += u32::from({ changed }.any(|pos| Insn::is_adr_or_adrp(self.editor.body.word(pos))));
         if def == candidate.pos {
             done.users.into_iter().for_each(|(user, _)| self.fold(candidate, user, origin));
         }

@@ -1,15 +1,17 @@
 //! The sequence that an `adrp` begins, as far as its first users show.
 
+use std::ops::ControlFlow::{Break, Continue};
+
 use super::Kind;
 use crate::addr::Addr;
-use crate::arm64::{Insn, MemOp, Reg};
+use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, is_bystander};
 use crate::facts::{Body, Facts};
 use crate::read::Pos;
 
 /// Instructions searched for the user of a page.
 const USER_LIMIT: usize = 256;
 /// Instructions searched for the user of a whole address.
-const ACCESS_LIMIT: usize = 16;
+const FOLLOWER_LIMIT: usize = 24;
 
 #[derive(Clone, Copy)]
 pub struct Shape {
@@ -20,36 +22,65 @@ pub struct Shape {
     /// The address that it builds or accesses; with no user, the page.
     pub referent: Addr,
     pub kind: Kind,
+    /// Whether the user is an `add` whose result is soon added to in turn.
+    pub may_fold: bool,
 }
 
 impl Shape {
     /// `None` once the `adrp` is gone.
     pub fn of(facts: &Facts<'_>, body: &Body<'_>, adrp: Pos) -> Option<Self> {
         let Insn::Adrp { rd: reg, page } = body.insn(adrp) else { return None };
-        let Some((user, offset)) = first_user(body, adrp, reg, USER_LIMIT) else {
-            return Some(Self { reg, page, user: None, referent: page, kind: Kind::Other });
+        let Some((user, insn, offset)) = first_user(body, adrp, reg) else {
+            return Some(Self { reg, page, user: None, referent: page, kind: Kind::Other, may_fold: false });
         };
         let referent = page.offset(offset);
-        let then =
-            |reg, alone, load, store| match first_user(body, user, reg, ACCESS_LIMIT).map(|next| body.insn(next.0)) {
-                Some(Insn::Access { op, .. }) if op.is_load() => load,
-                Some(Insn::Access { .. }) => store,
-                _ => alone,
-            };
-        let kind = match body.insn(user) {
-            Insn::Add { rd, .. } => then(rd, Kind::AdrpAdd, Kind::AdrpAddLdr, Kind::AdrpAddStr),
-            Insn::Access { op: MemOp::LOAD_X, rt, .. } if facts.slots.holds(referent) => {
-                then(rt, Kind::AdrpLdrGot, Kind::AdrpLdrGotLdr, Kind::AdrpLdrGotStr)
-            }
-            Insn::Access { op, .. } if op.is_load() => Kind::AdrpLdr,
-            _ => Kind::AdrpStr,
+        let name = |follower, alone, load, store| match follower {
+            Some(Insn::Access { op, .. }) if op.is_load() => load,
+            Some(Insn::Access { .. }) => store,
+            _ => alone,
         };
-        Some(Self { reg, page, user: Some(user), referent, kind })
+        let (kind, may_fold) = match insn {
+            Insn::Add { rd, .. } => {
+                let follower = follower(body, user, rd);
+                (name(follower, Kind::AdrpAdd, Kind::AdrpAddLdr, Kind::AdrpAddStr), follower.is_some())
+            }
+            Insn::Access { op: MemOp::LOAD_X, rt, .. } if facts.slots.holds(referent) => {
+                (name(follower(body, user, rt), Kind::AdrpLdrGot, Kind::AdrpLdrGotLdr, Kind::AdrpLdrGotStr), false)
+            }
+            Insn::Access { op, .. } if op.is_load() => (Kind::AdrpLdr, false),
+            _ => (Kind::AdrpStr, false),
+        };
+        Some(Self { reg, page, user: Some(user), referent, kind, may_fold })
     }
 }
 
-/// The first reader of what `def` puts in `reg`, if all it does is add an offset, and that offset.
-pub fn first_user(body: &Body<'_>, def: Pos, reg: Reg, limit: usize) -> Option<(Pos, i64)> {
-    let reader = body.find_reader(def, reg, limit, |_| true).ok()??;
-    Some((reader, body.insn(reader).offset_from(reg)?))
+/// The first reader of the page that `adrp` puts in `reg`, if all it does is add an offset.
+#[inline]
+pub fn first_user(body: &Body<'_>, adrp: Pos, reg: Reg) -> Option<(Pos, Insn, i64)> {
+    let as_user = |pos| {
+        let insn = body.insn(pos);
+        Some((pos, insn, insn.offset_from(reg)?))
+    };
+    let adjacent = (adrp + 1 < body.range.end).then(|| as_user(adrp + 1)).flatten();
+    let stop_at_reader = |pos, effects: Effects| if effects.reads.contains(reg) { Break(pos) } else { Continue(()) };
+    adjacent.or_else(|| as_user(body.walk_on(adrp, reg, &mut { USER_LIMIT }, stop_at_reader).ok()??))
+}
+
+/// The next instruction in line to read what `def` puts in `reg`, if all it does is add an offset.
+#[inline]
+pub fn follower(body: &Body<'_>, def: Pos, reg: Reg) -> Option<Insn> {
+    for pos in (def + 1..body.range.end).take(FOLLOWER_LIMIT) {
+        let word = body.word(pos);
+        if is_bystander(word, reg) {
+            continue;
+        }
+        if !matches!(Flow::of(word), Flow::Next | Flow::Branch(_)) {
+            break;
+        }
+        let effects = Effects::of(word);
+        if (effects.reads | effects.clobbers).contains(reg) {
+            return Some(body.insn(pos)).filter(|insn| insn.offset_from(reg).is_some());
+        }
+    }
+    None
 }
