@@ -11,6 +11,7 @@ mod effects;
 mod flow;
 mod insn;
 mod reg;
+mod scan;
 mod show;
 
 pub use bystander::is_bystander;

@@ -127,8 +127,8 @@ impl<'a> Body<'a> {
 
     fn find_sources(&self) -> Sources {
         let mut sources = Sources { first: vec![0; self.range.len()], links: Vec::with_capacity(self.range.len() / 4) };
-        self.code.for_each(self.range.clone(), Flow::in_branch_group, |pos, word| {
-            if let Some(to) = self.branch_target(pos, Flow::of(word)) {
+        self.code.for_each(self.range.clone(), Flow::is_direct_branch, |pos, word| {
+            if let Some(to) = self.branch_target(pos, Flow::Jump(Flow::distance(word))) {
                 let first = &mut sources.first[to - self.range.start];
                 sources.links.push((pos as u32, *first));
                 *first = sources.links.len() as u32;

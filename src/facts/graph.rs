@@ -40,23 +40,35 @@ impl Branches {
             entries.set(to);
             edges.push(Edge { from: from as u32, function: code.function_of(to) as u32 });
         };
+        // Calls get a pass of their own, since telling them apart from the rest would be mispredicted.
+        code.for_each(piece.clone(), Flow::is_call, |pos, word| {
+            code.target(pos, Flow::distance(word)).into_iter().for_each(|to| enter(pos, to));
+        });
+        let mut joins = vec![0u64; piece.end / 64 - piece.start / 64 + 1];
         let mut function = piece.start..piece.start;
-        code.for_each(piece.clone(), Flow::in_branch_group, |pos, word| match Flow::of(word) {
-            Flow::Call(distance) => code.target(pos, distance).into_iter().for_each(|to| enter(pos, to)),
-            Flow::Jump(distance) | Flow::Branch(distance) => {
+        code.for_each(
+            piece.clone(),
+            |word| Flow::in_branch_group(word) & !Flow::is_call(word),
+            |pos, word| {
+                if !Flow::is_direct_branch(word) {
+                    if matches!(Flow::of(word), Flow::JumpTo(_) | Flow::Unknown) {
+                        self.indirect.set(pos);
+                    }
+                    return;
+                }
                 if pos >= function.end {
                     function = code.function_around(pos);
                 }
+                let distance = Flow::distance(word);
                 let near = pos.wrapping_add_signed(distance as isize / 4);
                 if function.contains(&near) {
-                    self.joins.set(near);
+                    joins[near / 64 - piece.start / 64] |= 1 << (near % 64);
                 } else if let Some(to) = code.target(pos, distance) {
                     enter(pos, to);
                 }
-            }
-            Flow::JumpTo(_) | Flow::Unknown => self.indirect.set(pos),
-            _ => {}
-        });
+            },
+        );
+        self.joins.set_all(piece.start / 64, &joins);
         for number in code.function_of(piece.start)..=code.function_of(piece.end - 1) {
             entries.set(code.function(number).start);
         }

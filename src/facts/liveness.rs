@@ -15,7 +15,7 @@ use crate::arm64::{Effects, Flow, Reg, RegSet, is_bystander};
 use crate::read::Pos;
 
 /// Instructions searched for one answer. It keeps the whole analysis linear.
-const LIMIT: usize = 1 << 12;
+const LIMIT: usize = 1 << 11;
 
 /// The platform register, the callee-saved ones, and the frame and link registers.
 const KEPT: RegSet = RegSet::span(18, 30);

@@ -20,6 +20,13 @@ impl Marks {
         }
     }
 
+    /// Sets 64 positions at a time, from position `64 * first_block` on.
+    pub fn set_all(&self, first_block: usize, blocks: &[u64]) {
+        for (marks, &block) in self.0[first_block..].iter().zip(blocks) {
+            marks.fetch_or(block, Relaxed);
+        }
+    }
+
     #[inline]
     pub fn get(&self, pos: Pos) -> bool {
         self.0[pos / 64].load(Relaxed) >> (pos % 64) & 1 == 1

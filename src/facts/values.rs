@@ -29,6 +29,16 @@ pub struct Known {
     pub is_page: bool,
 }
 
+/// What lies on one path back from the user of an `adrp`.
+pub struct Neighbours {
+    /// Whether an address is built near its page.
+    pub any: bool,
+    /// Whether an `adrp` puts the same page in the same register.
+    pub same_page: bool,
+    /// The highest position on the path.
+    pub highest: Pos,
+}
+
 /// One question about the values in a function.
 pub struct Values<'a> {
     facts: &'a Facts<'a>,
@@ -175,9 +185,22 @@ impl<'a> Values<'a> {
                 if (addr - target).unsigned_abs() < 3 << 12)
     }
 
-    /// A quick test, false if [`Values::likely_near`] could find nothing but what `except` builds.
-    pub fn has_neighbour(&self, pos: Pos, target: Addr, except: Pos) -> bool {
-        self.one_path_back(pos).any(|before| before != except && self.builds_address_near(before, target))
+    /// A quick look for what [`Values::likely_near`] could find, other than what the `adrp` at
+    /// `except` builds.
+    #[inline]
+    pub fn neighbours(&self, pos: Pos, page: Addr, except: Pos) -> Neighbours {
+        let mut found = Neighbours { any: false, same_page: false, highest: pos };
+        if self.facts.has_computed_branch(self.body.range.start) {
+            return Neighbours { highest: 0, ..found };
+        }
+        for before in self.one_path_back(pos) {
+            found.highest = found.highest.max(before);
+            if before != except && self.builds_address_near(before, page) {
+                found.any = true;
+                found.same_page |= self.body.insn(before) == self.body.insn(except);
+            }
+        }
+        found
     }
 
     /// The registers that hold an address about as near as `target` on one path to `pos`. What

@@ -3,7 +3,6 @@
 use serde::Serialize;
 
 use super::Skip;
-use crate::arm64::NOP;
 use crate::facts::{Protected, Reason};
 use crate::plan::{Kind, Plan, Verdict};
 use crate::read::signature::Signer;
@@ -82,7 +81,7 @@ impl SliceReport {
         let mut kinds = Kind::ALL.map(|kind| KindCount { kind, candidates: 0, applied: 0, left: 0, removed: 0 });
         let mut reasons: Vec<_> = Reason::ALL.iter().map(|&reason| ReasonCount { reason, count: 0 }).collect();
         let mut vouched = 0;
-        for outcome in &plan.outcomes {
+        for outcome in plan.outcomes() {
             let row = &mut kinds[outcome.kind as usize];
             row.candidates += 1;
             match outcome.verdict {
@@ -92,17 +91,10 @@ impl SliceReport {
                 }
                 verdict => {
                     row.applied += 1;
+                    row.removed += usize::from(outcome.removed);
                     vouched += usize::from(verdict == Verdict::Vouched);
                 }
             }
-        }
-        // Edits and outcomes both ascend, and an edit lies close to its candidate.
-        let mut index = 0;
-        for edit in plan.edits.iter().filter(|edit| edit.after == NOP) {
-            while plan.outcomes[index].addr != edit.candidate {
-                index = if plan.outcomes[index].addr < edit.candidate { index + 1 } else { index - 1 };
-            }
-            kinds[plan.outcomes[index].kind as usize].removed += 1;
         }
         reasons.retain(|row| row.count > 0);
         reasons.sort_by_key(|row| std::cmp::Reverse(row.count));
@@ -110,7 +102,7 @@ impl SliceReport {
             arch,
             skipped: None,
             signer,
-            candidates: plan.outcomes.len(),
+            candidates: kinds.iter().map(|row| row.candidates).sum(),
             applied: kinds.iter().map(|row| row.applied).sum(),
             vouched,
             removed: kinds.iter().map(|row| row.removed).sum(),

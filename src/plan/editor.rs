@@ -43,6 +43,13 @@ pub struct Definition {
     pub only_user: Option<Addr>,
 }
 
+impl Definition {
+    /// Whether a failure to remove it for this reason would recur after any other edit.
+    pub fn is_needed_for_good(&self, reason: Reason) -> bool {
+        matches!(reason, Reason::ReadLater | Reason::Entered) || reason.is_doubt() && self.only_user.is_none()
+    }
+}
+
 /// A rewrite that was made.
 pub struct Done {
     /// Whether a hint had to vouch that a register is dead.

@@ -33,6 +33,6 @@ impl Plan {
         let mut parts: Vec<_> = candidates.par_iter().map(plan_piece).collect();
         parts.sort_by_key(|(outcomes, _)| outcomes.first().map(|outcome| outcome.addr));
         let (outcomes, edits): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
-        Self { outcomes: outcomes.concat(), edits: edits.concat(), protected: facts.protected.clone() }
+        Self { outcomes, edits: edits.concat(), protected: facts.protected.clone() }
     }
 }

@@ -8,12 +8,19 @@ use crate::facts::{Protected, Reason};
 /// Every decision about one image.
 #[derive(Default)]
 pub struct Plan {
-    /// One for each candidate, by address.
-    pub outcomes: Vec<Outcome>,
+    /// As each thread left them: joining half a million would cost a tenth of the run.
+    pub(super) outcomes: Vec<Vec<Outcome>>,
     /// The words to change, by address.
     pub edits: Vec<Edit>,
     /// The code that may not change whatever it holds, by address.
     pub protected: Vec<Protected>,
+}
+
+impl Plan {
+    /// One for each candidate, by address.
+    pub fn outcomes(&self) -> impl Iterator<Item = &Outcome> {
+        self.outcomes.iter().flatten()
+    }
 }
 
 /// The fate of one `adrp` and the instructions that use it.
@@ -26,6 +33,8 @@ pub struct Outcome {
     pub kind: Kind,
     /// Whether a linker optimisation hint names it.
     pub hinted: bool,
+    /// How many instructions it turns into `nop`s.
+    pub removed: u16,
     pub verdict: Verdict,
 }
 

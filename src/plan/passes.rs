@@ -3,9 +3,12 @@
 //! The first pass makes sequences pc-relative, which frees their registers for good. Only then
 //! does the second let one sequence lean on another's register: the other way round, the first
 //! `adrp` of a page would have to stay for the sake of those that repeat it.
+//!
+//! One rewrite can enable another, so both passes repeat until nothing changes, and a second run
+//! of the program finds nothing. Each round retries only what an edit could have helped.
 
 use super::editor::{Definition, Done, Editor, Origin};
-use super::shape::{Shape, first_user, follower};
+use super::shape::{Shape, follower};
 use super::{Edit, Kind, Outcome, Verdict};
 use crate::addr::Addr;
 use crate::arm64::{Insn, NOP};
@@ -13,8 +16,7 @@ use crate::candidates::Claim;
 use crate::facts::{Facts, Known, Liveness, Reason};
 use crate::read::Pos;
 
-/// The passes repeat until nothing changes, so that a second run finds nothing. Real functions
-/// settle in three rounds; the limit keeps a contrived one linear.
+/// Real functions settle in three rounds; the limit keeps a contrived one linear.
 const ROUNDS: usize = 16;
 /// How far a page can be from an `adrp` whose users still reach into it.
 const REACH: u64 = (1 << 20) + (1 << 13);
@@ -22,12 +24,14 @@ const REACH: u64 = (1 << 20) + (1 << 13);
 struct Candidate {
     pos: Pos,
     claim: Claim,
-    /// As the code now stands.
+    /// As the code now stands, while the `adrp` is there.
     shape: Option<Shape>,
     /// Whether it began with a user. If that has been restated for another `adrp`, this one may be spare.
     had_user: bool,
-    /// The value of [`Passes::new_addresses`] when it was last seen to have no neighbour.
-    alone_at: Option<u32>,
+    /// Whether the `adrp`, and then its `add`, is needed for a reason that no edit can take away.
+    needed: [bool; 2],
+    /// How many edits there were when it last found no neighbour, and the highest position it looked at.
+    alone: Option<(usize, Pos)>,
     outcome: Outcome,
 }
 
@@ -37,45 +41,46 @@ pub struct FunctionPlanner<'a> {
     hints_only: bool,
     liveness: Liveness,
     candidates: Vec<Candidate>,
+    touched: Vec<(Pos, Addr)>,
     pub outcomes: Vec<Outcome>,
     pub edits: Vec<Edit>,
 }
 
 impl<'a> FunctionPlanner<'a> {
     pub fn new(facts: &'a Facts<'a>, hints_only: bool, expected: usize) -> Self {
-        let outcomes = Vec::with_capacity(expected);
-        Self { facts, hints_only, liveness: Liveness::default(), candidates: Vec::new(), outcomes, edits: Vec::new() }
+        let (outcomes, edits) = (Vec::with_capacity(expected), Vec::new());
+        let (liveness, candidates, touched) = Default::default();
+        Self { facts, hints_only, liveness, candidates, touched, outcomes, edits }
     }
 
     pub fn plan(&mut self, function: usize, pages: impl Iterator<Item = (Pos, Claim)>) {
-        let editor = Editor::new(self.facts, function, &mut self.liveness);
-        let mut passes = Passes { editor, hints_only: self.hints_only, touched: Vec::new(), new_addresses: 0 };
-        self.candidates.clear();
-        self.candidates.extend(pages.filter_map(|(pos, claim)| passes.candidate(pos, claim)));
+        let Self { facts, hints_only, liveness, candidates, touched, .. } = self;
+        let mut passes = Passes { editor: Editor::new(facts, function, liveness), hints_only: *hints_only, touched };
+        candidates.extend(pages.filter_map(|(pos, claim)| passes.candidate(pos, claim)));
         for _ in 0..ROUNDS {
             let changes = passes.touched.len();
-            self.candidates.iter_mut().for_each(|candidate| passes.shorten(candidate));
-            self.candidates.iter_mut().for_each(|candidate| passes.share(candidate));
+            candidates.iter_mut().for_each(|candidate| passes.shorten(candidate));
+            candidates.iter_mut().for_each(|candidate| passes.share(candidate));
             if passes.touched.len() == changes {
                 break;
             }
             passes.editor.refresh();
-            self.candidates.iter_mut().for_each(|candidate| passes.reshape(candidate));
+            passes.wake(candidates);
         }
-        self.outcomes.extend(self.candidates.iter().map(|candidate| candidate.outcome));
+        self.outcomes.extend(candidates.drain(..).map(|candidate| candidate.outcome));
 
         // An instruction that changed twice belongs to the candidate that changed it last.
-        let Passes { editor: Editor { body, .. }, mut touched, .. } = passes;
+        let body = passes.editor.body;
         touched.reverse();
         touched.sort_by_key(|&(pos, _)| pos);
         touched.dedup_by_key(|&mut (pos, _)| pos);
         let edit = |(pos, candidate)| Edit {
             addr: body.addr(pos),
-            before: self.facts.code.word(pos),
+            before: facts.code.word(pos),
             after: body.word(pos),
             candidate,
         };
-        self.edits.extend(touched.into_iter().map(edit).filter(|edit| edit.before != edit.after));
+        self.edits.extend(touched.drain(..).map(edit).filter(|edit| edit.before != edit.after));
     }
 }
 
@@ -83,9 +88,7 @@ struct Passes<'a> {
     editor: Editor<'a>,
     hints_only: bool,
     /// Each change in turn, with the candidate that made it.
-    touched: Vec<(Pos, Addr)>,
-    /// Counts the rewrites that wrote an `adr` or `adrp`, and so may have given others a neighbour.
-    new_addresses: u32,
+    touched: &'a mut Vec<(Pos, Addr)>,
 }
 
 impl Passes<'_> {
@@ -95,83 +98,114 @@ impl Passes<'_> {
         }
         let Editor { facts, body, .. } = &self.editor;
         let shape = Shape::of(facts, body, pos)?;
-        let had_user = shape.user.is_some();
-        let reason =
-            self.editor.may_change(pos).err().unwrap_or(if had_user { Reason::OutOfReach } else { Reason::NoUser });
-        let Shape { referent, kind, .. } = shape;
-        let outcome =
-            Outcome { addr: body.addr(pos), referent, kind, hinted: claim.exists(), verdict: Verdict::Left(reason) };
-        Some(Candidate { pos, claim, shape: Some(shape), had_user, alone_at: None, outcome })
+        let Shape { referent, kind, user, .. } = shape;
+        let protection = self.editor.may_change(pos).err();
+        let reason = protection.unwrap_or(if user.is_some() { Reason::OutOfReach } else { Reason::NoUser });
+        let outcome = Outcome {
+            addr: body.addr(pos),
+            referent,
+            kind,
+            hinted: claim.exists(),
+            removed: 0,
+            verdict: Verdict::Left(reason),
+        };
+        let shape = protection.is_none().then_some(shape);
+        Some(Candidate { pos, claim, shape, had_user: user.is_some(), needed: [false; 2], alone: None, outcome })
     }
 
+    /// Brings the candidates up to date for another round.
+    fn wake(&self, candidates: &mut [Candidate]) {
+        let mut lowest_since: Vec<Pos> = self.touched.iter().map(|&(pos, _)| pos).chain([Pos::MAX]).collect();
+        for index in (0..self.touched.len()).rev() {
+            lowest_since[index] = lowest_since[index].min(lowest_since[index + 1]);
+        }
+        for candidate in candidates {
+            candidate.alone.take_if(|&mut (edits, highest)| lowest_since[edits] <= highest);
+            self.reshape(candidate);
+        }
+    }
+
+    #[inline]
     fn reshape(&self, candidate: &mut Candidate) {
         let Editor { facts, body, .. } = &self.editor;
         let is_intact = |pos| body.word(pos) == facts.code.word(pos);
-        let user = candidate.pos + 1;
-        if !candidate.shape.is_some_and(|shape| shape.user == Some(user) && is_intact(candidate.pos) && is_intact(user))
-        {
-            candidate.shape = Shape::of(facts, body, candidate.pos);
+        let (adrp, next) = (candidate.pos, candidate.pos + 1);
+        if candidate.shape.is_some_and(|shape| shape.user != Some(next) || !is_intact(adrp) || !is_intact(next)) {
+            candidate.shape = Shape::of(facts, body, adrp);
         }
     }
 
     /// The `adrp` as a definition, while it is there and worth trying.
-    fn page_of(&self, candidate: &Candidate) -> Option<(Definition, Shape)> {
-        let shape = candidate.shape.filter(|_| candidate.had_user && self.editor.body.word(candidate.pos) != NOP)?;
+    fn page_of(candidate: &Candidate) -> Option<(Definition, Shape)> {
+        let shape = candidate.shape.filter(|shape| candidate.had_user || shape.user.is_some())?;
         let value = Known { addr: shape.page, is_page: true };
         Some((Definition { pos: candidate.pos, reg: shape.reg, value, only_user: candidate.claim.users[0] }, shape))
     }
 
     /// The first pass: each sequence on its own.
+    #[inline]
     fn shorten(&mut self, candidate: &mut Candidate) {
-        let Some((page, shape)) = self.page_of(candidate) else { return };
+        let Some((page, shape)) = Self::page_of(candidate) else { return };
         if self.hints_only && candidate.claim.users[0].is_none() {
             return;
         }
         let pc = candidate.outcome.addr;
         let slot_target = self.editor.facts.slots.target(shape.referent);
-        if [Some(shape.page), slot_target].into_iter().flatten().any(|target| (target - pc).unsigned_abs() < REACH) {
+        let in_reach = |target: Addr| (target - pc).unsigned_abs() < REACH;
+        if !candidate.needed[0] && (in_reach(shape.page) || slot_target.is_some_and(in_reach)) {
             let result = self.editor.remove(page, Origin::Pc);
-            if self.record(candidate, page.pos, result, Origin::Page) {
+            if self.record(candidate, page, result, Origin::Page) {
                 return;
             }
         }
-        if slot_target.is_some() {
+        if !candidate.needed[0] && slot_target.is_some() {
             let result = self.editor.bypass_slot(page);
-            if self.record(candidate, page.pos, result, Origin::Page) {
-                candidate.shape = Shape::of(self.editor.facts, &self.editor.body, page.pos);
+            if self.record(candidate, page, result, Origin::Page) {
                 return;
             }
         }
-        if let Some(user) = shape.user.filter(|_| shape.may_fold) {
+        if let Some(user) = shape.user.filter(|_| shape.may_fold && !candidate.needed[1]) {
             self.fold(candidate, user, Origin::Page);
         }
     }
 
     /// The second pass: sequences that can lean on an earlier one.
+    #[inline]
     fn share(&mut self, candidate: &mut Candidate) {
-        let Some((page, shape)) = self.page_of(candidate) else { return };
-        let has_neighbour = candidate.alone_at != Some(self.new_addresses)
-            && !self.editor.facts.has_computed_branch(self.editor.body.range.start)
-            && self.editor.values().has_neighbour(shape.user.unwrap_or(page.pos), shape.page, page.pos);
-        candidate.alone_at = (!has_neighbour).then_some(self.new_addresses);
-        let may_repeat = candidate.claim.repeats || has_neighbour && !self.hints_only;
-        // With no user, the page may be an argument, and an earlier hint must not vouch for its death.
-        let may_repeat = may_repeat && first_user(&self.editor.body, page.pos, page.reg).is_some();
-        if may_repeat && let Ok(done) = self.editor.remove_repeat(page) {
-            self.record(candidate, page.pos, Ok(done), Origin::Page);
-            candidate.outcome.kind = Kind::AdrpAdrp;
-        } else if !self.hints_only
-            && shape.user.is_none_or(|user| has_neighbour && self.editor.may_lean(page, user, shape.referent))
+        if candidate.alone.is_some() || self.hints_only && !candidate.claim.repeats {
+            return;
+        }
+        self.reshape(candidate);
+        let Some((page, shape)) = Self::page_of(candidate) else { return };
+        let Some(user) = shape.user else {
+            // It is not removed as a repeat: with no user, the page may be an argument, which a
+            // hint on the earlier `adrp` knows nothing of.
+            if !self.hints_only && !candidate.needed[0] {
+                let result = self.editor.remove(page, Origin::Pc);
+                self.record(candidate, page, result, Origin::Pc);
+            }
+            return;
+        };
+        let neighbours = self.editor.values().neighbours(user, shape.page, page.pos);
+        if (candidate.claim.repeats || neighbours.same_page)
+            && let Ok(done) = self.editor.remove_repeat(page)
         {
+            candidate.outcome.kind = Kind::AdrpAdrp;
+            self.record(candidate, page, Ok(done), Origin::Page);
+        } else if self.hints_only
+            || !neighbours.any
+            || candidate.needed[0]
+            || !self.editor.may_lean(page, user, shape.referent)
+        {
+            candidate.alone = Some((self.touched.len(), neighbours.highest));
+        } else {
             let result = self.editor.remove(page, Origin::Neighbour);
             match result.as_ref().map(|done| done.origin) {
-                Ok(Origin::Pc) => {}
                 Ok(Origin::Page) => candidate.outcome.kind = Kind::AdrpAdrp,
                 Ok(Origin::Neighbour) => candidate.outcome.kind = Kind::NearBase,
-                // Whether the neighbour was near enough is not known, so this failure explains nothing.
-                Err(_) => return,
+                Ok(Origin::Pc) | Err(_) => {}
             }
-            self.record(candidate, page.pos, result, Origin::Neighbour);
+            self.record(candidate, page, result, Origin::Neighbour);
         }
     }
 
@@ -183,32 +217,56 @@ impl Passes<'_> {
         if self.hints_only && only_user.is_none() || follower(body, pos, reg).is_none() {
             return;
         }
-        let value = self.editor.values().result(pos);
-        let result = value.and_then(|value| self.editor.remove(Definition { pos, reg, value, only_user }, origin));
-        if result.is_ok() || candidate.outcome.verdict == Verdict::Left(Reason::OutOfReach) {
-            self.record(candidate, pos, result, origin);
+        let result = match self.editor.values().result(pos) {
+            Ok(value) => {
+                let def = Definition { pos, reg, value, only_user };
+                let result = self.editor.remove(def, origin);
+                candidate.needed[1] = result.as_ref().is_err_and(|&reason| def.is_needed_for_good(reason));
+                result
+            }
+            Err(reason) => Err(reason),
+        };
+        match result {
+            Ok(done) => self.note_edits(candidate, pos, &done),
+            Err(reason) if candidate.outcome.verdict == Verdict::Left(Reason::OutOfReach) => {
+                candidate.outcome.verdict = Verdict::Left(reason);
+            }
+            Err(_) => {}
         }
     }
 
-    /// Notes how an attempt on `def` went, and goes on to its users. Returns whether it succeeded.
-    fn record(&mut self, candidate: &mut Candidate, def: Pos, result: Result<Done, Reason>, origin: Origin) -> bool {
-        let verdict = &mut candidate.outcome.verdict;
-        let done = match result {
-            Ok(done) => done,
-            Err(reason) => {
-                if let Verdict::Left(_) = verdict {
-                    *verdict = Verdict::Left(reason);
-                }
-                return false;
+    /// Notes how an attempt on the `adrp` went, and goes on to its users. Returns whether it succeeded.
+    fn record(
+        &mut self,
+        candidate: &mut Candidate,
+        page: Definition,
+        result: Result<Done, Reason>,
+        origin: Origin,
+    ) -> bool {
+        match result {
+            Ok(done) => {
+                self.note_edits(candidate, page.pos, &done);
+                done.users.into_iter().for_each(|(user, _)| self.fold(candidate, user, origin));
+                let is_gone = self.editor.body.word(page.pos) == NOP;
+                candidate.shape =
+                    if is_gone { None } else { Shape::of(self.editor.facts, &self.editor.body, page.pos) };
+                true
             }
-        };
-        *verdict = if done.vouched || *verdict == Verdict::Vouched { Verdict::Vouched } else { Verdict::Proved };
-        let changed = done.users.iter().map(|&(pos, _)| pos).chain([def]);
-        self.touched.extend(changed.clone().map(|pos| (pos, candidate.outcome.addr)));
-        self.new_addresses += u32::from({ changed }.any(|pos| Insn::is_adr_or_adrp(self.editor.body.word(pos))));
-        if def == candidate.pos {
-            done.users.into_iter().for_each(|(user, _)| self.fold(candidate, user, origin));
+            Err(reason) => {
+                candidate.needed[0] = page.is_needed_for_good(reason);
+                if let Verdict::Left(_) = candidate.outcome.verdict {
+                    candidate.outcome.verdict = Verdict::Left(reason);
+                }
+                false
+            }
         }
-        true
+    }
+
+    fn note_edits(&mut self, candidate: &mut Candidate, def: Pos, done: &Done) {
+        let outcome = &mut candidate.outcome;
+        outcome.verdict =
+            if done.vouched || outcome.verdict == Verdict::Vouched { Verdict::Vouched } else { Verdict::Proved };
+        outcome.removed += u16::from(self.editor.body.word(def) == NOP);
+        self.touched.extend(done.users.iter().map(|&(pos, _)| pos).chain([def]).map(|pos| (pos, outcome.addr)));
     }
 }
