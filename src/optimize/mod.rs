@@ -21,7 +21,7 @@ use crate::read::fat::{self, Slice};
 use crate::read::runtime::Fixups;
 use crate::read::signature::Signature;
 use crate::read::{Code, Image};
-use crate::sign;
+use crate::{sign, verify};
 
 /// How to optimise. The default needs only the image, and applies only what is proved.
 #[derive(Clone, Debug, Default)]
@@ -68,7 +68,10 @@ fn optimize_slice<'a>(slice: Slice<'a>, options: &Options) -> Result<(Patched<'a
         let analysis = Analysis::new(&image, options)?;
         let mut result = apply(&image, &analysis.code, &analysis.plan.edits);
         sign::update(&image, &mut result, options.resign)?;
-        Ok((result, SliceReport::new(slice.arch(), &analysis.plan, signature.as_ref().map(Signature::signer))))
+        let report = SliceReport::new(slice.arch(), &analysis.plan, signature.as_ref().map(Signature::signer));
+        // Without hints, every change must be proved.
+        verify::patched(&image, &analysis.fixups, &result)?.require(&image, options.source.is_none())?;
+        Ok((result, report))
     };
     // Damage explains any other failure, so it is reported first.
     let (rewritten, intact) = rayon::join(rewrite, check_input);

@@ -70,7 +70,7 @@ impl<'a> FunctionPlanner<'a> {
         self.outcomes.extend(candidates.drain(..).map(|candidate| candidate.outcome));
 
         // An instruction that changed twice belongs to the candidate that changed it last.
-        let body = passes.editor.body;
+        let Passes { editor: Editor { body, .. }, touched, .. } = passes;
         touched.reverse();
         touched.sort_by_key(|&(pos, _)| pos);
         touched.dedup_by_key(|&mut (pos, _)| pos);
