@@ -10,7 +10,7 @@ use super::reads::{Reads, Subject};
 use super::report::{Cause, Reason, Region, Verdict, Word};
 use super::values::{Gap, Value, Values, base_of};
 use crate::addr::Addr;
-use crate::arm64::{Insn, MemOp, Reg};
+use crate::arm64::{Effects, Flow, Insn, MemOp, Reg};
 
 /// Judges the changed words, which ascend, and groups those that feed one another.
 pub fn judge(program: &Program<'_>, changes: &[Pos]) -> Vec<Region> {
@@ -185,11 +185,25 @@ impl Judge<'_> {
         let spent = (old.destination() != Some(reg) || fate.old_value_spent)
             && (new.destination() != Some(reg) || fate.new_value_spent);
         match (fate.read, fate.doubt) {
+            (Some(at), _) if spent && self.may_be_filler(at, reg) => {
+                Verdict::Assumed(self.reason(Gap { cause: Cause::ReadAsFiller, reg, at }))
+            }
             (Some(at), _) => Verdict::Wrong(self.reason(Gap { cause: Cause::Read, reg, at })),
             (None, Some((cause, at))) if spent => Verdict::Assumed(self.reason(Gap { cause, reg, at })),
             (None, Some((cause, at))) => Verdict::Wrong(self.reason(Gap { cause, reg, at })),
             (None, None) => Verdict::Proved,
         }
+    }
+
+    /// Compilers leave a value undefined on some paths, such as the payload of an empty option, and
+    /// then move whatever the register holds. Such a reader does not use it as an address, and does
+    /// not find the same address on every path.
+    fn may_be_filler(&mut self, reader: Pos, reg: Reg) -> bool {
+        let code = self.program.code;
+        let as_address = Effects::memory_base(code.word(Side::Before, reader)) == Some(reg)
+            || matches!(code.insn(Side::Before, reader), Insn::Add { .. })
+            || matches!(code.flow(reader), Flow::JumpTo(_) | Flow::CallTo(_) | Flow::Return);
+        !as_address && self.values.held(Side::Before, reader, reg).addr().is_none()
     }
 
     /// `None` unless both are known and the same.
