@@ -195,7 +195,7 @@ impl<'a> Directory<'a> {
         }
         let hash = [HashKind::Sha1, HashKind::Sha256, HashKind::Sha256Truncated, HashKind::Sha384]
             .into_iter()
-            .find(|&kind| kind as u8 == header.hash_type.0 && kind.size() == header.hash_size.into())
+            .find(|&kind| kind as u8 == header.hash_type.0 && kind.size() == usize::from(header.hash_size))
             .ok_or_else(|| {
                 error!(Malformed, "unknown hash type {} of {} bytes", header.hash_type.0, header.hash_size)
             })?;

@@ -1,12 +1,137 @@
-//! Laying out and linking Mach-O.
+//! Laying out and linking Mach-O, for arm64 and x86-64.
+//!
+//! Each phase borrows what the earlier ones made, and works on the objects in parallel:
+//!
+//! 1. [`inputs`] sorts the files; [`dylib`] and [`tbd`] read what libraries export.
+//! 2. [`link`] cuts objects into atoms ([`unit`], [`frames`]) and resolves names ([`globals`]).
+//! 3. [`live`] drops what is not needed, and [`needs`] finds the stubs, slots and pointers.
+//! 4. [`sections`], [`layout`] and [`thunks`] give everything an address.
+//! 5. [`relocate`] fills in each field, for a [`listing`] or for an [`image`] with its tables.
 
+mod code_tables;
+mod commands;
+mod debug_map;
+mod diagnose;
+mod dylib;
+mod fixups;
+mod frames;
+mod globals;
+mod hints;
+mod image;
+mod inputs;
+mod layout;
+mod link;
+mod listing;
+mod live;
+mod needs;
+mod reference;
+mod relocate;
+mod sections;
+mod stubs;
+mod symtab;
+mod target;
+mod tbd;
+mod thunks;
+mod unit;
+
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::*;
+use self::inputs::Inputs;
+use self::layout::Layout;
+use self::link::{Link, Product, Settings};
+use self::needs::Needs;
+use self::target::Target;
+use super::{Arch, Fixups, InputFile, Linked, Listing, Options};
+use crate::addr::Addr;
+use crate::error::{Result, bail};
+use crate::sign::Fresh;
+use crate::write::{Like, Staged};
 
-pub(super) fn list(_files: &[InputFile], _options: &Options, _show: impl FnOnce(&Listing) -> Result<()>) -> Result<()> {
-    bail!(Refused, "not built yet")
+/// The kernel wants all addresses below this unmapped in an arm64 program.
+const PROGRAM_BASE: Addr = Addr(1 << 32);
+/// No Apple system maps an image above this.
+const MAX_IMAGE_BASE: Addr = Addr(1 << 47);
+
+pub(super) fn list(files: &[InputFile], options: &Options, show: impl FnOnce(&Listing) -> Result<()>) -> Result<()> {
+    with_layout(files, options, Product::Listing, |layout| {
+        thunks::place_with_thunks(layout)?;
+        show(&Listing::new(layout.runs.len(), &|run, visit| listing::entries(layout, run, visit))?)
+    })
 }
-pub(super) fn link(_files: &[InputFile], _out: &Path, _options: &Options) -> Result<Linked> {
-    bail!(Refused, "not built yet")
+
+pub(super) fn link(files: &[InputFile], out: &Path, options: &Options) -> Result<Linked> {
+    let product = if options.dylib {
+        Product::Dylib {
+            install_name: options.install_name.as_ref().map_or(out.as_os_str().as_bytes(), String::as_bytes),
+        }
+    } else {
+        Product::Executable { entry: options.entry.as_deref().unwrap_or("_main").as_bytes() }
+    };
+    with_layout(files, options, product, |layout| {
+        let signature = Fresh::linker(out.file_name().unwrap_or_default().as_bytes());
+        let image = image::build(layout, &signature)?;
+
+        Staged::bytes(out, Like::Program, &image)?.commit()?;
+        Ok(Linked {
+            objects: layout.link.units.len(),
+            relocations: layout.needs.relocations,
+            got_slots: layout.needs.got.entries.len(),
+            stubs: layout.needs.stubs.entries.len(),
+            thunks: layout.thunks.all.len(),
+            bytes: image.len() as u64,
+        })
+    })
+}
+
+/// Runs the phases that both forms share, and lends `finish` a layout that is ready to be placed.
+fn with_layout<T>(
+    files: &[InputFile],
+    options: &Options,
+    product: Product,
+    finish: impl FnOnce(&mut Layout) -> Result<T>,
+) -> Result<T> {
+    let files: Vec<_> = files.iter().map(|file| (file.path, &file.data[..])).collect();
+    let Inputs { target, objects, dylibs } = Inputs::sort(&files, options.arch)?;
+    let mut link = Link::gather(objects, &dylibs, settings(options, product, target)?)?;
+    diagnose::duplicates(&link)?;
+    if link.settings.is_image() {
+        live::drop_unneeded(&mut link)?;
+    }
+    let merged = live::merge_literals(&mut link.units);
+    let needs = Needs::scan(&link)?;
+    finish(&mut Layout::new(&link, &needs, &merged)?)
+}
+
+fn settings<'a>(options: &'a Options, product: Product<'a>, target: Target) -> Result<Settings<'a>> {
+    let is_dylib = matches!(product, Product::Dylib { .. });
+    let base = options.base.unwrap_or(if is_dylib { Addr(0) } else { PROGRAM_BASE });
+    let page = target.arch.page_size();
+    let lowest = match (product, target.arch) {
+        (Product::Executable { .. }, Arch::Arm64) => PROGRAM_BASE,
+        (Product::Executable { .. }, Arch::X86_64) => Addr(page),
+        _ => Addr(0),
+    };
+    if product != Product::Listing && (!base.0.is_multiple_of(page) || !(lowest..MAX_IMAGE_BASE).contains(&base)) {
+        bail!(
+            Refused,
+            "--base {base}: this image must start at a multiple of {page:#x} from {lowest} to {MAX_IMAGE_BASE}"
+        );
+    }
+    if product == Product::Listing && options.dead_strip {
+        bail!(Refused, "--dead-strip applies only with -o: a listing shows every relocation");
+    }
+    let loads_chains = target.deployment.is_as_new_as_macos(11);
+    let bytes = |texts: &'a [String]| texts.iter().map(String::as_bytes).collect();
+    Ok(Settings {
+        target,
+        product,
+        base,
+        is_chained: product == Product::Listing
+            || options.fixups.map_or(loads_chains, |fixups| fixups == Fixups::Chained),
+        dead_strip: options.dead_strip,
+        defines: options.defines.iter().map(|(name, addr)| (name.as_bytes(), addr.0)).collect(),
+        left_to_dyld: bytes(&options.allow_undefined),
+        rpaths: bytes(&options.rpaths),
+    })
 }

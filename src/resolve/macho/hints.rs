@@ -1,0 +1,52 @@
+//! Applies the objects' linker optimisation hints, through the same planner and verifier as
+//! `macho-opt optimize --hints-only`.
+
+use rayon::prelude::*;
+
+use super::inputs::in_order;
+use super::layout::Layout;
+use super::unit::Fate;
+use crate::apply::apply;
+use crate::error::{Context, Result};
+use crate::optimize::{self, Scope};
+use crate::read::link_inputs::Hint;
+use crate::read::runtime::Fixups;
+use crate::read::{Code, fat};
+use crate::verify;
+
+/// `bytes` is the finished image, not yet signed.
+pub fn apply_all(layout: &Layout, bytes: &mut [u8]) -> Result<()> {
+    let units = (0..layout.link.units.len()).into_par_iter();
+    let mut hints =
+        in_order(units.map(|unit| placed(layout, unit).context(|| layout.link.units[unit].origin)))?.concat();
+    if hints.is_empty() {
+        return Ok(());
+    }
+    hints.par_sort_unstable();
+    let Ok(image) = optimize::open(fat::slices(bytes)?[0])? else { return Ok(()) };
+    let (code, fixups) = rayon::join(|| Code::new(&image), || Fixups::parse(&image));
+    let (code, fixups) = (code?, fixups?);
+    let plan = optimize::plan(&image, &code, &fixups, Scope { hints: &hints, hints_only: true, ..Scope::default() })?;
+    verify::patched(&image, &fixups, &apply(&image, &code, &plan.edits))?.require(&image, false)?;
+    for edit in plan.edits {
+        bytes[layout.offset_of(edit.addr)..][..4].copy_from_slice(&edit.after.to_le_bytes());
+    }
+    Ok(())
+}
+
+/// A unit's hints in the image's addresses. Each lies in one atom that was kept.
+fn placed(layout: &Layout, index: usize) -> Result<Vec<Hint>> {
+    let unit = &layout.link.units[index];
+    let mut hints = Vec::new();
+    for hint in unit.object.hints()? {
+        let hint = hint?;
+        let Some(spot) = unit.spot_at(hint.places[0]) else { continue };
+        let (atom, start) = (&unit.atoms[spot.atom as usize], layout.atoms[index][spot.atom as usize]);
+        let places = hint.places.map(|place| start.offset(place - hint.places[0]) + spot.offset.into());
+        let is_inside = |&place: &crate::Addr| (start..start + atom.size.into()).contains(&place);
+        if atom.fate == Fate::Kept && unit.section_of(spot.atom).is_code() && places.iter().all(is_inside) {
+            hints.push(Hint { places, ..hint });
+        }
+    }
+    Ok(hints)
+}

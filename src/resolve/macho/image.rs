@@ -1,0 +1,116 @@
+//! Builds the whole image in memory.
+
+use memmap2::MmapMut;
+use rayon::prelude::*;
+
+use super::commands::{self, Totals};
+use super::debug_map::Source;
+use super::fixups::{self, Dependencies, Encoded};
+use super::inputs::in_order;
+use super::layout::Layout;
+use super::sections::Made;
+use super::{code_tables, hints, relocate, stubs, symtab, thunks};
+use crate::emit::{Linkedit, Table};
+use crate::error::{Result, bail};
+use crate::sign::Fresh;
+
+/// Room for `codesign` or `install_name_tool` to add a load command.
+const HEADER_PADDING: u64 = 256;
+
+/// Settles the layout. Returns `__unwind_info`, whose size and content depend on it.
+fn settle(layout: &mut Layout, dependencies: &Dependencies) -> Result<Vec<u8>> {
+    layout.header_size = commands::build(layout, dependencies, &Totals::default(), true).len() as u64 + HEADER_PADDING;
+    loop {
+        thunks::place_with_thunks(layout)?;
+        if layout.made_size(Made::UnwindInfo).is_none() {
+            return Ok(Vec::new());
+        }
+        let table = code_tables::unwind_info(layout)?;
+        match layout.made_size(Made::UnwindInfo) {
+            Some(size) if *size < table.len() as u64 => *size = table.len() as u64,
+            _ => return Ok(table),
+        }
+    }
+}
+
+/// The finished image, signed.
+pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<MmapMut> {
+    let dependencies = Dependencies::of(layout.link)?;
+    let unwind_info = settle(layout, &dependencies)?;
+    let layout = &*layout;
+    let (linkedit, fixups, mut totals) = linkedit(layout, &dependencies)?;
+    let linkedit_offset = layout.end().1 as usize;
+    let signature_offset = (linkedit_offset + linkedit.size()).next_multiple_of(16);
+    totals.signature = signature_offset..signature_offset + signature.size(signature_offset);
+    if u32::try_from(totals.signature.end).is_err() {
+        bail!(Refused, "the image would be {} bytes, and Mach-O allows 4 GiB", totals.signature.end);
+    }
+    let write_header = |image: &mut [u8], is_signed| {
+        let header = commands::build(layout, &dependencies, &totals, is_signed);
+        image[..header.len()].copy_from_slice(&header);
+        linkedit.update_commands(image, linkedit_offset)
+    };
+
+    let mut bytes = MmapMut::map_anon(totals.signature.end)?;
+    // Large pages spare most of the page faults, which otherwise cost as much as the copying.
+    #[cfg(target_os = "linux")]
+    let _ = bytes.advise(memmap2::Advice::HugePage);
+    write_runs(layout, &mut bytes)?;
+    stubs::write(layout, &fixups.lazy_programs, &mut bytes)?;
+    linkedit.write(&mut bytes[linkedit_offset..]);
+    let mut put = |addr, content: &[u8]| bytes[layout.offset_of(addr)..][..content.len()].copy_from_slice(content);
+    if !unwind_info.is_empty() {
+        put(layout.made(Made::UnwindInfo), &unwind_info);
+    }
+    for (index, initializer) in (0..).zip(&layout.needs.initializers) {
+        let offset = layout.address(initializer.referee).offset(initializer.addend) - layout.link.settings.base;
+        put(layout.made(Made::InitOffsets) + 4 * index, &(offset as u32).to_le_bytes());
+    }
+    fixups.words.iter().for_each(|&(place, word)| put(place, &word.to_le_bytes()));
+    // The optimiser reads a whole image, but must not meet a signature that is still blank.
+    write_header(&mut bytes, false)?;
+    hints::apply_all(layout, &mut bytes)?;
+    write_header(&mut bytes, true)?;
+    signature.sign_with_new_uuid(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn linkedit<'a>(
+    layout: &Layout<'_, 'a>,
+    dependencies: &Dependencies<'a>,
+) -> Result<(Linkedit<'static>, Encoded, Totals)> {
+    let names = || -> Result<_> {
+        let (exported, sources) = (symtab::exported(layout), in_order(layout.link.units.par_iter().map(Source::of))?);
+        let (symtab, trie) = rayon::join(
+            || symtab::build(layout, dependencies, &exported, &sources),
+            || symtab::export_trie(layout, &exported),
+        );
+        let is_weak = |&id: &u32| {
+            layout.link.globals.all[id as usize].overrides || layout.link.globals.all[id as usize].is_coalesced()
+        };
+        Ok((symtab, trie?, exported.iter().any(is_weak)))
+    };
+    let addresses = || -> Result<_> {
+        let fixups = fixups::encode(layout, dependencies, &commands::segment_ranges(layout))?;
+        Ok((fixups, code_tables::function_starts(layout), code_tables::data_in_code(layout)?))
+    };
+    let (names, addresses) = rayon::join(names, addresses);
+    let ((symtab, trie, defines_weak), (mut fixups, starts, data_in_code)) = (names?, addresses?);
+    let mut linkedit = Linkedit::default();
+    let others = [(Table::Exports, trie), (Table::FunctionStarts, starts), (Table::DataInCode, data_in_code)];
+    fixups.tables.drain(..).chain(symtab.tables).chain(others).for_each(|(table, bytes)| linkedit.set(table, bytes));
+    let totals = Totals { symbols: symtab.counts, signature: 0..0, defines_weak, binds_to_weak: fixups.binds_to_weak };
+    Ok((linkedit, fixups, totals))
+}
+
+fn write_runs(layout: &Layout, image: &mut [u8]) -> Result<()> {
+    let (mut rest, mut rest_offset, mut jobs) = (image, 0, Vec::with_capacity(layout.runs.len()));
+    for run in layout.runs.iter().filter(|run| !layout.sections[run.output].is_zerofill()) {
+        let section = &layout.sections[run.output];
+        let offset = section.file_offset as usize + (run.range.start - section.addr) as usize;
+        let (own, after) = rest[offset - rest_offset..].split_at_mut((run.range.end - run.range.start) as usize);
+        (rest, rest_offset) = (after, offset + own.len());
+        jobs.push((run, own));
+    }
+    in_order(jobs.into_par_iter().map(|(run, bytes)| relocate::write_run(layout, run, bytes, |_, _| {}))).map(drop)
+}

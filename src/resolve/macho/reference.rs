@@ -1,0 +1,249 @@
+//! What each relocation refers to, and the way by which it gets there.
+//!
+//! Every pass reads relocations through [`Link::for_each_reference`], so the pass that reserves a
+//! stub or slot and the pass that uses it cannot disagree. Decoding twice is cheaper than storing.
+
+use goblin::mach::constants::{S_THREAD_LOCAL_REGULAR, S_THREAD_LOCAL_VARIABLES, S_THREAD_LOCAL_ZEROFILL};
+
+use super::globals::Definition;
+use super::link::Link;
+use super::unit::{Fate, Meaning, Role, Spot};
+use crate::error::{Context, Error, Result, bail, error};
+use crate::read::Section;
+use crate::read::link_inputs::{Referent, Relocation};
+use crate::reloc::{Kind, Origin, Via, macho_arm64, macho_x86_64};
+use crate::resolve::Arch;
+
+/// Something with an address, named so that all units agree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Referee {
+    Local { unit: u32, spot: Spot },
+    Global(u32),
+    Absolute(u64),
+}
+
+/// When a referee's address is known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Now, up to the image's slide.
+    Inside,
+    /// Now, and it does not slide.
+    Absolute,
+    /// Defined here, but dyld may prefer another image's definition.
+    Coalesced,
+    Import,
+    Undefined,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// The field holds the referee's address, or a distance to it.
+    Direct,
+    /// A whole pointer, which dyld slides or binds.
+    Pointer,
+    /// A load from a slot that becomes the address itself.
+    Relaxed,
+    Stub,
+    Got,
+    ThreadPointer,
+    /// A thread-local's offset in the template that each thread copies.
+    ThreadOffset,
+}
+
+/// A relocation with its names resolved.
+#[derive(Clone, Copy)]
+pub struct Reference {
+    pub relocation: Relocation,
+    /// The field.
+    pub place: Spot,
+    pub kind: &'static Kind,
+    pub referee: Referee,
+    /// From the referee, which for a section-relative relocation is an atom.
+    pub addend: i64,
+    pub subtrahend: Option<Referee>,
+}
+
+impl Link<'_> {
+    /// Visits the relocations of one input section whose atoms are kept.
+    #[inline]
+    pub fn for_each_reference(
+        &self,
+        unit_index: u32,
+        section_index: usize,
+        mut visit: impl FnMut(&Reference) -> Result<()>,
+    ) -> Result<()> {
+        let unit = &self.units[unit_index as usize];
+        let (section, piece) = (&unit.object.image.sections[section_index], &unit.pieces[section_index]);
+        if section.header.nreloc == 0 || piece.role == Role::Omitted {
+            return Ok(());
+        }
+        let mut index = piece.atoms.end - 1;
+        for relocation in unit.object.relocations(section).context(|| unit.origin)? {
+            let relocation = relocation.context(|| unit.origin)?;
+            let offset = relocation.offset;
+            if offset.wrapping_sub(unit.atoms[index].offset) >= unit.atoms[index].size {
+                index = unit.atom_at(section_index, offset.into()).map_or(index, |atom| atom as usize);
+            }
+            let atom = &unit.atoms[index];
+            if atom.fate != Fate::Kept || piece.role == Role::EhFrame && relocation.subtrahend.is_some() {
+                continue;
+            }
+            let place = Spot { atom: index as u32, offset: offset - atom.offset };
+            let reference = self.reference(unit_index, section, relocation, place);
+            visit(&reference.context(|| unit.describe(section_index, offset))?)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn reference(&self, unit: u32, section: &Section, relocation: Relocation, place: Spot) -> Result<Reference> {
+        let Relocation { r_type, size, pcrel, .. } = relocation;
+        let length = size.trailing_zeros() as u8;
+        let kind = match self.settings.target.arch {
+            Arch::Arm64 => macho_arm64::lookup(r_type, length, pcrel, &section.data[relocation.offset as usize..]),
+            Arch::X86_64 => macho_x86_64::lookup(r_type, length, pcrel),
+        };
+        let Some(kind) = kind else {
+            let relative = if pcrel { "pc-relative" } else { "absolute" };
+            bail!(Refused, "relocation type {r_type} is not defined for a {size}-byte {relative} field");
+        };
+        let (referee, addend) = self.referee(unit, relocation.referent, relocation.addend)?;
+        let subtrahend = match relocation.subtrahend {
+            Some(referent) => Some(self.referee(unit, referent, 0)?.0),
+            None => None,
+        };
+        Ok(Reference { relocation, place, kind, referee, addend, subtrahend })
+    }
+
+    /// Resolves one of a unit's referents, and gives what is left of the addend.
+    #[inline(always)]
+    pub fn referee(&self, unit: u32, referent: Referent, addend: i64) -> Result<(Referee, i64)> {
+        let own = &self.units[unit as usize];
+        let found = match referent {
+            Referent::Symbol(index) => match own.meanings[index as usize] {
+                Meaning::Local(spot) => Some((Referee::Local { unit, spot }, addend)),
+                Meaning::Global(id) => Some((Referee::Global(id), addend)),
+                Meaning::Absolute => Some((Referee::Absolute(own.symbol(index).value), addend)),
+                Meaning::Nothing => None,
+            },
+            Referent::Section(index) => own.atom_at(index as usize, addend).map(|atom| {
+                let rest = addend.wrapping_sub(own.atoms[atom as usize].offset.into());
+                (Referee::Local { unit, spot: Spot { atom, offset: 0 } }, rest)
+            }),
+        };
+        found.ok_or_else(|| error!(Refused, "it refers to {}, which has no place in an image", own.name_of(referent)))
+    }
+
+    #[inline]
+    pub fn reach(&self, referee: Referee) -> Reach {
+        let global = match referee {
+            Referee::Local { .. } => return Reach::Inside,
+            Referee::Absolute(_) => return Reach::Absolute,
+            Referee::Global(id) => &self.globals.all[id as usize],
+        };
+        match global.definition {
+            Definition::Undefined => Reach::Undefined,
+            Definition::Import { .. } => Reach::Import,
+            Definition::Absolute(_) => Reach::Absolute,
+            _ if global.is_coalesced() => Reach::Coalesced,
+            _ => Reach::Inside,
+        }
+    }
+
+    /// The unit and spot of a referee that an object defines.
+    #[inline]
+    pub fn home(&self, referee: Referee) -> Option<(u32, Spot)> {
+        match referee {
+            Referee::Local { unit, spot } => Some((unit, spot)),
+            Referee::Global(id) => match self.globals.all[id as usize].definition {
+                Definition::Atom { unit, spot, .. } => Some((unit, spot)),
+                _ => None,
+            },
+            Referee::Absolute(_) => None,
+        }
+    }
+
+    fn section_kind(&self, referee: Referee) -> Option<u32> {
+        self.home(referee).map(|(unit, spot)| self.units[unit as usize].section_of(spot.atom).kind())
+    }
+
+    /// `section` holds the field.
+    #[inline(always)]
+    pub fn route(&self, section: &Section, reference: &Reference) -> Route {
+        let &Reference { kind, referee, addend, .. } = reference;
+        match kind.via {
+            Via::Direct if kind.field.size != 8 || kind.formula.origin != Origin::Zero => Route::Direct,
+            Via::Direct
+                if section.kind() == S_THREAD_LOCAL_VARIABLES
+                    && matches!(self.section_kind(referee), Some(S_THREAD_LOCAL_REGULAR | S_THREAD_LOCAL_ZEROFILL)) =>
+            {
+                Route::ThreadOffset
+            }
+            Via::Direct => Route::Pointer,
+            Via::Branch
+                if addend == 0
+                    && matches!(self.reach(referee), Reach::Import | Reach::Coalesced | Reach::Undefined) =>
+            {
+                Route::Stub
+            }
+            Via::Branch => Route::Direct,
+            _ if addend == 0 && kind.relaxed().is_some() && self.reach(referee) == Reach::Inside => Route::Relaxed,
+            Via::Got => Route::Got,
+            Via::ThreadLocal => Route::ThreadPointer,
+        }
+    }
+
+    /// Why a reference cannot work at run time, if it cannot.
+    #[inline(always)]
+    pub fn objection(&self, reference: &Reference, route: Route, reach: Reach) -> Option<&'static str> {
+        let &Reference { kind, referee, subtrahend, .. } = reference;
+        let slides = self.settings.is_image();
+        if route == Route::Direct {
+            let other = subtrahend.map(|subtrahend| self.reach(subtrahend));
+            if reach == Reach::Import || other == Some(Reach::Import) {
+                return Some("only dyld knows the address, so it needs a pointer, a GOT load or a plain call");
+            }
+            let origin_slides = other.map_or(kind.formula.is_pc_relative(), |other| other != Reach::Absolute);
+            if slides && kind.formula.origin != Origin::OwnPage && origin_slides == (reach == Reach::Absolute) {
+                return Some("the value would change when dyld slides the image, and dyld adjusts only whole pointers");
+            }
+        }
+        let is_thread_local = match referee {
+            Referee::Global(id) => match &self.globals.all[id as usize] {
+                global
+                    if matches!(
+                        global.definition,
+                        Definition::Import { dylib: None, .. } | Definition::Absolute(_) | Definition::Undefined
+                    ) =>
+                {
+                    return None;
+                }
+                global => global.is_thread_local,
+            },
+            _ if kind.via == Via::ThreadLocal => self.section_kind(referee) == Some(S_THREAD_LOCAL_VARIABLES),
+            _ => return None,
+        };
+        match (kind.via == Via::ThreadLocal, is_thread_local) {
+            (true, false) => Some("it is used as a thread-local variable, but defined as an ordinary symbol"),
+            (false, true) if route != Route::Pointer => {
+                Some("it is a thread-local variable, but used as an ordinary symbol")
+            }
+            _ => None,
+        }
+    }
+
+    /// An error that gives a reference's place, kind and symbol.
+    #[cold]
+    pub fn refusal(&self, unit: u32, reference: &Reference, why: &str) -> Error {
+        let (place, name) = self.describe(unit, reference);
+        error!(Refused, "{place}: {} to {name}: {why}", reference.kind.name)
+    }
+
+    /// The place and the referent, for a message.
+    #[cold]
+    pub fn describe(&self, unit: u32, reference: &Reference) -> (String, String) {
+        let unit = &self.units[unit as usize];
+        let section = unit.atoms[reference.place.atom as usize].section.into();
+        (unit.describe(section, reference.relocation.offset), unit.name_of(reference.relocation.referent))
+    }
+}

@@ -1,0 +1,112 @@
+//! Copies one input section's atoms to their places, and fills in their relocations.
+
+use super::layout::{Layout, Run};
+use super::reference::{Reference, Route};
+use super::sections::Made;
+use super::thunks::{self, Callee};
+use super::unit::{Fate, Role, Spot};
+use crate::error::{Result, error};
+use crate::reloc::{Kind, Operands, Via, macho_arm64, macho_x86_64};
+use crate::resolve::Arch;
+
+/// How a reference was resolved.
+#[derive(Clone, Copy)]
+pub struct Resolution {
+    pub route: Route,
+    /// The row applied, after any relaxation.
+    pub kind: &'static Kind,
+    pub operands: Operands,
+    pub has_thunk: bool,
+}
+
+/// Fills `bytes`, which are the run's, and shows `observe` how each relocation was resolved.
+#[inline]
+pub fn write_run(
+    layout: &Layout,
+    run: &Run,
+    bytes: &mut [u8],
+    mut observe: impl FnMut(&Reference, &Resolution),
+) -> Result<()> {
+    let link = layout.link;
+    let (unit, addrs) = (&link.units[run.unit as usize], &layout.atoms[run.unit as usize]);
+    let (section, piece) = (&unit.object.image.sections[run.section], &unit.pieces[run.section]);
+    for atom in piece.atoms.clone().filter(|&atom| unit.atoms[atom].fate == Fate::Kept) {
+        let content = unit.bytes_of(&unit.atoms[atom]);
+        bytes[(addrs[atom] - run.range.start) as usize..][..content.len()].copy_from_slice(content);
+    }
+    if piece.role == Role::EhFrame {
+        write_fde_pointers(layout, run, bytes)?;
+    }
+    link.for_each_reference(run.unit, run.section, |reference| {
+        let Spot { atom, offset } = reference.place;
+        let start = (addrs[atom as usize] - run.range.start) as usize;
+        let (own, offset) = (&mut bytes[start..][..unit.atoms[atom as usize].size as usize], offset as usize);
+        let mut resolution = resolve(layout, run.unit, reference, link.route(section, reference));
+        let mut apply = || {
+            if resolution.route == Route::Relaxed {
+                resolution.kind = resolution.kind.relax(own, offset)?;
+            }
+            resolution.kind.apply(own, offset, &resolution.operands)
+        };
+        if let Err(misfit) = apply() {
+            let (place, name) = link.describe(run.unit, reference);
+            return Err(reference.kind.error(place, name, misfit));
+        }
+        observe(reference, &resolution);
+        Ok(())
+    })
+}
+
+#[inline(always)]
+fn resolve(layout: &Layout, unit: u32, reference: &Reference, route: Route) -> Resolution {
+    let &Reference { mut kind, referee, addend, .. } = reference;
+    let (s, p) = (layout.destination(referee, route), layout.spot(unit, reference.place));
+    let mut operands = Operands { s, a: addend, p, ..Operands::default() };
+    let mut has_thunk = false;
+    match route {
+        Route::Got => operands.g = layout.got_slot(referee),
+        Route::ThreadPointer => {
+            operands.g = layout.made(Made::ThreadPointers) + 8 * layout.needs.thread_pointers.index_of(referee);
+        }
+        Route::ThreadOffset => {
+            operands.origin = layout.thread_data;
+            kind = match layout.link.settings.target.arch {
+                Arch::Arm64 => &macho_arm64::THREAD_OFFSET,
+                Arch::X86_64 => &macho_x86_64::THREAD_OFFSET,
+            };
+        }
+        _ => {
+            if let Some(subtrahend) = reference.subtrahend {
+                operands.origin = layout.address(subtrahend);
+            } else if kind.via == Via::Branch
+                && !thunks::reaches(p, s.offset(addend))
+                && let Some(thunk) = layout.thunks.find(p, Callee { referee, addend })
+            {
+                (operands.s, operands.a, has_thunk) = (thunk, 0, true);
+            }
+        }
+    }
+    Resolution { route, kind, operands, has_thunk }
+}
+
+fn write_fde_pointers(layout: &Layout, run: &Run, bytes: &mut [u8]) -> Result<()> {
+    let (unit, addrs) = (&layout.link.units[run.unit as usize], &layout.atoms[run.unit as usize]);
+    let is_here = |atom: u32| unit.pieces[run.section].atoms.contains(&(atom as usize));
+    for fde in
+        unit.frames.fdes.iter().filter(|fde| is_here(fde.atom) && unit.atoms[fde.atom as usize].fate == Fate::Kept)
+    {
+        let (start, atom) = (addrs[fde.atom as usize], &unit.atoms[fde.atom as usize]);
+        let own = &mut bytes[(start - run.range.start) as usize..][..atom.size as usize];
+        // The CIE pointer is the distance back from itself.
+        let cie = (4, 4, (start + 4) - addrs[fde.cie_atom as usize]);
+        let pointers = [fde.function].into_iter().chain(fde.lsda).map(|pointer| {
+            (pointer.offset, pointer.size, layout.spot(run.unit, pointer.target) - (start + pointer.offset.into()))
+        });
+        for (offset, size, value) in pointers.chain([cie]) {
+            let field = if size == 8 { &macho_arm64::SUBTRACTOR64.field } else { &macho_arm64::SUBTRACTOR32.field };
+            let failure = |misfit| error!(Refused, "{}: {misfit}", unit.describe(run.section, atom.offset + offset));
+            field.write(own, offset as usize, value).map_err(failure)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,330 @@
+//! An object that takes part in the link, cut into atoms.
+//!
+//! An atom is the smallest piece that can be moved or dropped: a function or variable in an object
+//! that allows it (`.subsections_via_symbols`), one literal, one `__eh_frame` record, or else a
+//! whole section. Every address in an object becomes an atom and an offset into it.
+
+use std::ops::Range;
+
+use goblin::mach::constants::{
+    S_4BYTE_LITERALS, S_8BYTE_LITERALS, S_16BYTE_LITERALS, S_ATTR_DEBUG, S_CSTRING_LITERALS, S_LAZY_SYMBOL_POINTERS,
+    S_MOD_INIT_FUNC_POINTERS, S_NON_LAZY_SYMBOL_POINTERS, S_SYMBOL_STUBS, S_THREAD_LOCAL_VARIABLE_POINTERS,
+};
+use goblin::mach::symbols::{N_ABS, N_TYPE};
+
+use super::frames::{self, Frames};
+use super::inputs::Origin;
+use super::link::Settings;
+use crate::error::{Context, Result, bail, error};
+use crate::read::link_inputs::{Object, Referent};
+use crate::read::{Section, Symbol};
+
+/// A label inside an atom, such as a second entry point.
+pub const N_ALT_ENTRY: u16 = 0x200;
+/// `n_sect` is one byte.
+pub const MAX_SECTIONS: usize = 255;
+/// The most that ld64 allows, as a power of two.
+const MAX_ALIGN: u32 = 15;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Kept,
+    Dropped,
+    /// A literal that an equal one stands for.
+    Merged,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Atom {
+    /// From the start of its section.
+    pub offset: u32,
+    pub size: u32,
+    pub section: u8,
+    pub fate: Fate,
+}
+
+impl Atom {
+    /// The alignment that its start has in the object, as a power of two.
+    pub fn natural_align(&self, section: &Section) -> u32 {
+        self.offset.trailing_zeros().min(section.header.align)
+    }
+}
+
+/// A place in a unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Spot {
+    pub atom: u32,
+    pub offset: u32,
+}
+
+/// How the link treats an input section.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Copied and relocated.
+    Plain,
+    /// Constants whose addresses mean nothing, so equal ones are merged.
+    Literals,
+    EhFrame,
+    /// Pointers to initialisers, which become `__init_offsets`.
+    Initializers,
+    /// Not copied: debug information, compact unwind records, embedded bitcode.
+    Omitted,
+}
+
+/// What one of the object's symbols stands for.
+#[derive(Clone, Copy, Debug)]
+pub enum Meaning {
+    Local(Spot),
+    /// An index into the link's globals.
+    Global(u32),
+    Absolute,
+    /// Nothing that a relocation can use, such as a label in debug information.
+    Nothing,
+}
+
+pub struct Piece {
+    pub role: Role,
+    /// At least one, unless the section is omitted.
+    pub atoms: Range<usize>,
+}
+
+pub struct Unit<'a> {
+    pub origin: Origin<'a>,
+    pub object: Object<'a>,
+    /// One for each section.
+    pub pieces: Vec<Piece>,
+    /// By section, then by offset.
+    pub atoms: Vec<Atom>,
+    /// One for each symbol.
+    pub meanings: Vec<Meaning>,
+    /// The external symbols, with their names, until they are resolved.
+    pub externals: Vec<(u32, &'a [u8])>,
+    /// The symbols that do not start an atom, and where they are.
+    pub inner_labels: Vec<(u32, Spot)>,
+    pub frames: Frames,
+}
+
+impl<'a> Unit<'a> {
+    pub fn new(origin: Origin<'a>, object: Object<'a>, settings: &Settings) -> Result<Self> {
+        let (pieces, atoms, meanings, externals, inner_labels, frames) = Default::default();
+        let mut unit = Self { origin, object, pieces, atoms, meanings, externals, inner_labels, frames };
+        unit.read(settings).context(|| origin)?;
+        Ok(unit)
+    }
+
+    fn read(&mut self, settings: &Settings) -> Result<()> {
+        settings.target.admit(&self.object.image)?;
+        if self.object.image.sections.len() > MAX_SECTIONS {
+            bail!(Malformed, "it has more than {MAX_SECTIONS} sections");
+        }
+        let labels = self.labels()?;
+        for (index, section) in self.object.image.sections.iter().enumerate() {
+            let place = || format!("section {}", section.full_name());
+            let role = role(section, settings).context(place)?;
+            let own = &labels[labels.partition_point(|label| usize::from(label.0) < index)..];
+            let own = own.iter().take_while(|label| usize::from(label.0) == index).map(|label| label.1);
+            let first = self.atoms.len();
+            cut(section, index as u8, role, own, &mut self.atoms).context(place)?;
+            self.pieces.push(Piece { role, atoms: first..self.atoms.len() });
+        }
+        self.meanings = self.object.symbols.iter().map(|symbol| self.meaning(&symbol)).collect();
+        let inner = (0..).zip(&self.meanings).filter_map(|(index, meaning)| match *meaning {
+            Meaning::Local(spot) if spot.offset > 0 => Some((index, spot)),
+            _ => None,
+        });
+        self.inner_labels = inner.collect();
+        let externals = (0..).zip(self.object.symbols.iter()).filter(|(_, symbol)| symbol.is_external());
+        self.externals = externals.map(|(index, symbol)| (index, self.object.symbols.name(&symbol))).collect();
+        if settings.is_image() {
+            self.frames = frames::read(self, settings.target.arch)?;
+        }
+        Ok(())
+    }
+
+    /// The section and offset of each symbol that may start an atom, ascending.
+    fn labels(&self) -> Result<Vec<(u8, u32)>> {
+        let mut labels = Vec::with_capacity(self.object.symbols.entries.len());
+        for symbol in self.object.symbols.iter().filter(|symbol| symbol.addr().is_some()) {
+            let index = symbol.section.wrapping_sub(1);
+            let section = self.object.image.sections.get(usize::from(index));
+            let offset = section.and_then(|s| symbol.value.checked_sub(s.addr.0).filter(|&offset| offset <= s.size));
+            let Some(offset) = offset else {
+                bail!(Malformed, "{} lies outside its section", self.object.symbols.name(&symbol).escape_ascii());
+            };
+            if self.object.has_subsections() && symbol.desc & N_ALT_ENTRY == 0 {
+                labels.push((index, offset as u32));
+            }
+        }
+        labels.sort_unstable();
+        Ok(labels)
+    }
+
+    fn meaning(&self, symbol: &Symbol) -> Meaning {
+        match self.definition(symbol) {
+            Some(spot) => Meaning::Local(spot),
+            None if !symbol.is_stab() && symbol.kind & N_TYPE == N_ABS => Meaning::Absolute,
+            None => Meaning::Nothing,
+        }
+    }
+
+    /// Where this object defines a symbol, whether or not the link prefers another definition.
+    pub fn definition(&self, symbol: &Symbol) -> Option<Spot> {
+        let section = usize::from(symbol.section.wrapping_sub(1));
+        self.spot(section, symbol.addr()? - self.object.image.sections.get(section)?.addr)
+    }
+
+    /// The atom that holds an offset into a section; the nearest, if the offset is outside.
+    #[inline]
+    pub fn atom_at(&self, section: usize, offset: i64) -> Option<u32> {
+        let range = self.pieces[section].atoms.clone();
+        let later = self.atoms[range.clone()].get(1..)?.partition_point(|atom| i64::from(atom.offset) <= offset);
+        Some((range.start + later) as u32)
+    }
+
+    /// `None` if the offset is outside the section, or the section is omitted.
+    #[inline]
+    pub fn spot(&self, section: usize, offset: i64) -> Option<Spot> {
+        let atom = self.atom_at(section, offset)?;
+        let Atom { offset: start, size, .. } = self.atoms[atom as usize];
+        let offset = u32::try_from(offset).ok()?.checked_sub(start).filter(|&offset| offset <= size)?;
+        Some(Spot { atom, offset })
+    }
+
+    /// The spot at one of the object's own addresses.
+    pub fn spot_at(&self, addr: crate::Addr) -> Option<Spot> {
+        let sections = &self.object.image.sections;
+        let inside = sections.iter().position(|section| section.range().contains(&addr));
+        // A function with no instructions may lie at the very end of its section.
+        let index = inside.or_else(|| sections.iter().position(|section| section.range().end == addr))?;
+        self.spot(index, addr - sections[index].addr)
+    }
+
+    /// The section and offset at which this object itself defines a referent.
+    pub fn own_place(&self, referent: Referent) -> Option<(usize, i64)> {
+        match referent {
+            Referent::Section(index) => Some((index as usize, 0)),
+            Referent::Symbol(index) => {
+                let symbol = self.symbol(index);
+                let section = usize::from(symbol.section.wrapping_sub(1));
+                Some((section, symbol.addr()? - self.object.image.sections[section].addr))
+            }
+        }
+    }
+
+    /// # Panics
+    /// If there is no such symbol. The reader has checked the indices in relocations.
+    #[inline]
+    pub fn symbol(&self, index: u32) -> Symbol {
+        self.object.symbols.get(index as usize).expect("a symbol index is in range")
+    }
+
+    #[inline]
+    pub fn section_of(&self, atom: u32) -> &Section<'a> {
+        &self.object.image.sections[usize::from(self.atoms[atom as usize].section)]
+    }
+
+    /// Empty if the atom is filled with zeros.
+    #[inline]
+    pub fn bytes_of(&self, atom: &Atom) -> &'a [u8] {
+        let data = self.object.image.sections[usize::from(atom.section)].data;
+        data.get(atom.offset as usize..atom.offset as usize + atom.size as usize).unwrap_or_default()
+    }
+
+    pub fn name_of(&self, referent: Referent) -> String {
+        match referent {
+            Referent::Symbol(index) => String::from_utf8_lossy(self.object.symbols.name(&self.symbol(index))).into(),
+            Referent::Section(index) => self.object.image.sections[index as usize].full_name(),
+        }
+    }
+
+    /// Names a place for a message, by a slow search.
+    #[cold]
+    pub fn describe(&self, section: usize, offset: u32) -> String {
+        let (symbols, header) = (&self.object.symbols, &self.object.image.sections[section]);
+        let addr = header.addr + offset.into();
+        let before =
+            symbols.iter().filter(|s| usize::from(s.section) == section + 1 && s.addr().is_some_and(|a| a <= addr));
+        let nearest = before.max_by_key(|symbol| (symbol.value, !is_temporary(symbols.name(symbol))));
+        let owner = nearest.map(|symbol| format!(" (in {})", String::from_utf8_lossy(symbols.name(&symbol))));
+        format!("{}: {}+{offset:#x}{}", self.origin, header.full_name(), owner.unwrap_or_default())
+    }
+}
+
+/// Whether a local symbol is a label that the assembler kept only for the linker's sake.
+pub fn is_temporary(name: &[u8]) -> bool {
+    matches!(name, [] | [0 | b'l' | b'L', ..])
+}
+
+fn role(section: &Section, settings: &Settings) -> Result<Role> {
+    if section.size > u32::MAX.into() || section.header.align > MAX_ALIGN {
+        bail!(Refused, "a section may hold 4 GiB, aligned to at most 2^{MAX_ALIGN} bytes");
+    }
+    if !settings.is_image() {
+        return Ok(Role::Plain);
+    }
+    Ok(match (section.segment_name, section.name, section.kind()) {
+        _ if section.header.flags & S_ATTR_DEBUG != 0 => Role::Omitted,
+        (b"__LLVM" | b"__DWARF" | b"__LD", ..) | (_, b"__llvm_addrsig", _) => Role::Omitted,
+        (_, b"__objc_imageinfo", _) => bail!(Refused, "Objective-C and Swift are out of scope"),
+        (b"__PAGEZERO" | b"__LINKEDIT", ..) | (b"__TEXT", b"__unwind_info", _) => {
+            bail!(Refused, "only the linker may fill it")
+        }
+        (
+            ..,
+            S_SYMBOL_STUBS | S_LAZY_SYMBOL_POINTERS | S_NON_LAZY_SYMBOL_POINTERS | S_THREAD_LOCAL_VARIABLE_POINTERS,
+        ) => {
+            bail!(Refused, "an object's own stubs and symbol pointers are out of scope")
+        }
+        (b"__TEXT", b"__eh_frame", _) => Role::EhFrame,
+        (.., S_MOD_INIT_FUNC_POINTERS) if settings.is_chained => Role::Initializers,
+        (.., S_CSTRING_LITERALS | S_4BYTE_LITERALS | S_8BYTE_LITERALS | S_16BYTE_LITERALS)
+            if section.header.nreloc == 0 =>
+        {
+            Role::Literals
+        }
+        _ => Role::Plain,
+    })
+}
+
+/// Appends a section's atoms, which cover it without gaps.
+fn cut(
+    section: &Section,
+    index: u8,
+    role: Role,
+    labels: impl Iterator<Item = u32>,
+    atoms: &mut Vec<Atom>,
+) -> Result<()> {
+    let (size, mut start) = (section.size as u32, 0);
+    let mut end_at = |end: u32| {
+        atoms.push(Atom { offset: start, size: end - start, section: index, fate: Fate::Kept });
+        start = end;
+    };
+    let mut last = 0;
+    let mut cut_at = |offset: u32| {
+        if last < offset && offset < size {
+            end_at(offset);
+            last = offset;
+        }
+    };
+    match (role, section.kind()) {
+        (Role::Omitted, _) => return Ok(()),
+        (Role::Plain, _) => labels.for_each(cut_at),
+        (Role::Initializers, _) => {}
+        (Role::Literals, S_CSTRING_LITERALS) => {
+            memchr::memchr_iter(0, section.data).for_each(|end| cut_at(end as u32 + 1))
+        }
+        (Role::Literals, S_4BYTE_LITERALS) => (0..size).step_by(4).for_each(cut_at),
+        (Role::Literals, S_8BYTE_LITERALS) => (0..size).step_by(8).for_each(cut_at),
+        (Role::Literals, _) => (0..size).step_by(16).for_each(cut_at),
+        (Role::EhFrame, _) => {
+            let mut rest = section.data;
+            while let Some((length, after)) = rest.split_first_chunk() {
+                let past_end = || error!(Malformed, "a record passes the end of the section");
+                rest = after.get(u32::from_le_bytes(*length) as usize..).ok_or_else(past_end)?;
+                cut_at(size - rest.len() as u32);
+            }
+        }
+    }
+    end_at(size);
+    Ok(())
+}
