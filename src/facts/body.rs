@@ -90,6 +90,13 @@ impl<'a> Body<'a> {
         self.words.to_mut()[pos - self.range.start] = word.to_le_bytes();
     }
 
+    /// Whether any word of `range`, as far as it lies in this function, differs from the image's.
+    #[inline]
+    pub fn is_edited(&self, range: Range<Pos>) -> bool {
+        let range = range.start..range.end.min(self.range.end);
+        matches!(&self.words, Cow::Owned(words) if words[range.start - self.range.start..][..range.len()] != *self.code.words(range))
+    }
+
     #[inline]
     pub fn addr(&self, pos: Pos) -> Addr {
         self.addr + (pos - self.range.start) as u64 * 4

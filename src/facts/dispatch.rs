@@ -35,9 +35,9 @@ pub struct Table {
     checked_entries: Option<usize>,
 }
 
-pub fn classify(body: &Body<'_>, branch: Pos) -> Dispatch {
+pub fn classify(code: &Code<'_>, body: &Body<'_>, branch: Pos) -> Dispatch {
     let Flow::JumpTo(reg) = Flow::of(body.word(branch)) else { return Dispatch::Arithmetic };
-    let mut search = Search { body, fuel: LIMIT };
+    let mut search = Search { code, body, fuel: LIMIT };
     match search.first_computation(reg, branch, 0) {
         None => Dispatch::Pointer,
         Some(def) => search.table(def).unwrap_or(Dispatch::Arithmetic),
@@ -45,12 +45,28 @@ pub fn classify(body: &Body<'_>, branch: Pos) -> Dispatch {
 }
 
 struct Search<'a> {
+    code: &'a Code<'a>,
     body: &'a Body<'a>,
     fuel: usize,
 }
 
 fn is_load(word: u32) -> bool {
     Effects::memory_base(word).is_some() || Insn::is_literal(word)
+}
+
+/// Whether `pos` calls a short run of instructions, as an outliner makes, that ends with `reg` loaded.
+fn callee_loads(code: &Code<'_>, pos: Pos, reg: Reg) -> bool {
+    let Flow::Call(distance) = Flow::of(code.word(pos)) else { return false };
+    let Some(entry) = code.target(pos, distance) else { return false };
+    let mut is_loaded = false;
+    for word in (entry..code.function_around(entry).end).take(32).map(|pos| code.word(pos)) {
+        match Flow::of(word) {
+            Flow::Next if Effects::of(word).clobbers.contains(reg) => is_loaded = is_load(word),
+            Flow::Next => {}
+            flow => return flow == Flow::Return && is_loaded,
+        }
+    }
+    false
 }
 
 impl Search<'_> {
@@ -60,6 +76,8 @@ impl Search<'_> {
         let visit = |before| {
             let word = self.body.word(before);
             if reg == Reg(0) && matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) {
+                Step::Prune
+            } else if callee_loads(self.code, before, reg) {
                 Step::Prune
             } else if Effects::of(word).clobbers.contains(reg) {
                 found.push(before);

@@ -169,7 +169,7 @@ impl<'a> Facts<'a> {
         let by_function = branches.par_chunk_by(|&a, &b| code.function_of(a) == code.function_of(b));
         let classify_all = |branches: &[Pos]| {
             let body = self.body(code.function_of(branches[0]));
-            let dispatches = branches.iter().map(|&branch| (branch, dispatch::classify(&body, branch)));
+            let dispatches = branches.iter().map(|&branch| (branch, dispatch::classify(code, &body, branch)));
             dispatches.filter(|(_, dispatch)| !matches!(dispatch, Dispatch::Pointer)).collect::<Vec<_>>()
         };
         let mut tables = Vec::new();

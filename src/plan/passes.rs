@@ -8,7 +8,7 @@
 //! of the program finds nothing. Each round retries only what an edit could have helped.
 
 use super::editor::{Definition, Done, Editor, Origin};
-use super::shape::{Shape, follower};
+use super::shape::{FOLLOWER_LIMIT, Shape, follower};
 use super::{Edit, Kind, Outcome, Verdict};
 use crate::addr::Addr;
 use crate::arm64::{Insn, NOP};
@@ -121,17 +121,18 @@ impl Passes<'_> {
         }
         for candidate in candidates {
             candidate.alone.take_if(|&mut (edits, highest)| lowest_since[edits] <= highest);
-            self.reshape(candidate);
+            self.reshape(candidate, FOLLOWER_LIMIT);
         }
     }
 
+    /// Looks at a sequence again, unless it is a pair that, with `more` words after it, is unedited.
     #[inline]
-    fn reshape(&self, candidate: &mut Candidate) {
+    fn reshape(&self, candidate: &mut Candidate, more: usize) {
         let Editor { facts, body, .. } = &self.editor;
-        let is_intact = |pos| body.word(pos) == facts.code.word(pos);
-        let (adrp, next) = (candidate.pos, candidate.pos + 1);
-        if candidate.shape.is_some_and(|shape| shape.user != Some(next) || !is_intact(adrp) || !is_intact(next)) {
+        let (adrp, Some(shape)) = (candidate.pos, candidate.shape) else { return };
+        if shape.user != Some(adrp + 1) || body.is_edited(adrp..adrp + 2 + more) {
             candidate.shape = Shape::of(facts, body, adrp);
+            candidate.alone.take_if(|_| candidate.shape.is_none_or(|now| now.user != shape.user));
         }
     }
 
@@ -175,7 +176,7 @@ impl Passes<'_> {
         if candidate.alone.is_some() || self.hints_only && !candidate.claim.repeats {
             return;
         }
-        self.reshape(candidate);
+        self.reshape(candidate, 0);
         let Some((page, shape)) = Self::page_of(candidate) else { return };
         let Some(user) = shape.user else {
             // It is not removed as a repeat: with no user, the page may be an argument, which a

@@ -11,7 +11,7 @@ use crate::read::Pos;
 /// Instructions searched for the user of a page.
 const USER_LIMIT: usize = 256;
 /// Instructions searched for the user of a whole address.
-const FOLLOWER_LIMIT: usize = 24;
+pub const FOLLOWER_LIMIT: usize = 24;
 
 #[derive(Clone, Copy)]
 pub struct Shape {

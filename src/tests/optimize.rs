@@ -113,7 +113,17 @@ fn removes_at_least_what_each_linker_does() {
 
 #[test]
 fn a_second_run_changes_nothing() {
-    for name in ["lld-nohints", "ld64-nohints", "lld", "ld64", "chained", "chained-ld64", "library.dylib", "plugin.bundle", "ios"] {
+    for name in [
+        "lld-nohints",
+        "ld64-nohints",
+        "lld",
+        "ld64",
+        "chained",
+        "chained-ld64",
+        "library.dylib",
+        "plugin.bundle",
+        "ios",
+    ] {
         let name = format!("sample/{name}");
         for options in [Options::default(), with_map(&name)] {
             let first = optimize(&read(&name), &options).unwrap().result.to_vec();
@@ -213,7 +223,11 @@ fn damage_to_an_unsigned_image_never_panics() {
     let original = read("sample/ios");
     let image = Image::parse(&original).unwrap();
     let text = image.section("__TEXT", "__text").unwrap();
-    let areas = [0..image.header.sizeofcmds as usize, text.offset..text.offset + text.data.len(), image.segment("__LINKEDIT").unwrap().offset..original.len()];
+    let areas = [
+        0..image.header.sizeofcmds as usize,
+        text.offset..text.offset + text.data.len(),
+        image.segment("__LINKEDIT").unwrap().offset..original.len(),
+    ];
     let mut random = fastrand::Rng::with_seed(3);
     let mut refused = 0;
     for area in areas.iter().cycle().take(3000) {
