@@ -1,7 +1,7 @@
 //! One function, as it stands while it is being rewritten, with walks over its direct flow.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::ops::{ControlFlow, Range};
 
 use foldhash::HashSet;
@@ -145,43 +145,47 @@ impl<'a> Body<'a> {
     }
 
     /// Visits the instructions that can run before any of `ends`, nearest first on each path,
-    /// but for some that plainly leave `reg` alone.
-    /// `arrive` is asked at each instruction, the ends too, before the walk goes back from it.
+    /// but for some that plainly leave `reg` alone. Each takes `fuel`. `arrive` is asked at each
+    /// instruction, the ends too, before the walk goes back from it.
     #[inline]
     pub fn walk_back<T>(
         &self,
         reg: Reg,
         ends: impl IntoIterator<Item = Pos>,
+        fuel: &Cell<usize>,
         mut arrive: impl FnMut(Pos) -> ControlFlow<T>,
         mut visit: impl FnMut(Pos) -> Step<T>,
-    ) -> Option<T> {
+    ) -> Result<Option<T>, Reason> {
+        let spend = || fuel.get().checked_sub(1).map(|left| fuel.set(left)).ok_or(Reason::SearchLimit);
         let (mut seen, mut pending) = (Seen::default(), Vec::new());
         for mut pos in ends {
             'paths: loop {
                 if let ControlFlow::Break(answer) = arrive(pos) {
-                    return Some(answer);
+                    return Ok(Some(answer));
                 }
-                if !self.joins.get(pos) && pos > self.range.start && is_bystander(self.word(pos - 1), reg) {
+                let is_join = self.joins.get(pos);
+                if !is_join && pos > self.range.start && is_bystander(self.word(pos - 1), reg) {
+                    spend()?;
                     pos -= 1;
                     continue;
                 }
-                let is_new = !self.joins.get(pos) || seen.insert(pos as u64);
                 let mut next = None;
-                if is_new {
-                    pending.extend(self.branches_to(pos));
+                if !is_join || seen.insert(pos as u64) {
+                    self.branches_to(pos).try_for_each(|source| spend().map(|()| pending.push(source)))?;
                     next = self.falls_from(pos);
                 }
                 loop {
                     let Some(before) = next.take().or_else(|| pending.pop()) else { break 'paths };
+                    spend()?;
                     match visit(before) {
                         Step::Continue => break pos = before,
                         Step::Prune => {}
-                        Step::Stop(answer) => return Some(answer),
+                        Step::Stop(answer) => return Ok(Some(answer)),
                     }
                 }
             }
         }
-        None
+        Ok(None)
     }
 
     /// Visits the instructions of this function that the value which `def` puts in `reg` can

@@ -4,6 +4,7 @@
 //! for a way in. No rewrite relies on the list being complete, so a table's length is never
 //! needed, and reading past its end costs only a missed gain.
 
+use std::cell::Cell;
 use std::ops::ControlFlow;
 
 use super::body::{Body, Step};
@@ -37,7 +38,7 @@ pub struct Table {
 
 pub fn classify(code: &Code<'_>, body: &Body<'_>, branch: Pos) -> Dispatch {
     let Flow::JumpTo(reg) = Flow::of(body.word(branch)) else { return Dispatch::Arithmetic };
-    let mut search = Search { code, body, fuel: LIMIT };
+    let search = Search { code, body, fuel: Cell::new(LIMIT) };
     match search.first_computation(reg, branch, 0) {
         None => Dispatch::Pointer,
         Some(def) => search.table(def).unwrap_or(Dispatch::Arithmetic),
@@ -47,7 +48,7 @@ pub fn classify(code: &Code<'_>, body: &Body<'_>, branch: Pos) -> Dispatch {
 struct Search<'a> {
     code: &'a Code<'a>,
     body: &'a Body<'a>,
-    fuel: usize,
+    fuel: Cell<usize>,
 }
 
 fn is_load(word: u32) -> bool {
@@ -71,7 +72,7 @@ fn callee_loads(code: &Code<'_>, pos: Pos, reg: Reg) -> bool {
 
 impl Search<'_> {
     /// The instructions that may give `reg` its value at `pos`, and whether those are all.
-    fn definitions(&mut self, reg: Reg, pos: Pos, most: usize) -> (Vec<Pos>, bool) {
+    fn definitions(&self, reg: Reg, pos: Pos, most: usize) -> (Vec<Pos>, bool) {
         let mut found = Vec::new();
         let visit = |before| {
             let word = self.body.word(before);
@@ -86,20 +87,16 @@ impl Search<'_> {
                 Step::Continue
             }
         };
-        let arrive = |_| {
-            self.fuel = self.fuel.saturating_sub(1);
-            if self.fuel == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        };
-        let cut_short = self.body.walk_back(reg, [pos], arrive, visit).is_some();
-        (found, !cut_short)
+        let walk = self.body.walk_back(reg, [pos], &self.fuel, |_| ControlFlow::Continue(()), visit);
+        (found, walk == Ok(None))
     }
 
-    fn nearest_definition(&mut self, reg: Reg, pos: Pos) -> Option<Pos> {
+    fn nearest_definition(&self, reg: Reg, pos: Pos) -> Option<Pos> {
         self.definitions(reg, pos, 1).0.pop()
     }
 
     /// An instruction that makes `reg` anything but a whole address. At a limit, `pos` itself.
-    fn first_computation(&mut self, reg: Reg, pos: Pos, depth: usize) -> Option<Pos> {
+    fn first_computation(&self, reg: Reg, pos: Pos, depth: usize) -> Option<Pos> {
         let (definitions, complete) = self.definitions(reg, pos, usize::MAX);
         if depth > 8 {
             return Some(pos);
@@ -124,13 +121,13 @@ impl Search<'_> {
     }
 
     /// `None` unless `def` adds a loaded distance to something.
-    fn table(&mut self, def: Pos) -> Option<Dispatch> {
-        self.fuel = LIMIT;
+    fn table(&self, def: Pos) -> Option<Dispatch> {
+        self.fuel.set(LIMIT);
         let Computed::Sum { rn, rm, shift, signed_bits } = Computed::decode(self.body.word(def)) else { return None };
         let (load, anchor) = [(rm, rn), (rn, rm)].into_iter().find_map(|(distance, anchor)| {
             Some((self.nearest_definition(distance, def).filter(|&load| is_load(self.body.word(load)))?, anchor))
         })?;
-        let mut read = || {
+        let read = || {
             let Computed::IndexedLoad { op, rn, rm } = Computed::decode(self.body.word(load)) else { return None };
             let (anchor, addr) = (self.likely_address(anchor, def, 0)?, self.likely_address(rn, load, 0)?);
             Some(Table { addr, anchor, entry: op, shift, signed_bits, checked_entries: self.bound(rm, load) })
@@ -139,7 +136,7 @@ impl Search<'_> {
     }
 
     /// The address in `reg` on some path.
-    fn likely_address(&mut self, reg: Reg, pos: Pos, depth: usize) -> Option<Addr> {
+    fn likely_address(&self, reg: Reg, pos: Pos, depth: usize) -> Option<Addr> {
         let def = self.nearest_definition(reg, pos).filter(|_| depth < 4)?;
         match self.body.insn(def) {
             Insn::Adr { target, .. } | Insn::Adrp { page: target, .. } => Some(target),

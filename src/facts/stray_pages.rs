@@ -4,7 +4,7 @@
 //! a computed branch at which that register holds no other page either never lands between the
 //! `adrp` and that instruction, or brings the same value.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::ops::ControlFlow;
 
 use super::Facts;
@@ -109,5 +109,6 @@ fn may_be_fetched(facts: &Facts<'_>, body: &Body<'_>, reg: Reg) -> bool {
             _ => Step::Prune,
         }
     };
-    body.walk_back(reg, facts.computed.within(body.range.clone()), |_| ControlFlow::Continue(()), visit).is_some()
+    let (branches, fuel) = (facts.computed.within(body.range.clone()), Cell::new(body.range.len() * EFFORT));
+    body.walk_back(reg, branches, &fuel, |_| ControlFlow::Continue(()), visit) != Ok(None)
 }

@@ -96,9 +96,7 @@ impl<'a> Values<'a> {
             return Err(Reason::Entered);
         }
         let arrive = |pos| {
-            if self.fuel.replace(self.fuel.get().saturating_sub(1)) == 0 {
-                ControlFlow::Break(Reason::SearchLimit)
-            } else if self.facts.entries.get(pos) {
+            if self.facts.entries.get(pos) {
                 ControlFlow::Break(Reason::Entered)
             } else if self.body.falls_from(pos).is_none() && !self.facts.joins.get(pos) {
                 ControlFlow::Break(Reason::Unreachable)
@@ -123,7 +121,7 @@ impl<'a> Values<'a> {
                 Err(reason) => Step::Stop(reason),
             }
         };
-        match self.body.walk_back(reg, [pos], arrive, visit) {
+        match self.body.walk_back(reg, [pos], &self.fuel, arrive, visit)? {
             Some(reason) => Err(reason),
             None => found.ok_or(Reason::Unreachable),
         }
