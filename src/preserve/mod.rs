@@ -1,14 +1,26 @@
 //! What a link throws away, recovered: atoms, relocation targets and hints, in image addresses.
 
+mod codec;
+mod command;
+mod from_map;
+pub(crate) mod link;
+mod rewrites;
+mod sidecar;
 mod targets;
+mod trace;
+mod unnamed;
 
+use std::ops::Range;
 use std::path::PathBuf;
 
+pub use command::{Summary, preserve};
 pub use targets::{DataTarget, InstructionField, InstructionTarget};
 
+use self::targets::PackedTargets;
 use crate::addr::Addr;
-use crate::error::{Result, bail};
+use crate::error::{Context, Result, bail};
 use crate::read::Image;
+use crate::read::input::Input;
 pub use crate::read::link_inputs::{Hint, HintKind};
 
 /// Where the preserved targets come from.
@@ -40,12 +52,14 @@ pub struct Atom {
     pub section: u8,
     /// The power of two that its address must be a multiple of.
     pub align: u8,
+    /// The input section's power of two, which data inside the atom may rely on.
+    pub section_align: u8,
     /// Whether any hint lies in that input section, in this atom or another.
     pub section_has_hints: bool,
 }
 
 impl Atom {
-    pub fn range(&self) -> std::ops::Range<Addr> {
+    pub fn range(&self) -> Range<Addr> {
         self.addr..self.addr + self.size.into()
     }
 }
@@ -67,27 +81,43 @@ pub struct Preserved {
     /// is in [`Preserved::synthesized`], or has no object.
     pub atoms: Vec<Atom>,
     /// Code that the linker wrote among the atoms: thunks and branch islands.
-    pub synthesized: Vec<std::ops::Range<Addr>>,
+    pub synthesized: Vec<Range<Addr>>,
     /// Each lies wholly inside one atom.
     pub hints: Vec<Hint>,
     /// Every difference, and every pointer to code or to the header. Unwind tables describe
     /// themselves and are left out.
     pub data_targets: Vec<DataTarget>,
+    /// Constants in `__TEXT,__const` that code refers to and that have no name, as LLVM's jump tables
+    /// have none. Each runs to the next thing in its object that is named or referred to.
+    pub unnamed_data: Vec<Range<Addr>>,
     /// Every word of an atom that is not as first linked. So a `nop` not listed here was in the object.
     pub rewrites: Vec<Rewrite>,
+    instruction_targets: PackedTargets,
 }
 
 impl Preserved {
     /// Loads the targets of `image`, a thin file or the arm64 slice of a fat one.
-    pub fn load(_image: &Image<'_>, _source: &Source) -> Result<Self> {
-        bail!(Refused, "preserved targets are not built yet")
+    pub fn load(image: &Image<'_>, source: &Source) -> Result<Self> {
+        if !image.is_arm64() {
+            bail!(Refused, "targets are preserved only for arm64 images");
+        }
+        match source {
+            Source::Map(path) => from_map::load(image, path),
+            Source::Sidecar(path) => sidecar::read(image, &Input::open(path)?).in_file(path),
+        }
     }
 
-    /// Every relocated instruction. There are millions in a large image, so each call decodes them.
-    pub fn instruction_targets(&self) -> Result<Vec<InstructionTarget>> {
-        Ok(Vec::new())
+    /// The contents of a sidecar, bound to the image that these targets were loaded for.
+    pub fn to_sidecar(&self, image: &Image<'_>) -> Result<Vec<u8>> {
+        sidecar::write(image, self)
     }
 
+    /// The relocated instructions in a range, ascending. They are decoded as they are asked for.
+    pub fn instruction_targets_in(&self, range: Range<Addr>) -> impl Iterator<Item = InstructionTarget> {
+        self.instruction_targets.within(range)
+    }
+
+    /// The atom that holds an address.
     pub fn atom_at(&self, addr: Addr) -> Option<&Atom> {
         self.atoms[..self.atoms.partition_point(|atom| atom.addr <= addr)].last().filter(|atom| addr < atom.range().end)
     }

@@ -1,5 +1,8 @@
 //! What each relocation referred to, in image addresses.
 
+use std::ops::Range;
+
+use super::codec::{Reader, Writer};
 use crate::addr::Addr;
 
 /// How an instruction's field refers to its target.
@@ -35,4 +38,87 @@ pub struct DataTarget {
     /// `None` for a pointer, which the image also lists as a rebase or binding. For a self-relative
     /// field it is the place, or a symbol before it with the difference in `addend`.
     pub subtrahend: Option<Addr>,
+}
+
+/// The most targets in a block, and so the most that a search decodes in vain.
+const BLOCK_LEN: usize = 64;
+const FIELDS: [InstructionField; 3] =
+    [InstructionField::Branch26, InstructionField::Page21, InstructionField::PageOff12];
+
+/// Instruction targets at about four bytes each, in short blocks that decode on their own.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct PackedTargets {
+    /// Each block's first place, and where it ends in `bytes`. Both ascend.
+    pub blocks: Vec<(Addr, usize)>,
+    pub bytes: Vec<u8>,
+}
+
+/// What a block's next target is stored relative to.
+struct Last {
+    place: Addr,
+    /// For branches, and for the halves of pairs.
+    targets: [Addr; 2],
+}
+
+impl Last {
+    fn new(first: Addr) -> Self {
+        Self { place: first, targets: [first; 2] }
+    }
+
+    fn target(&mut self, field: InstructionField) -> &mut Addr {
+        &mut self.targets[usize::from(field != InstructionField::Branch26)]
+    }
+}
+
+impl PackedTargets {
+    /// Adds one atom's targets, ascending and at aligned places.
+    pub fn extend(&mut self, targets: &[InstructionTarget]) {
+        let mut out = Writer(std::mem::take(&mut self.bytes));
+        for block in targets.chunks(BLOCK_LEN) {
+            let mut last = Last::new(block[0].place);
+            for &InstructionTarget { place, target, field } in block {
+                out.number((place - std::mem::replace(&mut last.place, place)) as u64 | field as u64);
+                out.addr(last.target(field), target);
+            }
+            self.blocks.push((block[0].place, out.0.len()));
+        }
+        self.bytes = out.0;
+    }
+
+    /// Joins parts whose blocks are in any order.
+    pub fn merge<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
+        let mut all: Vec<_> = parts.flat_map(|part| part.blocks_from(0)).collect();
+        all.sort_by_key(|block| block.0);
+        all.dedup_by_key(|block| block.0);
+        let bytes = Vec::with_capacity(all.iter().map(|block| block.1.len()).sum());
+        let mut merged = Self { blocks: Vec::with_capacity(all.len()), bytes };
+        for (first, bytes) in all {
+            merged.bytes.extend_from_slice(bytes);
+            merged.blocks.push((first, merged.bytes.len()));
+        }
+        merged
+    }
+
+    pub fn within(&self, range: Range<Addr>) -> impl Iterator<Item = InstructionTarget> {
+        let first = self.blocks.partition_point(|block| block.0 <= range.start).saturating_sub(1);
+        let targets = self.blocks_from(first).flat_map(|(first, bytes)| unpack(first, bytes));
+        targets.skip_while(move |one| one.place < range.start).take_while(move |one| one.place < range.end)
+    }
+
+    fn blocks_from(&self, index: usize) -> impl Iterator<Item = (Addr, &[u8])> {
+        let mut start = index.checked_sub(1).map_or(0, |before| self.blocks[before].1);
+        self.blocks[index..]
+            .iter()
+            .map(move |&(first, end)| (first, &self.bytes[std::mem::replace(&mut start, end)..end]))
+    }
+}
+
+fn unpack(first: Addr, bytes: &[u8]) -> impl Iterator<Item = InstructionTarget> {
+    let (mut reader, mut last) = (Reader(bytes), Last::new(first));
+    std::iter::from_fn(move || {
+        let head = (!reader.0.is_empty()).then(|| reader.number())?.ok()?;
+        let field = *FIELDS.get(head as usize & 3)?;
+        last.place = last.place + (head & !3);
+        Some(InstructionTarget { place: last.place, target: reader.addr(last.target(field)).ok()?, field })
+    })
 }

@@ -6,6 +6,7 @@ mod object;
 mod relocations;
 
 pub use archive::{Member, is_archive, members};
+pub(crate) use hints::uleb128;
 pub use hints::{Hint, HintKind};
 pub use object::{Object, is_bitcode, slice_for};
 pub use relocations::{Referent, Relocation};

@@ -1,0 +1,207 @@
+//! Preserved targets from a link map and the objects that it names.
+
+use std::ops::Range;
+use std::path::Path;
+
+use rayon::prelude::*;
+
+use super::link::{Derived, Files, Layout, Link, Placed, Replayed, STALE, Verdict, beside_map, is_made_by_linker};
+use super::targets::PackedTargets;
+use super::unnamed;
+use super::{Atom, DataTarget, Hint, InstructionField, InstructionTarget, Owner, Preserved, Rewrite};
+use crate::addr::Addr;
+use crate::arm64::NOP;
+use crate::error::{Context, Result, bail};
+use crate::read::Image;
+use crate::read::input::Input;
+use crate::reloc::{Origin, Via};
+
+/// What one object adds.
+#[derive(Default)]
+struct Share {
+    atoms: Vec<Atom>,
+    hints: Vec<Hint>,
+    data_targets: Vec<DataTarget>,
+    rewrites: Vec<Rewrite>,
+    unnamed_data: Vec<Range<Addr>>,
+    targets: PackedTargets,
+}
+
+pub(super) fn load(image: &Image, path: &Path) -> Result<Preserved> {
+    let text = Input::open(path)?;
+    let layout = Layout::new(image, &text).in_file(path)?;
+    let files = Files::open(&layout, |object| beside_map(path, object), true)?;
+    let link = Link::new(&layout, &files)?;
+    let objects: Vec<_> = link.placed().collect();
+    let share = |(owner, &(file, placed))| Share::of(&link, placed, owner as u32).context(|| link.name(file));
+    let shares: Vec<_> = objects.par_iter().with_max_len(4).enumerate().map(share).collect();
+    let mut shares = shares.into_iter().collect::<Result<Vec<_>>>()?;
+    shares.sort_by_key(|share| share.atoms.first().map(|atom| atom.addr));
+    let owner = |&(file, placed): &(usize, &Placed)| Owner {
+        name: link.name(file),
+        subsections: placed.object.has_subsections(),
+    };
+    let preserved = Preserved {
+        owners: objects.iter().map(owner).collect(),
+        atoms: merge(&shares, |share| &share.atoms, |atom| (atom.addr, atom.size)),
+        synthesized: link.synthesized.clone(),
+        hints: merge(&shares, |share| &share.hints, |&hint| hint),
+        data_targets: merge(&shares, |share| &share.data_targets, |target| target.place),
+        rewrites: merge(&shares, |share| &share.rewrites, |rewrite| rewrite.place),
+        unnamed_data: unnamed::unshared(&link, merge(&shares, |share| &share.unnamed_data, |range| range.start)),
+        instruction_targets: PackedTargets::merge(shares.iter().map(|share| &share.targets)),
+    };
+    check_coverage(image, &preserved).in_file(path)?;
+    Ok(preserved)
+}
+
+/// One list from all shares, sorted and without repeats.
+fn merge<T: Clone + Send, K: Ord>(
+    shares: &[Share],
+    list: impl Fn(&Share) -> &Vec<T>,
+    key: impl Fn(&T) -> K + Sync,
+) -> Vec<T> {
+    let mut merged = shares.iter().map(|share| &list(share)[..]).collect::<Vec<_>>().concat();
+    if !merged.is_sorted_by(|a, b| key(a) < key(b)) {
+        merged.par_sort_by_key(&key);
+        merged.dedup_by_key(|item| key(item));
+    }
+    merged
+}
+
+impl Share {
+    fn of<'a>(link: &Link<'a>, placed: &Placed<'a>, owner: u32) -> Result<Self> {
+        let mut share = Self::default();
+        let (mut targets, mut constants) = (Vec::new(), unnamed::Constants::new(placed));
+        let hinted_sections = share.take_hints(placed)?;
+        link.replay(placed, |replayed| {
+            check_match(placed, replayed)?;
+            if replayed.is_code {
+                let section = replayed.piece.section;
+                let section_align = placed.object.image.sections[section].header.align;
+                let align = section_align
+                    .min(replayed.piece.range.start.trailing_zeros())
+                    .min(replayed.addr.0.trailing_zeros());
+                share.atoms.push(Atom {
+                    addr: replayed.addr,
+                    size: replayed.ours.len() as u32,
+                    owner,
+                    section: section as u8,
+                    align: align as u8,
+                    section_align: section_align.min(31) as u8,
+                    section_has_hints: hinted_sections[section],
+                });
+                share.rewrites.extend_from_slice(replayed.rewrites);
+            }
+            targets.clear();
+            for field in replayed.fields {
+                targets.extend(share.take_target(link.image, field)?);
+                constants.note(&field.relocation, replayed.is_code);
+            }
+            share.targets.extend(&targets);
+            Ok(())
+        })?;
+        share.unnamed_data = constants.unnamed()?;
+        Ok(share)
+    }
+
+    /// Keeps the hints that lie in one live atom, and says which sections have any hint.
+    fn take_hints(&mut self, placed: &Placed) -> Result<Vec<bool>> {
+        let sections = &placed.object.image.sections;
+        let mut hinted_sections = vec![false; sections.len()];
+        // Hints come function by function, so the last one's piece is usually the next one's.
+        let (mut bounds, mut slide) = (Addr(0)..Addr(0), None);
+        for hint in placed.object.hints()? {
+            let Hint { places, kind } = hint?;
+            if !bounds.contains(&places[0]) {
+                let Some(number) = sections.iter().position(|section| section.range().contains(&places[0])) else {
+                    continue;
+                };
+                let section = &sections[number];
+                let Some(piece) = placed.piece_at(number, places[0] - section.addr).filter(|_| section.is_code())
+                else {
+                    continue;
+                };
+                hinted_sections[number] = true;
+                bounds = section.addr + piece.range.start..section.addr + piece.range.end;
+                slide = piece.live_addr().map(|addr| addr - bounds.start);
+            }
+            let Some(slide) = slide else { continue };
+            let is_word = |&place: &Addr| {
+                bounds.contains(&place) && place + 4 <= bounds.end && place.offset(slide).0.is_multiple_of(4)
+            };
+            if places.iter().all(is_word) {
+                self.hints.push(Hint { places: places.map(|place| place.offset(slide)), kind });
+            }
+        }
+        self.hints.sort_unstable();
+        Ok(hinted_sections)
+    }
+
+    /// Keeps a data target, and returns an instruction's.
+    #[inline]
+    fn take_target(&mut self, image: &Image, derived: &Derived) -> Result<Option<InstructionTarget>> {
+        let &Derived { place, kind, addend, origin, relocation, .. } = derived;
+        let Some(referent) = derived.referent else { return Ok(None) };
+        let field = match kind.formula.origin {
+            _ if kind.via == Via::Branch => InstructionField::Branch26,
+            Origin::Page => InstructionField::Page21,
+            Origin::OwnPage => InstructionField::PageOff12,
+            _ => {
+                let subtrahend = if relocation.pcrel { Some(place) } else { origin };
+                let near_code = |addr| image.section_at(addr).is_none_or(|section| section.is_code());
+                let is_kept = match subtrahend {
+                    Some(_) => relocation.pcrel || relocation.subtrahend.is_some(),
+                    None => relocation.subtrahend.is_none() && near_code(referent),
+                };
+                self.data_targets.extend(is_kept.then_some(DataTarget {
+                    place,
+                    size: relocation.size,
+                    referent,
+                    addend,
+                    subtrahend,
+                }));
+                return Ok(None);
+            }
+        };
+        if !place.0.is_multiple_of(4) {
+            bail!(Malformed, "the relocated instruction at {place} is misaligned");
+        }
+        Ok(Some(InstructionTarget { place, target: referent.offset(addend), field }))
+    }
+}
+
+fn check_match(placed: &Placed, replayed: &Replayed) -> Result<()> {
+    let describe =
+        |place: Addr| placed.describe(replayed.piece, replayed.piece.range.start + (place - replayed.addr) as u64);
+    if let Some(&place) = replayed.strays.first() {
+        bail!(Mismatch, "{STALE}: {} differs, at {place}", describe(place));
+    }
+    if let Some(field) = replayed.fields.iter().find(|field| field.verdict == Verdict::Differs) {
+        let (place, referent) = (field.place, placed.referent_name(field.relocation.referent).escape_ascii());
+        bail!(Mismatch, "{STALE}: {} refers to {referent}, but the image at {place} does not", describe(place));
+    }
+    Ok(())
+}
+
+/// Atoms must not overlap, and all other code must be the linker's or padding.
+fn check_coverage(image: &Image, preserved: &Preserved) -> Result<()> {
+    let mut ranges: Vec<_> =
+        preserved.atoms.iter().map(Atom::range).chain(preserved.synthesized.iter().cloned()).collect();
+    ranges.sort_by_key(|range| range.start);
+    for section in image.sections.iter().filter(|section| section.is_code() && !is_made_by_linker(section)) {
+        let (mut covered, end) = (section.addr, section.addr + section.data.len() as u64);
+        let inside = ranges.iter().filter(|range| section.range().contains(&range.start));
+        for next in inside.cloned().chain([end..end]) {
+            let Some(gap) = section.data.get((covered - section.addr) as usize..(next.start - section.addr) as usize)
+            else {
+                bail!(Mismatch, "atoms overlap at {}: the map is damaged, or an object has changed", next.start);
+            };
+            if !gap.rchunks(4).all(|word| word == NOP.to_le_bytes() || word.iter().all(|&byte| byte == 0)) {
+                bail!(Mismatch, "the map gives no object for the code at {covered}: it is truncated or damaged");
+            }
+            covered = next.end;
+        }
+    }
+    Ok(())
+}

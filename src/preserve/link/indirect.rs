@@ -1,0 +1,133 @@
+//! What the linker put between a reference and its referent: pointers, slots, stubs and thunks.
+
+use foldhash::{HashMap, HashSet};
+use goblin::mach::constants::{
+    S_LAZY_SYMBOL_POINTERS, S_NON_LAZY_SYMBOL_POINTERS, S_SYMBOL_STUBS, S_THREAD_LOCAL_VARIABLE_POINTERS,
+};
+use goblin::mach::load_command::LC_DYLD_CHAINED_FIXUPS;
+use scroll::{LE, Pread};
+
+use super::Link;
+use crate::addr::Addr;
+use crate::arm64::{Flow, Insn, MemOp};
+use crate::read::Section;
+use crate::read::runtime::BindKind;
+
+/// More islands than a branch across 4 GiB needs.
+const MAX_HOPS: usize = 40;
+
+/// What a pointer holds once the image is loaded at its own address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Pointee<'a> {
+    Local(Addr),
+    /// A number, which does not slide.
+    Absolute(u64),
+    /// A symbol of another image, and an addend.
+    Import(&'a [u8], i64),
+}
+
+#[derive(Default)]
+pub(super) struct Indirections<'a> {
+    pub imports: HashSet<&'a [u8]>,
+    slots: HashMap<Pointee<'a>, Vec<Addr>>,
+}
+
+/// Where a stub, thunk or island goes.
+enum Hop {
+    To(Addr),
+    Through(Addr),
+}
+
+pub(super) fn holds_slots(section: &Section) -> bool {
+    matches!(section.kind(), S_NON_LAZY_SYMBOL_POINTERS | S_THREAD_LOCAL_VARIABLE_POINTERS)
+}
+
+impl<'a> Link<'a> {
+    pub(super) fn find_indirections(&self) -> Indirections<'a> {
+        let mut found = Indirections::default();
+        found.imports.extend(self.fixups.binds.iter().map(|bind| bind.import.name));
+        for section in &self.image.sections {
+            if holds_slots(section) {
+                for slot in (0..section.data.len() as u64 / 8).map(|index| section.addr + index * 8) {
+                    self.pointee(slot)
+                        .into_iter()
+                        .for_each(|pointee| found.slots.entry(pointee).or_default().push(slot));
+                }
+            }
+        }
+        found
+    }
+
+    /// The slots that point to something. Apple's current linker may make two.
+    pub fn slots_for(&self, pointee: Pointee<'a>) -> &[Addr] {
+        self.indirections.slots.get(&pointee).map_or(&[], Vec::as_slice)
+    }
+
+    /// `None` if the place is not in the file, or its bytes and fixups disagree.
+    pub fn pointee(&self, place: Addr) -> Option<Pointee<'a>> {
+        let rebased = self.fixups.rebase_at(place).map(|rebase| Pointee::Local(Addr(rebase.pointer())));
+        let stored = || self.image.bytes_from(place)?.pread_with::<u64>(0, LE).ok();
+        let Some(bind) = self.fixups.binds_at(place).first() else {
+            return rebased.or_else(|| stored().map(Pointee::Absolute));
+        };
+        let bound = match self.globals.get(bind.import.name) {
+            Some(&Pointee::Local(addr)) => Pointee::Local(addr.offset(bind.addend)),
+            _ => Pointee::Import(bind.import.name, bind.addend),
+        };
+        let is_lazy = || self.image.section_at(place).is_some_and(|section| section.kind() == S_LAZY_SYMBOL_POINTERS);
+        let agrees = match rebased {
+            _ if bind.kind == BindKind::Lazy || is_lazy() => true,
+            Some(default) => default == bound,
+            None => {
+                self.image.command(LC_DYLD_CHAINED_FIXUPS).is_some() || [0, bind.addend as u64].contains(&stored()?)
+            }
+        };
+        agrees.then_some(bound)
+    }
+
+    /// Whether a branch to `addr` ends up at `wanted`, through nothing but the linker's own code.
+    pub fn leads_to(&self, mut addr: Addr, wanted: Pointee) -> bool {
+        for _ in 0..MAX_HOPS {
+            if wanted == Pointee::Local(addr) {
+                return true;
+            }
+            let is_stub = self.image.section_at(addr).is_some_and(|section| section.kind() == S_SYMBOL_STUBS);
+            match self.hop(addr).filter(|_| is_stub || self.is_synthesized(addr)) {
+                Some(Hop::To(next)) => addr = next,
+                Some(Hop::Through(slot)) => return self.pointee(slot) == Some(wanted),
+                None => break,
+            }
+        }
+        false
+    }
+
+    fn is_synthesized(&self, addr: Addr) -> bool {
+        let before = &self.synthesized[..self.synthesized.partition_point(|range| range.start <= addr)];
+        before.last().is_some_and(|range| addr < range.end)
+    }
+
+    fn hop(&self, addr: Addr) -> Option<Hop> {
+        if !self.is_arm64 {
+            let displacement: i32 = self.image.bytes_from(addr)?.strip_prefix(b"\xff\x25")?.pread_with(0, LE).ok()?; // jmp *(%rip)
+            return Some(Hop::Through((addr + 6).offset(displacement.into())));
+        }
+        // A stub or thunk builds one address in one register, and hints may have shortened it.
+        let mut built = None;
+        for place in (0..4).map(|index| addr + index * 4) {
+            let word = self.image.word_at(place)?;
+            built = match (Insn::decode(word, place), Flow::of(word), built) {
+                (_, Flow::Jump(distance), _) => return Some(Hop::To(place.offset(distance))),
+                (_, Flow::JumpTo(_), built) => return built,
+                (Insn::Nop, _, built) => built,
+                (Insn::Adrp { page: target, .. } | Insn::Adr { target, .. }, ..) => Some(Hop::To(target)),
+                (Insn::Add { imm, .. }, _, Some(Hop::To(base))) => Some(Hop::To(base.offset(imm))),
+                (Insn::Access { op: MemOp::LOAD_X, offset, .. }, _, Some(Hop::To(base))) => {
+                    Some(Hop::Through(base.offset(offset)))
+                }
+                (Insn::Literal { op: MemOp::LOAD_X, target, .. }, ..) => Some(Hop::Through(target)),
+                _ => return None,
+            };
+        }
+        None
+    }
+}

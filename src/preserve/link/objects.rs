@@ -1,0 +1,72 @@
+//! Pairs each of a map's files with the object that the linker read.
+
+use foldhash::HashMap;
+use rayon::prelude::*;
+
+use super::{Files, Layout, Placed, STALE};
+use crate::error::{Context, ErrorKind, Result, bail};
+use crate::read::Image;
+use crate::read::link_inputs::{Object, is_bitcode};
+use crate::read::link_map::Row;
+
+pub(super) fn place_all<'a>(layout: &'a Layout<'a>, files: &'a Files) -> Result<Vec<Option<Placed<'a>>>> {
+    let mut candidates = files.candidates(layout.image.header.cputype)?;
+    let moved = move_bitcode_rows(layout, &mut candidates)?;
+    let place = |(file, candidates): (usize, &Vec<&'a [u8]>)| {
+        let rows = moved.get(&file).unwrap_or(&layout.rows[file]);
+        let placed = match best_fit(layout.image, candidates, rows) {
+            Err(error) if error.kind() == ErrorKind::Mismatch => Err(error).context(|| STALE),
+            other => other,
+        };
+        placed.context(|| String::from_utf8_lossy(layout.map.files[file]))
+    };
+    let placed: Vec<_> = candidates.par_iter().enumerate().map(place).collect();
+    placed.into_iter().collect()
+}
+
+/// Of several archive members of one name, the one that the rows describe.
+fn best_fit<'a>(image: &Image, candidates: &[&'a [u8]], rows: &[Row<'a>]) -> Result<Option<Placed<'a>>> {
+    let attempts = candidates.iter().map(|data| Placed::new(image, data, rows));
+    let fit = |attempt: &Result<Placed>| {
+        attempt.as_ref().ok().filter(|_| candidates.len() > 1).map(|placed| placed.fit(image))
+    };
+    attempts.max_by_key(fit).transpose()
+}
+
+/// ld64 credits a function that link-time optimisation made to the bitcode file that it came from.
+/// Drops those files, and returns the full rows of each object that really holds such functions.
+fn move_bitcode_rows<'a>(
+    layout: &Layout<'a>,
+    candidates: &mut [Vec<&'a [u8]>],
+) -> Result<HashMap<usize, Vec<Row<'a>>>> {
+    let mut moved = HashMap::default();
+    let is_source = |candidates: &Vec<&[u8]>| !candidates.is_empty() && candidates.iter().all(|data| is_bitcode(data));
+    let sources: Vec<usize> =
+        (0..candidates.len()).into_par_iter().filter(|&file| is_source(&candidates[file])).collect();
+    if sources.is_empty() {
+        return Ok(moved);
+    }
+    sources.iter().for_each(|&file| candidates[file].clear());
+    // The linker lists the optimiser's results last, so they replace other objects' local symbols.
+    let mut homes = HashMap::default();
+    for (file, candidates) in candidates.iter().enumerate() {
+        for object in candidates.iter().filter_map(|data| Object::parse(data).ok()) {
+            let defined = object.symbols.iter().filter(|symbol| symbol.addr().is_some());
+            homes.extend(defined.map(|symbol| (object.symbols.name(&symbol), file)));
+        }
+    }
+    for row in sources.iter().flat_map(|&file| &layout.rows[file]) {
+        match homes.get(row.name) {
+            Some(&home) => moved.entry(home).or_insert_with(|| layout.rows[home].clone()).push(*row),
+            None if layout.image.section_at(row.addr).is_some_and(|section| section.is_code()) => {
+                let (source, symbol) = (String::from_utf8_lossy(layout.map.files[row.file]), row.name.escape_ascii());
+                bail!(
+                    Mismatch,
+                    "{source}: is bitcode, and no object in the map holds {symbol}; link with `-object_path_lto`"
+                );
+            }
+            None => {}
+        }
+    }
+    Ok(moved)
+}

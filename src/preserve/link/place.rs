@@ -1,0 +1,352 @@
+//! Cuts an object into pieces, as its linker did, and finds each piece's address in the map.
+
+use std::ops::Range;
+
+use foldhash::{HashMap, HashMapExt};
+use goblin::mach::constants::{
+    S_4BYTE_LITERALS, S_8BYTE_LITERALS, S_16BYTE_LITERALS, S_ATTR_DEBUG, S_CSTRING_LITERALS, S_LITERAL_POINTERS,
+    S_NON_LAZY_SYMBOL_POINTERS,
+};
+use goblin::mach::symbols::N_WEAK_DEF;
+
+use crate::addr::Addr;
+use crate::error::{Result, bail};
+use crate::read::link_inputs::Object;
+use crate::read::link_map::Row;
+use crate::read::{Image, Section, Symbol};
+
+/// How many pieces are weighed for a row whose name does not single one out.
+const MAX_RIVALS: usize = 32;
+const N_ALT_ENTRY: u16 = 0x200;
+const NONE: u32 = u32::MAX;
+
+/// What a linker does with an input section.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Treatment {
+    /// It copies the atoms and fills in their fields.
+    Copied,
+    /// It places the atoms but may edit them: Objective-C metadata.
+    Edited,
+    /// It keeps one of each value, of this size; 0 for C strings.
+    Literals(usize),
+    /// It keeps one of each record, judged by what the record points to.
+    Merged,
+    /// It builds tables of its own from it.
+    Unwind,
+    /// It leaves it out.
+    Dropped,
+}
+
+impl Treatment {
+    pub fn of(section: &Section) -> Self {
+        match (section.kind(), section.name) {
+            (_, b"__eh_frame" | b"__compact_unwind") => Self::Unwind,
+            (_, b"__llvm_addrsig" | b"__objc_imageinfo") => Self::Dropped,
+            _ if section.header.flags & S_ATTR_DEBUG != 0 || section.segment_name == b"__LLVM" => Self::Dropped,
+            (S_CSTRING_LITERALS, _) => Self::Literals(0),
+            (S_4BYTE_LITERALS, _) => Self::Literals(4),
+            (S_8BYTE_LITERALS, _) => Self::Literals(8),
+            (S_16BYTE_LITERALS, _) => Self::Literals(16),
+            (S_LITERAL_POINTERS | S_NON_LAZY_SYMBOL_POINTERS, _) => Self::Merged,
+            (_, b"__cfstring" | b"__ustring" | b"__objc_selrefs" | b"__objc_classrefs" | b"__objc_superrefs") => {
+                Self::Merged
+            }
+            (_, name) if name.starts_with(b"__objc_") => Self::Edited,
+            _ => Self::Copied,
+        }
+    }
+}
+
+/// A part of an input section that stays in one piece.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Piece {
+    /// An index into the object's sections.
+    pub section: usize,
+    /// Offsets in that section.
+    pub range: Range<u64>,
+    /// Where it is, or where the twin is that took its place. `None` if the map does not say.
+    pub addr: Option<Addr>,
+    /// Whether the bytes at `addr` are this piece's own.
+    pub is_live: bool,
+    /// Whether it has a symbol that a map would list.
+    pub is_named: bool,
+    /// Whether another object's definition may replace it.
+    pub is_weak: bool,
+    has_sized_row: bool,
+    has_external_row: bool,
+}
+
+impl Piece {
+    pub fn size(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    /// The address of an offset in its section.
+    pub fn addr_of(&self, offset: u64) -> Option<Addr> {
+        Some(self.addr? + offset.wrapping_sub(self.range.start))
+    }
+
+    pub fn live_addr(&self) -> Option<Addr> {
+        self.addr.filter(|_| self.is_live)
+    }
+}
+
+/// An object, with the place that a link gave each of its pieces.
+pub(crate) struct Placed<'a> {
+    pub object: Object<'a>,
+    pub treatments: Vec<Treatment>,
+    /// By section and offset. Only copied and edited sections have any.
+    pub pieces: Vec<Piece>,
+    /// For each symbol, an index into `pieces`.
+    piece_of: Vec<u32>,
+    /// For each symbol, whether the map lists it under this object.
+    listed: Vec<bool>,
+    /// The rows that name nothing in the object.
+    pub strangers: Vec<Row<'a>>,
+    /// Functions that the linker folded, leaving a branch to the twin.
+    pub thunks: Vec<Range<Addr>>,
+}
+
+impl<'a> Placed<'a> {
+    pub fn new(image: &Image, data: &'a [u8], rows: &[Row<'a>]) -> Result<Self> {
+        let object = Object::parse(data)?;
+        if object.image.header.cputype != image.header.cputype || object.image.sections.len() > 255 {
+            bail!(Mismatch, "it is for another architecture, or has too many sections");
+        }
+        let treatments = object.image.sections.iter().map(Treatment::of).collect();
+        let piece_of = vec![NONE; object.symbols.entries.len()];
+        let listed = vec![false; piece_of.len()];
+        let mut placed = Self {
+            listed,
+            object,
+            treatments,
+            piece_of,
+            pieces: Vec::new(),
+            strangers: Vec::new(),
+            thunks: Vec::new(),
+        };
+        let labels = placed.labels()?;
+        placed.cut(&labels);
+        placed.place_named(image, &labels, rows)?;
+        placed.place_unnamed(image);
+        let subsections = placed.object.has_subsections();
+        for piece in &mut placed.pieces {
+            // lld lists the local labels of a weak definition that lost, at the winner's address.
+            piece.is_live = piece.has_sized_row && (piece.has_external_row || !piece.is_weak || !subsections);
+        }
+        Ok(placed)
+    }
+
+    /// The piece that holds a symbol, and the symbol's offset in its section.
+    #[inline]
+    pub fn piece_of(&self, index: usize, symbol: &Symbol) -> Option<(&Piece, u64)> {
+        let piece = self.pieces.get(self.piece_of[index] as usize)?;
+        Some((piece, symbol.value - self.object.image.sections[piece.section].addr.0))
+    }
+
+    /// Whether this object's definition of an external symbol is the one that the link used.
+    pub fn defines(&self, index: usize, symbol: &Symbol) -> bool {
+        let is_live = || self.piece_of(index, symbol).is_some_and(|(piece, _)| piece.is_live);
+        self.listed[index] || symbol.desc & N_WEAK_DEF == 0 && is_live()
+    }
+
+    /// Whether one of its live pieces holds an address.
+    pub fn covers(&self, addr: Addr) -> bool {
+        self.pieces
+            .iter()
+            .any(|piece| piece.live_addr().is_some_and(|start| (start..start + piece.size()).contains(&addr)))
+    }
+
+    pub fn pieces_in(&self, section: usize) -> &[Piece] {
+        let rest = &self.pieces[self.pieces.partition_point(|piece| piece.section < section)..];
+        &rest[..rest.partition_point(|piece| piece.section == section)]
+    }
+
+    /// The piece that holds an offset of a section, or the nearest one.
+    pub fn piece_at(&self, section: usize, offset: i64) -> Option<&Piece> {
+        let pieces = self.pieces_in(section);
+        pieces.get(pieces.partition_point(|piece| piece.range.start as i64 <= offset).saturating_sub(1))
+    }
+
+    /// Empty if the piece is zero-filled.
+    pub fn bytes(&self, piece: &Piece) -> &'a [u8] {
+        let data = self.object.image.sections[piece.section].data;
+        data.get(piece.range.start as usize..piece.range.end as usize).unwrap_or_default()
+    }
+
+    /// Gives each weak definition that lost the address of the one that won.
+    pub fn follow_winners(&mut self, global: impl Fn(&[u8]) -> Option<Addr>) {
+        for (index, symbol) in self.object.symbols.iter().enumerate().filter(|(_, symbol)| symbol.is_external()) {
+            if let Some((piece, offset)) = self.piece_of(index, &symbol).filter(|found| found.0.addr.is_none()) {
+                let start =
+                    global(self.object.symbols.name(&symbol)).map(|addr| addr + piece.range.start.wrapping_sub(offset));
+                self.pieces[self.piece_of[index] as usize].addr = start;
+            }
+        }
+    }
+
+    /// How well the object fits its rows: more is better.
+    pub fn fit(&self, image: &Image) -> (isize, isize) {
+        let differences =
+            self.pieces.iter().filter_map(|piece| Some(self.differences(image, piece, piece.live_addr()?)));
+        (-(self.strangers.len() as isize), -(differences.sum::<usize>() as isize))
+    }
+
+    /// The symbols of the sections that have pieces, in order of section and offset.
+    fn labels(&self) -> Result<Vec<Label<'a>>> {
+        let mut labels = Vec::new();
+        for (index, symbol) in self.object.symbols.iter().enumerate() {
+            let Some(addr) = symbol.addr() else { continue };
+            let number = usize::from(symbol.section).wrapping_sub(1);
+            let section = self.object.image.sections.get(number);
+            let Some(section) = section.filter(|section| (section.addr..=section.range().end).contains(&addr)) else {
+                bail!(
+                    Malformed,
+                    "symbol {} lies outside its section",
+                    self.object.symbols.name(&symbol).escape_ascii()
+                );
+            };
+            if matches!(self.treatments[number], Treatment::Copied | Treatment::Edited) {
+                let name = self.object.symbols.name(&symbol);
+                labels.push(Label { section: number, offset: addr.0 - section.addr.0, index, name, symbol });
+            }
+        }
+        labels.sort_by_key(|label| (label.section, label.offset));
+        Ok(labels)
+    }
+
+    fn cut(&mut self, mut labels: &[Label]) {
+        let subsections = self.object.has_subsections();
+        for (section, header) in self.object.image.sections.iter().enumerate() {
+            if !matches!(self.treatments[section], Treatment::Copied | Treatment::Edited) {
+                continue;
+            }
+            let mut piece = Piece { section, range: 0..header.size, ..Piece::default() };
+            let count = labels.partition_point(|label| label.section == section);
+            for label in labels.split_off(..count).unwrap_or_default() {
+                let cuts = subsections && label.symbol.desc & N_ALT_ENTRY == 0 && !label.name.starts_with(b"L");
+                if cuts && label.offset > piece.range.start {
+                    let next = Piece { section, range: label.offset..header.size, ..Piece::default() };
+                    piece.range.end = label.offset;
+                    self.pieces.push(std::mem::replace(&mut piece, next));
+                }
+                piece.is_named |= !matches!(label.name, [] | [b'l' | b'L', ..]);
+                piece.is_weak |= label.symbol.is_external() && label.symbol.desc & N_WEAK_DEF != 0;
+                self.piece_of[label.index] = self.pieces.len() as u32;
+            }
+            self.pieces.push(piece);
+        }
+    }
+
+    fn place_named(&mut self, image: &Image, labels: &[Label], rows: &[Row<'a>]) -> Result<()> {
+        // After `ld -r` several local symbols may share a name, so each name has a chain.
+        let (mut first, mut next) = (HashMap::with_capacity(labels.len()), vec![NONE; labels.len()]);
+        for (index, label) in labels.iter().enumerate().rev() {
+            next[index] = first.insert(label.name, index as u32).unwrap_or(NONE);
+        }
+        for row in rows {
+            let Some(head) = first.get_mut(row.name).filter(|head| **head != NONE) else {
+                self.strangers.push(*row);
+                continue;
+            };
+            let mut chosen = *head;
+            if next[chosen as usize] != NONE {
+                let chain = std::iter::successors(Some(*head), |&at| Some(next[at as usize]).filter(|&at| at != NONE));
+                chosen = chain
+                    .take(MAX_RIVALS)
+                    .min_by_key(|&at| self.misfit(image, &labels[at as usize], row))
+                    .unwrap_or(chosen);
+            }
+            let mut link = *head as usize;
+            if chosen == *head {
+                *head = next[link];
+            } else {
+                while next[link] != chosen {
+                    link = next[link] as usize;
+                }
+                next[link] = next[chosen as usize];
+            }
+            self.place(image, &labels[chosen as usize], row)?;
+        }
+        Ok(())
+    }
+
+    fn misfit(&self, image: &Image, label: &Label, row: &Row) -> (bool, usize) {
+        let piece = &self.pieces[self.piece_of[label.index] as usize];
+        let start = row.addr + piece.range.start.wrapping_sub(label.offset);
+        match piece.addr {
+            Some(known) => (known != start, if known == start { 0 } else { usize::MAX }),
+            None => (piece.range.end - label.offset != row.size, self.differences(image, piece, start)),
+        }
+    }
+
+    fn place(&mut self, image: &Image, label: &Label, row: &Row) -> Result<()> {
+        let is_copied = self.treatments[label.section] == Treatment::Copied;
+        let piece = &mut self.pieces[self.piece_of[label.index] as usize];
+        let (start, size) = (row.addr + piece.range.start.wrapping_sub(label.offset), piece.range.end - label.offset);
+        let name = row.name.escape_ascii();
+        if is_copied && row.size > size {
+            bail!(Mismatch, "{name} has {size} bytes, but {} in the map", row.size);
+        }
+        if is_copied && piece.addr.is_some_and(|known| known != start) {
+            bail!(Mismatch, "the map puts {name} at {}, apart from the rest of its atom", row.addr);
+        }
+        piece.addr = Some(start);
+        self.listed[label.index] = true;
+        piece.has_external_row |= label.symbol.is_external();
+        let is_branch = |word: Option<u32>| word.is_some_and(|word| word >> 26 == 0b101); // b
+        let section = &self.object.image.sections[label.section];
+        let own_word = section
+            .data
+            .get(label.offset as usize..)
+            .and_then(<[u8]>::first_chunk)
+            .map(|&word| u32::from_le_bytes(word));
+        if row.size == 4 && size > 4 && section.is_code() && is_branch(image.word_at(row.addr)) && !is_branch(own_word)
+        {
+            self.thunks.push(row.addr..row.addr + 4);
+        } else {
+            piece.has_sized_row |= row.size > 0;
+        }
+        Ok(())
+    }
+
+    /// Apple's linkers list a piece with no name as `anon`, so it is known by its size and bytes.
+    fn place_unnamed(&mut self, image: &Image) {
+        if self.strangers.is_empty() {
+            return;
+        }
+        let mut unplaced: HashMap<_, Vec<usize>> = HashMap::new();
+        for (index, piece) in self.pieces.iter().enumerate().rev() {
+            if piece.addr.is_none() && !piece.is_named && piece.size() > 0 {
+                unplaced.entry((self.object.image.sections[piece.section].name, piece.size())).or_default().push(index);
+            }
+        }
+        for row in std::mem::take(&mut self.strangers) {
+            let rivals = image.section_at(row.addr).and_then(|section| unplaced.get_mut(&(section.name, row.size)));
+            let best = rivals.filter(|_| row.name.starts_with(b"anon")).and_then(|rivals| {
+                let misfit = |&at: &usize| self.differences(image, &self.pieces[rivals[at]], row.addr);
+                let best = (0..rivals.len()).rev().take(MAX_RIVALS).min_by_key(misfit)?;
+                Some(rivals.remove(best))
+            });
+            match best {
+                Some(index) => (self.pieces[index].addr, self.pieces[index].has_sized_row) = (Some(row.addr), true),
+                None => self.strangers.push(row),
+            }
+        }
+    }
+
+    /// How many of a piece's bytes differ from those at `addr`.
+    fn differences(&self, image: &Image, piece: &Piece, addr: Addr) -> usize {
+        let (own, linked) = (self.bytes(piece), image.bytes_from(addr).unwrap_or_default());
+        own.len() - own.iter().zip(linked).filter(|(own, linked)| own == linked).count()
+    }
+}
+
+struct Label<'a> {
+    section: usize,
+    offset: u64,
+    /// Its position in the symbol table.
+    index: usize,
+    name: &'a [u8],
+    symbol: Symbol,
+}

@@ -1,0 +1,112 @@
+//! Where a relocation's referent went.
+
+use goblin::mach::symbols::{N_ABS, N_TYPE};
+
+use super::Link;
+use super::indirect::Pointee;
+use super::literals::Literal;
+use super::place::{Piece, Placed, Treatment};
+use crate::addr::Addr;
+use crate::read::link_inputs::Referent;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Location<'a> {
+    /// The map or the image's imports say.
+    Known(Pointee<'a>),
+    /// A literal with several copies, or with none where literals are expected. Only the
+    /// reference itself can say which is meant.
+    Literal(Literal<'a>),
+    /// It is merged or made by the linker, and the map does not say where.
+    Unlisted,
+    /// It is not in this link.
+    Missing,
+}
+
+impl<'a> Link<'a> {
+    /// Where a referent is, and what is left of the addend.
+    pub fn locate(&self, placed: &Placed<'a>, referent: Referent, addend: i64) -> (Location<'a>, i64) {
+        match referent {
+            Referent::Symbol(index) => (self.locate_symbol(placed, index as usize), addend),
+            Referent::Section(index) => {
+                let piece = placed.piece_at(index as usize, addend);
+                (self.locate_offset(placed, index as usize, piece, addend), 0)
+            }
+        }
+    }
+
+    pub(super) fn locate_symbol(&self, placed: &Placed<'a>, index: usize) -> Location<'a> {
+        let Some(symbol) = placed.object.symbols.get(index) else { return Location::Missing };
+        if symbol.kind & N_TYPE == N_ABS {
+            return Location::Known(Pointee::Absolute(symbol.value));
+        }
+        let piece = placed.piece_of(index, &symbol).map(|found| found.0);
+        if symbol.is_external() && piece.is_none_or(|piece| piece.is_weak || piece.addr.is_none()) {
+            let found = self.locate_name(placed.object.symbols.name(&symbol));
+            if found != Location::Missing {
+                return found;
+            }
+        }
+        let Some(addr) = symbol.addr() else { return Location::Missing };
+        let section = usize::from(symbol.section) - 1;
+        self.locate_offset(placed, section, piece, addr - placed.object.image.sections[section].addr)
+    }
+
+    fn locate_offset(&self, placed: &Placed<'a>, section: usize, piece: Option<&Piece>, offset: i64) -> Location<'a> {
+        if let Some(addr) = piece.and_then(|piece| piece.addr_of(offset as u64)) {
+            return Location::Known(Pointee::Local(addr));
+        }
+        match placed.treatments[section] {
+            Treatment::Literals(size) => match Literal::at(placed.object.image.sections[section].data, size, offset) {
+                Some(literal) => match self.literals.find(&literal) {
+                    Some((addr, true)) => Location::Known(Pointee::Local(addr)),
+                    _ => Location::Literal(literal),
+                },
+                None => Location::Missing,
+            },
+            Treatment::Copied if piece.is_some_and(|piece| piece.is_named && piece.size() > 0) => Location::Missing,
+            _ => Location::Unlisted,
+        }
+    }
+
+    fn locate_name(&self, name: &'a [u8]) -> Location<'a> {
+        if let Some(&pointee) = self.globals.get(name) {
+            Location::Known(pointee)
+        } else if self.indirections.imports.contains(name) {
+            Location::Known(Pointee::Import(name, 0))
+        } else if let Some(addr) = self.linker_symbol(name) {
+            Location::Known(Pointee::Local(addr))
+        } else {
+            let made_by_linker: [&[u8]; 4] = [b"_objc_msgSend$", b"_objc_msgSendClass$", b"section$", b"segment$"];
+            let unlisted =
+                self.unlisted_globals.contains(name) || made_by_linker.iter().any(|start| name.starts_with(start));
+            if unlisted { Location::Unlisted } else { Location::Missing }
+        }
+    }
+
+    /// The symbols that a linker defines: the header's, and the bounds of sections and segments.
+    fn linker_symbol(&self, name: &[u8]) -> Option<Addr> {
+        if name == b"___dso_handle" || name.starts_with(b"__mh_") && name.ends_with(b"_header") {
+            return Some(self.image.base());
+        }
+        let (edge, range) = match str::from_utf8(name).ok()?.split('$').collect::<Vec<_>>()[..] {
+            ["section", edge, segment, section] => (edge, self.image.section(segment, section)?.range()),
+            ["segment", edge, segment] => (edge, self.image.segment(segment)?.range()),
+            _ => return None,
+        };
+        Some(if edge == "start" { range.start } else { range.end })
+    }
+
+    /// Whether a referent may be at `addr`.
+    pub(super) fn admits(&self, location: Location, addr: Addr) -> bool {
+        match location {
+            Location::Known(pointee) => pointee == Pointee::Local(addr),
+            Location::Literal(literal) => literal.is_at(self.image, addr),
+            Location::Unlisted => {
+                self.image.segments.iter().any(|segment| {
+                    segment.initial_protection != 0 && (segment.addr..=segment.range().end).contains(&addr)
+                })
+            }
+            Location::Missing => false,
+        }
+    }
+}

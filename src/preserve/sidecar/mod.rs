@@ -1,0 +1,56 @@
+//! The sidecar file. `docs/sidecar.md` defines the format.
+
+mod binding;
+mod lists;
+
+use twox_hash::XxHash3_128;
+
+use self::binding::Binding;
+use super::Preserved;
+use super::codec::{Reader, Writer};
+use crate::error::{Context, Result, bail};
+use crate::read::Image;
+
+const MAGIC: &[u8; 12] = b"macho-opt\0rl";
+const VERSION: u32 = 1;
+
+/// An XXH3-128 hash. It guards against accidents, not forgery.
+type Digest = [u8; 16];
+
+fn digest(bytes: &[u8]) -> Digest {
+    XxHash3_128::oneshot(bytes).to_le_bytes()
+}
+
+pub(super) fn write(image: &Image, preserved: &Preserved) -> Result<Vec<u8>> {
+    let mut out = Writer([&MAGIC[..], &VERSION.to_le_bytes()].concat());
+    binding::write(&mut out, image, preserved)?;
+    lists::write(&mut out, preserved);
+    let checksum = digest(&out.0);
+    out.0.extend(checksum);
+    Ok(out.0)
+}
+
+pub(super) fn read(image: &Image, file: &[u8]) -> Result<Preserved> {
+    let mut reader = Reader(body(file)?);
+    let binding = Binding::read(&mut reader).context(|| "the sidecar is damaged")?;
+    let (preserved, same_image) = rayon::join(|| lists::read(&mut reader), || binding.check_all_but_code(image));
+    same_image?;
+    let mut preserved = preserved.context(|| "the sidecar is damaged")?;
+    preserved.rewrites = binding.check_code(image, &preserved.atoms)?;
+    Ok(preserved)
+}
+
+/// What lies between the version and the checksum.
+fn body(file: &[u8]) -> Result<&[u8]> {
+    let Some((version, rest)) = file.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk) else {
+        bail!(Malformed, "not a sidecar: `macho-opt preserve` writes one");
+    };
+    let version = u32::from_le_bytes(*version);
+    if version != VERSION {
+        bail!(Refused, "the sidecar has version {version}, and this program reads version {VERSION}");
+    }
+    match rest.split_last_chunk() {
+        Some((body, checksum)) if digest(&file[..file.len() - checksum.len()]) == *checksum => Ok(body),
+        _ => bail!(Malformed, "the sidecar's checksum is wrong: it is truncated or damaged"),
+    }
+}

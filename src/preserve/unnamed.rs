@@ -1,0 +1,105 @@
+//! The extent of the constants that an object leaves unnamed, which is all that bounds a jump table.
+
+use std::ops::Range;
+
+use goblin::mach::relocation::ARM64_RELOC_PAGEOFF12;
+
+use super::link::{Link, Placed, Treatment};
+use crate::addr::Addr;
+use crate::error::Result;
+use crate::read::link_inputs::{Referent, Relocation};
+
+/// One object's `__TEXT,__const`, and the offsets in it that its live code builds.
+pub(super) struct Constants<'p, 'a> {
+    placed: &'p Placed<'a>,
+    section: Option<usize>,
+    used: Vec<u64>,
+}
+
+impl<'p, 'a> Constants<'p, 'a> {
+    pub fn new(placed: &'p Placed<'a>) -> Self {
+        let mut names = placed.object.image.sections.iter().map(|section| (section.segment_name, section.name));
+        Self { placed, section: names.position(|names| names == (b"__TEXT", b"__const")), used: Vec::new() }
+    }
+
+    /// Takes in a relocation of a live piece.
+    #[inline]
+    pub fn note(&mut self, relocation: &Relocation, in_code: bool) {
+        if in_code && relocation.r_type == ARM64_RELOC_PAGEOFF12 {
+            self.used.extend(self.offset(relocation.referent, relocation.addend));
+        }
+    }
+
+    /// The used constants that have no name and hold no relocation, in image addresses.
+    pub fn unnamed(mut self) -> Result<Vec<Range<Addr>>> {
+        let (Some(number), object) = (self.section, &self.placed.object) else { return Ok(Vec::new()) };
+        let section = &object.image.sections[number];
+        let (mut named, mut bounds) = (Vec::new(), vec![section.size]);
+        for (index, symbol) in object.symbols.iter().enumerate() {
+            let Some(offset) = self.offset(Referent::Symbol(index as u32), 0) else { continue };
+            let is_label =
+                [&b"ltmp"[..], b"lJTI", b"LJTI"].iter().any(|start| object.symbols.name(&symbol).starts_with(start));
+            bounds.push(offset);
+            named.extend((!is_label).then_some(offset));
+        }
+        named.sort_unstable();
+        self.used.sort_unstable();
+        self.used.dedup();
+        self.used.retain(|offset| *offset < section.size && named.binary_search(offset).is_err());
+        if self.used.is_empty() {
+            return Ok(Vec::new());
+        }
+        bounds.extend(self.all_targets()?);
+        bounds.sort_unstable();
+        let fields = self.placed.sorted_relocations(section)?;
+        let extent = |&start: &u64| {
+            let end = bounds[bounds.partition_point(|&bound| bound <= start)];
+            let next_field =
+                fields.get(fields.partition_point(|field| u64::from(field.offset) + u64::from(field.size) <= start));
+            let piece = self.placed.piece_at(number, start as i64).filter(|piece| piece.is_live)?;
+            next_field
+                .is_none_or(|field| u64::from(field.offset) >= end)
+                .then_some(piece.addr_of(start)?..piece.addr_of(end)?)
+        };
+        Ok(self.used.iter().filter_map(extent).collect())
+    }
+
+    /// Every offset that the object refers to, from dead code too.
+    fn all_targets(&self) -> Result<Vec<u64>> {
+        let mut targets = Vec::new();
+        for (section, &treatment) in self.placed.object.image.sections.iter().zip(&self.placed.treatments) {
+            if !matches!(treatment, Treatment::Dropped | Treatment::Unwind) {
+                for relocation in self.placed.object.relocations(section)? {
+                    let Relocation { referent, addend, .. } = relocation?;
+                    targets.extend(self.offset(referent, addend));
+                }
+            }
+        }
+        Ok(targets)
+    }
+
+    #[inline]
+    fn offset(&self, referent: Referent, addend: i64) -> Option<u64> {
+        let (number, object) = (self.section?, &self.placed.object);
+        match referent {
+            Referent::Section(index) => (index as usize == number).then_some(addend as u64),
+            Referent::Symbol(index) => {
+                let symbol =
+                    object.symbols.get(index as usize).filter(|symbol| usize::from(symbol.section) == number + 1)?;
+                Some((symbol.addr()?.offset(addend) - object.image.sections[number].addr) as u64)
+            }
+        }
+    }
+}
+
+/// Drops the ranges whose bytes also stand in for a folded twin.
+pub(super) fn unshared(link: &Link, mut ranges: Vec<Range<Addr>>) -> Vec<Range<Addr>> {
+    let folded =
+        link.placed().flat_map(|(_, placed)| &placed.pieces).filter(|piece| !piece.is_live && piece.size() > 0);
+    let mut shared: Vec<_> = folded.filter_map(|piece| Some((piece.addr?, piece.addr? + piece.size()))).collect();
+    shared.sort_unstable();
+    ranges.retain(|range| {
+        shared[..shared.partition_point(|twin| twin.0 < range.end)].last().is_none_or(|twin| twin.1 <= range.start)
+    });
+    ranges
+}
