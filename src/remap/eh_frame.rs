@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use gimli::{DW_EH_PE_absptr, DW_EH_PE_pcrel, DW_EH_PE_sdata4, DW_EH_PE_sdata8, DW_EH_PE_udata8, DwEhPe, Reader as _};
 
-use super::{AddressMap, frame_program, reader};
+use super::{AddressMap, close_record, frame_program, reader};
 use crate::addr::Addr;
 use crate::error::{Result, bail, error};
 use crate::read::runtime::{Cie, EhFrame, Fde};
@@ -115,8 +115,7 @@ impl<'r> Writer<'r> {
         }
         frame_program::rewrite(program, cie.code_alignment, fde.function.clone(), self.map, &mut self.out)?;
         self.out.resize(self.out.len().next_multiple_of(4), 0);
-        let length = (self.out.len() - start - 4) as u32;
-        self.out[start..][..4].copy_from_slice(&length.to_le_bytes());
+        close_record(&mut self.out, start);
         Ok(start)
     }
 

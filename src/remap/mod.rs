@@ -2,16 +2,24 @@
 
 mod address_map;
 mod compact_frame;
+mod dsym;
 mod eh_frame;
 mod frame_program;
 mod lsda;
 mod unwind;
 
 pub use address_map::{AddressMap, Fold, MapBuilder};
+pub use dsym::rewrite_dsym;
 pub use unwind::{NewFunction, Rigid, Unwind, UnwindTables};
 
 type Reader<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
 
 fn reader(bytes: &[u8]) -> Reader<'_> {
     Reader::new(bytes, gimli::LittleEndian)
+}
+
+/// Fills in the length of the DWARF record that starts at `start` and ends `out`.
+fn close_record(out: &mut [u8], start: usize) {
+    let length = (out.len() - start - 4) as u32;
+    out[start..][..4].copy_from_slice(&length.to_le_bytes());
 }

@@ -1,0 +1,131 @@
+//! The Mach-O file around the DWARF.
+//!
+//! It lists its image's segments and sections without their bytes, apart from a copy of
+//! `__eh_frame`. Its own content is a symbol table in `__LINKEDIT`, and `__DWARF`.
+
+use goblin::mach::header::SIZEOF_HEADER_64;
+use goblin::mach::load_command::{LC_SYMTAB, LC_UUID, Section64, SegmentCommand64, SymtabCommand};
+use goblin::mach::symbols::{N_SECT, SIZEOF_NLIST_64};
+use scroll::{LE, Pread, Pwrite};
+
+use super::DWARF_SEGMENT;
+use crate::addr::Addr;
+use crate::emit::SymbolTable;
+use crate::error::{Result, bail};
+use crate::read::{Image, Section, Segment, Symbol, Symbols};
+use crate::remap::AddressMap;
+
+const PAGE: usize = 0x1000;
+/// dsymutil aligns no section to more.
+const MAX_ALIGNMENT_BITS: u32 = 12;
+
+/// The new symbol table and its strings. The old strings stay where they are.
+pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[(&[u8], Addr)]) -> Result<(Vec<u8>, Vec<u8>)> {
+    let old = Symbols::parse(dsym)?;
+    let (mut entries, mut strings) = (Vec::with_capacity(old.entries.len() + added.len()), old.strings.to_vec());
+    for symbol in old.iter().filter(|symbol| !symbol.is_stab()) {
+        let value = symbol.addr().map_or(symbol.value, |addr| map.address(addr).0);
+        entries.push(SymbolTable::encode(Symbol { value, ..symbol }));
+    }
+    let text = dsym.sections.iter().position(|section| section.range() == map.old_text());
+    for &(name, addr) in added {
+        let Some(section) = text.and_then(|index| u8::try_from(index + 1).ok()) else {
+            bail!(Mismatch, "the dSYM does not list the image's __text");
+        };
+        let name_offset = strings.len() as u32;
+        entries.push(SymbolTable::encode(Symbol { name_offset, kind: N_SECT, section, desc: 0, value: addr.0 }));
+        strings.extend_from_slice(name);
+        strings.push(0);
+    }
+    Ok((entries.into_flattened(), strings))
+}
+
+/// The whole file. `contents` has the bytes of each section of `dsym`, and counts for those of `__DWARF`.
+pub(super) fn write(
+    dsym: &Image<'_>,
+    new: &Image<'_>,
+    contents: &[&[u8]],
+    symbols: (Vec<u8>, Vec<u8>),
+) -> Result<Vec<u8>> {
+    let mut out = Vec::with_capacity(dsym.data.len() + dsym.data.len() / 16);
+    out.extend_from_slice(&dsym.data[..SIZEOF_HEADER_64 + dsym.header.sizeofcmds as usize]);
+    let (Some(command), Some(uuid)) = (dsym.command(LC_UUID), new.uuid()) else {
+        bail!(Mismatch, "the new image has no UUID");
+    };
+    out[command.offset + 8..][..16].copy_from_slice(&uuid);
+
+    // Readers expect the symbols first in the file, and `__DWARF` last in memory.
+    let mut segments: Vec<_> = dsym.segments.iter().enumerate().collect();
+    segments.sort_by_key(|(_, segment)| (segment.name != b"__LINKEDIT", segment.name == DWARF_SEGMENT));
+    let mut memory_end = 0;
+    for (index, segment) in segments {
+        out.resize(out.len().next_multiple_of(PAGE), 0);
+        let start = out.len();
+        let mut header: SegmentCommand64 = out.pread_with(segment.header_offset, LE)?;
+        let sections = dsym.sections.iter().zip(contents).filter(|(section, _)| section.segment == index);
+        if segment.name == DWARF_SEGMENT {
+            header.vmaddr = memory_end;
+            for (section, content) in sections {
+                out.resize(out.len().next_multiple_of(1 << section.header.align.min(MAX_ALIGNMENT_BITS)), 0);
+                let addr = Addr(header.vmaddr) + (out.len() - start) as u64;
+                place_section(&mut out, section, addr, content.len() as u64, content)?;
+            }
+        } else {
+            let model = counterpart(new, segment)?;
+            (header.vmaddr, header.vmsize) = (model.addr.0, model.size);
+            sections.into_iter().try_for_each(|(section, _)| mirror_section(&mut out, section, new))?;
+        }
+        if segment.name == b"__LINKEDIT" {
+            write_symbols(&mut out, dsym, &symbols)?;
+        }
+        header.filesize = (out.len() - start) as u64;
+        header.fileoff = if header.filesize == 0 { 0 } else { start as u64 };
+        if [DWARF_SEGMENT, b"__LINKEDIT"].contains(&segment.name) {
+            header.vmsize = header.filesize.next_multiple_of(PAGE as u64);
+        }
+        memory_end = memory_end.max(header.vmaddr.saturating_add(header.vmsize));
+        out.pwrite_with(header, segment.header_offset, LE)?;
+    }
+    if u32::try_from(out.len()).is_err() {
+        bail!(Refused, "the dSYM would pass 4 GiB");
+    }
+    Ok(out)
+}
+
+fn counterpart<'i, 'a>(new: &'i Image<'a>, segment: &Segment<'_>) -> Result<&'i Segment<'a>> {
+    match new.segments.iter().find(|other| other.name == segment.name) {
+        Some(other) => Ok(other),
+        None => bail!(Mismatch, "the image has no segment {}", segment.name.escape_ascii()),
+    }
+}
+
+/// Gives a section the address and size of the image's, and its bytes too if it had a copy.
+fn mirror_section(out: &mut Vec<u8>, section: &Section<'_>, new: &Image<'_>) -> Result<()> {
+    let same_name = |other: &&Section| (other.segment_name, other.name) == (section.segment_name, section.name);
+    let Some(model) = new.sections.iter().find(same_name) else {
+        bail!(Mismatch, "the image has no section {}", section.full_name());
+    };
+    place_section(out, section, model.addr, model.size, if section.data.is_empty() { &[] } else { model.data })
+}
+
+fn place_section(out: &mut Vec<u8>, section: &Section<'_>, addr: Addr, size: u64, content: &[u8]) -> Result<()> {
+    let offset = if content.is_empty() { 0 } else { out.len() as u32 };
+    out.pwrite_with(Section64 { addr: addr.0, size, offset, ..section.header }, section.header_offset, LE)?;
+    out.extend_from_slice(content);
+    Ok(())
+}
+
+fn write_symbols(out: &mut Vec<u8>, dsym: &Image<'_>, (entries, strings): &(Vec<u8>, Vec<u8>)) -> Result<()> {
+    let Some(command) = dsym.command(LC_SYMTAB) else { return Ok(()) };
+    let table = SymtabCommand {
+        symoff: out.len() as u32,
+        nsyms: (entries.len() / SIZEOF_NLIST_64) as u32,
+        stroff: (out.len() + entries.len()) as u32,
+        strsize: strings.len() as u32,
+        ..command.parse()?
+    };
+    out.pwrite_with(table, command.offset, LE)?;
+    out.extend_from_slice(entries);
+    out.extend_from_slice(strings);
+    Ok(())
+}

@@ -1,0 +1,270 @@
+//! `__debug_info`, patched in place, and the tables that its units own.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use foldhash::HashMap;
+use gimli::constants::*;
+use gimli::{Attribute, AttributeValue, Dwarf, Section, SectionId, Unit, UnitHeader};
+use rayon::prelude::*;
+use scroll::{LE, Pwrite};
+
+use super::lists::Lists;
+use super::{check_encoding, expression, lines};
+use crate::addr::Addr;
+use crate::emit::leb128::push_padded;
+use crate::error::{Context, Result, bail, error};
+use crate::remap::{AddressMap, Reader};
+
+/// The offset of a function's own sequence in the line program.
+const DW_AT_LLVM_STMT_SEQUENCE: DwAt = DwAt(0x3e0c);
+const MACRO_HEADER_HAS_LINES: u8 = 0x02;
+
+/// The tables of which each unit has a part.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Table {
+    Lines,
+    Ranges,
+    Locations,
+}
+
+impl Table {
+    fn section(self, version: u16) -> SectionId {
+        match (self, version) {
+            (Self::Lines, _) => SectionId::DebugLine,
+            (Self::Ranges, ..5) => SectionId::DebugRanges,
+            (Self::Ranges, _) => SectionId::DebugRngLists,
+            (Self::Locations, ..5) => SectionId::DebugLoc,
+            (Self::Locations, _) => SectionId::DebugLocLists,
+        }
+    }
+}
+
+/// A rewritten unit, whose offsets count from its own parts of the tables.
+struct Rewritten {
+    version: u16,
+    info: Vec<u8>,
+    /// In the order of [`Table`].
+    parts: [Vec<u8>; 3],
+    /// Where `info` must hold an offset into a table, and that offset within the unit's part.
+    links: Vec<(usize, Table, usize)>,
+    /// Its header in `__debug_macro`, which repeats the offset of its line program.
+    macros: Option<usize>,
+}
+
+struct Shared<'r, 'a> {
+    dwarf: &'r Dwarf<Reader<'a>>,
+    map: &'r AddressMap,
+    functions: &'r [Addr],
+    /// Bytes of tables that may still be read. Damaged units can all name the same long one.
+    allowance: AtomicUsize,
+}
+
+/// The new content of `__debug_info` and of every section that it points into.
+pub(super) fn rewrite<'a>(
+    dwarf: &Dwarf<Reader<'a>>,
+    data: impl Fn(SectionId) -> &'a [u8],
+    map: &AddressMap,
+    functions: &[Addr],
+) -> Result<Vec<(SectionId, Vec<u8>)>> {
+    use SectionId::*;
+    let mut tables = [DebugLine, DebugRanges, DebugRngLists, DebugLoc, DebugLocLists].map(|id| (id, Vec::new()));
+    let allowance = AtomicUsize::new(4 * tables.iter().map(|&(id, _)| data(id).len()).sum::<usize>());
+    let shared = Shared { dwarf, map, functions, allowance };
+    let headers: Vec<_> = dwarf.units().collect::<Result<_, _>>().context(|| "__debug_info")?;
+    let rewrite = |header: &UnitHeader<Reader<'a>>| {
+        shared.rewrite_unit(*header).context(|| format!("the DWARF unit at offset {:#x}", header.offset().0))
+    };
+    let units: Vec<_> = headers.par_iter().map(rewrite).collect();
+
+    let (mut info, mut macros) = (Vec::with_capacity(data(DebugInfo).len()), data(DebugMacro).to_vec());
+    for unit in units {
+        let mut unit = unit?;
+        let starts = [Table::Lines, Table::Ranges, Table::Locations].map(|table| {
+            let (_, section) = tables.iter_mut().find(|(id, _)| *id == table.section(unit.version)).expect("listed");
+            section.extend_from_slice(&unit.parts[table as usize]);
+            section.len() - unit.parts[table as usize].len()
+        });
+        for &(field, table, offset) in &unit.links {
+            unit.info.pwrite_with((starts[table as usize] + offset) as u32, field, LE)?;
+        }
+        if let Some(header) = unit.macros
+            && let Some([_, _, flags, lines @ ..]) =
+                macros.get_mut(header..).and_then(|rest| rest.first_chunk_mut::<7>())
+            && *flags & MACRO_HEADER_HAS_LINES != 0
+        {
+            *lines = (starts[Table::Lines as usize] as u32).to_le_bytes();
+        }
+        info.append(&mut unit.info);
+    }
+    Ok(tables.into_iter().chain([(DebugInfo, info), (DebugMacro, macros)]).collect())
+}
+
+impl<'a> Shared<'_, 'a> {
+    fn rewrite_unit(&self, header: UnitHeader<Reader<'a>>) -> Result<Rewritten> {
+        check_encoding(header.encoding())?;
+        let unit = self.dwarf.unit(header)?;
+        let mut lines = Vec::new();
+        if let Some(program) = unit.line_program.clone() {
+            self.spend(program.header().raw_program_buf().len())?;
+            lines = lines::rewrite(program, *self.dwarf.debug_line.reader(), self.map, self.functions)?;
+        }
+        let old = &self.dwarf.debug_info.reader().slice()[header.offset().0..][..header.length_including_self()];
+        let lists = || Lists::new(self.map, unit.encoding(), self.map.start(Addr(unit.low_pc)));
+        let mut patcher = Patcher {
+            shared: self,
+            unit: &unit,
+            info: old.to_vec(),
+            ranges: lists(),
+            locations: lists(),
+            written: HashMap::default(),
+            links: Vec::new(),
+            macros: None,
+        };
+        patcher.patch_entries()?;
+        let Patcher { info, ranges, locations, links, macros, .. } = patcher;
+        Ok(Rewritten {
+            version: header.version(),
+            info,
+            parts: [lines, ranges.finish(), locations.finish()],
+            links,
+            macros,
+        })
+    }
+
+    fn spend(&self, bytes: usize) -> Result<()> {
+        let spent = self.allowance.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(bytes));
+        spent.map(drop).map_err(|_| error!(Malformed, "the units name far more lines and lists than there are"))
+    }
+}
+
+struct Patcher<'r, 'a> {
+    shared: &'r Shared<'r, 'a>,
+    unit: &'r Unit<Reader<'a>>,
+    info: Vec<u8>,
+    ranges: Lists<'r>,
+    locations: Lists<'r>,
+    /// The new offset of each list, by its old one.
+    written: HashMap<(Table, usize), usize>,
+    links: Vec<(usize, Table, usize)>,
+    macros: Option<usize>,
+}
+
+/// An attribute, and where the unit holds it.
+type Field<'a> = (Attribute<Reader<'a>>, Range<usize>);
+
+impl<'a> Patcher<'_, 'a> {
+    fn patch_entries(&mut self) -> Result<()> {
+        let mut entries = self.unit.entries_raw(None)?;
+        let mut fields = Vec::new();
+        while !entries.is_empty() {
+            let Some(abbreviation) = entries.read_abbreviation()? else { continue };
+            fields.clear();
+            for &specification in abbreviation.attributes() {
+                if specification.form() == DW_FORM_indirect {
+                    bail!(Refused, "{DW_FORM_indirect} is not supported");
+                }
+                let start = entries.next_offset().0;
+                fields.push((entries.read_attribute(specification)?, start..entries.next_offset().0));
+            }
+            for field in &fields {
+                self.patch(abbreviation.tag(), field, &fields).context(|| field.0.name())?;
+            }
+        }
+        Ok(())
+    }
+
+    #[expect(non_upper_case_globals, reason = "the names are DWARF's")]
+    fn patch(&mut self, tag: DwTag, (attribute, place): &Field<'a>, siblings: &[Field<'a>]) -> Result<()> {
+        let (map, name) = (self.shared.map, attribute.name());
+        match attribute.value() {
+            AttributeValue::Addr(old) => {
+                let is_end =
+                    matches!((name, tag), (DW_AT_high_pc | DW_AT_call_return_pc, _) | (_, DW_TAG_GNU_call_site));
+                let mut new = if is_end { map.end(Addr(old)) } else { map.start(Addr(old)) };
+                if name == DW_AT_high_pc {
+                    new = map.range(self.low_pc(siblings)?..Addr(old)).end;
+                }
+                self.info.pwrite_with(new.0, place.start, LE)?;
+            }
+            AttributeValue::Exprloc(old) => {
+                expression::rewrite(old, self.unit.encoding(), map, &mut self.info[place.end - old.0.len()..place.end]);
+            }
+            AttributeValue::DebugLineRef(_) => self.link(place, Table::Lines, 0)?,
+            AttributeValue::RangeListsRef(old) => self.link_list(place, Table::Ranges, old.0)?,
+            AttributeValue::LocationListsRef(old) => self.link_list(place, Table::Locations, old.0)?,
+            AttributeValue::DebugMacroRef(header) => self.macros = Some(header.0),
+            AttributeValue::DebugRngListsIndex(_) | AttributeValue::DebugLocListsIndex(_) => {
+                bail!(Refused, "lists that are named by index are not supported")
+            }
+            _ if name == DW_AT_LLVM_STMT_SEQUENCE => bail!(Refused, "offsets of line sequences are not supported"),
+            value if matches!(name, DW_AT_high_pc | DW_AT_entry_pc) => {
+                if let Some(offset) = value.udata_value() {
+                    let low = self.low_pc(siblings)?;
+                    let new = map.range(low..low + offset);
+                    self.set_number(attribute.form(), place, (new.end - new.start) as u64)?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn low_pc(&self, fields: &[Field<'a>]) -> Result<Addr> {
+        let field = fields.iter().find(|(attribute, _)| attribute.name() == DW_AT_low_pc);
+        let low = field.map(|(attribute, _)| self.shared.dwarf.attr_address(self.unit, attribute.value()));
+        low.transpose()?.flatten().map(Addr).ok_or_else(|| error!(Refused, "there is no DW_AT_low_pc to count from"))
+    }
+
+    fn set_number(&mut self, form: DwForm, place: &Range<usize>, value: u64) -> Result<()> {
+        let mut bytes = Vec::new();
+        if form == DW_FORM_udata {
+            push_padded(&mut bytes, value, place.len());
+        } else if form != DW_FORM_sdata {
+            bytes.extend(value.to_le_bytes());
+            while bytes.len() > place.len() && bytes.pop_if(|byte| *byte == 0).is_some() {}
+        }
+        if bytes.len() != place.len() {
+            bail!(Refused, "{value} does not fit its {form}");
+        }
+        self.info[place.clone()].copy_from_slice(&bytes);
+        Ok(())
+    }
+
+    fn link(&mut self, place: &Range<usize>, table: Table, offset: usize) -> Result<()> {
+        if place.len() != 4 {
+            bail!(Refused, "a section offset of {} bytes is not supported", place.len());
+        }
+        self.links.push((place.start, table, offset));
+        Ok(())
+    }
+
+    fn link_list(&mut self, place: &Range<usize>, table: Table, old: usize) -> Result<()> {
+        let new = match self.written.get(&(table, old)) {
+            Some(&new) => new,
+            None => self.copy_list(table, old)?,
+        };
+        self.written.insert((table, old), new);
+        self.link(place, table, new)
+    }
+
+    fn copy_list(&mut self, table: Table, old: usize) -> Result<usize> {
+        let (dwarf, mut size) = (self.shared.dwarf, 0);
+        let lists = if table == Table::Ranges { &mut self.ranges } else { &mut self.locations };
+        let offset = lists.open();
+        if table == Table::Ranges {
+            for range in dwarf.ranges(self.unit, gimli::RangeListsOffset(old))? {
+                lists.push(range?, None);
+                size += 3;
+            }
+        } else {
+            for entry in dwarf.locations(self.unit, gimli::LocationListsOffset(old))? {
+                let entry = entry?;
+                lists.push(entry.range, Some(entry.data));
+                size += 3 + entry.data.0.len();
+            }
+        }
+        lists.close();
+        self.shared.spend(size).map(|()| offset)
+    }
+}
