@@ -1,7 +1,7 @@
 //! `macho-opt verify`.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use macho_opt::read::input::Input;
@@ -52,15 +52,14 @@ struct Slice<'a> {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let (before, after) = (Input::open(&args.before)?, Input::open(&args.after)?);
-    let name_files = |error: Error| {
-        Error::new(error.kind(), format_args!("{} and {}: {error}", args.before.display(), args.after.display()))
-    };
-    let report = verify::files(&before, &after).map_err(name_files)?;
+    let (before, after) = (open(&args.before)?, open(&args.after)?);
+    // Only the original's tables are read, since the other's must be the same bytes.
+    let in_original = |error| in_file(&args.before, error);
+    let report = verify::files(&before, &after).map_err(in_original)?;
     let originals = fat::slices(&before)?;
     let list_assumed = args.strict || args.json;
     let slices = report.slices.iter().zip(originals).map(|(slice, old)| Slice::new(slice, old.data, list_assumed));
-    let (counts, slices) = (report.counts(), slices.collect::<Result<_>>().map_err(name_files)?);
+    let (counts, slices) = (report.counts(), slices.collect::<Result<_>>().map_err(in_original)?);
     let document = Document { version: 1, passed: counts.passes(args.strict), strict: args.strict, counts, slices };
     if args.json {
         terminal::print_json(&document)?;
@@ -68,6 +67,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
         terminal::print(|out| document.write(out))?;
     }
     Ok(if document.passed { ExitCode::SUCCESS } else { ExitCode::from(DIFFERENT) })
+}
+
+/// A file whose headers are sound.
+fn open(path: &Path) -> Result<Input> {
+    let input = Input::open(path)?;
+    verify::admit(&input).map_err(|error| in_file(path, error))?;
+    Ok(input)
+}
+
+fn in_file(path: &Path, error: Error) -> Error {
+    Error::new(error.kind(), format_args!("{}: {error}", path.display()))
 }
 
 impl<'a> Slice<'a> {

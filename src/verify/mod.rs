@@ -33,7 +33,7 @@ use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 pub use report::{Cause, Counts, Fault, Note, Reason, Region, Report, SliceReport, Verdict, Word};
 pub use show::{Line, Problem};
 
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::patched::Patched;
 use crate::read::Image;
 use crate::read::fat::{self, Slice};
@@ -43,8 +43,8 @@ use crate::read::runtime::Fixups;
 ///
 /// An error means that a file is damaged; all that is wrong with a change is in the report.
 pub fn files(before: &[u8], after: &[u8]) -> Result<Report> {
-    let old = fat::slices(before).context(|| "the original")?;
-    let new = fat::slices(after).context(|| "the new file")?;
+    let old = fat::slices(before)?;
+    let new = fat::slices(after)?;
     let architecture = |slice: &Slice<'_>| (slice.cpu_type, slice.cpu_subtype);
     let same_slices = old.iter().map(architecture).eq(new.iter().map(architecture));
     let check = |(index, slice): (usize, &Slice<'_>)| {
@@ -63,13 +63,21 @@ pub fn patched(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>) -> R
     Ok(SliceReport { arch: "arm64", ..slice::check_patched(image, fixups, after)? })
 }
 
+/// Fails if the headers of a file are damaged. Once both files are admitted, an error from [`files`]
+/// is about the original.
+pub fn admit(file: &[u8]) -> Result<()> {
+    fat::slices(file)?.iter().try_for_each(|slice| arm64_image(slice).map(drop))
+}
+
+fn arm64_image<'a>(slice: &Slice<'a>) -> Result<Option<Image<'a>>> {
+    Ok((slice.cpu_type == CPU_TYPE_ARM64).then(|| Image::parse(slice.data)).transpose()?.filter(Image::is_arm64))
+}
+
 /// Chooses the checker for one pair of slices.
 fn check_slice(old: &Slice<'_>, new: &Slice<'_>) -> Result<SliceReport> {
-    let before = (old.cpu_type == CPU_TYPE_ARM64).then(|| Image::parse(old.data)).transpose();
-    let Some(before) = before.context(|| "the original")?.filter(Image::is_arm64) else {
-        let same = old.data == new.data;
-        return Ok(if same { SliceReport::default() } else { SliceReport::failed("only an arm64 slice may differ") });
-    };
-    let after = Image::parse(new.data).context(|| "the new file")?;
-    slice::check_images(&before, &after).context(|| "the original")
+    match (arm64_image(old)?, arm64_image(new)?) {
+        (Some(before), Some(after)) => slice::check_images(&before, &after),
+        _ if old.data == new.data => Ok(SliceReport::default()),
+        _ => Ok(SliceReport::failed("only an arm64 slice may differ")),
+    }
 }

@@ -113,8 +113,6 @@ enum Place {
     Callers(Pos),
     /// At the entries inside this function.
     Entries(Pos),
-    /// At every instruction of this function.
-    Anywhere(Pos),
 }
 
 #[derive(Clone, Copy)]
@@ -148,15 +146,6 @@ impl Analysis for Search<'_> {
             Place::Callers(start) => self.callers(start, subject, needs),
             Place::Entries(start) => {
                 needs.extend(code.function(start).skip(1).filter(|&pos| program.entries.get(pos)).map(from));
-            }
-            Place::Anywhere(start) => {
-                // A search from any other instruction ends at one of these, or at a write.
-                let function = code.function(start);
-                let matters = |&pos: &Pos| {
-                    let reads = Effects::of(code.word(Side::After, pos)).reads;
-                    reads.contains(subject.reg) || code.flow(pos) != Flow::Next || pos + 1 == function.end
-                };
-                needs.extend(function.clone().filter(matters).map(from));
             }
         }
         Fate::default()
@@ -269,9 +258,10 @@ impl Search<'_> {
             }
         } else if let Flow::JumpTo(_) = flow {
             let function = self.program.code.function(site);
-            let computed = self.dispatch.computed_branches(&function).binary_search(&site).is_ok();
-            let place = if computed { Place::Anywhere(function.start) } else { Place::Entries(function.start) };
-            needs.push(((place, subject), Link::Landing(site)));
+            if self.dispatch.computed_branches(&function).binary_search(&site).is_ok() {
+                return Fate::doubting(Cause::ReadAfterBranch, site);
+            }
+            needs.push(((Place::Entries(function.start), subject), Link::Landing(site)));
         }
         needs.extend(is_call.then(|| resume(site, subject)));
         Fate { returns: (!is_call).then_some(site), ..fate }
