@@ -7,6 +7,9 @@
 //! Answers hold up to the `ret` of the code they start in. So the answer at a callee's start is a
 //! summary that serves every call to it, and only a difference that arose in a function is
 //! followed out to all of its callers.
+//!
+//! A doubt ends the proof, and the search goes on only in the hope of a definite read. Within
+//! callees it does not go on: that would walk most of the program for each callee-saved register.
 
 use super::code::{Pos, Side};
 use super::convention::*;
@@ -22,7 +25,7 @@ pub struct Subject {
     reg: Reg,
     /// It is `x8`, and the original has a bare page there.
     no_result_address: bool,
-    /// It is callee-saved, and the search has entered a callee, which may save it.
+    /// The search has entered a callee.
     inherited: bool,
 }
 
@@ -32,7 +35,7 @@ impl Subject {
     }
 
     fn in_callee(self) -> Self {
-        Self { inherited: CALLEE_SAVED.contains(self.reg), ..self }
+        Self { inherited: true, ..self }
     }
 }
 
@@ -48,6 +51,8 @@ pub struct Fate {
     pub new_value_spent: bool,
     /// A `ret` or tail call that it survives.
     returns: Option<Pos>,
+    /// The search of a callee ended at its first doubt.
+    abandoned: bool,
 }
 
 impl Fate {
@@ -74,11 +79,12 @@ impl Answer for Fate {
             old_value_spent: self.old_value_spent || other.old_value_spent,
             new_value_spent: self.new_value_spent || other.new_value_spent,
             returns: self.returns.or(other.returns),
+            abandoned: self.abandoned || other.abandoned,
         }
     }
 
     fn is_final(&self) -> bool {
-        self.read.is_some()
+        self.read.is_some() || self.abandoned
     }
 }
 
@@ -155,8 +161,9 @@ impl Analysis for Search<'_> {
         match link {
             Link::Same => fate,
             Link::Call(site, subject) => {
-                needs.extend(fate.returns.map(|_| resume(site, subject)));
-                fate.reads()
+                let restored = fate.abandoned && CALLEE_SAVED.contains(subject.reg);
+                needs.extend((fate.returns.is_some() || restored).then(|| resume(site, subject)));
+                Fate { abandoned: fate.abandoned && subject.inherited, ..fate.reads() }
             }
             Link::Resume(site) => self.resumed(site, fate),
             Link::Caller(site, subject) => {
@@ -193,7 +200,7 @@ impl Search<'_> {
                 break;
             }
         }
-        fate
+        Fate { abandoned: subject.inherited && fate.doubt.is_some(), ..fate }
     }
 
     fn pass_changed(&self, pos: Pos, reg: Reg, fate: &mut Fate) -> bool {
@@ -221,9 +228,10 @@ impl Search<'_> {
         } else if effects == Effects::UNKNOWN {
             fate.doubt = fate.doubt.or(Some((Cause::ReadByUnknownCode, pos)));
         } else if effects.reads.contains(subject.reg) {
-            let saves = subject.inherited && Effects::memory_base(word) == Some(Reg::SP_OR_ZR);
+            let on_stack = Effects::memory_base(word) == Some(Reg::SP_OR_ZR);
+            let saves = on_stack && subject.inherited && CALLEE_SAVED.contains(subject.reg);
             *fate = fate.join(match saves {
-                true => Fate { returns: Some(pos), ..Fate::doubting(Cause::Saved, pos) },
+                true => Fate::doubting(Cause::Saved, pos),
                 false => Fate { read: Some(pos), ..Fate::default() },
             });
             return false;

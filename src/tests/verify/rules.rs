@@ -122,6 +122,7 @@ fn a_difference_is_followed_into_callees() {
     check(&[&spent(12), &calling(clear(13))], Is::Wrong(Read));
     check(&[&spent(13), &calling(ldr(0, 13, B))], Is::Wrong(Read));
     check(&[&spent(19), &[bl(2), BRK, Function, store(19, 31, 0), clear(19), RET]], Is::Assumed(Saved));
+    check(&[&spent(19), &[bl(3), ldr(0, 19, B), BRK, Function, store(19, 31, 0), clear(19), RET]], Is::Wrong(Read));
     check(&[&spent(19), &[store(19, 31, 0), BRK]], Is::Wrong(Read));
 }
 
