@@ -2,11 +2,22 @@
 
 use std::process::ExitCode;
 
-use macho_opt::{Error, ErrorKind, Result};
+use clap::CommandFactory;
+use macho_opt::Result;
 
+use super::{Cli, terminal};
+
+/// Prints a completion script for a shell
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The shell
+    shell: clap_complete::Shell,
+}
 
-pub fn run(_: Args) -> Result<ExitCode> {
-    Err(Error::new(ErrorKind::Refused, "completions is not built yet"))
+pub fn run(args: Args) -> Result<ExitCode> {
+    // The generator panics if it cannot write, so it gets a buffer.
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut Cli::command(), env!("CARGO_BIN_NAME"), &mut script);
+    terminal::print(|out| out.write_all(&script))?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,12 +1,63 @@
 //! `macho-opt link`.
 
-use std::process::ExitCode;
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitCode, ExitStatus, Stdio};
+use std::{env, io};
 
-use macho_opt::{Error, ErrorKind, Result};
+use macho_opt::Result;
+use macho_opt::optimize::{Exclusion, Options};
+use macho_opt::release::{Link, implied_link_command};
 
-#[derive(clap::Args)]
-pub struct Args {}
+use super::{summary, terminal};
 
-pub fn run(_: Args) -> Result<ExitCode> {
-    Err(Error::new(ErrorKind::Refused, "link is not built yet"))
+/// Runs a link command, and optimises its output while the objects still exist
+///
+/// The command's diagnostics and exit status are passed on. A link that does not give an arm64
+/// Mach-O image is left as it is.
+///
+/// `macho-opt` can also stand where only a program's name fits, as in cargo's `linker` setting.
+/// It then runs `cc`, or the command in the environment variable MACHO_OPT_LINKER.
+#[derive(clap::Args, Default)]
+pub struct Args {
+    /// Leave a function or a range of hexadecimal addresses alone; may be repeated
+    #[arg(long, value_name = "SYMBOL|START-END")]
+    exclude: Vec<Exclusion>,
+    /// Print the report; by default a link that succeeds prints nothing
+    #[arg(short, long)]
+    verbose: bool,
+    /// Print the report as JSON, and send the command's own output to standard error
+    #[arg(long, conflicts_with = "verbose")]
+    json: bool,
+    /// A linker or a compiler driver, with its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "LINK-COMMAND")]
+    command: Vec<OsString>,
+}
+
+impl Args {
+    /// The link to run, if this program was started with a linker's arguments.
+    pub fn implied() -> Option<Self> {
+        let arguments: Vec<_> = env::args_os().skip(1).collect();
+        let command = implied_link_command(&arguments, env::var_os("MACHO_OPT_LINKER").as_deref())?;
+        Some(Self { command, ..Self::default() })
+    }
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let link = Link::run(&args.command, if args.json { io::stderr().into() } else { Stdio::inherit() })?;
+    let options = Options { exclude: args.exclude, ..Options::default() };
+    let summary = link.optimize(&options, |cause| {
+        terminal::print_warning(format_args!("macho-opt could not use the link map, and did without it: {cause}"));
+    });
+    let status = summary::print_errors(&summary);
+    if args.json {
+        terminal::print_json(&summary)?;
+    } else if args.verbose && link.status.success() {
+        terminal::print(|out| summary::write(out, &summary))?;
+    }
+    Ok(if link.status.success() { status } else { as_a_shell_reports(link.status) })
+}
+
+fn as_a_shell_reports(status: ExitStatus) -> ExitCode {
+    (status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8).into()
 }

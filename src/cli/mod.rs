@@ -9,6 +9,8 @@ mod optimize;
 mod preserve;
 mod resolve;
 mod shrink;
+mod signals;
+mod summary;
 mod terminal;
 mod verify;
 
@@ -49,7 +51,9 @@ enum Command {
 }
 
 pub fn run() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    signals::install();
+    let command = link::Args::implied().map_or_else(|| Cli::parse().command, Command::Link);
+    let outcome = match command {
         Command::Optimize(args) => optimize::run(args),
         Command::Shrink(args) => shrink::run(args),
         Command::Preserve(args) => preserve::run(args),

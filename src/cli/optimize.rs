@@ -1,12 +1,67 @@
 //! `macho-opt optimize`.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use macho_opt::{Error, ErrorKind, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use macho_opt::Result;
+use macho_opt::optimize::{Exclusion, Options};
+use macho_opt::preserve::Source;
+use macho_opt::release::{self, Job, Progress};
 
+use super::{summary, terminal};
+
+/// Removes instructions from linked images, then verifies and signs the results
+///
+/// With only the image, it applies the rewrites that it can prove. A link map or a sidecar adds
+/// the compiler's hints. No address moves and the UUID stays, so an existing dSYM stays valid.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Images, wheels and .ipa files, or folders and bundles to search for them
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// The image's link map; the objects that it names must still exist
+    #[arg(long, group = "source")]
+    map: Option<PathBuf>,
+    /// The image's sidecar, from `macho-opt preserve`
+    #[arg(long, value_name = "SIDECAR", group = "source")]
+    relocs: Option<PathBuf>,
+    /// Write the result here, even if nothing was gained, instead of replacing the input
+    #[arg(short, long, value_name = "OUT")]
+    output: Option<PathBuf>,
+    /// Consider only the sequences that a compiler's hint names
+    #[arg(long, requires = "source")]
+    hints_only: bool,
+    /// Leave a function or a range of hexadecimal addresses alone; may be repeated
+    #[arg(long, value_name = "SYMBOL|START-END")]
+    exclude: Vec<Exclusion>,
+    /// Replace a signature made with an identity by an ad-hoc one, instead of refusing the image
+    #[arg(long)]
+    resign: bool,
+    /// Report what would change, and write nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+}
 
-pub fn run(_: Args) -> Result<ExitCode> {
-    Err(Error::new(ErrorKind::Refused, "optimize is not built yet"))
+pub fn run(args: Args) -> Result<ExitCode> {
+    let Args { paths, map, relocs, output, hints_only, exclude, resign, dry_run, json } = args;
+    let source = map.map(Source::Map).or(relocs.map(Source::Sidecar));
+    let job = Job { options: Options { source, hints_only, resign, exclude }, output, dry_run };
+
+    // It draws only on a terminal.
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {elapsed}").expect("the template is valid");
+    let bar = ProgressBar::new(0).with_style(style);
+    let summary = release::optimize_paths(&paths, &job, &|step| match step {
+        Progress::Found(count) => bar.inc_length(count as u64),
+        Progress::Done => bar.inc(1),
+    });
+    bar.finish_and_clear();
+
+    let summary = summary?;
+    let status = summary::print_errors(&summary);
+    if json { terminal::print_json(&summary) } else { terminal::print(|out| summary::write(out, &summary)) }?;
+    Ok(status)
 }

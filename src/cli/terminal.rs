@@ -1,7 +1,9 @@
 //! Standard output and standard error.
 
+use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 
+use anstyle::{AnsiColor, Style};
 use macho_opt::{Error, ErrorKind, Result, printable};
 
 /// Writes to standard output through a buffer. A reader that has gone away is not an error.
@@ -23,8 +25,21 @@ pub fn print_json(document: &impl serde::Serialize) -> Result<()> {
     })
 }
 
+/// The style, if standard output is a terminal that wants colour; otherwise none.
+pub fn styled(style: Style) -> Style {
+    if anstream::AutoStream::choice(&io::stdout()) == anstream::ColorChoice::Never { Style::new() } else { style }
+}
+
 pub fn print_error(error: &Error) {
-    let style = anstyle::AnsiColor::Red.on_default().bold();
+    print_diagnostic("error", AnsiColor::Red, error);
+}
+
+pub fn print_warning(message: impl Display) {
+    print_diagnostic("warning", AnsiColor::Yellow, message);
+}
+
+fn print_diagnostic(level: &str, colour: AnsiColor, message: impl Display) {
+    let style = colour.on_default().bold();
     // With standard error gone there is nowhere left to report to.
-    let _ = writeln!(anstream::stderr(), "{style}error:{style:#} {}", printable(&error.to_string()));
+    let _ = writeln!(anstream::stderr(), "{style}{level}:{style:#} {}", printable(&message.to_string()));
 }

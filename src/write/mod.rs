@@ -72,7 +72,7 @@ impl<'a> Staged<'a> {
     pub fn patched(path: &Path, like: Like<'a>, contents: &Patched) -> Result<Self> {
         Self::with(path, like, |file| {
             draft::reserve(file, contents.base().len());
-            Ok(stream(contents, file)?)
+            Ok(in_chunks(contents, |chunk| file.write_all(chunk))?)
         })
     }
 
@@ -102,12 +102,10 @@ pub fn commit_all(outputs: Vec<Staged>) -> Result<()> {
     Ok(())
 }
 
-/// Writes out the whole of a patched file.
-pub fn stream(contents: &Patched, out: &mut impl Write) -> io::Result<()> {
+/// Hands over the whole of a patched file, piece by piece.
+pub(crate) fn in_chunks(contents: &Patched, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
     let (len, mut buffer) = (contents.base().len(), Vec::new());
-    (0..len)
-        .step_by(CHUNK_SIZE)
-        .try_for_each(|at| out.write_all(contents.read(at..len.min(at + CHUNK_SIZE), &mut buffer)))
+    (0..len).step_by(CHUNK_SIZE).try_for_each(|at| take(contents.read(at..len.min(at + CHUNK_SIZE), &mut buffer)))
 }
 
 /// The regular file that writing to `path` would reach. It need not exist yet.

@@ -1,0 +1,116 @@
+//! Reading and replacing the members of a zip file. Nothing is ever extracted to disk.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufWriter, Cursor, Read, Write};
+
+use scroll::{LE, Pread};
+use zip::result::ZipError;
+use zip::write::{PreparedZipFile, ZipFileBuilder};
+use zip::{ZipArchive, ZipWriter};
+
+use crate::error::{Error, Result, bail, error};
+use crate::patched::Patched;
+use crate::release::find::first_bytes;
+
+const MAX_ENTRIES: usize = 500_000;
+/// The most that all members together may unpack to.
+const MAX_TOTAL_SIZE: u128 = 32 << 30;
+/// The most that one member may unpack to, if it has to be held in memory.
+const MAX_MEMBER_SIZE: u64 = 2 << 30;
+/// The extra field with 64-bit sizes, which the writer makes for itself.
+const ZIP64_FIELD: u16 = 1;
+
+/// A zip file within the limits. Clones share the directory, and read independently.
+#[derive(Clone)]
+pub(super) struct Members<'a>(ZipArchive<Cursor<&'a [u8]>>);
+
+impl From<ZipError> for Error {
+    fn from(cause: ZipError) -> Self {
+        match cause {
+            ZipError::Io(cause) => cause.into(),
+            ZipError::UnsupportedArchive(_) => error!(Refused, "{cause}"),
+            _ => error!(Malformed, "{cause}"),
+        }
+    }
+}
+
+impl<'a> Members<'a> {
+    pub fn parse(data: &'a [u8]) -> Result<Self> {
+        let mut zip = ZipArchive::new(Cursor::new(data))?;
+        if zip.len() > MAX_ENTRIES {
+            bail!(Refused, "has {} entries, over the limit of {MAX_ENTRIES}", zip.len());
+        }
+        let mut total = 0;
+        for index in 0..zip.len() {
+            let entry = zip.by_index_data(index)?;
+            let name = entry.name_raw();
+            if name.starts_with(b"/") || name.split(|byte| b"/\\".contains(byte)).any(|part| part == b"..") {
+                bail!(Malformed, "the entry {} points outside the archive", name.escape_ascii());
+            }
+            total += u128::from(entry.size());
+        }
+        if total > MAX_TOTAL_SIZE {
+            bail!(Refused, "unpacks to {total} bytes, over the limit of {} GiB", MAX_TOTAL_SIZE >> 30);
+        }
+        if zip.has_duplicate_names() || zip.has_overlapping_files()? {
+            bail!(Malformed, "two entries share a name or their contents");
+        }
+        Ok(Self(zip))
+    }
+
+    /// In the order of their indices.
+    pub fn names(&self) -> Vec<&[u8]> {
+        self.0.file_names_raw().collect()
+    }
+
+    /// The start of a member that is a regular file; otherwise nothing.
+    pub fn first_bytes(&mut self, index: usize) -> Result<Vec<u8>> {
+        let member = self.0.by_index(index)?;
+        Ok(if member.is_file() { first_bytes(member)? } else { Vec::new() })
+    }
+
+    /// A member's contents, checked against its CRC.
+    pub fn contents(&mut self, index: usize) -> Result<Vec<u8>> {
+        let member = self.0.by_index(index)?;
+        let (size, mut contents) = (member.size(), Vec::new());
+        if size > MAX_MEMBER_SIZE || contents.try_reserve_exact(size as usize + 1).is_err() {
+            bail!(Refused, "unpacks to {size} bytes, over the limit of {} GiB or free memory", MAX_MEMBER_SIZE >> 30);
+        }
+        if member.take(size + 1).read_to_end(&mut contents)? as u64 != size {
+            bail!(Malformed, "does not unpack to its stated size, {size} bytes");
+        }
+        Ok(contents)
+    }
+
+    /// Compresses new contents for a member, keeping its method, mode, times and comment.
+    pub fn replacement(&mut self, index: usize, contents: &Patched) -> Result<PreparedZipFile> {
+        let member = self.0.by_index_raw(index)?;
+        let mut options =
+            member.options().into_full_options().validate_extra_fields(false).with_file_comment(member.comment());
+        let (fields, offset) = (member.extra_data().unwrap_or_default(), &mut 0);
+        while *offset < fields.len() {
+            let (id, size): (u16, u16) = (fields.gread_with(offset, LE)?, fields.gread_with(offset, LE)?);
+            let field: &[u8] = fields.gread_with(offset, size.into()).unwrap_or_default();
+            if id != ZIP64_FIELD {
+                options.add_extra_field(id, field, false)?;
+            }
+        }
+        let mut builder = ZipFileBuilder::new(member.name()?, options)?;
+        crate::write::in_chunks(contents, |chunk| builder.write_all(chunk))?;
+        Ok(builder.finish()?)
+    }
+
+    /// Writes every member in order. Those with no replacement are copied still compressed.
+    pub fn write(&mut self, mut replacements: BTreeMap<usize, PreparedZipFile>, file: &mut File) -> Result<()> {
+        let mut writer = ZipWriter::new(BufWriter::with_capacity(1 << 18, file));
+        writer.set_raw_comment(self.0.comment().into())?;
+        for index in 0..self.0.len() {
+            match replacements.remove(&index) {
+                Some(replacement) => writer.add_prepared_file(replacement)?,
+                None => writer.raw_copy_file(self.0.by_index_raw(index)?)?,
+            }
+        }
+        Ok(writer.finish()?.flush()?)
+    }
+}

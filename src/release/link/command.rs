@@ -1,0 +1,193 @@
+//! What a link command is going to do, as far as its words tell.
+//!
+//! A flag for Apple's linker breaks any other link (GNU ld reads `-map` as `-m ap`), so flags are
+//! added only on evidence. Without it the command runs as given, and its output speaks for itself.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::response;
+use crate::error::Result;
+
+/// Programs that run the command that follows them.
+const LAUNCHERS: [&str; 5] = ["xcrun", "ccache", "sccache", "env", "nice"];
+/// Tools that, under these bare names, build for the machine that they run on.
+const HOST_TOOLS: [&str; 8] = ["cc", "c++", "clang", "clang++", "gcc", "g++", "swiftc", "ld"];
+const SOURCE_EXTENSIONS: [&str; 12] = ["c", "C", "cc", "cpp", "cxx", "c++", "m", "mm", "s", "S", "swift", "f90"];
+
+pub(super) struct LinkCommand {
+    /// The file name of the linker or driver, with no version suffix.
+    tool: String,
+    /// The words after the program, with response files read, less those meant for the linker.
+    direct: Vec<OsString>,
+    /// What a driver hands to the linker, from `-Wl,` and `-Xlinker`.
+    forwarded: Vec<OsString>,
+}
+
+impl LinkCommand {
+    pub fn parse(program: &OsStr, arguments: &[OsString]) -> Result<Self> {
+        let (mut direct, mut forwarded) = (Vec::new(), Vec::new());
+        let mut words = response::expand(arguments)?.into_iter();
+        while let Some(word) = words.next() {
+            if let Some(list) = word.as_bytes().strip_prefix(b"-Wl,") {
+                forwarded.extend(list.split(|&byte| byte == b',').map(|part| OsStr::from_bytes(part).to_owned()));
+            } else if word == "-Xlinker" {
+                forwarded.extend(words.next());
+            } else {
+                direct.push(word);
+            }
+        }
+        let mut tool = tool_name(program);
+        if LAUNCHERS.contains(&&*tool) {
+            let mut names = direct.iter().map(|word| tool_name(word));
+            tool = names.find(|name| HOST_TOOLS.contains(&&**name) || is_linker(name)).unwrap_or(tool);
+        }
+        Ok(Self { tool, direct, forwarded: response::expand(&forwarded)? })
+    }
+
+    /// Whether it runs a linker itself, and not a compiler driver.
+    pub fn is_linker(&self) -> bool {
+        is_linker(&self.tool) || self.has(&["-flavor", "-platform_version", "-syslibroot"])
+    }
+
+    pub fn output(&self) -> PathBuf {
+        let joined = self.direct.iter().filter_map(|word| word.as_bytes().strip_prefix(b"--output="));
+        self.value_of("-o").or(joined.map(OsStr::from_bytes).next_back()).unwrap_or("a.out".as_ref()).into()
+    }
+
+    /// The last value given to an option; what is forwarded to the linker wins.
+    pub fn value_of(&self, option: &str) -> Option<&OsStr> {
+        values(&self.direct, option).chain(values(&self.forwarded, option)).last()
+    }
+
+    /// Whether it is known to link objects that outlive it into an arm64 Mach-O image.
+    pub fn can_be_mapped(&self) -> bool {
+        let links_nothing = self.has(&["-c", "-E", "-r"]) || self.forwarded.iter().any(|word| word == "-r");
+        // Zig's linker writes no map, and a driver deletes the objects that it compiles on the way.
+        !links_nothing && self.tool != "zig" && !self.compiles() && self.targets_apple() && self.targets_arm64()
+    }
+
+    /// Whether the driver runs the linker once for each of several architectures.
+    pub fn is_universal(&self) -> bool {
+        values(&self.direct, "-arch").any(|arch| arch != "arm64")
+    }
+
+    /// Whether the linker is one that applies hints, unchecked: lld or the classic ld64.
+    pub fn applies_hints(&self) -> bool {
+        let chosen = self.joined_value("--ld-path=").or(self.joined_value("-fuse-ld="));
+        let linker = if self.is_linker() { self.tool.clone() } else { chosen.map(tool_name).unwrap_or_default() };
+        let classic = self.direct.iter().chain(&self.forwarded).any(|word| word == "-ld_classic" || word == "-ld64");
+        classic || ["lld", "ld64", "ld-classic", "-ld"].iter().any(|name| linker.ends_with(name))
+    }
+
+    fn compiles(&self) -> bool {
+        let is_source = |word: &OsString| {
+            let extension = Path::new(word).extension().and_then(OsStr::to_str);
+            extension.is_some_and(|extension| SOURCE_EXTENSIONS.contains(&extension)) && Path::new(word).is_file()
+        };
+        !self.is_linker() && (self.has(&["-x"]) || self.direct.iter().any(is_source))
+    }
+
+    fn targets_apple(&self) -> bool {
+        let host = cfg!(target_os = "macos") && HOST_TOOLS.contains(&&*self.tool);
+        match self.triple() {
+            Some(triple) => triple.contains("-apple-"),
+            None => host || self.has(&["-platform_version"]) || self.tool.starts_with("ld64"),
+        }
+    }
+
+    fn targets_arm64(&self) -> bool {
+        let arches: Vec<_> = values(&self.direct, "-arch").collect();
+        match self.triple() {
+            _ if !arches.is_empty() => arches.contains(&"arm64".as_ref()),
+            Some(triple) => triple.starts_with("arm64-") || triple.starts_with("aarch64-"),
+            None => cfg!(target_arch = "aarch64"),
+        }
+    }
+
+    /// The target given as an option, or else as the prefix of a cross tool's name.
+    fn triple(&self) -> Option<&str> {
+        let option = values(&self.direct, "-target").last().or(self.joined_value("--target="));
+        option.and_then(OsStr::to_str).or(self.tool.contains("-apple-").then_some(&self.tool))
+    }
+
+    fn has(&self, options: &[&str]) -> bool {
+        self.direct.iter().any(|word| options.iter().any(|option| word == option))
+    }
+
+    fn joined_value(&self, prefix: &str) -> Option<&OsStr> {
+        self.direct.iter().rev().find_map(|word| word.as_bytes().strip_prefix(prefix.as_bytes())).map(OsStr::from_bytes)
+    }
+}
+
+fn values<'a>(words: &'a [OsString], option: &str) -> impl Iterator<Item = &'a OsStr> {
+    words.windows(2).filter(move |pair| pair[0] == option).map(|pair| &*pair[1])
+}
+
+/// `clang++` from `/usr/bin/clang++-22`.
+fn tool_name(program: &OsStr) -> String {
+    let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
+    match name.rsplit_once('-') {
+        Some((tool, version)) if version.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') => tool.into(),
+        _ => name.into(),
+    }
+}
+
+fn is_linker(tool: &str) -> bool {
+    ["ld", "lld", "rust-lld", "ld-classic"].contains(&tool)
+        || tool.starts_with("ld64")
+        || tool.starts_with("ld.")
+        || tool.ends_with("-ld")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> LinkCommand {
+        let words: Vec<OsString> = line.split(' ').map(OsString::from).collect();
+        LinkCommand::parse(&words[0], &words[1..]).unwrap()
+    }
+
+    #[test]
+    fn asks_for_a_map_only_from_an_arm64_apple_link() {
+        for line in [
+            "ld64.lld-22 -arch arm64 a.o",
+            "rust-lld -flavor darwin -arch arm64 -platform_version macos 11 11 a.o",
+            "/x/arm64-apple-darwin20.0.0-ld a.o",
+            "clang++ --target=arm64-apple-ios15 a.o",
+            "ccache clang -target x86_64-apple-macos11 -arch x86_64 -arch arm64 a.o",
+        ] {
+            assert!(parse(line).can_be_mapped(), "{line}");
+        }
+        for line in [
+            "ld64.lld -arch x86_64 a.o",
+            "ld64.lld -arch arm64 -r a.o",
+            "ld.lld a.o",
+            "aarch64-linux-gnu-gcc a.o",
+            "clang --target=aarch64-linux-android21 a.o",
+            "clang -target arm64e-apple-ios15 a.o",
+            "clang -target arm64-apple-macos11 -x c -",
+            "zig cc -target aarch64-apple-macos a.o",
+        ] {
+            assert!(!parse(line).can_be_mapped(), "{line}");
+        }
+    }
+
+    #[test]
+    fn finds_an_option_however_it_reaches_the_linker() {
+        for line in ["ld -map m", "cc -Wl,-dead_strip,-map,m", "cc -Wl,-map -Wl,m", "cc -Xlinker -map -Xlinker m"] {
+            assert_eq!(parse(line).value_of("-map").unwrap(), "m", "{line}");
+        }
+        assert_eq!(parse("cc -Wl,-o,late -o early").output(), Path::new("late"));
+        assert_eq!(parse("cc a.o").output(), Path::new("a.out"));
+    }
+
+    #[test]
+    fn tells_a_linker_from_a_driver() {
+        assert!(parse("xcrun --sdk macosx ld a.o").is_linker());
+        assert!(!parse("xcrun clang -Xlinker -platform_version a.o").is_linker());
+        assert!(parse("clang -fuse-ld=lld").applies_hints() && !parse("clang").applies_hints());
+    }
+}
