@@ -14,6 +14,7 @@ use crate::arm64::NOP;
 use crate::error::{Context, Result, bail};
 use crate::read::Image;
 use crate::read::input::Input;
+use crate::read::link_map::LinkMap;
 use crate::reloc::{Origin, Via};
 
 /// What one object adds.
@@ -29,7 +30,7 @@ struct Share {
 
 pub(super) fn load(image: &Image, path: &Path) -> Result<Preserved> {
     let text = Input::open(path)?;
-    let layout = Layout::new(image, &text).in_file(path)?;
+    let layout = LinkMap::parse(&text).and_then(|map| Layout::new(image, map)).in_file(path)?;
     let files = Files::open(&layout, |object| beside_map(path, object), true)?;
     let link = Link::new(&layout, &files)?;
     let objects: Vec<_> = link.placed().collect();
@@ -75,7 +76,7 @@ impl Share {
         let (mut targets, mut constants) = (Vec::new(), unnamed::Constants::new(placed));
         let hinted_sections = share.take_hints(placed)?;
         link.replay(placed, |replayed| {
-            check_match(placed, replayed)?;
+            check_match(placed, replayed, &share.hints)?;
             if replayed.is_code {
                 let section = replayed.piece.section;
                 let section_align = placed.object.image.sections[section].header.align;
@@ -171,11 +172,13 @@ impl Share {
     }
 }
 
-fn check_match(placed: &Placed, replayed: &Replayed) -> Result<()> {
+fn check_match(placed: &Placed, replayed: &Replayed, hints: &[Hint]) -> Result<()> {
     let describe =
         |place: Addr| placed.describe(replayed.piece, replayed.piece.range.start + (place - replayed.addr) as u64);
     if let Some(&place) = replayed.strays.first() {
-        bail!(Mismatch, "{STALE}: {} differs, at {place}", describe(place));
+        let is_hinted = hints.iter().any(|hint| hint.places.contains(&place));
+        let advice = if is_hinted { "; if the object is unchanged, the linker applied a false hint there" } else { "" };
+        bail!(Mismatch, "{STALE}: {} differs, at {place}{advice}", describe(place));
     }
     if let Some(field) = replayed.fields.iter().find(|field| field.verdict == Verdict::Differs) {
         let (place, referent) = (field.place, placed.referent_name(field.relocation.referent).escape_ascii());

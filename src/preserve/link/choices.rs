@@ -43,7 +43,7 @@ impl<'a> Replay<'_, 'a> {
             for relocation in
                 relocations.iter().filter(|r| !matches!(r.r_type, ARM64_RELOC_BRANCH26 | ARM64_RELOC_UNSIGNED))
             {
-                let kind = self.kind(section, relocation)?;
+                let kind = self.link.kind(section, relocation)?;
                 let key = (relocation.referent, relocation.addend, kind.formula.target == Target::Slot);
                 if !is_half_of_pair(kind) || !self.is_open(key) {
                     continue;

@@ -3,7 +3,7 @@
 use goblin::mach::constants::{S_THREAD_LOCAL_REGULAR, S_THREAD_LOCAL_VARIABLES, S_THREAD_LOCAL_ZEROFILL};
 
 use super::replay::Replay;
-use super::{Location, Pointee};
+use super::{Link, Location, Pointee};
 use crate::addr::Addr;
 use crate::error::{Result, error};
 use crate::read::Section;
@@ -13,9 +13,8 @@ use crate::reloc::{Kind, Operands, Origin, Target, Via, macho_arm64, macho_x86_6
 /// How a field of the image compares with what its relocation asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
+    /// It does, perhaps through a stub or thunk, or with a slot bypassed.
     Agrees,
-    /// The linker bypassed a slot, or went through a stub or thunk, to the same effect.
-    Redirected,
     /// The image's value was taken on trust, for this reason.
     Assumed(&'static str),
     Differs,
@@ -38,13 +37,13 @@ pub(crate) struct Derived {
 
 const UNLISTED: Verdict = Verdict::Assumed("the map does not place the referent");
 
-impl<'a> Replay<'_, 'a> {
+impl Link<'_> {
     /// The table's row for a relocation.
     #[inline]
-    pub(super) fn kind(&self, section: &Section, relocation: &Relocation) -> Result<&'static Kind> {
+    pub fn kind(&self, section: &Section, relocation: &Relocation) -> Result<&'static Kind> {
         let &Relocation { offset, r_type, size, pcrel, .. } = relocation;
         let length = size.trailing_zeros() as u8;
-        let kind = match self.link.is_arm64 {
+        let kind = match self.is_arm64 {
             true => macho_arm64::lookup(r_type, length, pcrel, &section.data[offset as usize..]),
             false => macho_x86_64::lookup(r_type, length, pcrel),
         };
@@ -52,7 +51,9 @@ impl<'a> Replay<'_, 'a> {
             error!(Malformed, "the relocation at {}+{offset:#x} is of no known kind", section.full_name())
         })
     }
+}
 
+impl<'a> Replay<'_, 'a> {
     /// Fills in `field` and its bytes at `at` in `ours`. `linked` is the same piece in the image.
     /// A pointer or an assumed field takes the image's bytes, so that only the verdict counts.
     #[inline]
@@ -153,7 +154,7 @@ impl<'a> Replay<'_, 'a> {
         };
         let first_hop = seen.offset(field.addend);
         if self.leads_to(first_hop, wanted) {
-            (field.addend, field.verdict) = (0, Verdict::Redirected);
+            field.addend = 0;
             return Some(first_hop);
         }
         match location {
@@ -186,7 +187,7 @@ impl<'a> Replay<'_, 'a> {
         let chosen = if is_half_of_pair(field.kind) { self.choice(&field.relocation, true) } else { Some(seen()) };
         match (chosen.filter(|slot| slots.contains(slot)), pointee) {
             (None, Pointee::Local(addr)) if field.kind.relaxed().is_some() => {
-                (field.kind, field.verdict) = (field.kind.relax(ours, at).ok()?, Verdict::Redirected);
+                field.kind = field.kind.relax(ours, at).ok()?;
                 Some(addr)
             }
             (slot, _) => slot.or(slots.first().copied()),

@@ -78,8 +78,11 @@ impl<'a> Link<'a> {
         let agrees = match rebased {
             _ if bind.kind == BindKind::Lazy || is_lazy() => true,
             Some(default) => default == bound,
+            None if self.image.command(LC_DYLD_CHAINED_FIXUPS).is_some() => true,
+            // dyld overwrites the bytes. lld leaves the address of the symbol's stub in them.
             None => {
-                self.image.command(LC_DYLD_CHAINED_FIXUPS).is_some() || [0, bind.addend as u64].contains(&stored()?)
+                [0, bind.addend as u64].contains(&stored()?)
+                    || self.is_stub(Addr(stored()?).offset(bind.addend.wrapping_neg()))
             }
         };
         agrees.then_some(bound)
@@ -91,14 +94,17 @@ impl<'a> Link<'a> {
             if wanted == Pointee::Local(addr) {
                 return true;
             }
-            let is_stub = self.image.section_at(addr).is_some_and(|section| section.kind() == S_SYMBOL_STUBS);
-            match self.hop(addr).filter(|_| is_stub || self.is_synthesized(addr)) {
+            match self.hop(addr).filter(|_| self.is_stub(addr) || self.is_synthesized(addr)) {
                 Some(Hop::To(next)) => addr = next,
                 Some(Hop::Through(slot)) => return self.pointee(slot) == Some(wanted),
                 None => break,
             }
         }
         false
+    }
+
+    fn is_stub(&self, addr: Addr) -> bool {
+        self.image.section_at(addr).is_some_and(|section| section.kind() == S_SYMBOL_STUBS)
     }
 
     fn is_synthesized(&self, addr: Addr) -> bool {

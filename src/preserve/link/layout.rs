@@ -24,8 +24,7 @@ pub(crate) struct Layout<'a> {
 }
 
 impl<'a> Layout<'a> {
-    pub fn new(image: &'a Image<'a>, text: &'a [u8]) -> Result<Self> {
-        let mut map = LinkMap::parse(text)?;
+    pub fn new(image: &'a Image<'a>, mut map: LinkMap<'a>) -> Result<Self> {
         check_same_link(image, &map)?;
         let (mut rows, mut literals) = (vec![Vec::new(); map.files.len()], Vec::new());
         let (mut section, mut from_linker) = (Addr(0)..Addr(0), false);

@@ -11,7 +11,7 @@ use goblin::mach::symbols::N_WEAK_DEF;
 
 use crate::addr::Addr;
 use crate::error::{Result, bail};
-use crate::read::link_inputs::Object;
+use crate::read::link_inputs::{Object, Referent};
 use crate::read::link_map::Row;
 use crate::read::{Image, Section, Symbol};
 
@@ -68,7 +68,9 @@ pub(crate) struct Piece {
     pub addr: Option<Addr>,
     /// Whether the bytes at `addr` are this piece's own.
     pub is_live: bool,
-    /// Whether it has a symbol that a map would list.
+    /// Whether it has any symbol.
+    pub is_labelled: bool,
+    /// Whether it has a symbol that every linker's map would list.
     pub is_named: bool,
     /// Whether another object's definition may replace it.
     pub is_weak: bool,
@@ -168,6 +170,18 @@ impl<'a> Placed<'a> {
         pieces.get(pieces.partition_point(|piece| piece.range.start as i64 <= offset).saturating_sub(1))
     }
 
+    /// The address of `referent + addend`, if that lies in a live piece of this object.
+    pub fn live_addr(&self, referent: Referent, addend: i64) -> Option<Addr> {
+        let (section, offset) = match referent {
+            Referent::Section(index) => (index as usize, addend),
+            Referent::Symbol(index) => {
+                let (piece, offset) = self.piece_of(index as usize, &self.object.symbols.get(index as usize)?)?;
+                (piece.section, addend.wrapping_add_unsigned(offset))
+            }
+        };
+        self.piece_at(section, offset).filter(|piece| piece.is_live)?.addr_of(offset as u64)
+    }
+
     /// Empty if the piece is zero-filled.
     pub fn bytes(&self, piece: &Piece) -> &'a [u8] {
         let data = self.object.image.sections[piece.section].data;
@@ -230,6 +244,7 @@ impl<'a> Placed<'a> {
                     piece.range.end = label.offset;
                     self.pieces.push(std::mem::replace(&mut piece, next));
                 }
+                piece.is_labelled = true;
                 piece.is_named |= !matches!(label.name, [] | [b'l' | b'L', ..]);
                 piece.is_weak |= label.symbol.is_external() && label.symbol.desc & N_WEAK_DEF != 0;
                 self.piece_of[label.index] = self.pieces.len() as u32;

@@ -138,7 +138,7 @@ impl<'a> Replay<'_, 'a> {
                     relocation.offset
                 ));
             }
-            let (kind, place) = (self.kind(section, &relocation)?, addr + at as u64);
+            let (kind, place) = (self.link.kind(section, &relocation)?, addr + at as u64);
             let mut field =
                 Derived { relocation, kind, place, referent: None, addend: 0, origin: None, verdict: Verdict::Agrees };
             self.derive(&mut field, section, ours, linked, at);

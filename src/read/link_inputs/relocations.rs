@@ -13,6 +13,7 @@ use goblin::mach::relocation::{
 use super::Object;
 use crate::error::{Context, Result, bail, error};
 use crate::read::Section;
+use crate::reloc::macho_arm64::explicit_addend;
 
 /// `UNSIGNED` has this number on both architectures.
 const UNSIGNED: u8 = ARM64_RELOC_UNSIGNED;
@@ -85,11 +86,14 @@ impl Object<'_> {
         let size = u64::from(section.header.nreloc) * 8;
         let table = self.image.bytes(section.header.reloff.into(), size, "a relocation table")?;
         let mut records = table.as_chunks().0.iter().map(Record::decode);
-        Ok(std::iter::from_fn(move || {
-            let first = records.next()?;
-            let place = || format!("the relocation at {}+{:#x}", section.full_name(), first.offset);
-            Some(self.fold(section, first, &mut records).context(place))
-        }))
+        Ok(std::iter::from_fn(
+            #[inline(always)]
+            move || {
+                let first = records.next()?;
+                let place = || format!("the relocation at {}+{:#x}", section.full_name(), first.offset);
+                Some(self.fold(section, first, &mut records).context(place))
+            },
+        ))
     }
 
     #[inline(always)]
@@ -102,7 +106,7 @@ impl Object<'_> {
         let (mut record, mut r_type, mut subtrahend, mut addend) = (first, first.r_type(), None, 0);
         if arm64 && r_type == ARM64_RELOC_ADDEND {
             record = partner(&[ARM64_RELOC_BRANCH26, ARM64_RELOC_PAGE21, ARM64_RELOC_PAGEOFF12])?;
-            (r_type, addend) = (record.r_type(), i64::from((first.number() << 8) as i32 >> 8));
+            (r_type, addend) = (record.r_type(), explicit_addend(first.number()));
         } else if r_type == if arm64 { ARM64_RELOC_SUBTRACTOR } else { X86_64_RELOC_SUBTRACTOR } {
             record = partner(&[UNSIGNED])?;
             subtrahend = Some(self.referent(first)?);

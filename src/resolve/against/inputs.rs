@@ -1,0 +1,46 @@
+//! Finds the user's inputs among the files that a map names.
+
+use std::path::{Path, PathBuf};
+
+use foldhash::HashSet;
+
+use crate::error::{Result, bail};
+use crate::preserve::link::{Files, Layout, beside_map};
+use crate::resolve::InputFile;
+
+/// Opens the map's files, and says for each whether it is an input. An input that the map does not
+/// name, because it was moved or copied, stands for the file of the same name. The others are
+/// read if they are at hand, for the symbols that they define.
+pub(super) fn open<'a>(inputs: &[InputFile], layout: &Layout<'a>, map: &Path) -> Result<(Files<'a>, Vec<bool>)> {
+    let real = |path: &Path| path.canonicalize().ok();
+    let held_in = |files: &Files| (0..layout.rows.len()).map(|file| real(files.path(file)?)).collect::<Vec<_>>();
+    let given: Vec<PathBuf> = inputs.iter().filter_map(|input| real(input.path)).collect();
+    let mut files = Files::open(layout, |path| beside_map(map, path), false)?;
+    let mut holders = held_in(&files);
+    let named: HashSet<_> = holders.iter().flatten().collect();
+    let (claimed, moved): (Vec<_>, Vec<_>) = given.iter().partition(|path| named.contains(path));
+    if !moved.is_empty() {
+        let claimed: HashSet<_> = claimed.into_iter().collect();
+        let locate = |path: &Path| {
+            let found = beside_map(map, path);
+            let is_claimed = found.as_deref().and_then(real).is_some_and(|found| claimed.contains(&found));
+            namesake(path, &moved).filter(|_| !is_claimed).or(found)
+        };
+        files = Files::open(layout, locate, false)?;
+        holders = held_in(&files);
+    }
+    let given: HashSet<_> = given.iter().collect();
+    let chosen: Vec<_> =
+        holders.iter().map(|holder| holder.as_ref().is_some_and(|path| given.contains(path))).collect();
+    if !chosen.contains(&true) {
+        bail!(Mismatch, "{}: names none of the inputs", map.display());
+    }
+    Ok((files, chosen))
+}
+
+/// The candidate with the file name of `path`, and as many of its folders as possible.
+fn namesake(path: &Path, candidates: &[&PathBuf]) -> Option<PathBuf> {
+    let shared = |candidate: &Path| candidate.iter().rev().zip(path.iter().rev()).take_while(|(a, b)| a == b).count();
+    let best = candidates.iter().max_by_key(|candidate| shared(candidate))?;
+    (shared(best) > 0).then(|| best.to_path_buf())
+}
