@@ -184,6 +184,7 @@ impl<'a> Unwind<'a> {
                 }
                 word |= (index as u32 + 1) << encoding::PERSONALITY_SHIFT;
             }
+            word |= fde.lsda.map_or(0, |_| encoding::HAS_LSDA);
             (info.entries[entry].encoding, info.entries[entry].lsda) = (word, fde.lsda);
             false
         });

@@ -92,7 +92,8 @@ impl Unwind<'_> {
             start: map.start(entry.start),
             encoding: entry.encoding,
             personality: self.info.personality(entry.encoding).map(|slot| map.address(slot)),
-            lsda: entry.lsda.map(|lsda| map.address(lsda)),
+            // lld also lists the LSDAs of FDEs, without this bit, and the unwinder never looks at those.
+            lsda: entry.lsda.filter(|_| entry.encoding & encoding::HAS_LSDA != 0).map(|lsda| map.address(lsda)),
         };
         if self.is_for_one_function(&new) && map.fold_of(entry.start).is_some() {
             return plain(new.start, encoding::ARM64_FRAMELESS);
