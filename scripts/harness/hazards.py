@@ -75,7 +75,7 @@ def link_flags(source: Path) -> list[str]:
 
 
 def _build(source: Path) -> list[Hazard]:
-    cases = [Hazard(source, linker) for linker in header(source, "linkers").split() or LINKERS]
+    cases = [Hazard(source, linker) for linker in LINKERS]
     folder = cases[0].folder
     if not (folder / "built").exists():
         folder.mkdir(parents=True, exist_ok=True)
@@ -87,8 +87,9 @@ def _build(source: Path) -> list[Hazard]:
     return cases
 
 
-def hazards(filters: Sequence[str] = ()) -> list[Hazard]:
+def hazards(filters: Sequence[str] = (), large: bool = False) -> list[Hazard]:
     """Every case from each linker, built, or those whose names the filters select."""
     sources = [source for source in sorted(SOURCES.glob("*.s")) if selected(source.stem, filters)]
+    sources = [source for source in sources if large or not header(source, "large")]
     with ThreadPoolExecutor() as pool:
         return [case for cases in pool.map(_build, sources) for case in cases]
