@@ -18,7 +18,7 @@ mod replay;
 
 use std::ops::Range;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 use goblin::mach::symbols::{N_ABS, N_TYPE};
 
@@ -48,7 +48,7 @@ pub(crate) struct Link<'a> {
     is_arm64: bool,
     globals: HashMap<&'a [u8], Pointee<'a>>,
     /// External symbols in sections that the linker merges.
-    unlisted_globals: HashSet<&'a [u8]>,
+    merged_globals: HashMap<&'a [u8], Location<'a>>,
     fixups: Fixups<'a>,
     fixed_slots: FixedSlots,
     indirections: Indirections<'a>,
@@ -70,7 +70,7 @@ impl<'a> Link<'a> {
             names: &layout.map.files,
             is_arm64: image.header.cputype == CPU_TYPE_ARM64,
             globals: HashMap::default(),
-            unlisted_globals: HashSet::default(),
+            merged_globals: HashMap::default(),
             fixed_slots: fixed_slots(image, &fixups),
             fixups,
             indirections: Indirections::default(),
@@ -115,7 +115,8 @@ impl<'a> Link<'a> {
                         None
                     }
                     _ => {
-                        self.unlisted_globals.extend(symbol.addr().map(|_| symbols.name(&symbol)));
+                        let location = symbol.addr().map(|_| self.locate_definition(placed, index, &symbol));
+                        self.merged_globals.extend(location.map(|location| (symbols.name(&symbol), location)));
                         None
                     }
                 };

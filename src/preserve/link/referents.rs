@@ -7,6 +7,7 @@ use super::indirect::Pointee;
 use super::literals::Literal;
 use super::place::{Piece, Placed, Treatment};
 use crate::addr::Addr;
+use crate::read::Symbol;
 use crate::read::link_inputs::Referent;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +47,12 @@ impl<'a> Link<'a> {
                 return found;
             }
         }
+        self.locate_definition(placed, index, &symbol)
+    }
+
+    /// Where this object's own definition of a symbol went.
+    pub(super) fn locate_definition(&self, placed: &Placed<'a>, index: usize, symbol: &Symbol) -> Location<'a> {
+        let piece = placed.piece_of(index, symbol).map(|found| found.0);
         let Some(addr) = symbol.addr() else { return Location::Missing };
         let section = usize::from(symbol.section) - 1;
         self.locate_offset(placed, section, piece, addr - placed.object.image.sections[section].addr)
@@ -71,14 +78,15 @@ impl<'a> Link<'a> {
     fn locate_name(&self, name: &'a [u8]) -> Location<'a> {
         if let Some(&pointee) = self.globals.get(name) {
             Location::Known(pointee)
+        } else if let Some(&location) = self.merged_globals.get(name) {
+            location
         } else if self.indirections.imports.contains(name) {
             Location::Known(Pointee::Import(name, 0))
         } else if let Some(addr) = self.linker_symbol(name) {
             Location::Known(Pointee::Local(addr))
         } else {
             let made_by_linker: [&[u8]; 4] = [b"_objc_msgSend$", b"_objc_msgSendClass$", b"section$", b"segment$"];
-            let unlisted =
-                self.unlisted_globals.contains(name) || made_by_linker.iter().any(|start| name.starts_with(start));
+            let unlisted = made_by_linker.iter().any(|start| name.starts_with(start));
             if unlisted { Location::Unlisted } else { Location::Missing }
         }
     }

@@ -7,7 +7,8 @@
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 use goblin::mach::relocation::{
     ARM64_RELOC_ADDEND, ARM64_RELOC_BRANCH26, ARM64_RELOC_PAGE21, ARM64_RELOC_PAGEOFF12, ARM64_RELOC_SUBTRACTOR,
-    ARM64_RELOC_UNSIGNED, X86_64_RELOC_SIGNED_1, X86_64_RELOC_SIGNED_2, X86_64_RELOC_SIGNED_4, X86_64_RELOC_SUBTRACTOR,
+    ARM64_RELOC_UNSIGNED, X86_64_RELOC_BRANCH, X86_64_RELOC_SIGNED_1, X86_64_RELOC_SIGNED_2, X86_64_RELOC_SIGNED_4,
+    X86_64_RELOC_SUBTRACTOR,
 };
 
 use super::Object;
@@ -34,7 +35,7 @@ pub struct Relocation {
     pub offset: u32,
     /// `ARM64_RELOC_*` or `X86_64_RELOC_*`. A folded difference has the `SUBTRACTOR` type.
     pub r_type: u8,
-    /// In bytes: 4 or 8.
+    /// In bytes: 4 or 8, or 1 for a short x86-64 branch.
     pub size: u8,
     pub pcrel: bool,
     pub referent: Referent,
@@ -112,7 +113,8 @@ impl Object<'_> {
             subtrahend = Some(self.referent(first)?);
         }
         let (offset, size, pcrel) = (record.offset, record.size(), record.pcrel());
-        let Some(field) = section.data.get(offset as usize..offset as usize + size as usize).filter(|_| size >= 4)
+        let is_legal_size = size >= 4 || !arm64 && size == 1 && r_type == X86_64_RELOC_BRANCH;
+        let Some(field) = section.data.get(offset as usize..offset as usize + size as usize).filter(|_| is_legal_size)
         else {
             bail!(Malformed, "its field of {size} bytes is too small, or lies outside the section");
         };
@@ -139,6 +141,7 @@ impl Object<'_> {
     /// The addend that `field` holds, with the object's own section addresses taken out.
     fn stored_addend(&self, section: &Section, relocation: &Relocation, field: &[u8]) -> i64 {
         let stored = match *field {
+            [byte] => (byte as i8).into(),
             [a, b, c, d] => i32::from_le_bytes([a, b, c, d]).into(),
             _ => field.first_chunk().copied().map_or(0, i64::from_le_bytes),
         };
@@ -154,7 +157,9 @@ impl Object<'_> {
         };
         let origin = match (relocation.referent, relocation.subtrahend) {
             (_, Some(subtrahend)) => old_address(subtrahend),
-            (Referent::Section(_), None) if relocation.pcrel => (section.addr + (u64::from(relocation.offset) + 4)).0,
+            (Referent::Section(_), None) if relocation.pcrel => {
+                (section.addr + (u64::from(relocation.offset) + u64::from(relocation.size))).0
+            }
             _ => 0,
         };
         stored.wrapping_add(immediate_size).wrapping_add_unsigned(origin.wrapping_sub(old_address(relocation.referent)))

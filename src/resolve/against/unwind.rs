@@ -88,6 +88,11 @@ impl Tally<'_, '_> {
             self.comparison.dead += fields.len() as u64;
             return Ok(());
         };
+        if tables.info.entry_at(function).is_some_and(|entry| entry.start == function && entry.encoding == 0) {
+            // lld may do this for a second label at the function's address.
+            self.comparison.skip("the linker gave the function an empty unwind entry", fields.len() as u64);
+            return Ok(());
+        }
         let entry = tables.entry(function, length, wanted);
         let fde = tables.fde(function).filter(|_| entry.is_some_and(|entry| tables.is_dwarf(entry.encoding)));
         self.judge(section, &start, function, entry.is_some(), "__unwind_info gives the function another frame")?;
