@@ -55,7 +55,7 @@ struct Layout {
     /// Leave a symbol for the loader to look up
     #[arg(long, value_name = "SYMBOL")]
     allow_undefined: Vec<String>,
-    /// How dyld learns what to rebase and bind (Mach-O) [default: chained]
+    /// How dyld learns what to rebase and bind (Mach-O) [default: chained, if the target system loads them]
     #[arg(long)]
     fixups: Option<Fixups>,
     /// The slice to take from universal inputs (Mach-O)

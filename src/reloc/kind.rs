@@ -26,9 +26,21 @@ pub struct Kind {
     pub formula: Formula,
     pub field: Field,
     pub via: Via,
-    /// What to add to the field's content to get `A`; `None` if the field holds no addend.
-    implicit_addend: Option<i8>,
+    addend: Addend,
     relaxation: Option<(&'static Kind, Option<&'static Rewrite>)>,
+}
+
+/// How an object's field holds `A`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Addend {
+    /// It does not.
+    Elsewhere,
+    /// As a signed value, less `bias`.
+    Signed { bias: i8 },
+    /// `movt`: the field will take a value's high half, but holds a signed 16-bit addend.
+    Unshifted,
+    /// `cbz`: the field cannot be negative, so its highest values stand for -4 and -2.
+    Forward,
 }
 
 /// A change of opcode that turns a load from a slot into the address of the referent itself.
@@ -45,7 +57,7 @@ pub(super) struct Rewrite {
 impl Kind {
     pub(super) const fn new(name: &'static str, target: Target, origin: Origin, field: Field) -> Self {
         let via = if matches!(target, Target::Slot) { Via::Got } else { Via::Direct };
-        Self { name, formula: Formula { target, origin }, field, via, implicit_addend: None, relaxation: None }
+        Self { name, formula: Formula { target, origin }, field, via, addend: Addend::Elsewhere, relaxation: None }
     }
 
     pub(super) const fn via(self, via: Via) -> Self {
@@ -54,7 +66,11 @@ impl Kind {
 
     /// Objects keep this kind's addend, less `bias`, in the field.
     pub(super) const fn implicit(self, bias: i8) -> Self {
-        Self { implicit_addend: Some(bias), ..self }
+        self.with_addend(Addend::Signed { bias })
+    }
+
+    pub(super) const fn with_addend(self, addend: Addend) -> Self {
+        Self { addend, ..self }
     }
 
     pub(super) const fn relaxes_to(self, relaxed: &'static Self, rewrite: Option<&'static Rewrite>) -> Self {
@@ -65,8 +81,13 @@ impl Kind {
     #[inline]
     pub fn addend(&self, bytes: &[u8], offset: usize) -> Result<i64, Misfit> {
         let word = self.field.load(bytes, offset)?;
-        let stored = |bias: i8| self.field.extend(self.field.decode(word)).wrapping_add(bias.into());
-        Ok(self.implicit_addend.map_or(0, stored))
+        let signed = || self.field.extend(self.field.decode(word));
+        Ok(match self.addend {
+            Addend::Elsewhere => 0,
+            Addend::Signed { bias } => signed().wrapping_add(bias.into()),
+            Addend::Unshifted => signed() >> 16,
+            Addend::Forward => ((self.field.decode(word) + 4) & 0x7f) - 4,
+        })
     }
 
     /// Works out the value, writes it to the field at `offset` and returns it.

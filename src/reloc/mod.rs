@@ -15,6 +15,8 @@ macro_rules! rows {
 }
 
 pub mod arm64;
+pub mod elf_arm;
+pub mod factor;
 mod field;
 mod formula;
 mod kind;

@@ -5,7 +5,11 @@ use crate::addr::Addr;
 
 fn all_rows() -> impl Iterator<Item = &'static Kind> {
     let scaled = [&macho_arm64::PAGEOFF12, &macho_arm64::GOT_LOAD_PAGEOFF12, &macho_arm64::TLVP_LOAD_PAGEOFF12];
-    [macho_arm64::ROWS, macho_x86_64::ROWS].into_iter().flatten().copied().chain(scaled.into_iter().flatten())
+    [macho_arm64::ROWS, macho_x86_64::ROWS, elf_arm::ROWS, factor::ROWS]
+        .into_iter()
+        .flatten()
+        .copied()
+        .chain(scaled.into_iter().flatten())
 }
 
 /// The edges of the field's range, the values around zero, and random ones between.
@@ -20,7 +24,7 @@ fn legal_values(field: &Field, random: &mut fastrand::Rng) -> Vec<i64> {
 fn decoding_inverts_encoding_and_other_bits_stay() {
     let mut random = fastrand::Rng::with_seed(1);
     for Kind { name, field, .. } in all_rows() {
-        let stored = field.bits.iter().fold(0, |all, bits| all | u64::MAX >> (64 - bits.len) << bits.from) as i64;
+        let stored = field.bits.iter().fold(0, |all, bits| all | (u64::MAX >> (64 - bits.len)) << bits.from) as i64;
         for value in legal_values(field, &mut random) {
             let before = random.u128(..).to_le_bytes();
             let mut after = before;

@@ -13,6 +13,8 @@ mod macho;
 mod options;
 mod render;
 
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
@@ -66,6 +68,7 @@ pub fn compare(inputs: &[PathBuf], image: &Path, map: &Path) -> Result<Compariso
 /// Links `inputs` and writes the image to `out`.
 pub fn link(inputs: &[PathBuf], out: &Path, options: &Options) -> Result<Linked> {
     let files = open(inputs)?;
+    [out].into_iter().chain(options.map.as_deref()).try_for_each(|output| refuse_to_replace(&files, output))?;
     match format_of(&files, options)? {
         Format::MachO => macho::link(&files, out, options),
         Format::Elf => elf::link(&files, out, options),
@@ -83,6 +86,15 @@ fn open(inputs: &[PathBuf]) -> Result<Vec<InputFile<'_>>> {
     // Collected twice so that the error is that of the first bad input, at any thread count.
     let files: Vec<_> = inputs.par_iter().map(|path| Ok(InputFile { path, data: Input::open(path)? })).collect();
     files.into_iter().collect()
+}
+
+fn refuse_to_replace(files: &[InputFile], output: &Path) -> Result<()> {
+    let identity = |file: &Metadata| (file.dev(), file.ino());
+    let existing = output.metadata().ok().map(|file| identity(&file));
+    if files.iter().any(|file| Some(identity(file.data.metadata())) == existing) {
+        bail!(Refused, "{}: is one of the inputs, so it cannot be written", output.display());
+    }
+    Ok(())
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

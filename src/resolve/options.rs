@@ -28,7 +28,7 @@ pub enum Arch {
 pub struct Options {
     /// Where the image or code block starts, if not at its format's usual address.
     pub base: Option<Addr>,
-    /// Absolute addresses for symbols that no input defines.
+    /// Absolute addresses for symbols, which override the inputs' own.
     pub defines: Vec<(String, Addr)>,
     /// Where a program starts, if not at `_main` (Mach-O) or `_start` (ELF).
     pub entry: Option<String>,
@@ -40,7 +40,7 @@ pub struct Options {
     pub rpaths: Vec<String>,
     /// Symbols that may stay undefined, for the loader to look up.
     pub allow_undefined: Vec<String>,
-    /// Mach-O only; chained unless given.
+    /// Mach-O only; chained unless given, if the target system loads them.
     pub fixups: Option<Fixups>,
     /// Mach-O only.
     pub arch: Option<Arch>,

@@ -126,14 +126,8 @@ impl Text {
             }
             Style::Text => self.bytes.extend_from_slice(printable(&String::from_utf8_lossy(name)).as_bytes()),
             Style::Json => {
-                self.put("\"");
-                for c in String::from_utf8_lossy(name).chars() {
-                    match c {
-                        '"' | '\\' | ..' ' => self.put(&format!("\\u{:04x}", u32::from(c))),
-                        _ => self.put(c.encode_utf8(&mut [0; 4])),
-                    };
-                }
-                self.put("\"");
+                serde_json::to_writer(&mut self.bytes, &String::from_utf8_lossy(name))
+                    .expect("memory takes any string");
             }
         }
         self

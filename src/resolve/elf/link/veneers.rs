@@ -1,0 +1,87 @@
+//! Veneers: short detours for a branch that cannot reach its target, or cannot change to the
+//! target's instruction set. The ABI lets them overwrite `ip`.
+
+use foldhash::HashMap;
+
+use super::Link;
+use crate::addr::Addr;
+use crate::error::Result;
+use crate::reloc::{Misfit, elf_arm};
+use crate::resolve::elf::program::SymbolId;
+use crate::resolve::elf::site::{Destination, Site};
+
+/// How much code shares a pool. Half of what a conditional Thumb branch reaches.
+pub(super) const RUN_SIZE: u64 = 512 << 10;
+const VENEER_SIZE: u64 = 16;
+
+/// The veneers that follow one run of code.
+#[derive(Default)]
+pub(super) struct Pool {
+    pub addr: Addr,
+    /// For each veneer, the first branch that needed it.
+    pub sites: Vec<Site>,
+    indices: HashMap<Key, usize>,
+}
+
+/// The symbol and addend, whether the branch is Thumb, and whether it expects to arrive in Thumb.
+type Key = (SymbolId, i64, bool, bool);
+
+fn key(site: &Site) -> Key {
+    (site.symbol, site.addend, elf_arm::leaves_thumb(site.kind), elf_arm::enters_thumb(site.kind))
+}
+
+/// Whether a veneer is the cure. The 16-bit branches are for use within a function, where `ip` may be live.
+pub(super) fn would_help(site: &Site, misfit: &Misfit) -> bool {
+    site.is_branch() && site.kind.field.size == 4 && !matches!(misfit, Misfit::Misaligned { .. })
+}
+
+impl Pool {
+    pub fn size(&self) -> u64 {
+        VENEER_SIZE * self.sites.len() as u64
+    }
+
+    /// The veneer for a branch, which is in the branch's own instruction set.
+    pub fn find(&self, site: &Site) -> Option<Destination> {
+        let addr = self.addr + VENEER_SIZE * *self.indices.get(&key(site))? as u64;
+        Some(Destination { addr, thumb: Some(elf_arm::leaves_thumb(site.kind)) })
+    }
+}
+
+impl Link<'_> {
+    /// Adds the veneers that the current addresses call for, and says whether there were any. None
+    /// is ever taken away, so repeating this comes to an end.
+    pub(super) fn add_veneers(&mut self) -> Result<bool> {
+        let mut added = false;
+        for (section, _) in self.program.live_sections() {
+            let Some(pool) = self.layout.placements[section].pool else { continue };
+            for site in self.program.sites(section) {
+                let site = site?;
+                if site.is_branch() && self.direct(&site).is_err_and(|misfit| would_help(&site, &misfit)) {
+                    let pool = &mut self.layout.pools[pool];
+                    pool.indices.entry(key(&site)).or_insert_with(|| {
+                        added = true;
+                        pool.sites.push(site);
+                        pool.sites.len() - 1
+                    });
+                }
+            }
+        }
+        Ok(added)
+    }
+
+    /// The pool's code, which works at any load address.
+    pub(super) fn veneer_words(&self, pool: &Pool) -> Vec<u32> {
+        let veneer = |(index, site): (u64, &Site)| {
+            let target = site.arrival(self.destination(site).0).pointer();
+            let from_pc = |pc: u64| target.wrapping_sub((pool.addr + VENEER_SIZE * index + pc).0 as u32);
+            if elf_arm::leaves_thumb(site.kind) {
+                // ldr.w ip, [pc, #4]; add ip, pc; bx ip
+                [0xc004_f8df, 0x4760_44fc, from_pc(8), 0]
+            } else {
+                // ldr ip, [pc, #4]; add ip, pc, ip; bx ip
+                [0xe59f_c004, 0xe08f_c00c, 0xe12f_ff1c, from_pc(12)]
+            }
+        };
+        (0..).zip(&pool.sites).flat_map(veneer).collect()
+    }
+}
