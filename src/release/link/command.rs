@@ -63,7 +63,7 @@ impl LinkCommand {
 
     /// Whether it is known to link objects that outlive it into an arm64 Mach-O image.
     pub fn can_be_mapped(&self) -> bool {
-        let links_nothing = self.has(&["-c", "-E", "-r"]) || self.forwarded.iter().any(|word| word == "-r");
+        let links_nothing = self.has(&["-c", "-E"]) || self.passes("-r");
         // Zig's linker writes no map, and a driver deletes the objects that it compiles on the way.
         !links_nothing && self.tool != "zig" && !self.compiles() && self.targets_apple() && self.targets_arm64()
     }
@@ -75,10 +75,31 @@ impl LinkCommand {
 
     /// Whether the linker is one that applies hints, unchecked: lld or the classic ld64.
     pub fn applies_hints(&self) -> bool {
+        self.linker().ends_with("lld") || self.uses_classic_linker()
+    }
+
+    /// Whether `-object_path_lto` leaves the program as it would have been.
+    ///
+    /// Under ThinLTO it makes lld 22 link one more object, an empty one. Unless it is stripped, its
+    /// label takes over the unwind entry of the next function, and exceptions through that abort.
+    pub fn can_keep_lto_objects(&self) -> bool {
+        self.passes("-dead_strip") || self.uses_classic_linker()
+    }
+
+    fn uses_classic_linker(&self) -> bool {
+        let linker = self.linker();
+        let named = ["ld64", "ld-classic"].contains(&&*linker) || linker.contains("-apple-") && linker.ends_with("-ld");
+        named || self.passes("-ld_classic") || self.passes("-ld64")
+    }
+
+    /// The linker's name; empty if a driver is left to choose.
+    fn linker(&self) -> String {
         let chosen = self.joined_value("--ld-path=").or(self.joined_value("-fuse-ld="));
-        let linker = if self.is_linker() { self.tool.clone() } else { chosen.map(tool_name).unwrap_or_default() };
-        let classic = self.direct.iter().chain(&self.forwarded).any(|word| word == "-ld_classic" || word == "-ld64");
-        classic || ["lld", "ld64", "ld-classic", "-ld"].iter().any(|name| linker.ends_with(name))
+        if self.is_linker() { self.tool.clone() } else { chosen.map(tool_name).unwrap_or_default() }
+    }
+
+    fn passes(&self, option: &str) -> bool {
+        self.direct.iter().chain(&self.forwarded).any(|word| word == option)
     }
 
     fn compiles(&self) -> bool {
@@ -182,6 +203,13 @@ mod tests {
         }
         assert_eq!(parse("cc -Wl,-o,late -o early").output(), Path::new("late"));
         assert_eq!(parse("cc a.o").output(), Path::new("a.out"));
+    }
+
+    #[test]
+    fn keeps_lto_objects_only_where_lld_cannot_be_misled() {
+        assert!(!parse("clang -fuse-ld=lld").can_keep_lto_objects() && !parse("clang").can_keep_lto_objects());
+        assert!(parse("clang -fuse-ld=lld -Wl,-dead_strip").can_keep_lto_objects());
+        assert!(parse("arm64-apple-darwin20.0.0-ld").can_keep_lto_objects());
     }
 
     #[test]

@@ -10,6 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 
+use memchr::memmem;
 use tempfile::TempDir;
 
 use self::command::LinkCommand;
@@ -54,7 +55,7 @@ impl Link {
         let before = stamp();
         let status = command.status().context(|| format!("cannot run {}", program.display()))?;
         let linked = status.success() && stamp() != before && output.is_file() && is_image_file(&output)?;
-        Ok(Self { status, image: linked.then_some(output), map: map.filter(|map| map.is_file()), _extras: extras })
+        Ok(Self { status, image: linked.then_some(output), map: map.filter(|map| is_complete(map)), _extras: extras })
     }
 
     /// Optimises the output in place; `options.source` is the link's own map.
@@ -91,7 +92,8 @@ impl Extras {
             forward(parsed, command, &["-ignore_optimization_hints".as_ref()]);
         }
         let output = parsed.output();
-        if parsed.value_of("-object_path_lto").is_none() && output.metadata().map_or(true, |file| file.is_file()) {
+        let wants_objects = parsed.value_of("-object_path_lto").is_none() && parsed.can_keep_lto_objects();
+        if wants_objects && output.metadata().map_or(true, |file| file.is_file()) {
             // The image's debug map records this name, so a random one would make builds differ.
             let lto_objects = self.lto_objects.insert(output.with_added_extension("macho-opt-lto"));
             forward(parsed, command, &["-object_path_lto".as_ref(), lto_objects.as_ref()]);
@@ -113,6 +115,14 @@ impl Drop for Extras {
             let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
         }
     }
+}
+
+/// Whether a map exists, and does not use lld's or ld64's name for an LTO object that was not kept.
+fn is_complete(map: &Path) -> bool {
+    Input::open(map).is_ok_and(|text| {
+        let objects = &text[..memmem::find(&text, b"# Sections:").unwrap_or(0)];
+        ["] /tmp/lto.tmp\n", "] /tmp/lto.o\n"].iter().all(|name| memmem::find(objects, name.as_bytes()).is_none())
+    })
 }
 
 /// Adds words for the arm64 link, through the driver if there is one.
