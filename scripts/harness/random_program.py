@@ -112,7 +112,7 @@ class Program:
 
     def add_functions(self, count: int) -> None:
         for _level in range(LEVELS):
-            callees, names = list(self.recipes), []
+            callees, names = list(self.recipes), list[str]()
             for _ in range(count // LEVELS):
                 name = f"_f{len(self.recipes)}"
                 if names and self.rng.random() < 0.1:

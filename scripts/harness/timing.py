@@ -1,0 +1,58 @@
+"""Wall time and peak memory of commands."""
+
+import os
+import shlex
+import statistics
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from .checks import Word, require
+
+Command = tuple[Word, ...]
+SECONDS_PER_JOB = 0.4
+
+
+@dataclass(frozen=True)
+class Job:
+    """Commands that run one after another."""
+
+    name: str
+    commands: tuple[Command, ...]
+    output: Path
+    """Deleted before each run: replacing a file costs more than creating one."""
+    status: int = 0
+
+
+def run_once(job: Job, threads: int, prefix: Command = ()) -> float:
+    job.output.unlink(missing_ok=True)
+    settings = {**os.environ, "RAYON_NUM_THREADS": str(threads)}
+    start = time.perf_counter()
+    for command in job.commands:
+        result = subprocess.run(
+            prefix + command, check=False, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=settings
+        )
+        if result.returncode != job.status:
+            require(False, f"exit {result.returncode}: {shlex.join(map(str, command[:6]))}: {result.stderr[-300:]!r}")
+    return time.perf_counter() - start
+
+
+@cache
+def peak_memory(job: Job) -> int:
+    """In bytes. GNU time measures it, since a child of Python starts with Python's own peak."""
+    with tempfile.NamedTemporaryFile("r") as log:
+        run_once(job, 2, ("time", "--quiet", "--append", "--format=%M", f"--output={log.name}"))
+        return 1024 * max(map(int, log.read().split()))
+
+
+@cache
+def seconds(job: Job, threads: int = 2) -> float:
+    """The median of at least three runs, or of one if it is long, after one to warm the caches."""
+    peak_memory(job)
+    times = [run_once(job, threads)]
+    while times[0] < 2 and (len(times) < 3 or sum(times) < SECONDS_PER_JOB):
+        times.append(run_once(job, threads))
+    return statistics.median(times)
