@@ -185,6 +185,7 @@ fn floating_point_or_vector(word: u32) -> Effects {
     if to_or_from_integer || to_or_from_fixed_point {
         return match (bits(word, 19, 2), bits(word, 16, 3)) {
             (0b00, 0b010 | 0b011) | (0b00 | 0b01, 0b111) => from_general, // scvtf, ucvtf, fmov
+            (0b10, 0b110) => Effects::UNKNOWN,                            // fcvtzs into a floating-point register
             (_, 0b000 | 0b001 | 0b110) | (0b00, 0b100 | 0b101) => to_general, // fcvt*, fmov
             _ => Effects::UNKNOWN,
         };

@@ -13,6 +13,8 @@ mod insn;
 mod reg;
 mod scan;
 mod show;
+#[cfg(test)]
+mod tests;
 
 pub use bystander::is_bystander;
 pub use computed::Computed;
