@@ -1,12 +1,169 @@
 //! `macho-opt shrink`.
 
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use macho_opt::{Error, ErrorKind, Result};
+use macho_opt::preserve::Source;
+use macho_opt::read::input::Input;
+use macho_opt::shrink::{Change, Dsym, HotList, Job, Options, Outcome, Report, shrink_file};
+use macho_opt::{Result, printable, release};
 
+use super::terminal;
+
+/// The rigid functions that are named for each reason.
+const EXAMPLES: usize = 3;
+
+/// Makes an image smaller, by deleting code and moving everything that refers to it
+///
+/// It deletes the instructions that `optimize` removes, and folds equal functions. Addresses change,
+/// so the result has a new UUID: run dsymutil first, and give its output to --dsym.
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(group = clap::ArgGroup::new("source").required(true))]
+pub struct Args {
+    /// An executable, dylib or bundle
+    image: PathBuf,
+    /// The image's link map; the objects that it names must still exist
+    #[arg(long, group = "source")]
+    map: Option<PathBuf>,
+    /// The image's sidecar, from `macho-opt preserve`
+    #[arg(long, value_name = "SIDECAR", group = "source")]
+    relocs: Option<PathBuf>,
+    /// Promise that the image holds nothing but the output of C, C++ and Rust compilers
+    #[arg(long, group = "source")]
+    image_only: bool,
+    /// Write the result here, even if no page is saved, instead of replacing the input
+    #[arg(short, long, value_name = "OUT")]
+    output: Option<PathBuf>,
+    /// Rewrite this dSYM to match: in place, or with --output as OUT.dSYM
+    #[arg(long, value_name = "PATH")]
+    dsym: Option<PathBuf>,
+    /// Shrink even though a dSYM or a debug map will no longer match
+    #[arg(long, conflicts_with = "dsym")]
+    no_dsym: bool,
+    #[command(flatten)]
+    passes: Passes,
+    /// Measure the compressed size even of a file over 16 MiB
+    #[arg(long)]
+    compressed_size: bool,
+    /// Replace a signature made with an identity by an ad-hoc one, instead of refusing the image
+    #[arg(long)]
+    resign: bool,
+    /// Report what would change, and write nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print the report as JSON, with an entry for each function
+    #[arg(long)]
+    json: bool,
+}
 
-pub fn run(_: Args) -> Result<ExitCode> {
-    Err(Error::new(ErrorKind::Refused, "shrink is not built yet"))
+/// The choice of passes.
+#[derive(clap::Args, Default)]
+pub struct Passes {
+    /// Keep equal functions apart
+    #[arg(long)]
+    no_fold: bool,
+    /// Replace FDEs by compact encodings; profilers lose exact unwinding in prologues and epilogues
+    #[arg(long)]
+    compact_unwind: bool,
+    /// Keep one copy of each repeated sequence of instructions; more branches are executed
+    #[arg(long)]
+    outline: bool,
+    /// Do not outline from these functions: one symbol a line, or a linker's order file
+    #[arg(long, value_name = "FILE", requires = "outline")]
+    hot: Option<PathBuf>,
+}
+
+impl Passes {
+    pub fn options(self) -> Result<Options> {
+        let Self { no_fold, compact_unwind, outline, hot } = self;
+        let hot = hot.as_deref().map(HotList::read).transpose()?.unwrap_or_default();
+        Ok(Options { no_fold, compact_unwind, outline, hot, ..Options::default() })
+    }
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let Args { image, map, relocs, output, dsym, no_dsym, passes, compressed_size, resign, dry_run, json, .. } = args;
+    let source = map.map(Source::Map).or(relocs.map(Source::Sidecar));
+    let options = Options { source, resign, compressed_size, ..passes.options()? };
+    let dsym = dsym.map_or(if no_dsym { Dsym::Discard } else { Dsym::Unexpected }, Dsym::Rewrite);
+    let input = Input::open(&image)?;
+    release::refuse_sealed(&input, output.as_deref())?;
+    let outcome = shrink_file(&input, &Job { options, output, dsym, dry_run })?;
+    if json { terminal::print_json(&outcome) } else { terminal::print(|out| write(out, &outcome, dry_run)) }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+pub fn write(out: &mut dyn Write, outcome: &Outcome, dry_run: bool) -> io::Result<()> {
+    let report = &outcome.report;
+    write_sizes(out, report)?;
+    write_passes(out, report)?;
+    write_rigid(out, report)?;
+    writeln!(out)?;
+    if let [first, ..] = &report.unknown_hot_names[..] {
+        let count = report.unknown_hot_names.len();
+        writeln!(out, "Hot names that the image lacks: {count}, such as {}.", printable(first))?;
+    }
+    match report.pages_saved {
+        0 => writeln!(out, "No page of 16 KiB is saved.")?,
+        1 => writeln!(out, "1 page of 16 KiB is saved.")?,
+        pages => writeln!(out, "{pages} pages of 16 KiB are saved.")?,
+    }
+    match &outcome.written[..] {
+        [] if dry_run => writeln!(out, "Dry run: nothing was written."),
+        [] => writeln!(out, "The input was kept."),
+        written => written.iter().try_for_each(|path| writeln!(out, "Wrote {}", printable(path))),
+    }
+}
+
+fn write_sizes(out: &mut dyn Write, report: &Report) -> io::Result<()> {
+    writeln!(out, "{:<26}{:>12}{:>12}{:>12}", "Bytes", "before", "after", "saved")?;
+    let totals = [("file", Some(report.file)), ("file, deflated", report.compressed), ("code", Some(report.code))];
+    let sections = report.sections.iter().map(|(name, &change)| (name.as_str(), Some(change)));
+    for (name, change) in totals.into_iter().chain(sections) {
+        let Some(change @ Change { before, after }) = change else {
+            writeln!(out, "  {name:<24}  not measured without --compressed-size")?;
+            continue;
+        };
+        writeln!(out, "  {name:<24}{before:>12}{after:>12}{:>12}{}", change.saved(), share(change.saved(), before))?;
+    }
+    Ok(())
+}
+
+fn write_passes(out: &mut dyn Write, report: &Report) -> io::Result<()> {
+    let Report { saved, folded, thunks, jump_tables, bodies, converted_fdes, .. } = report;
+    writeln!(out, "\nCode saved by pass")?;
+    let rows = [
+        ("delete", saved.delete, format!("  jump tables rewritten: {jump_tables}")),
+        ("fold", saved.fold, format!("  functions: {folded}, thunks: {thunks}")),
+        ("outline", saved.outline, format!("  bodies: {bodies}")),
+        ("padding", report.padding_saved, String::new()),
+    ];
+    for (name, bytes, detail) in rows.into_iter().filter(|row| row.0 == "delete" || row.1 != 0) {
+        writeln!(out, "  {name:<24}{bytes:>12}{}{detail}", share(bytes, report.code.before))?;
+    }
+    if *converted_fdes > 0 {
+        writeln!(out, "FDEs replaced by compact encodings: {converted_fdes}")?;
+    }
+    Ok(())
+}
+
+fn write_rigid(out: &mut dyn Write, report: &Report) -> io::Result<()> {
+    if !report.rigid.is_empty() {
+        writeln!(out, "\nHeld rigid")?;
+    }
+    for (&reason, held) in &report.rigid {
+        writeln!(out, "  {} bytes in {}: {}", held.bytes, held.pieces, reason.explanation())?;
+        let mut functions: Vec<_> = report.functions.iter().filter(|function| function.rigid == Some(reason)).collect();
+        functions.sort_by_key(|function| std::cmp::Reverse(function.size.before));
+        for function in functions.into_iter().take(EXAMPLES) {
+            let name = function.name.clone().unwrap_or_else(|| function.address.to_string());
+            writeln!(out, "    {:>10}  {}", function.size.before, printable(&name))?;
+        }
+    }
+    Ok(())
+}
+
+fn share(part: i64, whole: u64) -> String {
+    format!("{:>8.2}%", 100.0 * part as f64 / whole.max(1) as f64)
 }

@@ -1,1 +1,165 @@
-//! Making an image smaller.
+//! Makes an image smaller by deleting code and moving everything that refers to code.
+//!
+//! A linked image does not say what its numbers mean, so the work is in moving as little as
+//! possible. All that follows `__text` moves as one block by whole pages, which keeps every distance
+//! between data. Within `__text`, only functions that are fully understood change inside; the others
+//! move whole. `docs/shrink.md` has the exact rules.
+//!
+//! The passes (`fold`, `delete`, `outline`) only edit a `Program`, in old addresses. `layout` then
+//! makes the old-to-new map, and `assemble` has every holder of an address rewrite itself through it.
+
+mod admit;
+mod assemble;
+mod code;
+mod delete;
+mod encode;
+mod files;
+mod fold;
+mod frames;
+mod graph;
+mod holders;
+mod hot;
+mod jump_tables;
+mod layout;
+mod outline;
+mod pages;
+mod pieces;
+mod program;
+mod report;
+mod scan;
+mod slices;
+mod symbols;
+
+use self::assemble::Parts;
+pub use self::files::{Dsym, Job, Outcome, shrink_file};
+use self::holders::Holders;
+pub use self::hot::HotList;
+use self::program::Program;
+use self::report::Stages;
+pub use self::report::{Change, Function, Held, Reason, Report, Savings};
+use crate::addr::Addr;
+use crate::error::{Result, bail};
+use crate::preserve::{Preserved, Source};
+use crate::read::signature::Signature;
+use crate::read::{Image, Section};
+use crate::remap::{AddressMap, Unwind};
+use crate::sign::{self, Fresh};
+
+/// How to shrink.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Where to find the link's relocation targets. `None` is the caller's promise that the image
+    /// is nothing but the output of C, C++ and Rust compilers.
+    pub source: Option<Source>,
+    /// Keep equal functions apart.
+    pub no_fold: bool,
+    /// Replace the FDEs of standard frames by compact encodings.
+    pub compact_unwind: bool,
+    /// Keep one copy of each repeated sequence of instructions.
+    pub outline: bool,
+    /// The functions that outlining leaves alone.
+    pub hot: HotList,
+    /// Replace a signature made with an identity by an ad-hoc one, instead of refusing the image.
+    pub resign: bool,
+    /// Measure the compressed size even of a large file.
+    pub compressed_size: bool,
+}
+
+/// A shrunk file that has not been written anywhere yet.
+pub struct Shrunk {
+    /// The new bytes, verified and signed.
+    pub bytes: Vec<u8>,
+    /// What was done.
+    pub report: Report,
+    /// Where each address of the arm64 slice went.
+    pub map: AddressMap,
+    added_symbols: Vec<(&'static [u8], Addr)>,
+}
+
+/// Shrinks the arm64 slice of a Mach-O file, thin or fat.
+pub fn shrink(data: &[u8], options: &Options) -> Result<Shrunk> {
+    let (index, image) = slices::arm64_slice(data)?;
+    let signature = Signature::read(&image)?;
+    let fresh = signature.as_ref().map(|old| Fresh::replacing(old, options.resign)).transpose()?;
+    let check_input = || signature.iter().try_for_each(|signature| sign::check(image.data, signature));
+    // Damage explains any other failure, so it is reported first.
+    let (shrunk, intact) = rayon::join(|| shrink_image(&image, fresh.as_ref(), options), check_input);
+    let mut shrunk = intact.and(shrunk)?;
+    shrunk.bytes = slices::with_slice(data, index, shrunk.bytes)?;
+    shrunk.report.add_files(data, &shrunk.bytes, options.compressed_size);
+    Ok(shrunk)
+}
+
+fn shrink_image<'a>(image: &'a Image<'a>, signature: Option<&Fresh>, options: &Options) -> Result<Shrunk> {
+    let text = admit::admit(image)?;
+    if options.source.is_none() {
+        admit::admit_without_objects(image, text)?;
+    }
+    let load = || options.source.as_ref().map(|source| Preserved::load(image, source)).transpose();
+    let (preserved, (holders, unwind)) = rayon::join(load, || (Holders::read(image), Unwind::read(image)));
+    let (preserved, mut holders, mut unwind) = (preserved?, holders?, unwind?);
+    preserved.iter().for_each(|preserved| holders.add_differences(preserved));
+    let converted_fdes = if options.compact_unwind { unwind.compact_fdes() } else { 0 };
+
+    let inputs = Inputs { image, text, preserved: preserved.as_ref(), holders: &holders, unwind: &unwind };
+    let shrunk = match inputs.compact(signature, options)? {
+        Some(shrunk) => Some(shrunk),
+        // Code that is aligned to a page can swallow all that outlining frees, and leave no room for the bodies.
+        None if options.outline => inputs.compact(signature, &Options { outline: false, ..options.clone() })?,
+        None => None,
+    };
+    let Some(mut shrunk) = shrunk else { bail!(Refused, "its code would grow") };
+    shrunk.report.converted_fdes = converted_fdes;
+    Ok(shrunk)
+}
+
+/// All that is read of one image.
+#[derive(Clone, Copy)]
+struct Inputs<'a> {
+    image: &'a Image<'a>,
+    text: &'a Section<'a>,
+    preserved: Option<&'a Preserved>,
+    holders: &'a Holders<'a>,
+    unwind: &'a Unwind<'a>,
+}
+
+impl<'a> Inputs<'a> {
+    /// `None` if the result does not fit.
+    fn compact(self, signature: Option<&Fresh>, options: &Options) -> Result<Option<Shrunk>> {
+        let Self { image, holders, unwind, .. } = self;
+        let mut report = Report::default();
+        let mut program = self.fold_and_delete(options)?;
+        let deleted = program.sizes();
+        if options.outline {
+            let hot;
+            (hot, report.unknown_hot_names) = options.hot.find(image, &program.pieces)?;
+            outline::outline(&mut program, unwind, image.base(), &hot);
+        }
+        let stages = Stages { outlined: if options.outline { program.sizes() } else { deleted.clone() }, deleted };
+
+        let Some((layout, frames)) = frames::lay_out(image, unwind, &mut program)? else { return Ok(None) };
+        let parts = Parts { image, program: &program, holders, layout: &layout, frames: &frames, signature };
+        let (bytes, reported) =
+            rayon::join(|| parts.assemble(), || report.add_functions(image, &program, &stages, &layout.map));
+        let (bytes, added_symbols) = (reported.and(bytes)?, parts.added_symbols());
+        report.add_sections(image, &Image::parse(&bytes)?);
+        report.pages_saved = (layout.shift + layout.cut) / admit::PAGE;
+        Ok(Some(Shrunk { bytes, report, map: layout.map, added_symbols }))
+    }
+
+    fn fold_and_delete(self, options: &Options) -> Result<Program<'a>> {
+        let Self { image, text, preserved, holders, unwind } = self;
+        let mut program = Program::read(image, text, holders, unwind, preserved)?;
+        // The optimiser finds code that is read as data. That is rare, and both passes then start again.
+        loop {
+            if !options.no_fold {
+                fold::fold(&mut program, unwind);
+            }
+            let plan = delete::plan(&program, image, &holders.fixups, preserved)?;
+            if !delete::protect(&mut program, &plan)? {
+                delete::apply(&mut program, &plan, preserved)?;
+                return Ok(program);
+            }
+        }
+    }
+}

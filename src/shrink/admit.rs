@@ -1,0 +1,185 @@
+//! The images that are refused before any code is read, each by name.
+
+use goblin::mach::constants::{S_DTRACE_DOF, VM_PROT_EXECUTE};
+use goblin::mach::header::SIZEOF_HEADER_64;
+use goblin::mach::load_command::*;
+use goblin::mach::symbols::{N_INDR, N_OSO, N_STAB, N_TYPE};
+
+use crate::emit::{Linkedit, Table};
+use crate::error::{Result, bail, error};
+use crate::read::{Image, Section, Symbols, data_in_code};
+
+/// The unit in which the file and its segments shrink.
+pub const PAGE: u64 = 0x4000;
+/// Every `bl` has to reach across `__text`. Past this, linkers add islands that no object explains.
+const MAX_TEXT_SIZE: u64 = 124 << 20;
+/// Compilers align functions and loops to a cache line at most.
+const MAX_COMPILER_ALIGN: u32 = 6;
+const LC_TARGET_TRIPLE: u32 = 0x39;
+const DICE_KIND_DATA: u16 = 1;
+/// Segments that single-file packers add, and read back by file offset.
+const PAYLOAD_SEGMENTS: [&[u8]; 5] = [b"NODE_SEA", b"__POSTJECT", b"__BUN", b"__SUI", b"__DWARF"];
+
+/// Checks all that any image has to satisfy, and gives its `__text`.
+pub fn admit<'i, 'a>(image: &'i Image<'a>) -> Result<&'i Section<'a>> {
+    sections(image)?;
+    commands(image)?;
+    segments(image)?;
+    linkedit(image)?;
+    text(image)
+}
+
+/// Checks for signs that an image holds more than the output of a C, C++ or Rust compiler.
+pub fn admit_without_objects(image: &Image<'_>, text: &Section<'_>) -> Result<()> {
+    let sign = if image.sections.iter().any(|section| section.name.starts_with(b"__swift")) {
+        "it holds Swift, whose relative pointers to code only the objects tell"
+    } else if image.linkedit_data(LC_FUNCTION_STARTS)?.first().is_none_or(|&step| step == 0) {
+        "it lists no function starts"
+    } else if text.header.align > MAX_COMPILER_ALIGN {
+        "__text is aligned to more than 64 bytes, as only assembly asks for"
+    } else if data_in_code(image)?.iter().any(|entry| entry.kind == DICE_KIND_DATA) {
+        "its code holds data, as only assembly does"
+    } else {
+        return Ok(());
+    };
+    bail!(Refused, "--image-only is for pure compiler output, and {sign}; give --map or --relocs")
+}
+
+/// Whether the symbol table names the objects that `dsymutil` would read.
+pub fn has_debug_map(image: &Image<'_>) -> Result<bool> {
+    Ok(Symbols::parse(image)?.iter().any(|symbol| symbol.kind == N_OSO))
+}
+
+fn sections(image: &Image<'_>) -> Result<()> {
+    for section in &image.sections {
+        if section.kind() == S_DTRACE_DOF {
+            bail!(Refused, "section {} holds DTrace probes, which cannot be moved", section.full_name());
+        } else if section.header.nreloc != 0 {
+            bail!(Refused, "section {} still has relocations", section.full_name());
+        } else if matches!(section.name, b"__llvm_stackmaps" | b"__llvm_faultmaps") {
+            bail!(Refused, "section {} holds offsets into functions", section.full_name());
+        }
+    }
+    Ok(())
+}
+
+fn commands(image: &Image<'_>) -> Result<()> {
+    for command in &image.commands {
+        match command.kind {
+            LC_SEGMENT_64
+            | LC_SYMTAB
+            | LC_DYSYMTAB
+            | LC_UUID
+            | LC_CODE_SIGNATURE
+            | LC_FUNCTION_STARTS
+            | LC_DATA_IN_CODE
+            | LC_DYLD_INFO
+            | LC_DYLD_INFO_ONLY
+            | LC_DYLD_CHAINED_FIXUPS
+            | LC_DYLD_EXPORTS_TRIE
+            | LC_MAIN
+            | LC_UNIXTHREAD
+            | LC_ROUTINES_64
+            | LC_ENCRYPTION_INFO_64 => {}
+            // These hold no address or file offset.
+            LC_LOAD_DYLIB
+            | LC_LOAD_WEAK_DYLIB
+            | LC_REEXPORT_DYLIB
+            | LC_LOAD_UPWARD_DYLIB
+            | LC_ID_DYLIB
+            | LC_LOAD_DYLINKER
+            | LC_RPATH
+            | LC_DYLD_ENVIRONMENT
+            | LC_SUB_FRAMEWORK
+            | LC_SUB_UMBRELLA
+            | LC_SUB_CLIENT
+            | LC_SUB_LIBRARY
+            | LC_BUILD_VERSION
+            | LC_SOURCE_VERSION
+            | LC_VERSION_MIN_MACOSX
+            | LC_VERSION_MIN_IPHONEOS
+            | LC_VERSION_MIN_TVOS
+            | LC_VERSION_MIN_WATCHOS
+            | LC_LINKER_OPTION
+            | LC_TARGET_TRIPLE
+            | LC_DYLIB_CODE_SIGN_DRS => {}
+            kind => {
+                bail!(Refused, "load command {kind:#x} ({}) may hold addresses that cannot be moved", cmd_to_str(kind))
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The segments have to follow each other in the file and in memory, from `__TEXT` to `__LINKEDIT`.
+fn segments(image: &Image<'_>) -> Result<()> {
+    let mapped = &image.segments[usize::from(image.segments.first().is_some_and(|one| one.name == b"__PAGEZERO"))..];
+    let [text, .., last] = mapped else { bail!(Refused, "it has no __TEXT and __LINKEDIT segments") };
+    if text.name != b"__TEXT" || text.offset != 0 || text.size != text.data.len() as u64 || last.name != b"__LINKEDIT" {
+        bail!(Refused, "its segments do not run from __TEXT to __LINKEDIT");
+    }
+    let (mut file_end, mut memory_end) = (0, text.addr);
+    for (index, segment) in mapped.iter().enumerate() {
+        let name = segment.name.escape_ascii();
+        if PAYLOAD_SEGMENTS.contains(&segment.name) {
+            bail!(Refused, "segment {name} holds an embedded payload");
+        }
+        let in_place = segment.data.is_empty() || segment.offset == file_end && file_end as u64 % PAGE == 0;
+        if !in_place || segment.addr < memory_end || segment.addr.0 % PAGE != 0 {
+            bail!(Refused, "segment {name} is not on the 16 KiB page after the segment before it");
+        }
+        let has_code = || image.sections.iter().any(|one| one.segment_name == segment.name && one.is_code());
+        if index > 0 && segment.initial_protection & VM_PROT_EXECUTE != 0 && !has_code() {
+            bail!(Refused, "segment {name} is executable, and has no section of instructions");
+        }
+        (file_end, memory_end) = (file_end + segment.data.len(), segment.range().end);
+    }
+    if last.data.is_empty() || file_end != image.data.len() {
+        bail!(Refused, "{} bytes follow __LINKEDIT", image.data.len() - file_end);
+    }
+    let mut end = text.addr + (SIZEOF_HEADER_64 as u64 + u64::from(image.header.sizeofcmds));
+    for section in &image.sections {
+        let segment = &image.segments[section.segment];
+        let is_mapped = section.data.is_empty() || image.offset_of(section.addr) == Some(section.offset);
+        let is_inside = segment.addr <= section.addr && section.range().end <= segment.range().end;
+        if section.addr < end || !is_inside || !is_mapped || section.offset + section.data.len() > last.offset {
+            bail!(Refused, "section {} is out of order, or not where its segment maps it", section.full_name());
+        }
+        if section.is_code() && (section.addr.0 | section.size) % 4 != 0 {
+            bail!(Refused, "section {} is not made of whole instructions", section.full_name());
+        }
+        end = section.range().end;
+    }
+    Ok(())
+}
+
+/// `__LINKEDIT` is written afresh, which would lose anything that a packer has put in it.
+fn linkedit(image: &Image<'_>) -> Result<()> {
+    let (tables, symbols) = (Linkedit::of(image)?, Symbols::parse(image)?);
+    if symbols.iter().any(|symbol| symbol.kind & (N_STAB | N_TYPE) == N_INDR) {
+        bail!(Refused, "it has indirect symbols (N_INDR)");
+    }
+    let last_name = symbols.iter().max_by_key(|symbol| symbol.name_offset);
+    let names_end = last_name.map_or(2, |symbol| symbol.name_offset as usize + symbols.name(&symbol).len());
+    let spare_names = tables.get(Table::Strings).get(names_end..).unwrap_or_default();
+    let size = image.segments.last().map_or(0, |segment| segment.data.len());
+    let spare = size.saturating_sub(tables.size() + image.linkedit_data(LC_CODE_SIGNATURE)?.len());
+    let unexplained = spare + spare_names.iter().filter(|&&byte| byte != 0).count();
+    // Tools leave some padding, and a few names that no symbol uses.
+    if unexplained > PAGE as usize / 4 {
+        bail!(Refused, "__LINKEDIT holds {unexplained} bytes that belong to no table, such as an embedded payload");
+    }
+    Ok(())
+}
+
+fn text<'i, 'a>(image: &'i Image<'a>) -> Result<&'i Section<'a>> {
+    let first = image.sections.first().filter(|one| one.name == b"__text" && one.segment_name == b"__TEXT");
+    let text = first.filter(|text| text.is_code()).ok_or_else(|| error!(Refused, "__text is not its first section"))?;
+    if text.size > MAX_TEXT_SIZE {
+        bail!(Refused, "__text is larger than {} MiB", MAX_TEXT_SIZE >> 20);
+    }
+    if let Some(section) = image.sections.iter().find(|section| section.header.align > PAGE.ilog2()) {
+        bail!(Refused, "section {} is aligned to more than a page", section.full_name());
+    }
+    Ok(text)
+}

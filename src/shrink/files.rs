@@ -1,0 +1,195 @@
+//! Shrinks a file on disk, together with its dSYM.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use walkdir::WalkDir;
+
+use super::slices::{arm64_slice, with_slice};
+use super::{Options, Report, Shrunk, admit, shrink};
+use crate::error::{Context, Result, bail, error};
+use crate::read::input::Input;
+use crate::read::{Image, fat};
+use crate::remap;
+use crate::write::{Like, Staged, commit_all};
+
+const DWARF_FOLDER: &str = "Contents/Resources/DWARF";
+/// Lists old addresses, and serves only to link the image into another.
+const RELOCATIONS_FOLDER: &str = "Contents/Resources/Relocations";
+/// A dSYM is named after the bundle that holds its image: `A.app/Contents/MacOS/A` has `A.app.dSYM`.
+const BUNDLE_DEPTH: usize = 4;
+
+/// What becomes of an image's debugging information.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Dsym {
+    /// There should be none: refuse an image that has a debug map, or a dSYM beside it.
+    #[default]
+    Unexpected,
+    /// It is not wanted.
+    Discard,
+    /// Rewrite this bundle or DWARF file. If the image goes to another path, the dSYM goes beside it.
+    Rewrite(PathBuf),
+}
+
+/// A shrink of one file.
+#[derive(Clone, Debug, Default)]
+pub struct Job {
+    /// How to shrink.
+    pub options: Options,
+    /// Where to write; by default the input is replaced, if a page is saved.
+    pub output: Option<PathBuf>,
+    /// What becomes of the debugging information.
+    pub dsym: Dsym,
+    /// Write nothing.
+    pub dry_run: bool,
+}
+
+/// What a [`Job`] did.
+#[derive(Clone, Debug, Serialize)]
+pub struct Outcome {
+    /// The image and the dSYM that were written, if any were.
+    pub written: Vec<String>,
+    /// What was done, or would be.
+    #[serde(flatten)]
+    pub report: Report,
+}
+
+/// Shrinks `input`. The image and its dSYM are written together or not at all.
+pub fn shrink_file(input: &Input, job: &Job) -> Result<Outcome> {
+    let path = input.path();
+    let (_, old) = arm64_slice(input).in_file(path)?;
+    let dwarf = match &job.dsym {
+        Dsym::Rewrite(dsym) => Some(Dwarf::find(dsym, &old)?),
+        Dsym::Unexpected if !job.dry_run => refuse_stranding(path, &old).map(|()| None).in_file(path)?,
+        _ => None,
+    };
+    let shrunk = shrink(input, &job.options).in_file(path)?;
+    let new_dwarf = dwarf.as_ref().map(|dwarf| dwarf.rewrite(&old, &shrunk).in_file(dwarf.input.path())).transpose()?;
+
+    let elsewhere = job.output.as_deref().filter(|output| !is_same_file(output, path));
+    let mut written = Vec::new();
+    if !job.dry_run && (job.output.is_some() || shrunk.report.pages_saved > 0) {
+        let output = job.output.as_deref().unwrap_or(path);
+        // Declared first, so that it is dropped after the files staged in its folders.
+        let mut folders = NewFolders::default();
+        let mut staged = vec![Staged::bytes(output, Like::Input(input), &shrunk.bytes)?];
+        written.push(output.display().to_string());
+        if let Some((dwarf, bytes)) = dwarf.as_ref().zip(new_dwarf) {
+            let target = match elsewhere {
+                Some(output) => dwarf.stage_bundle(output, &mut folders, &mut staged)?,
+                None => dwarf.input.path().to_owned(),
+            };
+            staged.push(Staged::bytes(&target, Like::Input(&dwarf.input), &bytes)?);
+            written.push(target.display().to_string());
+        }
+        commit_all(staged)?;
+    }
+    Ok(Outcome { written, report: shrunk.report })
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
+}
+
+fn dsym_beside(path: &Path) -> PathBuf {
+    path.with_added_extension("dSYM")
+}
+
+/// Every address changes, so debugging information that is left behind would be silently wrong.
+fn refuse_stranding(path: &Path, image: &Image<'_>) -> Result<()> {
+    let advice = "give --dsym to rewrite it, or --no-dsym if it is not wanted";
+    let absolute = std::path::absolute(path)?;
+    for (depth, dsym) in absolute.ancestors().take(BUNDLE_DEPTH + 1).map(dsym_beside).enumerate() {
+        if dsym.is_dir() && (depth == 0 || Dwarf::find(&dsym, image).is_ok()) {
+            bail!(Refused, "{} would no longer match; {advice}", dsym.display());
+        }
+    }
+    if admit::has_debug_map(image)? {
+        bail!(Refused, "it has a debug map, from which no dSYM can be made afterwards; run dsymutil and {advice}");
+    }
+    Ok(())
+}
+
+/// The DWARF file that belongs to an image.
+struct Dwarf {
+    input: Input,
+    slice: usize,
+    bundle: Option<PathBuf>,
+}
+
+impl Dwarf {
+    fn find(path: &Path, image: &Image<'_>) -> Result<Self> {
+        let bundle = path.is_dir().then(|| path.to_owned());
+        let mut files = vec![path.to_owned()];
+        if bundle.is_some() {
+            let folder = path.join(DWARF_FOLDER);
+            let entries = fs::read_dir(&folder).in_file(&folder)?;
+            files = entries.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>().in_file(&folder)?;
+            files.sort();
+        }
+        for file in files {
+            let input = Input::open(&file)?;
+            if bundle.is_some() && !fat::is_macho(&input) {
+                continue;
+            }
+            let matches = |slice: &fat::Slice| {
+                Image::parse(slice.data).is_ok_and(|dsym| dsym.uuid().is_some() && dsym.uuid() == image.uuid())
+            };
+            if let Some(slice) = fat::slices(&input).in_file(&file)?.iter().position(matches) {
+                return Ok(Self { input, slice, bundle });
+            }
+        }
+        Err(error!(Mismatch, "it is not the dSYM of this image: the UUIDs differ")).in_file(path)
+    }
+
+    fn rewrite(&self, old: &Image<'_>, shrunk: &Shrunk) -> Result<Vec<u8>> {
+        let dsym = Image::parse(fat::slices(&self.input)?[self.slice].data)?;
+        let (_, new) = arm64_slice(&shrunk.bytes)?;
+        with_slice(&self.input, self.slice, remap::rewrite_dsym(&dsym, old, &new, &shrunk.map, &shrunk.added_symbols)?)
+    }
+
+    /// Stages the rest of the bundle beside `output`, and gives the path for the DWARF file.
+    fn stage_bundle(&self, output: &Path, folders: &mut NewFolders, staged: &mut Vec<Staged>) -> Result<PathBuf> {
+        let new = dsym_beside(output);
+        if self.bundle.as_ref().is_some_and(|old| is_same_file(old, &new)) {
+            bail!(Refused, "{} is the input's dSYM, so the output's cannot go there", new.display());
+        }
+        folders.create(&new.join(DWARF_FOLDER))?;
+        if let Some(old) = &self.bundle {
+            let is_copied = |path: &Path| ![DWARF_FOLDER, RELOCATIONS_FOLDER].iter().any(|name| path == old.join(name));
+            for entry in WalkDir::new(old).min_depth(1).into_iter().filter_entry(|entry| is_copied(entry.path())) {
+                let entry = entry.map_err(std::io::Error::from).in_file(old)?;
+                let target = new.join(entry.path().strip_prefix(old).unwrap_or(entry.path()));
+                if entry.file_type().is_dir() {
+                    folders.create(&target)?;
+                } else {
+                    staged.push(Staged::bytes(&target, Like::Data, &Input::open(entry.path())?)?);
+                }
+            }
+        }
+        Ok(new.join(DWARF_FOLDER).join(output.file_name().unwrap_or_default()))
+    }
+}
+
+/// Folders made for a new bundle. Those that stay empty are taken away again.
+#[derive(Default)]
+struct NewFolders(Vec<PathBuf>);
+
+impl NewFolders {
+    fn create(&mut self, folder: &Path) -> Result<()> {
+        let missing = folder.ancestors().take_while(|folder| !folder.as_os_str().is_empty() && !folder.exists());
+        let missing: Vec<_> = missing.map(Path::to_owned).collect();
+        self.0.extend(missing.into_iter().rev());
+        fs::create_dir_all(folder).in_file(folder)
+    }
+}
+
+impl Drop for NewFolders {
+    fn drop(&mut self) {
+        for folder in self.0.iter().rev() {
+            // It fails exactly where the folder is in use.
+            let _ = fs::remove_dir(folder);
+        }
+    }
+}

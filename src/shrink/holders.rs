@@ -1,0 +1,174 @@
+//! Everything outside the instructions that holds an address in code, and its rewriting.
+
+use std::ops::Range;
+
+use super::jump_tables::JumpTable;
+use super::layout::Layout;
+use crate::addr::Addr;
+use crate::emit::{self, ChainLayout, Linkedit, Table};
+use crate::error::{Result, bail, error};
+use crate::preserve::Preserved;
+use crate::read::runtime::{self, Bind, EntryField, EntryPoint, Export, ExportTarget, Fixups, Rebase};
+use crate::read::{DataInCode, Image, data_in_code, function_starts};
+use crate::reloc::{Check, Field};
+use crate::remap::AddressMap;
+
+/// A field that holds `referent + addend - subtrahend`.
+#[derive(Clone, Copy, Debug)]
+pub struct Difference {
+    pub place: Addr,
+    pub size: usize,
+    pub referent: Addr,
+    pub addend: i64,
+    pub subtrahend: Addr,
+}
+
+pub struct Holders<'a> {
+    pub fixups: Fixups<'a>,
+    pub differences: Vec<Difference>,
+    pub function_starts: Vec<Addr>,
+    pub data_in_code: Vec<DataInCode>,
+    /// The landing pads, ascending.
+    pub pads: Vec<Addr>,
+    exports: Vec<Export<'a>>,
+    entry_points: Vec<EntryPoint>,
+}
+
+impl<'a> Holders<'a> {
+    /// Reads what the image itself lists.
+    pub fn read(image: &Image<'a>) -> Result<Self> {
+        let fixups = Fixups::parse(image)?;
+        refuse_unmovable_pointers(image, &fixups)?;
+        let method = |place: Addr| {
+            let distance = image.word_at(place).filter(|&distance| distance != 0)? as i32;
+            Some(Difference { place, size: 4, referent: place.offset(distance.into()), addend: 0, subtrahend: place })
+        };
+        Ok(Self {
+            differences: runtime::relative_methods(image, &fixups)?.into_iter().filter_map(method).collect(),
+            fixups,
+            function_starts: function_starts(image)?,
+            data_in_code: data_in_code(image)?,
+            pads: runtime::landing_pads(image)?.pads,
+            exports: runtime::exports(image)?,
+            entry_points: runtime::entry_points(image)?,
+        })
+    }
+
+    /// Adds the differences that only relocations tell.
+    pub fn add_differences(&mut self, preserved: &Preserved) {
+        self.differences.extend(preserved.data_targets.iter().filter_map(|target| {
+            let (place, size, referent, addend) = (target.place, target.size.into(), target.referent, target.addend);
+            Some(Difference { place, size, referent, addend, subtrahend: target.subtrahend? })
+        }));
+    }
+
+    /// The addresses that dyld calls or gives to other images.
+    pub fn entries(&self) -> impl Iterator<Item = Addr> {
+        self.exports.iter().flat_map(Export::addresses).chain(self.entry_points.iter().map(|entry| entry.addr))
+    }
+
+    /// Rewrites the fields in `out`, which holds the new file's segments.
+    pub fn rewrite_fields(&self, image: &Image<'_>, layout: &Layout, out: &mut [u8]) -> Result<()> {
+        let map = &layout.map;
+        for &Difference { place, size, referent, subtrahend, .. } in &self.differences {
+            let change = (map.address(referent) - referent) - (map.address(subtrahend) - subtrahend);
+            let Some(offset) = image.offset_of(place).filter(|_| change != 0) else { continue };
+            let field = Field::word(size, Check::Signed);
+            let old = field.read(image.data, offset);
+            old.and_then(|old| field.write(out, layout.file_offset(offset), old.wrapping_add(change)))
+                .map_err(|misfit| error!(Refused, "the difference at {place}: {misfit}"))?;
+        }
+        for entry in &self.entry_points {
+            let (size, origin) = match entry.field {
+                EntryField::Offset64 => (8, image.base()),
+                EntryField::Address64 => (8, Addr(0)),
+                EntryField::Offset32 => (4, image.base()),
+            };
+            let value = (map.address(entry.addr) - origin).to_le_bytes();
+            out[layout.file_offset(entry.offset)..][..size].copy_from_slice(&value[..size]);
+        }
+        Ok(())
+    }
+
+    /// Rewrites the pointers in `out`. Opcodes count from their segment's start, so they stay as
+    /// they are; chains get a new table.
+    pub fn rewrite_pointers(&self, image: &Image<'_>, layout: &Layout, out: &mut [u8]) -> Result<Option<Vec<u8>>> {
+        let map = &layout.map;
+        let mut store = |old_place: Addr, word: u64| {
+            let offset = image.offset_of(old_place).expect("pointers were checked to be in the file");
+            out[layout.file_offset(offset)..][..8].copy_from_slice(&word.to_le_bytes());
+        };
+        let moved = self.fixups.rebases.iter().map(|rebase| Rebase { target: map.address(rebase.target), ..*rebase });
+        let Some((page_size, format)) = ChainLayout::style_of(image) else {
+            moved.for_each(|rebase| store(rebase.place, rebase.pointer()));
+            return Ok(None);
+        };
+        let fixups = Fixups {
+            rebases: moved.map(|rebase| Rebase { place: map.start(rebase.place), ..rebase }).collect(),
+            binds: self.fixups.binds.iter().map(|bind| Bind { place: map.start(bind.place), ..*bind }).collect(),
+        };
+        let segments: Vec<_> = image.segments.iter().map(|segment| layout.segment(segment)).collect();
+        let chains = ChainLayout { segments: &segments, base: image.base(), page_size, format };
+        emit::chained_fixups(&fixups, &chains, |place, word| store(place + layout.shift, word)).map(Some)
+    }
+
+    /// Replaces the tables of `__LINKEDIT` that list code. `added` are the starts of new functions.
+    pub fn rewrite_lists(&self, base: Addr, map: &AddressMap, added: &[Addr], linkedit: &mut Linkedit) -> Result<()> {
+        if !linkedit.get(Table::Exports).is_empty() {
+            let moved: Vec<_> = self.exports.iter().map(|export| moved_export(export, map)).collect();
+            linkedit.set(Table::Exports, emit::export_trie(&moved, base)?);
+        }
+        if !linkedit.get(Table::FunctionStarts).is_empty() {
+            let stays = |start: &&Addr| map.fold_of(**start).is_none_or(|fold| fold.thunk);
+            let moved = self.function_starts.iter().filter(stays).map(|&start| map.start(start));
+            let mut starts: Vec<_> = added.iter().copied().chain(moved).collect();
+            starts.sort();
+            linkedit.set(Table::FunctionStarts, emit::function_starts(starts, base));
+        }
+        let moved = |entry: &DataInCode| DataInCode { range: map.range(entry.range.clone()), kind: entry.kind };
+        let marked: Vec<_> = self.data_in_code.iter().map(moved).collect();
+        linkedit.set(Table::DataInCode, emit::data_in_code(&marked, base)?);
+        Ok(())
+    }
+}
+
+fn moved_export<'a>(export: &'a Export<'_>, map: &AddressMap) -> Export<'a> {
+    let target = match export.target {
+        ExportTarget::Address(addr) => ExportTarget::Address(map.address(addr)),
+        ExportTarget::Resolver { stub, resolver } => {
+            ExportTarget::Resolver { stub: map.address(stub), resolver: map.address(resolver) }
+        }
+        other => other,
+    };
+    Export { name: export.name.as_ref().into(), flags: export.flags, target }
+}
+
+fn refuse_unmovable_pointers(image: &Image<'_>, fixups: &Fixups<'_>) -> Result<()> {
+    let [.., linkedit] = &image.segments[..] else { return Ok(()) };
+    let data = image.segment("__TEXT").map_or(Addr(0), |text| text.range().end)..linkedit.addr;
+    let places = fixups.rebases.iter().map(|rebase| rebase.place).chain(fixups.binds.iter().map(|bind| bind.place));
+    for place in places {
+        if !data.contains(&place) || image.bytes_from(place).is_none_or(|rest| rest.len() < 8) {
+            bail!(Refused, "the pointer at {place} is not in the file's data segments");
+        }
+    }
+    let tables = ["__unwind_info", "__eh_frame"].map(|name| image.section("__TEXT", name));
+    let insides: Vec<Range<Addr>> = tables.iter().flatten().map(|table| table.addr + 1..table.range().end).collect();
+    match fixups.rebases.iter().find(|rebase| insides.iter().any(|inside| inside.contains(&rebase.target))) {
+        Some(rebase) => bail!(Refused, "the pointer at {} leads into an unwind table", rebase.place),
+        None => Ok(()),
+    }
+}
+
+/// Rewrites each entry of a jump table for its target's new distance from the base.
+pub fn rewrite_jump_table(table: &JumpTable, image: &Image<'_>, layout: &Layout, out: &mut [u8]) -> Result<()> {
+    let (entries, base) = (table.dispatch.entries, layout.map.address(table.dispatch.base));
+    let (field, start) = (entries.field(), layout.file_offset((table.place - image.base()) as usize));
+    for (index, &target) in table.targets.iter().enumerate() {
+        let value = (layout.map.address(target) - base) / entries.unit();
+        field
+            .write(out, start + index * field.size, value)
+            .map_err(|misfit| error!(Refused, "the jump table at {}: {misfit}", table.place))?;
+    }
+    Ok(())
+}

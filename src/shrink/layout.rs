@@ -1,0 +1,157 @@
+//! Gives everything its new address.
+//!
+//! `__text` is laid out from its end, which stays against the next section. Each piece moves up by
+//! what is freed after it, and outlined bodies go before them all. So no distance from code to data
+//! grows, and a literal load, which has no longer form, stays in reach.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::admit::PAGE;
+use super::code::{Op, addresses, is_adrp};
+use super::graph::Graph;
+use super::pieces::Piece;
+use super::program::Program;
+use crate::addr::Addr;
+use crate::arm64::{Insn, Reg};
+use crate::read::{Section, Segment};
+use crate::reloc::arm64::ADR21;
+use crate::remap::{AddressMap, MapBuilder};
+
+/// Each round of joining brings fewer new pairs into reach.
+const JOIN_ROUNDS: usize = 2;
+
+pub struct Layout {
+    pub map: AddressMap,
+    /// How far the block moves down.
+    pub shift: u64,
+    /// The whole pages that the unwind tables free at the end of `__TEXT`.
+    pub cut: u64,
+    /// The old `__TEXT`.
+    text_segment: Range<Addr>,
+}
+
+impl Layout {
+    /// Lays the program out, choosing for each address the shortest form that reaches.
+    /// `None` if it does not fit where `__text` was, after `reserved` bytes.
+    pub fn relax(program: &mut Program, text: &Section, text_segment: &Segment, reserved: u64) -> Option<Self> {
+        let mut layout = Self::new(program, text, text_segment, reserved)?;
+        // Joining stops first and nothing is split twice, so this ends.
+        for round in 0.. {
+            let reform = |piece| reforms(program, piece, &layout.map, round < JOIN_ROUNDS);
+            let editable = program.pieces.par_iter().filter(|piece| piece.is_editable());
+            let changes: Vec<_> = editable.flat_map_iter(reform).collect();
+            if changes.is_empty() {
+                break;
+            }
+            changes.into_iter().for_each(|(at, op)| program.code.set(at, op));
+            layout = Self::new(program, text, text_segment, reserved)?;
+        }
+        Some(layout)
+    }
+
+    fn new(program: &Program, text: &Section, text_segment: &Segment, reserved: u64) -> Option<Self> {
+        let (old, pieces) = (text.range(), &program.pieces);
+        let resized: Vec<Vec<_>> =
+            pieces.par_iter().map(|piece| program.code.resized(&piece.range).collect()).collect();
+        let mut paddings = vec![0; pieces.len()];
+        let (mut rise, mut next) = (0, old.end);
+        for (index, piece) in pieces.iter().enumerate().rev() {
+            let freed = match piece.survivor {
+                Some(_) => (piece.len() - program.size_of(piece)) as i64,
+                None => resized[index].iter().map(|&(_, size)| 4 - size as i64).sum(),
+            };
+            let room = rise + freed + if piece.glued { 0 } else { next - piece.range.end };
+            let is_gone = piece.survivor.is_some() && !piece.taken;
+            let padding = if is_gone { 0 } else { room.rem_euclid(piece.align as i64) };
+            (paddings[index], rise, next) = (padding as u64, room - padding, piece.range.start);
+        }
+        let first = next.offset(rise);
+        let start = Addr(first.offset(-(program.outlined.size() as i64)).0 & u64::MAX << text.header.align);
+        let shift = u64::try_from(start - (old.start + reserved)).ok()? / PAGE * PAGE;
+
+        let mut builder = MapBuilder::new(old.clone());
+        builder.insert((first - start) as u64);
+        builder.delete((next - old.start) as u64);
+        for (index, piece) in pieces.iter().enumerate() {
+            match piece.survivor {
+                Some(survivor) => builder.fold(piece.len(), pieces[survivor].range.start, piece.taken),
+                None => describe(program, piece, &resized[index], &mut builder),
+            }
+            let gap = (pieces.get(index + 1).map_or(old.end, |next| next.range.start) - piece.range.end) as u64;
+            if piece.glued {
+                builder.keep(gap)
+            } else {
+                builder.delete(gap)
+            }
+            builder.insert(paddings[index]);
+        }
+        let map = builder.finish(start.offset(-(shift as i64)), &[(old.end, -(shift as i64))]);
+        Some(Self { map, shift, cut: 0, text_segment: text_segment.range() })
+    }
+
+    /// Where a byte of the old file is in the new one, unless it is in `__LINKEDIT` or an unwind table.
+    pub fn file_offset(&self, old: usize) -> usize {
+        let (base, addr) = (self.text_segment.start, self.text_segment.start + old as u64);
+        if addr < self.text_segment.end {
+            (self.map.start(addr) - base) as usize
+        } else {
+            old - (self.shift + self.cut) as usize
+        }
+    }
+
+    /// A segment's new addresses.
+    pub fn segment(&self, old: &Segment) -> Range<Addr> {
+        let cut = if old.addr == self.text_segment.start && old.size > 0 { self.shift + self.cut } else { 0 };
+        let start = self.map.start(old.addr);
+        start..start + (old.size - cut)
+    }
+}
+
+/// Tells the map which of a piece's instructions are gone or have grown.
+fn describe(program: &Program, piece: &Piece, resized: &[(Addr, u64)], builder: &mut MapBuilder) {
+    for &(at, size) in resized {
+        builder.keep((at - builder.old_position()) as u64);
+        if program.code.op(at) == Op::Gone { builder.delete(4) } else { builder.replace(size) }
+    }
+    builder.keep((piece.range.end - builder.old_position()) as u64);
+}
+
+/// Splits each `adr` of a piece that is out of reach, and joins each pair that has come into it.
+fn reforms(program: &Program, piece: &Piece, map: &AddressMap, join: bool) -> Vec<(Addr, Op)> {
+    let code = &program.code;
+    let reaches = |at: Addr, target: Addr| ADR21.range().contains(&(map.address(target) - map.start(at)));
+    let (mut changes, mut graph) = (Vec::new(), None);
+    for at in
+        addresses(&piece.range).filter(|&at| Insn::is_adr_or_adrp(code.word(at)) || code.replacement(at).is_some())
+    {
+        if let Some((rd, target)) = code.op(at).as_adr() {
+            changes.extend((!reaches(at, target)).then_some((at, Op::Far { rd, target })));
+        } else if let Some((rd, target)) =
+            pair_at(program, piece, at).filter(|&(_, target)| join && reaches(at, target))
+        {
+            let graph = graph.get_or_insert_with(|| Graph::new(code, &piece.range, program.tables_in(&piece.range)));
+            let second = at + 4..at + 8;
+            if program.labels_in(&second).is_empty() && graph.edges_into(second).is_empty() {
+                changes.extend([(at, Op::Gone), (at + 4, Op::adr(rd, target))]);
+            }
+        }
+    }
+    changes
+}
+
+/// The register and address of an `adrp xd; add xd, xd` at `at`.
+fn pair_at(program: &Program, piece: &Piece, at: Addr) -> Option<(Reg, Addr)> {
+    let Op::Relative { word, target } = program.code.op(at) else { return None };
+    let (page, text_end) = (Reg::at(word, 0), program.code.range().end);
+    let second = (is_adrp(word) && at + 4 < piece.range.end).then(|| program.code.op(at + 4))?;
+    match (Insn::decode(second.word(), at), second) {
+        (Insn::Add { rd, rn, .. }, _) if rd != page || rn != page || page == Reg::SP_OR_ZR => None,
+        (Insn::Add { .. }, Op::Offset { target: same, .. }) if same == target => Some((page, target)),
+        (Insn::Add { imm, .. }, Op::Plain(_)) if target >= text_end => {
+            Some((page, target.page().offset(imm))).filter(|&(_, sum)| sum >= text_end)
+        }
+        _ => None,
+    }
+}

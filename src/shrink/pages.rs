@@ -1,0 +1,89 @@
+//! Addresses that `adrp` and a page offset build in code or the header.
+//!
+//! An `adrp` of a page in the block moves with the block, whoever uses it. But two addresses on a
+//! page of code move by different amounts, so there each `adrp` has to be tied to one address, and
+//! each page offset found. The last page of `__text` is of both kinds.
+
+use std::ops::Range;
+
+use foldhash::{HashSet, HashSetExt};
+
+use super::code::{Code, Op};
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Insn, Reg};
+use crate::error::{Result, bail};
+
+/// Compilers put a page offset close to its `adrp`, so a longer search has lost its way.
+const MAX_STEPS: usize = 4096;
+
+/// The instructions of one function that read the result of an `adrp`.
+#[derive(Default)]
+pub struct Users {
+    /// Each `add`, load and store that adds an offset to it.
+    pub offsets: Vec<(Addr, i64)>,
+    /// Whether something else may read it.
+    pub escapes: bool,
+}
+
+/// Follows `page`, written at `from`, until it is overwritten.
+pub fn users(code: &Code, function: &Range<Addr>, from: Addr, page: Reg) -> Users {
+    let (mut users, mut seen, mut pending) = (Users::default(), HashSet::new(), vec![from + 4]);
+    while let Some(at) = pending.pop() {
+        if !function.contains(&at) || !seen.insert(at) {
+            continue;
+        }
+        if seen.len() > MAX_STEPS {
+            users.escapes = true;
+            break;
+        }
+        let op = code.op(at);
+        let (effects, flow) = (Effects::of(op.word()), Flow::of(op.word()));
+        match Insn::decode(op.word(), at) {
+            Insn::Add { rn, imm: offset, .. } | Insn::Access { rn, offset, .. } if rn == page => {
+                users.offsets.push((at, offset));
+            }
+            _ => users.escapes |= effects.reads.contains(page),
+        }
+        let lost_in_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_)) && !is_callee_saved(page);
+        if !effects.writes.contains(page) && !lost_in_call {
+            pending.extend(op.jump_target());
+            pending.extend(flow.falls_through().then_some(at + 4));
+        }
+    }
+    users
+}
+
+pub fn is_callee_saved(reg: Reg) -> bool {
+    (19..=28).contains(&reg.0)
+}
+
+/// Ties the `adrp` at `at` to an address by its users alone, and gives the operations for them all.
+///
+/// A linker may let one `adrp` serve several addresses. It then keeps one, and each other `add`
+/// becomes an `adr`.
+pub fn tie(code: &Code, function: &Range<Addr>, at: Addr, text_end: Addr) -> Result<Vec<(Addr, Op)>> {
+    let Op::Relative { word, target: page } = code.op(at) else { return Ok(Vec::new()) };
+    let users = users(code, function, at, Reg::at(word, 0));
+    let targets = || users.offsets.iter().map(|&(user, offset)| (user, page.offset(offset).min(text_end)));
+    let kept = targets().map(|(_, target)| target).max().filter(|&kept| kept == text_end || !users.escapes);
+    let Some(kept) = kept else {
+        bail!(Refused, "the adrp at {at} gives a page of code, and what it is used for cannot be told");
+    };
+    let mut ops = vec![(at, Op::Relative { word, target: kept })];
+    for (user, target) in targets().filter(|&(_, target)| target < text_end) {
+        let word = code.word(user);
+        ops.push(match Insn::decode(word, user) {
+            Insn::Add { rd, .. } if rd != Reg::SP_OR_ZR && (target != kept || !is_offset(word)) => {
+                (user, Op::adr(rd, target))
+            }
+            _ if target == kept && is_offset(word) => (user, Op::offset(word, target)),
+            _ => bail!(Refused, "the instruction at {user} uses a page of code in a way that cannot be moved"),
+        });
+    }
+    Ok(ops)
+}
+
+/// Whether a word has the form that a page-offset relocation fills.
+pub fn is_offset(word: u32) -> bool {
+    word & 0x7fc0_0000 == 0x1100_0000 || word & 0x3b00_0000 == 0x3900_0000 // add, or ldr and str
+}

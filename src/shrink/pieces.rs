@@ -1,0 +1,264 @@
+//! Cuts a code section into the pieces that move apart from each other.
+
+use std::ops::{Deref, DerefMut, Range};
+
+use goblin::mach::constants::S_SYMBOL_STUBS;
+
+use super::code::{Code, addresses, within};
+use super::report::Reason;
+use crate::addr::Addr;
+use crate::arm64::{Flow, NOP};
+use crate::error::{Result, bail};
+use crate::preserve::{Atom, Preserved};
+use crate::read::Section;
+
+/// [`Pieces::index_at`] looks through the pieces of this many bytes.
+const BUCKET: u64 = 256;
+
+#[derive(Clone, Debug)]
+pub struct Piece {
+    pub range: Range<Addr>,
+    /// It moves by a multiple of this many bytes.
+    pub align: u64,
+    /// What `align` becomes if it is rigid, since data inside may rely on the section's alignment.
+    section_align: u64,
+    pub rigid: Option<Reason>,
+    /// Whether anything but a branch refers to its start.
+    pub taken: bool,
+    /// Whether the next piece has to start at the same distance as before.
+    pub glued: bool,
+    /// Whether it may not be folded, though it is not rigid.
+    pub pinned: bool,
+    /// The piece that it was folded into.
+    pub survivor: Option<usize>,
+}
+
+impl Piece {
+    fn new(range: Range<Addr>, align: u64, section_align: u64) -> Self {
+        let (align, section_align) = (align.max(4), section_align.max(4));
+        Self { range, align, section_align, rigid: None, taken: false, glued: false, pinned: false, survivor: None }
+    }
+
+    pub fn len(&self) -> u64 {
+        (self.range.end - self.range.start) as u64
+    }
+
+    /// Makes it rigid. The first reason stays.
+    pub fn hold(&mut self, reason: Reason) {
+        self.rigid.get_or_insert(reason);
+        self.align = self.align.max(self.section_align);
+    }
+
+    /// Whether passes may change its instructions.
+    pub fn is_editable(&self) -> bool {
+        self.rigid.is_none() && self.survivor.is_none()
+    }
+
+    fn absorb(&mut self, next: &Self) {
+        self.range.end = self.range.end.max(next.range.end);
+        self.section_align = self.section_align.max(next.section_align);
+        self.hold(Reason::Assembly);
+    }
+}
+
+/// The pieces of one section, ascending and disjoint.
+pub struct Pieces {
+    list: Vec<Piece>,
+    start: Addr,
+    /// For each bucket, the first piece that ends after its start.
+    buckets: Vec<u32>,
+}
+
+impl Pieces {
+    /// A section that has no atoms and no function starts, such as the stubs, is one piece.
+    pub fn cut(section: &Section, code: &Code, starts: &[Addr], preserved: Option<&Preserved>) -> Result<Self> {
+        let range = code.range();
+        let (starts, align) = (within(starts, &range, |&start| start), 1 << section.header.align.min(31));
+        let list = match preserved {
+            Some(preserved) if has_objects(section) => from_atoms(code, preserved, align)?,
+            _ => from_starts(&range, starts, align),
+        };
+        let bucket_starts = (0..=(range.end - range.start) as u64 / BUCKET).map(|index| range.start + index * BUCKET);
+        let first_past = bucket_starts.scan(0, |next, at| {
+            *next += list[*next..].iter().take_while(|piece| piece.range.end <= at).count();
+            Some(*next as u32)
+        });
+        let mut pieces = Self { buckets: first_past.collect(), list, start: range.start };
+        for &start in starts {
+            pieces.enter(start);
+        }
+        for index in 0..pieces.len() {
+            if falls_out(code, &pieces[index].range) {
+                pieces.hold_together(index, (index + 1).min(pieces.len() - 1), Reason::SeveralEntries);
+            }
+        }
+        Ok(pieces)
+    }
+
+    /// The first piece that ends after an address.
+    #[inline]
+    fn first_past(&self, at: Addr) -> usize {
+        let Some(&first) = self.buckets.get(((at - self.start) as u64 / BUCKET) as usize) else {
+            return if at < self.start { 0 } else { self.len() };
+        };
+        first as usize + self.list[first as usize..].iter().take_while(|piece| piece.range.end <= at).count()
+    }
+
+    #[inline]
+    pub fn index_at(&self, at: Addr) -> Option<usize> {
+        Some(self.first_past(at)).filter(|&index| self.get(index).is_some_and(|piece| piece.range.start <= at))
+    }
+
+    #[inline]
+    pub fn starting_at(&self, at: Addr) -> Option<usize> {
+        self.index_at(at).filter(|&index| self[index].range.start == at)
+    }
+
+    /// The last piece that starts before an address.
+    fn before(&self, at: Addr) -> Option<usize> {
+        self.index_at(at.offset(-1)).or_else(|| self.first_past(at).checked_sub(1))
+    }
+
+    /// The piece that holds an address, or else the nearest before it.
+    pub fn index_near(&self, at: Addr) -> usize {
+        self.index_at(at).or_else(|| self.before(at)).unwrap_or(0)
+    }
+
+    /// The pieces that overlap a range.
+    pub fn overlapping(&mut self, range: &Range<Addr>) -> impl Iterator<Item = &mut Piece> {
+        let (first, end) = (self.first_past(range.start), range.end);
+        self.list[first..].iter_mut().take_while(move |piece| piece.range.start < end)
+    }
+
+    /// Notes that control arrives at an address from outside its piece.
+    pub fn enter(&mut self, at: Addr) {
+        if let Some(index) = self.index_at(at).filter(|&index| self[index].range.start != at) {
+            self[index].hold(Reason::SeveralEntries);
+        }
+    }
+
+    /// Notes that an address in the section, or its end, is built or stored.
+    pub fn take(&mut self, at: Addr) {
+        match (self.index_at(at), self.before(at)) {
+            (Some(index), _) if self[index].range.start == at => self[index].taken = true,
+            (Some(index), _) => self[index].hold(Reason::AddressTaken),
+            (None, Some(before)) => {
+                self[before].hold(Reason::AddressTaken);
+                self[before].glued = true;
+            }
+            (None, None) => {}
+        }
+    }
+
+    /// Settles what ties neighbours together, once every piece is known to be rigid or not.
+    pub fn settle(&mut self) {
+        for index in 1..self.len() {
+            let [piece, next] = &mut self.list[index - 1..=index] else { continue };
+            // The address of the next piece may be meant as the end of this one.
+            let may_be_data = matches!(piece.rigid, Some(Reason::Assembly | Reason::DataInCode));
+            piece.glued |= may_be_data && next.taken && piece.range.end == next.range.start;
+            if piece.glued {
+                next.pinned = true;
+                next.align = next.align.max(piece.align);
+            }
+        }
+    }
+
+    /// Keeps every distance from the start of one piece to the end of a later one.
+    pub fn hold_together(&mut self, first: usize, last: usize, reason: Reason) {
+        for index in first..=last {
+            self[index].hold(reason);
+            self[index].glued |= index < last;
+        }
+    }
+}
+
+impl Deref for Pieces {
+    type Target = [Piece];
+
+    fn deref(&self) -> &[Piece] {
+        &self.list
+    }
+}
+
+impl DerefMut for Pieces {
+    fn deref_mut(&mut self) -> &mut [Piece] {
+        &mut self.list
+    }
+}
+
+/// Whether objects supply a code section, and not the linker.
+pub fn has_objects(section: &Section) -> bool {
+    section.kind() != S_SYMBOL_STUBS && !matches!(section.name, b"__stub_helper" | b"__objc_stubs")
+}
+
+fn from_starts(range: &Range<Addr>, starts: &[Addr], section_align: u64) -> Vec<Piece> {
+    let mut bounds = vec![range.start];
+    bounds.extend(starts.iter().filter(|start| start.0 % 4 == 0));
+    bounds.push(range.end);
+    bounds.dedup();
+    let piece = |pair: &[Addr]| {
+        let align = section_align.min(1 << pair[0].0.trailing_zeros().min(31));
+        Piece::new(pair[0]..pair[1], align, section_align)
+    };
+    bounds.windows(2).map(piece).collect()
+}
+
+fn from_atoms(code: &Code, preserved: &Preserved, section_align: u64) -> Result<Vec<Piece>> {
+    let range = code.range();
+    let is_assembly = |atom: &Atom| !atom.section_has_hints || !preserved.owners[atom.owner as usize].subsections;
+    let atoms = within(&preserved.atoms, &range, |atom| atom.addr).iter().map(|atom| {
+        let (start, end) = (atom.addr.0 & !3, atom.range().end.0.next_multiple_of(4));
+        let mut piece = Piece::new(Addr(start)..Addr(end).min(range.end), 1 << atom.align, 1 << atom.section_align);
+        if is_assembly(atom) || piece.range != atom.range() {
+            piece.hold(Reason::Assembly);
+        }
+        (piece, is_assembly(atom).then_some((atom.owner, atom.section)))
+    });
+    let islands = within(&preserved.synthesized, &range, |island| island.start).iter().map(|island| {
+        let mut piece = Piece::new(island.clone(), 4, 4);
+        piece.hold(Reason::LinkerCode);
+        (piece, None)
+    });
+    let mut parts: Vec<_> = atoms.chain(islands).collect();
+    parts.sort_by_key(|(piece, _)| piece.range.start);
+
+    let (mut pieces, mut last_origin) = (Vec::<Piece>::with_capacity(parts.len()), None);
+    for (piece, origin) in parts {
+        let end = pieces.last().map_or(range.start, |last| last.range.end);
+        require_padding(code, end..piece.range.start.max(end))?;
+        if piece.align > section_align.max(4) {
+            bail!(Refused, "the code at {} is aligned more than its section", piece.range.start);
+        }
+        match pieces.last_mut() {
+            Some(last) if piece.range.start < end || origin.is_some() && origin == last_origin => last.absorb(&piece),
+            _ => pieces.push(piece),
+        }
+        last_origin = origin;
+    }
+    require_padding(code, pieces.last().map_or(range.start, |last| last.range.end)..range.end)?;
+    Ok(pieces)
+}
+
+fn require_padding(code: &Code, gap: Range<Addr>) -> Result<()> {
+    match addresses(&gap).find(|&at| !is_padding(code.word(at))) {
+        Some(at) => bail!(Refused, "the code at {at} comes from no object in the map"),
+        None => Ok(()),
+    }
+}
+
+fn is_padding(word: u32) -> bool {
+    word == 0 || word == NOP
+}
+
+/// Whether a word is a small signed number, as in the jump tables that Apple's compiler leaves
+/// in `__text`. No such word is an instruction but `udf`.
+pub fn is_table_entry(word: u32) -> bool {
+    (-0x10_0000..0x10_0000).contains(&(word as i32))
+}
+
+/// Whether control runs off the end. Compilers end a function with a call only if it never returns.
+fn falls_out(code: &Code, range: &Range<Addr>) -> bool {
+    let last = addresses(range).rev().map(|at| code.word(at)).find(|&word| word != NOP);
+    last.is_none_or(|word| !is_table_entry(word) && matches!(Flow::of(word), Flow::Next | Flow::Branch(_)))
+}

@@ -1,0 +1,229 @@
+//! An image's code in the form that the passes edit, with all that limits them.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::code::{Code, addresses, within};
+use super::holders::{Difference, Holders};
+use super::jump_tables::JumpTable;
+use super::outline::Area;
+use super::pieces::{Piece, Pieces, has_objects};
+use super::report::Reason;
+use super::scan::{Findings, Surroundings, scan, unnamed_range};
+use crate::addr::Addr;
+use crate::error::{Result, bail};
+use crate::preserve::Preserved;
+use crate::read::{Image, Section};
+use crate::remap::Unwind;
+
+pub struct Program<'a> {
+    /// `__text`.
+    pub code: Code<'a>,
+    pub pieces: Pieces,
+    /// The other code sections, which move with the block.
+    pub others: Vec<Code<'a>>,
+    /// Landing pads, and the places inside functions that pointers hold. Ascending.
+    pub labels: Vec<Addr>,
+    /// Ascending by dispatch.
+    pub tables: Vec<JumpTable>,
+    pub outlined: Area,
+}
+
+impl<'a> Program<'a> {
+    pub fn read(
+        image: &Image<'a>,
+        text: &Section<'a>,
+        holders: &Holders,
+        unwind: &Unwind,
+        preserved: Option<&Preserved>,
+    ) -> Result<Self> {
+        let code = Code::new(text);
+        let pieces = Pieces::cut(text, &code, &holders.function_starts, preserved)?;
+        let mut program = Self {
+            code,
+            pieces,
+            others: Vec::new(),
+            labels: Vec::new(),
+            tables: Vec::new(),
+            outlined: Area::default(),
+        };
+        program.follow_pointers(holders, preserved)?;
+        holders.differences.iter().for_each(|difference| program.follow_difference(difference));
+        for rigid in unwind.rigid() {
+            program.pieces.overlapping(&rigid.function).for_each(|piece| piece.hold(Reason::Unwind));
+        }
+        program.scan(image, holders, preserved)?;
+        program.hold_what_may_be_data(unwind);
+        for addr in holders.entries().filter(|addr| text.range().contains(addr)) {
+            program.pieces.enter(addr);
+            program.pieces.take(addr);
+        }
+        program.labels.extend(&holders.pads);
+        program.labels.sort_unstable();
+        program.pieces.settle();
+        Ok(program)
+    }
+
+    pub fn tables_in(&self, function: &Range<Addr>) -> &[JumpTable] {
+        within(&self.tables, function, |table| table.dispatch.start)
+    }
+
+    pub fn labels_in(&self, range: &Range<Addr>) -> &[Addr] {
+        within(&self.labels, range, |&label| label)
+    }
+
+    /// The bytes that a piece takes now.
+    pub fn size_of(&self, piece: &Piece) -> u64 {
+        match piece.survivor {
+            Some(_) => 4 * u64::from(piece.taken),
+            None => self.code.size(&piece.range),
+        }
+    }
+
+    pub fn sizes(&self) -> Vec<u64> {
+        self.pieces.par_iter().map(|piece| self.size_of(piece)).collect()
+    }
+
+    /// Whether an address is in `__text`, or is its end.
+    fn touches(&self, at: Addr) -> bool {
+        (self.code.range().start..=self.code.range().end).contains(&at)
+    }
+
+    fn follow_pointers(&mut self, holders: &Holders, preserved: Option<&Preserved>) -> Result<()> {
+        for target in holders.fixups.rebases.iter().map(|rebase| rebase.target) {
+            match self.pieces.index_at(target) {
+                Some(index) if target != self.pieces[index].range.start && target.0 % 4 == 0 => {
+                    self.pieces[index].pinned = true;
+                    self.labels.push(target);
+                }
+                _ if self.code.range().contains(&target) => self.pieces.take(target),
+                _ => {}
+            }
+        }
+        self.labels.sort_unstable();
+        self.labels.dedup();
+        let pointers = preserved.iter().flat_map(|all| &all.data_targets).filter(|one| one.subtrahend.is_none());
+        for pointer in pointers.filter(|pointer| pointer.addend != 0) {
+            let (referent, target) = (pointer.referent, pointer.referent.offset(pointer.addend));
+            if self.code.range().contains(&referent) && self.touches(target) {
+                self.hold_span(referent, target);
+            } else if self.code.range().contains(&referent) || self.code.range().contains(&target) {
+                bail!(Refused, "the pointer at {} has an offset that leads into or out of __text", pointer.place);
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the distance between two addresses, if they are not in one piece.
+    fn hold_span(&mut self, one: Addr, other: Addr) {
+        let (first, last) = (self.pieces.index_near(one.min(other)), self.pieces.index_near(one.max(other)));
+        if self.pieces.index_at(one) != self.pieces.index_at(other) {
+            self.pieces.hold_together(first, last, Reason::AddressTaken);
+            self.pieces.take(one.max(other));
+        }
+    }
+
+    fn follow_difference(&mut self, difference: &Difference) {
+        let Difference { place, referent, addend, subtrahend, .. } = *difference;
+        let self_relative = subtrahend.offset(-addend) == place;
+        // The addend may belong to either end.
+        for (symbol, meant) in [(referent, referent.offset(addend)), (subtrahend, subtrahend.offset(-addend))] {
+            if !self.code.range().contains(&symbol) {
+                continue;
+            }
+            self.pieces.take(symbol);
+            if addend != 0 && !self_relative {
+                let index = self.pieces.index_near(symbol);
+                self.pieces[index].hold(Reason::AddressTaken);
+                if self.touches(meant) {
+                    self.hold_span(symbol, meant);
+                }
+            }
+        }
+    }
+
+    fn scan(&mut self, image: &Image<'a>, holders: &Holders, preserved: Option<&Preserved>) -> Result<()> {
+        let data = data_words(holders);
+        let (text, text_pieces) = (self.code.range(), &self.pieces);
+        let around = Surroundings {
+            image,
+            preserved,
+            text,
+            text_pieces,
+            data: &data,
+            pads: &holders.pads,
+            labels: &self.labels,
+        };
+        let scan_all = |code: &Code, pieces: &Pieces, has_objects: bool| -> Result<Vec<Findings>> {
+            // Collected in order first, so that the same refusal wins at any number of threads.
+            let all: Vec<_> = pieces.par_iter().map(|piece| scan(&around, code, piece, has_objects)).collect();
+            all.into_iter().collect()
+        };
+        let own = scan_all(&self.code, &self.pieces, true)?;
+        let mut foreign = Vec::new();
+        for section in image.sections.iter().filter(|section| section.is_code() && section.addr >= around.text.end) {
+            let mut code = Code::new(section);
+            let pieces = Pieces::cut(section, &code, &holders.function_starts, preserved)?;
+            for found in scan_all(&code, &pieces, has_objects(section))? {
+                found.ops.iter().for_each(|&(at, op)| code.set(at, op));
+                foreign.push(found);
+            }
+            self.others.push(code);
+        }
+        let pointed = preserved
+            .into_iter()
+            .flat_map(|all| holders.fixups.rebases.iter().filter_map(move |rebase| unnamed_range(all, rebase.target)));
+        self.adopt(own, &foreign, pointed.collect());
+        Ok(())
+    }
+
+    fn adopt(&mut self, own: Vec<Findings>, foreign: &[Findings], mut unnamed: Vec<Addr>) {
+        for (index, found) in own.iter().enumerate() {
+            found.rigid.into_iter().for_each(|reason| self.pieces[index].hold(reason));
+            found.ops.iter().for_each(|&(at, op)| self.code.set(at, op));
+        }
+        for found in own.iter().chain(foreign) {
+            found.taken.iter().for_each(|&at| self.pieces.take(at));
+            for &at in &found.entered {
+                match self.pieces.index_at(at) {
+                    Some(index) => self.pieces[index].hold(Reason::SeveralEntries),
+                    None if self.code.range().contains(&at) => self.pieces.take(at),
+                    None => {}
+                }
+            }
+            unnamed.extend(&found.unnamed);
+        }
+        unnamed.sort_unstable();
+        for (index, found) in own.into_iter().enumerate().filter(|(_, found)| !found.tables.is_empty()) {
+            let is_own = |place: Addr| {
+                within(&unnamed, &(place..place + 1), |&at| at).len()
+                    == within(&found.unnamed, &(place..place + 1), |&at| at).len()
+            };
+            if found.tables.iter().all(|table| is_own(table.place)) {
+                self.pieces[index].pinned = true;
+                self.tables.extend(found.tables);
+            } else {
+                self.pieces[index].hold(Reason::JumpTable);
+            }
+        }
+    }
+
+    /// Compilers describe each function's frame. What has no description and has its address taken
+    /// may be read as data, as a template for a JIT is.
+    fn hold_what_may_be_data(&mut self, unwind: &Unwind) {
+        let undescribed = |piece: &&mut Piece| piece.taken && unwind.encoding_at(piece.range.start).is_none();
+        self.pieces.par_iter_mut().filter(undescribed).for_each(|piece| piece.hold(Reason::Assembly));
+    }
+}
+
+/// The words of code that are marked as data or hold a difference, ascending.
+fn data_words(holders: &Holders) -> Vec<Addr> {
+    let marked = holders.data_in_code.iter().map(|entry| entry.range.clone());
+    let fields = holders.differences.iter().map(|one| one.place..one.place + one.size as u64);
+    let whole = |range: Range<Addr>| addresses(&(Addr(range.start.0 & !3)..range.end + 3));
+    let mut words: Vec<_> = marked.chain(fields).flat_map(whole).collect();
+    words.sort_unstable();
+    words.dedup();
+    words
+}

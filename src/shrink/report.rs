@@ -1,0 +1,229 @@
+//! What a shrink did: by pass, by section and by function.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use flate2::Compression;
+use flate2::write::DeflateEncoder;
+use rayon::prelude::*;
+use serde::Serialize;
+
+use super::program::Program;
+use crate::addr::Addr;
+use crate::error::Result;
+use crate::read::{Image, Names};
+use crate::remap::AddressMap;
+use crate::text::demangle;
+
+/// Compressing a larger file would take several times as long as shrinking it.
+const MAX_COMPRESSED_BY_DEFAULT: usize = 16 << 20;
+
+/// Why a piece of code keeps its length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[allow(missing_docs, reason = "`explanation` says what each means")]
+pub enum Reason {
+    Assembly,
+    LinkerCode,
+    DataInCode,
+    SeveralEntries,
+    AddressTaken,
+    ComputedBranch,
+    JumpTable,
+    Unwind,
+}
+
+impl Reason {
+    /// What it means, in a phrase.
+    pub const fn explanation(self) -> &'static str {
+        match self {
+            Self::Assembly => "it may be assembly: no hints, no subsections or no unwind data",
+            Self::LinkerCode => "it is a linker's thunk or branch island",
+            Self::DataInCode => "it holds data, or may be read as data",
+            Self::SeveralEntries => "control enters or leaves it other than by a call",
+            Self::AddressTaken => "an address inside it is built",
+            Self::ComputedBranch => "it branches to a computed address",
+            Self::JumpTable => "its jump table's extent is not known",
+            Self::Unwind => "its FDE or LSDA cannot be rewritten",
+        }
+    }
+}
+
+/// A size in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Change {
+    /// In the input.
+    pub before: u64,
+    /// In the output.
+    pub after: u64,
+}
+
+impl Change {
+    /// Negative if it grew.
+    pub fn saved(self) -> i64 {
+        self.before as i64 - self.after as i64
+    }
+}
+
+/// The bytes of code that each pass saved.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Savings {
+    /// By folding equal functions, less their thunks.
+    pub fold: i64,
+    /// By deleting instructions.
+    pub delete: i64,
+    /// By outlining; for the whole image, less the bodies.
+    pub outline: i64,
+}
+
+/// A function, or a block of assembly, that changed or was held rigid.
+#[derive(Clone, Debug, Serialize)]
+pub struct Function {
+    /// Its demangled name, if it has a symbol.
+    pub name: Option<String>,
+    /// In the input.
+    pub address: Addr,
+    /// Where its symbol is in the output.
+    pub new_address: Addr,
+    /// Its bytes.
+    pub size: Change,
+    /// Its bytes saved, by pass.
+    pub saved: Savings,
+    /// Why it keeps its length.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rigid: Option<Reason>,
+    /// The address in the input of the equal function that stays.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub folded_into: Option<Addr>,
+}
+
+/// The code held rigid for one reason.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Held {
+    /// Functions, or blocks of assembly.
+    pub pieces: usize,
+    /// Their size.
+    pub bytes: u64,
+}
+
+/// What was done to the arm64 slice of a file.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Report {
+    /// The whole file, other slices included.
+    pub file: Change,
+    /// The whole file under deflate, in blocks of 256 KiB. Not measured on a large file unless asked for.
+    pub compressed: Option<Change>,
+    /// The sections of instructions.
+    pub code: Change,
+    /// The pages of 16 KiB that `__TEXT` lost.
+    pub pages_saved: u64,
+    /// With `padding_saved`, these add up to the change in `code`.
+    pub saved: Savings,
+    /// The change in padding between functions.
+    pub padding_saved: i64,
+    /// The sections that changed size, and `__LINKEDIT`.
+    pub sections: BTreeMap<String, Change>,
+    /// Functions folded into another.
+    pub folded: usize,
+    /// Those of them that left a branch in their place.
+    pub thunks: usize,
+    /// Jump tables that were rewritten.
+    pub jump_tables: usize,
+    /// FDEs replaced by compact encodings.
+    pub converted_fdes: usize,
+    /// Outlined bodies.
+    pub bodies: usize,
+    /// Names in the hot list that the image lacks.
+    pub unknown_hot_names: Vec<String>,
+    /// What was held rigid.
+    pub rigid: BTreeMap<Reason, Held>,
+    /// Ascending by address.
+    pub functions: Vec<Function>,
+}
+
+/// The size of each piece after a pass.
+pub(super) struct Stages {
+    pub deleted: Vec<u64>,
+    pub outlined: Vec<u64>,
+}
+
+impl Report {
+    /// Adds what the passes did to each piece.
+    pub(super) fn add_functions(
+        &mut self,
+        old: &Image,
+        program: &Program,
+        stages: &Stages,
+        map: &AddressMap,
+    ) -> Result<()> {
+        let names = Names::new(old)?;
+        let functions = program.pieces.par_iter().enumerate().filter_map(|(index, piece)| {
+            let (address, size) = (piece.range.start, Change { before: piece.len(), after: program.size_of(piece) });
+            let outline = stages.deleted[index] as i64 - stages.outlined[index] as i64;
+            let fold = if piece.survivor.is_some() { size.saved() } else { 0 };
+            (size.saved() != 0 || piece.rigid.is_some()).then(|| Function {
+                name: names
+                    .covering(address)
+                    .filter(|name| name.0 == address)
+                    .map(|name| demangle(name.1).into_owned()),
+                address,
+                new_address: map.address(address),
+                size,
+                saved: Savings { fold, delete: size.saved() - fold - outline, outline },
+                rigid: piece.rigid,
+                folded_into: piece.survivor.map(|survivor| program.pieces[survivor].range.start),
+            })
+        });
+        self.functions = functions.collect();
+        self.saved.outline = -(program.outlined.size() as i64);
+        for function in &self.functions {
+            self.saved.fold += function.saved.fold;
+            self.saved.delete += function.saved.delete;
+            self.saved.outline += function.saved.outline;
+            self.folded += usize::from(function.folded_into.is_some());
+            self.thunks += usize::from(function.folded_into.is_some() && function.size.after > 0);
+            if let Some(reason) = function.rigid {
+                let held = self.rigid.entry(reason).or_default();
+                (held.pieces, held.bytes) = (held.pieces + 1, held.bytes + function.size.before);
+            }
+        }
+        let mut tables: Vec<_> = program.tables.iter().map(|table| table.place).collect();
+        tables.sort_unstable();
+        tables.dedup();
+        (self.jump_tables, self.bodies) = (tables.len(), program.outlined.body_count());
+        Ok(())
+    }
+
+    /// Adds the sizes that the two images show.
+    pub(super) fn add_sections(&mut self, old: &Image, new: &Image) {
+        for (old, new) in old.sections.iter().zip(&new.sections) {
+            if old.is_code() {
+                self.code = Change { before: self.code.before + old.size, after: self.code.after + new.size };
+            }
+            if old.size != new.size {
+                self.sections.insert(old.full_name(), Change { before: old.size, after: new.size });
+            }
+        }
+        let [before, after] = [old, new].map(|image| image.segments.last().map_or(0, |last| last.data.len() as u64));
+        self.sections.insert("__LINKEDIT".into(), Change { before, after });
+        self.padding_saved = self.code.saved() - self.saved.fold - self.saved.delete - self.saved.outline;
+    }
+
+    /// Adds the sizes of the two files.
+    pub(super) fn add_files(&mut self, old: &[u8], new: &[u8], always_compress: bool) {
+        self.file = Change { before: old.len() as u64, after: new.len() as u64 };
+        if always_compress || old.len() <= MAX_COMPRESSED_BY_DEFAULT {
+            let (before, after) = rayon::join(|| deflated_size(old), || deflated_size(new));
+            self.compressed = Some(Change { before, after });
+        }
+    }
+}
+
+fn deflated_size(data: &[u8]) -> u64 {
+    let size = |block: &[u8]| {
+        let mut encoder = DeflateEncoder::new(std::io::sink(), Compression::default());
+        encoder.write_all(block).and_then(|()| encoder.try_finish()).expect("a sink takes anything");
+        encoder.total_out()
+    };
+    data.par_chunks(256 << 10).map(size).sum()
+}
