@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashMapExt};
 
 use super::bitmap::Bitmap;
 use crate::addr::Addr;
@@ -40,8 +40,8 @@ pub struct Code<'a> {
 }
 
 impl<'a> Code<'a> {
-    /// The code of `image`, with nothing changed yet.
-    pub fn new(image: &Image<'a>) -> Result<Self> {
+    /// The code of `image`, with room for a number of changes.
+    pub fn new(image: &Image<'a>, changes: usize) -> Result<Self> {
         let (sections, spans) = lay_out(image)?;
         let len = sections.last().map_or(0, |last| last.end);
         let mut code = Self {
@@ -51,7 +51,7 @@ impl<'a> Code<'a> {
             sections,
             spans,
             changed: Bitmap::new(len),
-            new_words: HashMap::default(),
+            new_words: HashMap::with_capacity(changes),
         };
         for section in &code.sections {
             code.instructions.fill(section.clone(), true);

@@ -28,12 +28,24 @@ pub struct Dispatch<'a> {
     computed: HashMap<Pos, Computed>,
     /// The pages that reach a function's computed branches, and a branch that one reaches.
     pages: HashMap<(Side, Pos, Reg), (Pages, Pos)>,
+    /// The function last asked about, and its first computed branch.
+    last: (Range<Pos>, Option<Pos>),
 }
 
 impl<'a> Dispatch<'a> {
     pub fn new(program: &'a Program<'a>) -> Self {
         let origins = Solver::new(Origins { program, tracer: Tracer::new(program) });
-        Self { program, origins, computed: HashMap::default(), pages: HashMap::default() }
+        Self { program, origins, computed: HashMap::default(), pages: HashMap::default(), last: (0..0, None) }
+    }
+
+    /// A computed branch in the function that holds `pos`.
+    #[inline]
+    pub fn first_computed_branch(&mut self, pos: Pos) -> Option<Pos> {
+        if !self.last.0.contains(&pos) {
+            let function = self.program.code.function(pos);
+            self.last = (function.clone(), self.computed_branches(&function).first().copied());
+        }
+        self.last.1
     }
 
     /// The branches that may land on any instruction of `function`, ascending.

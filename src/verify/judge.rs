@@ -12,9 +12,26 @@ use super::values::{Gap, Value, Values, base_of};
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, MemOp, Reg};
 
-/// Judges the changed words, which ascend, and groups those that feed one another.
-pub fn judge(program: &Program<'_>, changes: &[Pos]) -> Vec<Region> {
-    let mut judge = Judge { program, values: Values::new(program), reads: Reads::new(program) };
+/// What a caller wants to know.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wanted {
+    /// The verdict on every word.
+    Everything,
+    /// Only the words that fail. Unless `strict`, a long proof is not sought for what may be assumed.
+    Failures { strict: bool },
+}
+
+/// Judges the changed words, which ascend.
+pub fn judge(program: &Program<'_>, changes: &[Pos], wanted: Wanted) -> Vec<Region> {
+    let hasty = wanted == Wanted::Failures { strict: false };
+    let mut judge = Judge { program, values: Values::new(program), reads: Reads::new(program), hasty };
+    let Wanted::Failures { strict } = wanted else { return regions(&mut judge, changes) };
+    let failures = changes.iter().map(|&pos| judge.word(pos).0).filter(|word| !word.verdict.passes(strict));
+    failures.map(|word| Region { words: vec![word] }).collect()
+}
+
+/// Judges every word, and groups those that feed one another.
+fn regions(judge: &mut Judge<'_>, changes: &[Pos]) -> Vec<Region> {
     let mut groups = Groups((0..changes.len()).collect());
     let mut words = Vec::with_capacity(changes.len());
     for (index, &pos) in changes.iter().enumerate() {
@@ -97,6 +114,8 @@ struct Judge<'a> {
     program: &'a Program<'a>,
     values: Values<'a>,
     reads: Reads<'a>,
+    /// Whether assumed is as good as proved.
+    hasty: bool,
 }
 
 impl Judge<'_> {
@@ -181,9 +200,15 @@ impl Judge<'_> {
     /// A possible read is only assumed away for an intermediate that changed words have spent. Any
     /// other value was built for some reader, and if none is found it is the one that cannot be seen.
     fn unread(&mut self, pos: Pos, reg: Reg, old: &Version, new: &Version) -> Verdict {
-        let fate = self.reads.after(pos, Subject::new(reg, matches!(old.insn, Insn::Adrp { rd, .. } if rd == reg)));
-        let spent = (old.destination() != Some(reg) || fate.old_value_spent)
-            && (new.destination() != Some(reg) || fate.new_value_spent);
+        let bare_page = matches!(old.insn, Insn::Adrp { rd, .. } if rd == reg);
+        let mut search = |near| {
+            let fate = self.reads.after(pos, Subject::new(reg, bare_page, near));
+            let spent = (old.destination() != Some(reg) || fate.old_value_spent)
+                && (new.destination() != Some(reg) || fate.new_value_spent);
+            (fate, spent)
+        };
+        let near = self.hasty.then(|| search(true)).filter(|(fate, spent)| *spent || fate.doubt.is_none());
+        let (fate, spent) = near.unwrap_or_else(|| search(false));
         match (fate.read, fate.doubt) {
             (Some(at), _) if spent && self.may_be_filler(at, reg) => {
                 Verdict::Assumed(self.reason(Gap { cause: Cause::ReadAsFiller, reg, at }))

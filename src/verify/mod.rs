@@ -33,6 +33,7 @@ use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 pub use report::{Cause, Counts, Fault, Note, Reason, Region, Report, SliceReport, Verdict, Word};
 pub use show::{Line, Problem};
 
+use self::judge::Wanted;
 use crate::error::Result;
 use crate::patched::Patched;
 use crate::read::Image;
@@ -60,7 +61,16 @@ pub fn files(before: &[u8], after: &[u8]) -> Result<Report> {
 /// The same check of one arm64 slice that is not yet written: `after` is a signed view of `image`,
 /// and `fixups` are the image's. The original's own signature is taken to be valid.
 pub fn patched(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>) -> Result<SliceReport> {
-    Ok(SliceReport { arch: "arm64", ..slice::check_patched(image, fixups, after)? })
+    Ok(SliceReport { arch: "arm64", ..slice::check_patched(image, fixups, after, Wanted::Everything)? })
+}
+
+/// The same check of one arm64 slice that is not yet written: `after` is a signed view of `image`,
+/// and `fixups` are the image's. The original's own signature is taken to be valid.
+///
+/// Fails with [`ErrorKind::Verification`](crate::ErrorKind), naming the first problems, if anything
+/// is wrong or, under `strict`, assumed.
+pub fn require(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>, strict: bool) -> Result<()> {
+    slice::check_patched(image, fixups, after, Wanted::Failures { strict })?.require(image, strict)
 }
 
 /// Fails if the headers of a file are damaged. Once both files are admitted, an error from [`files`]

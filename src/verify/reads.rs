@@ -17,7 +17,7 @@ use super::dispatch::Dispatch;
 use super::program::Program;
 use super::report::Cause;
 use super::solver::{Analysis, Answer, Needs, Solver};
-use crate::arm64::{Effects, Flow, Insn, Reg};
+use crate::arm64::{Effects, Flow, Insn, Reg, is_bystander};
 
 /// A register that differs.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,11 +27,13 @@ pub struct Subject {
     no_result_address: bool,
     /// The search has entered a callee.
     inherited: bool,
+    /// The search goes only one call down or up, and doubts the rest.
+    near: bool,
 }
 
 impl Subject {
-    pub fn new(reg: Reg, bare_page: bool) -> Self {
-        Self { reg, no_result_address: bare_page && reg == RESULT_ADDRESS, inherited: false }
+    pub fn new(reg: Reg, bare_page: bool, near: bool) -> Self {
+        Self { reg, no_result_address: bare_page && reg == RESULT_ADDRESS, inherited: false, near }
     }
 
     fn in_callee(self) -> Self {
@@ -97,7 +99,7 @@ impl<'a> Reads<'a> {
 
     /// The fate of a difference that the instruction at `pos` leaves.
     pub fn after(&mut self, pos: Pos, subject: Subject) -> Fate {
-        let fate = self.0.ask((Place::From(pos + 1), subject));
+        let fate = self.0.ask_once((Place::From(pos + 1), subject));
         match fate.returns {
             Some(ret) if READ_BY_UNKNOWN_CALLER.contains(subject.reg) => {
                 fate.join(Fate::doubting(Cause::ReadByCaller, ret))
@@ -166,6 +168,10 @@ impl Analysis for Search<'_> {
                 Fate { abandoned: fate.abandoned && subject.inherited, ..fate.reads() }
             }
             Link::Resume(site) => self.resumed(site, fate),
+            Link::Caller(site, subject) if subject.near => {
+                let beyond = fate.returns.map(|ret| Fate::doubting(Cause::NotFollowed, ret));
+                self.resumed(site, fate).reads().join(beyond.unwrap_or_default())
+            }
             Link::Caller(site, subject) => {
                 let callers = |_| ((Place::Callers(self.program.code.function(site).start), subject), Link::Same);
                 needs.extend(fate.returns.map(callers));
@@ -222,6 +228,9 @@ impl Search<'_> {
     #[inline]
     fn pass_unchanged(&mut self, pos: Pos, subject: Subject, fate: &mut Fate, needs: &mut Needs<Self>) -> bool {
         let word = self.program.code.word(Side::Before, pos);
+        if is_bystander(word, subject.reg) {
+            return true;
+        }
         let (effects, flow) = (Effects::of(word), Flow::of(word));
         if flow == Flow::Trap {
             return false;
@@ -247,6 +256,9 @@ impl Search<'_> {
     /// Follows a branch, a call or a return.
     fn transfer(&mut self, site: Pos, flow: Flow, subject: Subject, needs: &mut Needs<Self>) -> Fate {
         let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
+        if is_call && subject.near && subject.inherited {
+            return Fate::doubting(Cause::NotFollowed, site);
+        }
         let target = self.program.target(site);
         needs.extend(target.map(|target| match is_call {
             true => ((Place::From(target), subject.in_callee()), Link::Call(site, subject)),
@@ -296,8 +308,7 @@ impl Search<'_> {
     /// read there is only a doubt.
     fn resumed(&mut self, site: Pos, fate: Fate) -> Fate {
         let may_not_return = fate.read.is_some()
-            && (self.program.is_join(site + 1)
-                || !self.dispatch.computed_branches(&self.program.code.function(site)).is_empty());
+            && (self.program.is_join(site + 1) || self.dispatch.first_computed_branch(site).is_some());
         if may_not_return { fate.weakened(Cause::ReadAfterCall, |read| read) } else { fate }
     }
 }

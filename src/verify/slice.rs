@@ -5,7 +5,7 @@ use goblin::mach::load_command::LC_CODE_SIGNATURE;
 use super::bytes::{self, Allowance, Difference};
 use super::code::{Code, Pos};
 use super::hashes;
-use super::judge::judge;
+use super::judge::{Wanted, judge};
 use super::program::Program;
 use super::report::{Fault, Note, SliceReport};
 use crate::error::Result;
@@ -39,7 +39,7 @@ pub fn check_images(before: &Image<'_>, after: &Image<'_>) -> Result<SliceReport
     }
     let fixups = if differences.is_empty() { Fixups::default() } else { Fixups::parse(before)? };
     let (report, fault) = rayon::join(
-        || check_differences(before, &fixups, &differences, &allowance),
+        || check_differences(before, &fixups, &differences, &allowance, Wanted::Everything),
         || hashes::check(&Patched::new(after.data), signature.as_ref()?, original.as_ref(), false),
     );
     let mut report = report?;
@@ -53,7 +53,12 @@ pub fn check_images(before: &Image<'_>, after: &Image<'_>) -> Result<SliceReport
     Ok(report)
 }
 
-pub fn check_patched(before: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>) -> Result<SliceReport> {
+pub fn check_patched(
+    before: &Image<'_>,
+    fixups: &Fixups<'_>,
+    after: &Patched<'_>,
+    wanted: Wanted,
+) -> Result<SliceReport> {
     let original = Signature::read(before)?;
     let space = original.as_ref().map_or(before.data.len()..before.data.len(), |old| old.space.clone());
     let differences = bytes::compare_patched(after, space.start);
@@ -66,7 +71,8 @@ pub fn check_patched(before: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_
         }
     };
     let allowance = Allowance::new(before)?;
-    let (report, fault) = rayon::join(|| check_differences(before, fixups, &differences, &allowance), check_signature);
+    let (report, fault) =
+        rayon::join(|| check_differences(before, fixups, &differences, &allowance, wanted), check_signature);
     let mut report = report?;
     report.faults.extend(fault);
     if after.patches_in(space.end..before.data.len()).any(|(offset, bytes)| offset + bytes.len() > space.end) {
@@ -89,13 +95,14 @@ fn check_differences(
     fixups: &Fixups<'_>,
     differences: &[Difference],
     allowance: &Allowance<'_>,
+    wanted: Wanted,
 ) -> Result<SliceReport> {
     let mut report = SliceReport::default();
     if differences.is_empty() {
         return Ok(report);
     }
-    let mut code = Code::new(image)?;
-    let (mut changes, mut strays) = (Vec::new(), Vec::new());
+    let mut code = Code::new(image, differences.len())?;
+    let (mut changes, mut strays) = (Vec::with_capacity(differences.len()), Vec::new());
     for &Difference { offset, word } in differences {
         if let Some(pos) = Pos::try_from(offset / 4).ok().filter(|&pos| code.in_section(pos)) {
             code.change(pos, word);
@@ -108,7 +115,7 @@ fn check_differences(
     }
     report.faults = bytes::faults(image, &strays);
     if !changes.is_empty() {
-        report.regions = judge(&Program::new(image, fixups, &code)?, &changes);
+        report.regions = judge(&Program::new(image, fixups, &code)?, &changes, wanted);
     }
     Ok(report)
 }

@@ -69,6 +69,22 @@ impl<A: Analysis> Solver<A> {
     pub fn ask(&mut self, question: A::Question) -> A::Answer {
         let settled = self.nodes.len() as u32;
         let root = self.node(question);
+        self.settle(settled, root)
+    }
+
+    /// For a question that is cheap to open and unlikely to recur: its own answer is not kept.
+    #[inline]
+    pub fn ask_once(&mut self, question: A::Question) -> A::Answer {
+        let answer = self.analysis.open(question, &mut self.needs);
+        if self.needs.is_empty() {
+            return answer;
+        }
+        let root = self.add(answer);
+        self.settle(root, root)
+    }
+
+    /// Meets every pending need. The nodes before `settled` have their last answers already.
+    fn settle(&mut self, settled: u32, root: u32) -> A::Answer {
         while let Some((asker, question, link)) = self.pending.pop() {
             if self.nodes[asker as usize].answer.is_final() {
                 continue;
@@ -86,11 +102,16 @@ impl<A: Analysis> Solver<A> {
     }
 
     fn node(&mut self, question: A::Question) -> u32 {
-        let id = match self.ids.entry(question) {
+        match self.ids.entry(question) {
             Entry::Occupied(known) => return *known.get(),
-            Entry::Vacant(new) => *new.insert(self.nodes.len() as u32),
+            Entry::Vacant(new) => new.insert(self.nodes.len() as u32),
         };
         let answer = self.analysis.open(question, &mut self.needs);
+        self.add(answer)
+    }
+
+    fn add(&mut self, answer: A::Answer) -> u32 {
+        let id = self.nodes.len() as u32;
         self.nodes.push(Node { answer, asker: END });
         self.queue_needs(id);
         id

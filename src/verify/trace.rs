@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::code::{Pos, Side};
 use super::edges::{Edge, Edges};
 use super::program::Program;
-use crate::arm64::{Effects, Flow, Reg};
+use crate::arm64::{Effects, Flow, Reg, is_bystander};
 
 /// A register of one version, just before an instruction runs.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -60,11 +60,15 @@ impl<'a> Tracer<'a> {
         }
         while code.falls_into(pos) {
             pos -= 1;
-            if matches!(code.flow(pos), Flow::Call(_) | Flow::CallTo(_)) {
-                return Stop::Call(pos);
-            } else if Effects::of(code.word(side, pos)).clobbers.contains(reg) {
-                return Stop::Write(pos);
-            } else if self.program.is_join(pos) || pos.is_multiple_of(64) {
+            let word = code.word(side, pos);
+            if !is_bystander(word, reg) {
+                if matches!(code.flow(pos), Flow::Call(_) | Flow::CallTo(_)) {
+                    return Stop::Call(pos);
+                } else if Effects::of(word).clobbers.contains(reg) {
+                    return Stop::Write(pos);
+                }
+            }
+            if self.program.is_join(pos) || pos.is_multiple_of(64) {
                 return Stop::Shared(Spot::before(side, pos, reg));
             }
         }

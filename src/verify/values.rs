@@ -88,7 +88,7 @@ impl<'a> Values<'a> {
 
     /// What `reg` holds just before the instruction at `pos`.
     pub fn held(&mut self, side: Side, pos: Pos, reg: Reg) -> Value {
-        self.0.ask(Question::Operand { spot: Spot::before(side, pos, reg), takes_offset: false })
+        self.0.ask_once(Question::Operand { spot: Spot::before(side, pos, reg), takes_offset: false })
     }
 
     /// The address that the instruction at `pos` builds or accesses.
@@ -96,8 +96,8 @@ impl<'a> Values<'a> {
         let search = &self.0.analysis;
         match search.formula(side, pos) {
             Formula::Constant(value) => value,
-            Formula::Sum(question, offset) => self.0.ask(question).then(|base| Some(base.offset(offset))),
-            Formula::Copy(question) => self.0.ask(question),
+            Formula::Sum(question, offset) => self.0.ask_once(question).then(|base| Some(base.offset(offset))),
+            Formula::Copy(question) => self.0.ask_once(question),
         }
     }
 
@@ -178,7 +178,7 @@ impl Search<'_> {
         if reg == Reg::SP_OR_ZR || reg == PLATFORM {
             return Value::UNKNOWN;
         }
-        let branch = self.dispatch.computed_branches(&self.program.code.function(pos)).first().copied();
+        let branch = self.dispatch.first_computed_branch(pos);
         let value = match branch {
             None => self.direct(spot, needs),
             Some(branch) if takes_offset => {
