@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use super::code::Pos;
 
+/// The most edges in one list.
+pub const LIST: usize = 1 << 16;
 /// Targets share a chain in groups of this many words.
-const GROUP: u32 = 16;
+const GROUP: u32 = 32;
 const END: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]
@@ -16,32 +18,32 @@ pub struct Edge {
 
 pub struct Edges {
     first: Pos,
-    /// The last edge into each group.
+    /// The number of the last edge into each group.
     heads: Vec<u32>,
-    /// Each site, with the index of the edge before it in its chain. The site's word tells the target.
-    chains: Vec<(Pos, u32)>,
+    /// Each `target` is replaced by the number of the edge before it in its chain. A large image has
+    /// millions of calls, and the site's own word still tells the target.
+    lists: Vec<Vec<Edge>>,
 }
 
 impl Edges {
-    /// An index for about `count` edges whose targets lie in `targets`.
-    pub fn new(targets: Range<Pos>, count: usize) -> Self {
-        let heads = vec![END; targets.len().div_ceil(GROUP as usize)];
-        Self { first: targets.start, heads, chains: Vec::with_capacity(count) }
-    }
-
-    #[inline]
-    pub fn add(&mut self, edge: Edge) {
-        let head = &mut self.heads[((edge.target - self.first) / GROUP) as usize];
-        self.chains.push((edge.site, *head));
-        *head = self.chains.len() as u32 - 1;
+    /// Indexes lists of up to [`LIST`] edges, whose targets lie in `targets`.
+    pub fn new(targets: Range<Pos>, mut lists: Vec<Vec<Edge>>) -> Self {
+        let mut heads = vec![END; targets.len().div_ceil(GROUP as usize)];
+        for (index, list) in lists.iter_mut().enumerate() {
+            assert!(list.len() <= LIST);
+            for (number, edge) in (index * LIST..).zip(list) {
+                let head = &mut heads[((edge.target - targets.start) / GROUP) as usize];
+                edge.target = std::mem::replace(head, number as u32);
+            }
+        }
+        Self { first: targets.start, heads, lists }
     }
 
     /// The sites of all edges into `targets`, and of some that end near it.
     pub fn near(&self, targets: Range<Pos>) -> impl Iterator<Item = Pos> {
         let groups = (targets.start - self.first) / GROUP..(targets.end - self.first).div_ceil(GROUP);
-        let link = |index: u32| self.chains.get(index as usize);
-        groups
-            .flat_map(move |group| std::iter::successors(link(self.heads[group as usize]), move |edge| link(edge.1)))
-            .map(|edge| edge.0)
+        let edge = |number: u32| self.lists.get(number as usize / LIST)?.get(number as usize % LIST);
+        let chain = move |group| std::iter::successors(edge(self.heads[group as usize]), move |last| edge(last.target));
+        groups.flat_map(chain).map(|edge| edge.site)
     }
 }

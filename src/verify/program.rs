@@ -9,7 +9,7 @@ use object::macho::SG_READ_ONLY;
 use super::bitmap::Bitmap;
 use super::code::{Code, Pos, Side};
 use super::convention::PROBE_NAME;
-use super::edges::Edges;
+use super::edges::{Edges, LIST};
 use super::modules::self_hashed_modules;
 use super::scan::{Findings, scan};
 use crate::addr::Addr;
@@ -43,8 +43,11 @@ pub struct Program<'a> {
 
 impl<'a> Program<'a> {
     pub fn new(image: &Image<'_>, fixups: &'a Fixups<'a>, code: &'a Code<'a>) -> Result<Self> {
-        let ((labels, findings), tables) = rayon::join(|| scan(code), || Tables::read(image, fixups, code));
-        let Tables { entries, unknown_pads, self_hashed } = tables?;
+        let ((labels, mut findings), tables) = rayon::join(|| scan(code), || Tables::read(image, fixups, code));
+        let Tables { mut entries, unknown_pads, self_hashed } = tables?;
+        let mut crossings: Vec<_> = findings.iter_mut().map(|part| std::mem::take(&mut part.crossings)).collect();
+        crossings.extend(findings.iter().flat_map(|part| part.resolved.chunks(LIST)).map(<[_]>::to_vec));
+        crossings.iter().flatten().for_each(|edge| entries.set(edge.target));
         let mut program = Self {
             code,
             entries,
@@ -54,7 +57,7 @@ impl<'a> Program<'a> {
             self_hashed,
             store_own_address: HashSet::default(),
             imports_probe: fixups.binds.iter().any(|bind| bind.import.name == PROBE_NAME),
-            crossings: Edges::new(0..code.end(), findings.iter().map(|part| part.crossings.len()).sum()),
+            crossings: Edges::new(0..code.end(), crossings),
             indirect_branches: Vec::new(),
             resolved: HashMap::default(),
             read_only_slots: read_only_slots(image),
@@ -65,10 +68,6 @@ impl<'a> Program<'a> {
     }
 
     fn absorb(&mut self, found: Findings) {
-        for &edge in found.crossings.iter().chain(&found.resolved) {
-            self.entries.set(edge.target);
-            self.crossings.add(edge);
-        }
         found.addresses_taken.into_iter().for_each(|target| self.entries.set(target));
         for edge in found.addresses_stored {
             let function = self.code.function(edge.site);

@@ -11,11 +11,11 @@ use rayon::prelude::*;
 use super::bitmap::{Bitmap, ones};
 use super::code::{Code, Pos, Side};
 use super::convention::CALLEE_SAVED;
-use super::edges::Edge;
+use super::edges::{Edge, LIST};
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, Reg};
 
-const BLOCKS_PER_TASK: usize = 1024;
+const BLOCKS_PER_TASK: usize = LIST / 64;
 /// How far a built address is followed to its uses.
 const WINDOW: Pos = 64;
 
@@ -51,7 +51,9 @@ pub fn scan(code: &Code<'_>) -> (Bitmap, Vec<Findings>) {
         let first = (task * BLOCKS_PER_TASK * 64) as Pos;
         let next_bound = code.bounds.partition_point(|&bound| bound <= first);
         let mut part = Part { code, first, labels, next_bound, found: Findings::default() };
+        part.found.crossings.reserve(LIST / 8);
         (0..part.labels.len() as Pos).for_each(|block| part.scan_block(first + block * 64, &classes));
+        part.found.crossings.shrink_to_fit();
         part.found
     });
     let findings = parts.collect();
@@ -74,16 +76,6 @@ fn gather(bytes: &[u8; 64], bit: u32) -> u64 {
         (u64::from_le_bytes(*bytes) >> bit & 0x0101_0101_0101_0101).wrapping_mul(0x0102_0408_1020_4080) >> 56
     };
     bytes.as_chunks().0.iter().enumerate().fold(0, |mask, (index, bytes)| mask | eight(bytes) << (index * 8))
-}
-
-/// How many bytes away a direct branch lands. The forms alternate at random, so this selects
-/// shifts where [`Flow::of`] would branch.
-#[inline]
-fn distance(word: u32) -> i64 {
-    // By bits 30, 29 and 25: b and bl; cbz; tbz; b.cond.
-    const SHIFTS: [(u8, u8); 8] = [(6, 6), (6, 6), (8, 13), (13, 18), (8, 13), (8, 13), (8, 13), (8, 13)];
-    let (left, right) = SHIFTS[(word >> 28 & 6 | word >> 25 & 1) as usize];
-    i64::from((word << left) as i32 >> right) * 4
 }
 
 struct Part<'a> {
@@ -112,7 +104,7 @@ impl Part<'_> {
             None => classify(rest),
         }
         let sites = |class| ones(gather(&block, class) & instructions).map(|index| start + index);
-        let edge = |site| Some(Edge { site, target: code.reach(site, distance(code.word(Side::Before, site)))? });
+        let edge = |site| Some(Edge { site, target: code.reach(site, Flow::distance(code.word(Side::Before, site)))? });
         self.found.crossings.extend(sites(CALL).filter_map(edge));
         sites(BRANCH).filter_map(edge).for_each(|edge| self.note_branch(edge));
         sites(RARE).for_each(|site| self.note_rare(site));
@@ -202,23 +194,4 @@ pub fn users(code: &Code<'_>, side: Side, site: Pos, reg: Reg) -> impl Iterator<
         Some((effects.reads.contains(reg) && effects != Effects::UNKNOWN).then_some(pos))
     };
     (site + 1..site + WINDOW).map_while(step).flatten()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_top_byte_and_the_shifts_agree_with_the_model() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for word in std::iter::repeat_with(|| random.u32(..)).take(200_000) {
-            let class = class_of(word & 0xff00_0000);
-            match Flow::of(word) {
-                Flow::Call(bytes) => assert_eq!((class, distance(word)), (1 << CALL, bytes)),
-                Flow::Jump(bytes) | Flow::Branch(bytes) => assert_eq!((class, distance(word)), (1 << BRANCH, bytes)),
-                Flow::JumpTo(_) => assert_eq!(class, 1 << RARE),
-                _ => assert_eq!(class & !(1 << RARE), 0, "{word:#x}"),
-            }
-        }
-    }
 }

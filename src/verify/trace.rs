@@ -1,9 +1,11 @@
 //! Walking backwards from an instruction to whatever last set a register.
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 
 use super::code::{Pos, Side};
-use super::edges::{Edge, Edges};
+use super::edges::{Edge, Edges, LIST};
 use super::program::Program;
 use crate::arm64::{Effects, Flow, Reg, is_bystander};
 
@@ -79,20 +81,21 @@ impl<'a> Tracer<'a> {
     pub fn ways_in(&mut self, Spot { side, reg, pos, .. }: Spot) -> impl Iterator<Item = Spot> {
         let (program, function) = (self.program, self.program.code.function(pos));
         let falling = (pos > function.start && program.code.falls_into(pos)).then(|| Spot::after(side, pos - 1, reg));
-        let edges = program.labels.get(pos).then(|| {
-            &*self.branches.entry(function.start).or_insert_with(|| {
-                let mut edges = Edges::new(function.clone(), function.len() / 8);
-                let is_branch = |&site: &Pos| matches!(program.code.flow(site), Flow::Jump(_) | Flow::Branch(_));
-                for site in function.clone().filter(is_branch).filter(|&site| program.code.is_instruction(site)) {
-                    if let Some(target) = program.target(site).filter(|target| function.contains(target)) {
-                        edges.add(Edge { site, target });
-                    }
-                }
-                edges
-            })
-        });
+        let index = || branches_within(program, function.clone());
+        let edges = program.labels.get(pos).then(|| &*self.branches.entry(function.start).or_insert_with(index));
         let sites = edges.into_iter().flat_map(move |edges| edges.near(pos..pos + 1));
         let branches = sites.filter(move |&site| program.target(site) == Some(pos));
         branches.map(move |site| Spot::before(side, site, reg)).chain(falling)
     }
+}
+
+fn branches_within(program: &Program<'_>, function: Range<Pos>) -> Edges {
+    let code = program.code;
+    let is_branch = |&site: &Pos| Flow::is_direct_branch(code.word(Side::Before, site)) && code.is_instruction(site);
+    let edge = |site| {
+        let target = code.reach(site, Flow::distance(code.word(Side::Before, site)))?;
+        function.contains(&target).then_some(Edge { site, target })
+    };
+    let list = |start: Pos| (start..function.end.min(start + LIST as Pos)).filter(is_branch).filter_map(edge).collect();
+    Edges::new(function.clone(), function.clone().step_by(LIST).map(list).collect())
 }
