@@ -70,7 +70,7 @@ fn optimize_slice<'a>(slice: Slice<'a>, options: &Options) -> Result<(Patched<'a
         sign::update(&image, &mut result, options.resign)?;
         let report = SliceReport::new(slice.arch(), &analysis.plan, signature.as_ref().map(Signature::signer));
         // Without hints, every change must be proved.
-        verify::patched(&image, &analysis.fixups, &result)?.require(&image, options.source.is_none())?;
+        verify::require(&image, &analysis.fixups, &result, options.source.is_none())?;
         Ok((result, report))
     };
     // Damage explains any other failure, so it is reported first.

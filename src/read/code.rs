@@ -29,8 +29,17 @@ fn is_stubs(section: &Section<'_>) -> bool {
 
 impl<'a> Code<'a> {
     pub fn new(image: &Image<'a>) -> Result<Self> {
+        Self::of_sections(image, |section| !is_stubs(section))
+    }
+
+    /// With the stubs counted as code, for checking a tool that rewrites them, as ld64 does.
+    pub fn with_stubs(image: &Image<'a>) -> Result<Self> {
+        Self::of_sections(image, |_| true)
+    }
+
+    fn of_sections(image: &Image<'a>, wanted: impl Fn(&Section<'_>) -> bool) -> Result<Self> {
         let mut sections = Vec::new();
-        for section in image.sections.iter().filter(|s| s.is_code() && !is_stubs(s) && s.data.len() >= 4) {
+        for section in image.sections.iter().filter(|s| s.is_code() && wanted(s) && s.data.len() >= 4) {
             if image.offset_of(section.addr) != Some(section.offset)
                 || section.offset % 4 != section.addr.0 as usize % 4
             {

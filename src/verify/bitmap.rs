@@ -33,13 +33,3 @@ impl Bitmap {
         }
     }
 }
-
-/// The indices of the set bits, ascending.
-#[inline]
-pub fn ones(mut block: u64) -> impl Iterator<Item = u32> {
-    std::iter::from_fn(move || {
-        let lowest = (block != 0).then(|| block.trailing_zeros());
-        block &= block.wrapping_sub(1);
-        lowest
-    })
-}

@@ -8,9 +8,9 @@ use super::bitmap::Bitmap;
 use crate::addr::Addr;
 use crate::arm64::{Flow, Insn};
 use crate::error::{Result, bail};
-use crate::read::{Image, data_in_code, function_starts};
+use crate::read::{self, Image, data_in_code};
 
-/// The place of a word: its offset in the slice, divided by four.
+/// The place of a word: its offset in the slice, divided by four. It is narrow, since millions are kept.
 pub type Pos = u32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,61 +19,54 @@ pub enum Side {
     After,
 }
 
-/// Code sections that lie as far apart in the file as in memory, with whatever is between them.
-struct Span {
-    positions: Range<Pos>,
-    addr: Addr,
-}
-
 pub struct Code<'a> {
-    /// Every word of the original slice.
-    pub words: &'a [[u8; 4]],
+    original: read::Code<'a>,
     /// The words of code sections, less the marked data.
-    pub instructions: Bitmap,
-    /// Where functions start and code sections end, ascending.
-    pub bounds: Vec<Pos>,
-    /// Ascending.
-    sections: Vec<Range<Pos>>,
-    spans: Vec<Span>,
+    instructions: Bitmap,
+    /// The largest section, in which nearly every branch starts and lands.
+    main: Range<Pos>,
+    /// From the lowest address of code to the highest.
+    hull: Range<Addr>,
     changed: Bitmap,
     new_words: HashMap<Pos, u32>,
+}
+
+fn narrow(range: Range<read::Pos>) -> Range<Pos> {
+    range.start as Pos..range.end as Pos
 }
 
 impl<'a> Code<'a> {
     /// The code of `image`, with room for a number of changes.
     pub fn new(image: &Image<'a>, changes: usize) -> Result<Self> {
-        let (sections, spans) = lay_out(image)?;
-        let len = sections.last().map_or(0, |last| last.end);
+        let original = read::Code::with_stubs(image)?;
+        if original.end() > Pos::MAX as usize / 2 {
+            bail!(Refused, "its code ends past 8 GiB");
+        }
+        let (len, addresses) = (original.end() as Pos, original.sections().map(|section| original.addresses(section)));
         let mut code = Self {
-            words: image.data.as_chunks().0,
             instructions: Bitmap::new(len),
-            bounds: sections.iter().flat_map(|section| [section.start, section.end]).collect(),
-            sections,
-            spans,
+            main: original.sections().max_by_key(Range::len).map_or(0..0, narrow),
+            hull: addresses.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or_default(),
             changed: Bitmap::new(len),
             new_words: HashMap::with_capacity(changes),
+            original,
         };
-        for section in &code.sections {
-            code.instructions.fill(section.clone(), true);
+        for section in code.original.sections() {
+            code.instructions.fill(narrow(section), true);
         }
         for data in data_in_code(image)? {
             code.instructions.fill(code.positions(data.range), false);
         }
-        let starts: Vec<Pos> = function_starts(image)?.into_iter().filter_map(|start| code.pos(start)).collect();
-        code.bounds.extend(starts);
-        code.bounds.sort();
-        code.bounds.dedup();
         Ok(code)
     }
 
     /// Where the last code section ends.
     pub fn end(&self) -> Pos {
-        self.sections.last().map_or(0, |last| last.end)
+        self.original.end() as Pos
     }
 
     pub fn in_section(&self, pos: Pos) -> bool {
-        let index = self.sections.partition_point(|section| section.end <= pos);
-        self.sections.get(index).is_some_and(|section| section.start <= pos)
+        self.original.section_of(pos as usize).is_some()
     }
 
     /// Records a word of the new version. It must lie in a code section.
@@ -97,7 +90,7 @@ impl<'a> Code<'a> {
         if side == Side::After && self.is_changed(pos) {
             self.new_words[&pos]
         } else {
-            u32::from_le_bytes(self.words[pos as usize])
+            self.original.word(pos as usize)
         }
     }
 
@@ -120,62 +113,62 @@ impl<'a> Code<'a> {
 
     #[inline]
     pub fn addr(&self, pos: Pos) -> Addr {
-        let span = self.spans.iter().rfind(|span| span.positions.start <= pos).unwrap_or(&self.spans[0]);
-        span.addr + u64::from(pos.wrapping_sub(span.positions.start)) * 4
+        self.original.addr_of(pos as usize)
     }
 
-    /// The word that holds `addr`, if it is in or between the code sections.
+    /// The word that holds `addr`, if it is in a code section.
     #[inline]
     pub fn pos(&self, addr: Addr) -> Option<Pos> {
-        self.spans.iter().find_map(|span| {
-            let index = (addr - span.addr) as u64 / 4;
-            (index < span.positions.len() as u64).then(|| span.positions.start + index as Pos)
-        })
+        self.hull.contains(&addr).then(|| self.original.pos_of(addr))?.map(|pos| pos as Pos)
     }
 
-    /// The words of code that overlap `range`.
+    /// The words of one code section that overlap `range`.
+    #[inline]
     pub fn positions(&self, range: Range<Addr>) -> Range<Pos> {
-        let overlap = |span: &Span| {
-            let size = span.positions.len() as i64 * 4;
-            let (start, end) = ((range.start - span.addr).clamp(0, size), (range.end - span.addr).clamp(0, size));
-            let first = span.positions.start;
-            (start < end).then(|| first + (start / 4) as Pos..first + ((end + 3) / 4) as Pos)
+        let overlap = |section: Range<read::Pos>| {
+            let all = self.original.addresses(section.clone());
+            let (start, end) = (range.start.max(all.start), range.end.min(all.end));
+            let pos = |addr: Addr| section.start + (addr - all.start) as usize / 4;
+            (start < end).then(|| narrow(pos(start)..pos(end + 3)))
         };
-        self.spans.iter().find_map(overlap).unwrap_or(0..0)
+        let near = range.start < self.hull.end && self.hull.start < range.end;
+        near.then(|| self.original.sections().find_map(overlap)).flatten().unwrap_or(0..0)
     }
 
     /// The instruction `distance` bytes from `site`, if there is one.
     #[inline]
     pub fn reach(&self, site: Pos, distance: i64) -> Option<Pos> {
-        self.pos(self.addr(site).offset(distance)).filter(|&target| self.is_instruction(target))
+        let near = site.wrapping_add((distance >> 2) as Pos);
+        let target = match self.main.contains(&site) && self.main.contains(&near) {
+            true => near,
+            false => self.original.target(site as usize, distance)? as Pos,
+        };
+        self.is_instruction(target).then_some(target)
     }
 
     /// The function that holds `pos`, a word of a code section.
+    #[inline]
     pub fn function(&self, pos: Pos) -> Range<Pos> {
-        let next = self.bounds.partition_point(|&bound| bound <= pos);
-        self.bounds[next - 1]..self.bounds[next]
+        narrow(self.original.function_around(pos as usize))
     }
-}
 
-fn lay_out(image: &Image<'_>) -> Result<(Vec<Range<Pos>>, Vec<Span>)> {
-    let aligned = |offset: usize, addr: Addr| offset.is_multiple_of(4) && addr.0.is_multiple_of(4);
-    let mut code: Vec<_> = image.sections.iter().filter(|s| s.is_code() && s.data.len() >= 4).collect();
-    code.retain(|section| aligned(section.offset, section.addr));
-    code.sort_by_key(|section| section.offset);
-    let (mut sections, mut spans) = (Vec::<Range<Pos>>::new(), Vec::<Span>::new());
-    for section in code {
-        let start = (section.offset / 4) as Pos;
-        let end = Pos::try_from((section.offset + section.data.len()) / 4).ok().filter(|&end| end <= Pos::MAX / 2);
-        let Some(end) = end.filter(|_| sections.last().is_none_or(|last| last.end <= start)) else {
-            bail!(Malformed, "section {} overlaps another, or ends past 8 GiB", section.full_name());
-        };
-        match spans.last_mut() {
-            Some(span) if span.addr + u64::from(start - span.positions.start) * 4 == section.addr => {
-                span.positions.end = end;
-            }
-            _ => spans.push(Span { positions: start..end, addr: section.addr }),
-        }
-        sections.push(start..end);
+    pub fn function_starts(&self) -> impl Iterator<Item = Pos> {
+        (0..self.original.function_count()).map(|number| self.original.function(number).start as Pos)
     }
-    Ok((sections, spans))
+
+    /// Visits the original's instructions in `range` whose words are `wanted`, in order.
+    #[inline]
+    pub fn for_each(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool, mut visit: impl FnMut(Pos, u32)) {
+        for section in self.original.sections() {
+            let start = section.start.max(range.start as usize);
+            let words = start..section.end.min(range.end as usize).max(start);
+            if !words.is_empty() {
+                self.original.for_each(words, &wanted, |pos, word| {
+                    if self.is_instruction(pos as Pos) {
+                        visit(pos as Pos, word);
+                    }
+                });
+            }
+        }
+    }
 }

@@ -1,28 +1,20 @@
 //! The one pass over all of the original code. It finds what no local search can: who branches
 //! where, and which addresses in the code are built or read.
-//!
-//! A word's top byte tells whether it matters here. So each block of 64 words is first turned into
-//! a few masks without branching, and only the set bits are visited.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::bitmap::{Bitmap, ones};
+use super::bitmap::Bitmap;
 use super::code::{Code, Pos, Side};
 use super::convention::CALLEE_SAVED;
 use super::edges::{Edge, LIST};
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, Reg};
 
-const BLOCKS_PER_TASK: usize = LIST / 64;
+const RET: u32 = 0xd65f_03c0;
 /// How far a built address is followed to its uses.
 const WINDOW: Pos = 64;
-
-/// The classes of word, as bit numbers.
-const CALL: u32 = 0;
-const BRANCH: u32 = 1;
-const RARE: u32 = 2;
 
 /// What one part of the code holds.
 #[derive(Default)]
@@ -45,83 +37,51 @@ pub struct Findings {
 
 /// The targets of branches within a function, and the findings of each part in order.
 pub fn scan(code: &Code<'_>) -> (Bitmap, Vec<Findings>) {
-    let classes = std::array::from_fn(|top| class_of((top as u32) << 24));
     let mut labels = Bitmap::new(code.end());
-    let parts = labels.0.par_chunks_mut(BLOCKS_PER_TASK).enumerate().map(|(task, labels)| {
-        let first = (task * BLOCKS_PER_TASK * 64) as Pos;
-        let next_bound = code.bounds.partition_point(|&bound| bound <= first);
-        let mut part = Part { code, first, labels, next_bound, found: Findings::default() };
-        part.found.crossings.reserve(LIST / 8);
-        (0..part.labels.len() as Pos).for_each(|block| part.scan_block(first + block * 64, &classes));
-        part.found.crossings.shrink_to_fit();
+    let scan_part = |(index, labels)| {
+        let mut part = Part { code, first: (index * LIST) as Pos, labels, found: Findings::default() };
+        part.scan();
         part.found
-    });
-    let findings = parts.collect();
+    };
+    let findings = labels.0.par_chunks_mut(LIST / 64).enumerate().map(scan_part).collect();
     (labels, findings)
 }
 
-fn class_of(word: u32) -> u8 {
-    match Flow::of(word) {
-        Flow::Call(_) => 1 << CALL,
-        Flow::Jump(_) | Flow::Branch(_) => 1 << BRANCH,
-        Flow::JumpTo(_) => 1 << RARE,
-        _ => u8::from(Insn::is_adr_or_adrp(word) || Insn::is_literal(word)) << RARE,
-    }
-}
-
-/// One bit of each byte.
-#[inline]
-fn gather(bytes: &[u8; 64], bit: u32) -> u64 {
-    let eight = |bytes: &[u8; 8]| {
-        (u64::from_le_bytes(*bytes) >> bit & 0x0101_0101_0101_0101).wrapping_mul(0x0102_0408_1020_4080) >> 56
-    };
-    bytes.as_chunks().0.iter().enumerate().fold(0, |mask, (index, bytes)| mask | eight(bytes) << (index * 8))
-}
-
+/// [`LIST`] words, so that its calls and branches fit one list of edges.
 struct Part<'a> {
     code: &'a Code<'a>,
     first: Pos,
     labels: &'a mut [u64],
-    /// The index in `code.bounds` of the end of the function last seen.
-    next_bound: usize,
     found: Findings,
 }
 
 impl Part<'_> {
-    fn scan_block(&mut self, start: Pos, classes: &[u8; 256]) {
-        let code = self.code;
-        let instructions = code.instructions.0[start as usize / 64];
-        if instructions == 0 {
-            return;
-        }
-        let mut block = [0; 64];
-        let mut classify = |words: &[[u8; 4]]| {
-            block.iter_mut().zip(words).for_each(|(class, word)| *class = classes[usize::from(word[3])]);
-        };
-        let rest = &code.words[start as usize..];
-        match rest.first_chunk::<64>() {
-            Some(whole) => classify(whole),
-            None => classify(rest),
-        }
-        let sites = |class| ones(gather(&block, class) & instructions).map(|index| start + index);
-        let edge = |site| Some(Edge { site, target: code.reach(site, Flow::distance(code.word(Side::Before, site)))? });
-        self.found.crossings.extend(sites(CALL).filter_map(edge));
-        sites(BRANCH).filter_map(edge).for_each(|edge| self.note_branch(edge));
-        sites(RARE).for_each(|site| self.note_rare(site));
+    fn scan(&mut self) {
+        let (code, words) = (self.code, self.first..self.first + LIST as Pos);
+        let edge = |site, word| Some(Edge { site, target: code.reach(site, Flow::distance(word))? });
+        self.found.crossings.reserve(LIST / 8);
+        code.for_each(words.clone(), Flow::is_call, |site, word| self.found.crossings.extend(edge(site, word)));
+        let mut function = 0..0;
+        code.for_each(words.clone(), Flow::is_direct_branch, |site, word| {
+            if site >= function.end {
+                function = code.function(site);
+            }
+            match edge(site, word) {
+                Some(edge) if function.contains(&edge.target) => self.note_label(edge.target),
+                crossing => self.found.crossings.extend(crossing),
+            }
+        });
+        self.found.crossings.shrink_to_fit();
+        // The last test takes in every `br`.
+        let rare = |word| Insn::is_adr_or_adrp(word) | Insn::is_literal(word) | (word >> 25 == 0x6b) & (word != RET);
+        code.for_each(words, rare, |site, _| self.note_rare(site));
     }
 
     #[inline]
-    fn note_branch(&mut self, edge: Edge) {
-        let bounds = &self.code.bounds;
-        while bounds[self.next_bound] <= edge.site {
-            self.next_bound += 1;
-        }
-        if !(bounds[self.next_bound - 1]..bounds[self.next_bound]).contains(&edge.target) {
-            self.found.crossings.push(edge);
-        } else if let Some(block) = self.labels.get_mut(edge.target.wrapping_sub(self.first) as usize / 64) {
-            *block |= 1 << (edge.target % 64);
-        } else {
-            self.found.far_labels.push(edge.target);
+    fn note_label(&mut self, label: Pos) {
+        match self.labels.get_mut(label.wrapping_sub(self.first) as usize / 64) {
+            Some(block) => *block |= 1 << (label % 64),
+            None => self.found.far_labels.push(label),
         }
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
-use super::code::{Pos, Side};
+use super::code::{Code, Pos, Side};
 use super::edges::{Edge, Edges, LIST};
 use super::program::Program;
 use crate::arm64::{Effects, Flow, Reg, is_bystander};
@@ -81,7 +81,7 @@ impl<'a> Tracer<'a> {
     pub fn ways_in(&mut self, Spot { side, reg, pos, .. }: Spot) -> impl Iterator<Item = Spot> {
         let (program, function) = (self.program, self.program.code.function(pos));
         let falling = (pos > function.start && program.code.falls_into(pos)).then(|| Spot::after(side, pos - 1, reg));
-        let index = || branches_within(program, function.clone());
+        let index = || branches_within(program.code, function.clone());
         let edges = program.labels.get(pos).then(|| &*self.branches.entry(function.start).or_insert_with(index));
         let sites = edges.into_iter().flat_map(move |edges| edges.near(pos..pos + 1));
         let branches = sites.filter(move |&site| program.target(site) == Some(pos));
@@ -89,13 +89,14 @@ impl<'a> Tracer<'a> {
     }
 }
 
-fn branches_within(program: &Program<'_>, function: Range<Pos>) -> Edges {
-    let code = program.code;
-    let is_branch = |&site: &Pos| Flow::is_direct_branch(code.word(Side::Before, site)) && code.is_instruction(site);
-    let edge = |site| {
-        let target = code.reach(site, Flow::distance(code.word(Side::Before, site)))?;
-        function.contains(&target).then_some(Edge { site, target })
+fn branches_within(code: &Code<'_>, function: Range<Pos>) -> Edges {
+    let list = |start: Pos| {
+        let mut list = Vec::new();
+        code.for_each(start..function.end.min(start + LIST as Pos), Flow::is_direct_branch, |site, word| {
+            let target = code.reach(site, Flow::distance(word)).filter(|target| function.contains(target));
+            list.extend(target.map(|target| Edge { site, target }));
+        });
+        list
     };
-    let list = |start: Pos| (start..function.end.min(start + LIST as Pos)).filter(is_branch).filter_map(edge).collect();
     Edges::new(function.clone(), function.clone().step_by(LIST).map(list).collect())
 }
