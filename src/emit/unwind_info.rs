@@ -12,14 +12,13 @@ use goblin::mach::constants::cputype::CPU_TYPE_X86_64;
 
 use super::image_offset;
 use crate::addr::Addr;
-use crate::error::{Context, Result, bail};
+use crate::error::{Context, Result, bail, error};
 use crate::read::runtime::{UnwindEntry, UnwindInfo, encoding};
 
 const HEADER_WORDS: usize = 7;
 const PAGE_HEADER_WORDS: usize = 3;
 const PAGE_WORDS: usize = 1024;
 const MAX_COMMON_ENCODINGS: usize = 127;
-const MAX_PERSONALITIES: usize = 3;
 
 /// How to unwind the code from `start` to the next function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,24 +57,13 @@ fn merge(functions: &[FunctionUnwind], end: Addr, cpu_type: u32) -> Result<Unwin
             word |= encoding::HAS_LSDA;
         }
         if let Some(slot) = personality {
-            word |= personality_number(&mut info.personalities, slot)? << encoding::PERSONALITY_SHIFT;
+            word |= info.name_personality(slot).ok_or_else(|| error!(Refused, "it can name only 3 personalities"))?;
         }
         if needs_own_entry(word) || info.entries.last().is_none_or(|last| last.encoding != word) {
             info.entries.push(UnwindEntry { start, encoding: word, lsda });
         }
     }
     Ok(info)
-}
-
-fn personality_number(slots: &mut Vec<Addr>, slot: Addr) -> Result<u32> {
-    let index = slots.iter().position(|&known| known == slot).unwrap_or(slots.len());
-    if index == MAX_PERSONALITIES {
-        bail!(Refused, "compact unwind can name only {MAX_PERSONALITIES} personality functions");
-    }
-    if index == slots.len() {
-        slots.push(slot);
-    }
-    Ok(index as u32 + 1)
 }
 
 fn common_encodings(entries: &[UnwindEntry]) -> Vec<u32> {

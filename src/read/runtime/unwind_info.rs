@@ -89,6 +89,17 @@ impl UnwindInfo {
         self.personalities.get(number.checked_sub(1)? as usize).copied()
     }
 
+    /// The bits of an encoding that name the personality at `slot`, which is added if it is new.
+    /// None if the three that an encoding can name are taken.
+    pub fn name_personality(&mut self, slot: Addr) -> Option<u32> {
+        let index = self.personalities.iter().position(|&known| known == slot).unwrap_or(self.personalities.len());
+        let bits = (index < 3).then(|| (index as u32 + 1) << encoding::PERSONALITY_SHIFT)?;
+        if index == self.personalities.len() {
+            self.personalities.push(slot);
+        }
+        Some(bits)
+    }
+
     fn read(&mut self, data: &[u8], base: Addr) -> Result<()> {
         let header = |index: usize| data.pread_with::<u32>(index * 4, LE);
         if header(0)? != 1 {

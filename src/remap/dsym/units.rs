@@ -179,12 +179,11 @@ impl<'a> Patcher<'_, 'a> {
         let (map, name) = (self.shared.map, attribute.name());
         match attribute.value() {
             AttributeValue::Addr(old) => {
-                let is_end =
-                    matches!((name, tag), (DW_AT_high_pc | DW_AT_call_return_pc, _) | (_, DW_TAG_GNU_call_site));
-                let mut new = if is_end { map.end(Addr(old)) } else { map.start(Addr(old)) };
-                if name == DW_AT_high_pc {
-                    new = map.range(self.low_pc(siblings)?..Addr(old)).end;
-                }
+                let new = match (name, tag) {
+                    (DW_AT_high_pc, _) => map.range(self.low_pc(siblings)?..Addr(old)).end,
+                    (DW_AT_call_return_pc, _) | (DW_AT_low_pc, DW_TAG_GNU_call_site) => map.end(Addr(old)),
+                    _ => map.start(Addr(old)),
+                };
                 self.info.pwrite_with(new.0, place.start, LE)?;
             }
             AttributeValue::Exprloc(old) => {

@@ -21,7 +21,6 @@ use crate::read::runtime::{
     CallSite, EhFrame, Fde, LandingPads, Lsda, LsdaUse, UnwindEntry, UnwindInfo, encoding, lsda_uses,
 };
 
-const MAX_PERSONALITIES: usize = 3;
 /// The bits of an encoding that describe the frame.
 const FRAME_BITS: u32 = !(encoding::PERSONALITY_MASK | encoding::HAS_LSDA);
 
@@ -175,14 +174,8 @@ impl<'a> Unwind<'a> {
         self.frames.retain(|Frame { fde, .. }| {
             let Some((entry, mut word)) = found.next().flatten() else { return true };
             if let Some(slot) = eh_frame.personality(fde) {
-                let slots = &mut info.personalities;
-                let index = slots.iter().position(|&known| known == slot).unwrap_or(slots.len());
-                if index >= MAX_PERSONALITIES {
-                    return true;
-                } else if index == slots.len() {
-                    slots.push(slot);
-                }
-                word |= (index as u32 + 1) << encoding::PERSONALITY_SHIFT;
+                let Some(bits) = info.name_personality(slot) else { return true };
+                word |= bits;
             }
             word |= fde.lsda.map_or(0, |_| encoding::HAS_LSDA);
             (info.entries[entry].encoding, info.entries[entry].lsda) = (word, fde.lsda);
