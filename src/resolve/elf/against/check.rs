@@ -123,12 +123,15 @@ impl Check<'_> {
         let (section, offset) = (&program.sections[section], (i64::from(offset) + picks) as usize);
         let referent = |addr: Addr| Destination { addr: addr.offset(-picks), thumb: None };
         let mut candidates = merged.find(section, offset).map(referent).peekable();
-        // Padding between aligned strings looks like an empty string, so finding one proves little.
-        let like_padding = section.has(SHF_STRINGS) && section.align() > 1 && section.data.get(offset) == Some(&0);
-        let first = candidates.peek().copied().filter(|_| !like_padding);
+        // Among aligned strings, padding looks like an empty string and a wide character like a short
+        // one. So the real copy may be another, at the tail of a longer string.
+        let is_whole = self.site.kind.field.mask() == u64::from(u32::MAX);
+        let doubtful =
+            section.has(SHF_STRINGS) && section.align() > 1 && (is_whole || section.data.get(offset) == Some(&0));
+        let first = candidates.peek().copied().filter(|_| !doubtful);
         if let Some(to) = candidates.find(|&to| self.holds(&self.site, to, Addr(0))).or(first) {
             return Ok(to);
-        } else if self.site.kind.field.mask() != u64::from(u32::MAX) {
+        } else if !is_whole {
             return Err(Verdict::Uncompared("half of the address of a string that is the tail of another"));
         }
         let claimed = self.claimed().offset(picks - self.site.addend);
