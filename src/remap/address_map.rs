@@ -75,6 +75,7 @@ impl MapBuilder {
         self.push(bytes, bytes, Fate::Kept);
     }
 
+    /// The next bytes go.
     pub fn delete(&mut self, bytes: u64) {
         self.push(bytes, 0, Fate::Deleted);
     }
@@ -108,11 +109,11 @@ impl MapBuilder {
         self.new += new_size;
     }
 
-    /// See [`AddressMap::place`] for the arguments.
+    /// All that follows `__text` moves by `shift` as one block, and all before it stays.
     ///
     /// # Panics
     /// Unless exactly the whole of `__text` has been described.
-    pub fn finish(self, new_text_start: Addr, shifts: &[(Addr, i64)]) -> AddressMap {
+    pub fn finish(self, new_text_start: Addr, shift: i64) -> AddressMap {
         assert_eq!(self.old_position(), self.old_text.end, "the map does not cover __text");
         let mut index = 0;
         let buckets = (0..self.old).step_by(BUCKET).map(|offset| {
@@ -126,7 +127,7 @@ impl MapBuilder {
             runs: self.runs,
             old_text: self.old_text,
             new_text: new_text_start..new_text_start + self.new.into(),
-            shifts: shifts.to_vec(),
+            shift,
         }
     }
 }
@@ -139,21 +140,16 @@ pub struct AddressMap {
     runs: Vec<Run>,
     /// The run that holds the first byte of each bucket.
     buckets: Vec<u32>,
-    shifts: Vec<(Addr, i64)>,
+    shift: i64,
 }
 
 impl AddressMap {
-    /// Sets where the new `__text` starts and how the rest moves. Each of the ascending `shifts`
-    /// moves what lies outside `__text`, from its address up to the next one's.
-    pub fn place(&mut self, new_text_start: Addr, shifts: &[(Addr, i64)]) {
-        self.new_text = new_text_start..new_text_start.offset(self.new_text.end - self.new_text.start);
-        self.shifts = shifts.to_vec();
-    }
-
+    /// `__text` before.
     pub fn old_text(&self) -> Range<Addr> {
         self.old_text.clone()
     }
 
+    /// `__text` after, with what was inserted.
     pub fn new_text(&self) -> Range<Addr> {
         self.new_text.clone()
     }
@@ -225,12 +221,6 @@ impl AddressMap {
         Some(Fold { survivor: self.old_text.start + survivor.into(), thunk: run.new_size != 0 })
     }
 
-    /// The new address of each thunk, ascending.
-    pub fn thunks(&self) -> impl Iterator<Item = Addr> {
-        let thunks = self.runs.iter().filter(|run| matches!(run.fate, Fate::Folded { .. }) && run.new_size != 0);
-        thunks.map(|run| self.new_address(run.new))
-    }
-
     /// Whether every distance within a range stays as it was.
     pub fn moves_whole(&self, old: Range<Addr>) -> bool {
         match self.run_at(old.start) {
@@ -255,7 +245,7 @@ impl AddressMap {
     }
 
     fn shifted(&self, old: Addr) -> Addr {
-        self.shifts.iter().rfind(|&&(from, _)| from <= old).map_or(old, |&(_, delta)| old.offset(delta))
+        if old < self.old_text.end { old } else { old.offset(self.shift) }
     }
 }
 
@@ -274,15 +264,14 @@ mod tests {
         builder.fold(16, OLD, true);
         builder.fold(16, OLD, false);
         builder.insert(8);
-        let map = builder.finish(NEW, &[(OLD + 48, -16), (OLD + 64, -32)]);
+        let map = builder.finish(NEW, -16);
         assert_eq!([OLD, OLD + 16, OLD + 32].map(|old| map.address(old)), [NEW, NEW + 12, NEW]);
         assert_eq!([OLD, OLD + 16, OLD + 32].map(|old| map.callee(old)), [NEW; 3]);
         assert_eq!(map.range(OLD + 16..OLD + 32), NEW + 12..NEW + 16);
         assert_eq!(map.range(OLD + 32..OLD + 48), NEW + 16..NEW + 16);
-        assert_eq!(map.thunks().collect::<Vec<_>>(), [NEW + 12]);
         assert_eq!(map.new_text(), NEW..NEW + 24);
-        assert_eq!([Addr(8), OLD + 48, OLD + 64].map(|old| map.address(old)), [Addr(8), OLD + 32, OLD + 32]);
-        assert_eq!(map.end(OLD + 64), OLD + 48);
+        assert_eq!([Addr(8), OLD + 48, OLD + 64].map(|old| map.address(old)), [Addr(8), OLD + 32, OLD + 48]);
+        assert_eq!(map.end(OLD + 48), NEW + 16);
     }
 
     #[test]
@@ -300,7 +289,7 @@ mod tests {
             }
             expected.push((old, start..NEW + builder.new_size(), choice > 2));
         }
-        let map = builder.finish(NEW, &[]);
+        let map = builder.finish(NEW, 0);
         for (old, new, kept) in expected {
             assert_eq!(map.address(old), new.start);
             assert_eq!(map.kept(old), kept.then_some(new.start));

@@ -87,7 +87,7 @@ impl Layout {
             }
             builder.insert(paddings[index]);
         }
-        let map = builder.finish(start.offset(-(shift as i64)), &[(old.end, -(shift as i64))]);
+        let map = builder.finish(start.offset(-(shift as i64)), -(shift as i64));
         Some(Self { map, shift, cut: 0, text_segment: text_segment.range() })
     }
 

@@ -65,7 +65,7 @@ fn random_map(image: &Image<'_>, rigid: &[Range<Addr>], seed: u64) -> AddressMap
         builder.insert(4 * random.u64(..2));
     }
     // Moving up, not down, keeps old and new addresses apart even in a small image.
-    builder.finish(text.start + 0x1_0040, &[(text.end, 0x2_0000)])
+    builder.finish(text.start + 0x1_0040, 0x2_0000)
 }
 
 /// A copy with a few bytes of `range` changed.

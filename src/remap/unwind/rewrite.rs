@@ -31,7 +31,7 @@ pub struct UnwindTables {
 
 impl Unwind<'_> {
     /// The tables after `map`, with `__eh_frame` at `eh_frame_addr`. Their sizes do not depend on
-    /// that address, nor on where `map` is placed.
+    /// that address.
     pub fn rewrite(&self, map: &AddressMap, eh_frame_addr: Addr, added: &[NewFunction]) -> Result<UnwindTables> {
         if let Some(rigid) = self.rigid.iter().find(|rigid| !map.moves_whole(rigid.function.clone())) {
             bail!(Refused, "the function at {} cannot change, as {}", rigid.function.start, rigid.reason);

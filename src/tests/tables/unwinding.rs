@@ -168,7 +168,7 @@ fn a_function_with_a_shared_lsda_or_an_expression_may_not_change() {
     builder.keep((held[0].start - text.start) as u64 + 4);
     builder.delete(4);
     builder.keep((text.end - builder.old_position()) as u64);
-    let error = unwind.rewrite(&builder.finish(text.start, &[]), text.end, &[]).unwrap_err();
+    let error = unwind.rewrite(&builder.finish(text.start, 0), text.end, &[]).unwrap_err();
     assert_eq!(error.to_string(), format!("the function at {} cannot change, as its LSDA is shared", held[0].start));
 }
 
