@@ -1,5 +1,6 @@
 // Constants in __text read as a pair, and no data-in-code entry marks them. They have a
-// symbol, and only a pointer in data leads to them.
+// symbol, and only a pointer in data leads to them. Unlike a function, they do not end in a
+// return or a branch.
 // expect-removed: 1
 // expect-proved: 1
 // origin: constructed
@@ -26,7 +27,7 @@ _read:  adrp    x9, _pointer@PAGE
 _constants:
         .long 0x90000000                    // reads as adrp x0, this page
         .long 0x91004000                    // add x0, x0, #16
-        .long 0xd65f03c0                    // ret
+        .long 0xffffffff, 0x0badf00d        // no instructions
 
         .globl _main
 _main:
