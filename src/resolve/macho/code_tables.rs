@@ -76,7 +76,9 @@ pub fn data_in_code(layout: &Layout) -> Result<Vec<u8>> {
     let mut entries = Vec::new();
     for (index, unit) in (0..).zip(&layout.link.units) {
         for DataInCode { range, kind } in read::data_in_code(&unit.object.image).context(|| unit.origin)? {
-            if let Some(start) = unit.spot_at(range.start).and_then(|spot| kept_address(layout, index, unit, spot)) {
+            if let Some(start) =
+                unit.spot_at(range.start, &mut 0).and_then(|spot| kept_address(layout, index, unit, spot))
+            {
                 entries.push(DataInCode { range: start..start.offset(range.end - range.start), kind });
             }
         }

@@ -27,10 +27,7 @@ impl Source {
             return Ok(None);
         };
         let (folder, file) = path.split_at(memchr::memrchr(b'/', &path).map_or(0, |slash| slash + 1));
-        let mut object = std::path::absolute(unit.origin.path)?.as_os_str().as_bytes().to_vec();
-        if let Some(member) = unit.origin.member {
-            object.extend([b"(", member, b")"].concat());
-        }
+        let object = unit.origin.spelled_with(&std::path::absolute(unit.origin.path)?);
         Ok(Some(Self { folder: folder.into(), file: file.into(), object }))
     }
 }

@@ -83,13 +83,14 @@ pub fn read(unit: &Unit, arch: Arch) -> Result<Frames> {
 fn read_compact(unit: &Unit, section: &Section, frames: &mut Vec<Frame>) -> Result<()> {
     let (records, []) = section.data.as_chunks::<RECORD_SIZE>() else { bail!(Malformed, "a record is truncated") };
     let mut pointers = vec![(None, None, None); records.len()];
+    let mut near = 0;
     for relocation in unit.object.relocations(section)? {
         let relocation = relocation?;
         let (function, personality, lsda) = &mut pointers[relocation.offset as usize / RECORD_SIZE];
         match relocation.offset as usize % RECORD_SIZE {
-            0 => *function = Some(own_spot(unit, &relocation)?),
+            0 => *function = Some(own_spot(unit, &relocation, &mut near)?),
             16 => *personality = Some(personality_symbol(unit, &relocation)?),
-            24 => *lsda = Some(own_spot(unit, &relocation)?),
+            24 => *lsda = Some(own_spot(unit, &relocation, &mut 0)?),
             _ => bail!(Malformed, "the relocation at {:#x} is not on a pointer", relocation.offset),
         }
     }
@@ -102,9 +103,10 @@ fn read_compact(unit: &Unit, section: &Section, frames: &mut Vec<Frame>) -> Resu
     Ok(())
 }
 
-fn own_spot(unit: &Unit, relocation: &Relocation) -> Result<Spot> {
+fn own_spot(unit: &Unit, relocation: &Relocation, near: &mut u32) -> Result<Spot> {
     let place = unit.own_place(relocation.referent);
-    let spot = place.and_then(|(section, offset)| unit.spot(section, offset.wrapping_add(relocation.addend)));
+    let spot =
+        place.and_then(|(section, offset)| unit.spot_near(section, offset.wrapping_add(relocation.addend), near));
     spot.ok_or_else(|| error!(Malformed, "the pointer at {:#x} leads outside the object", relocation.offset))
 }
 
@@ -139,7 +141,8 @@ fn read_dwarf(unit: &Unit, index: usize, arch: Arch, frames: &mut Frames) -> Res
     for fde in &parsed.fdes {
         let cie = &parsed.cies[fde.cie];
         let pointer = |offset, encoding, addr: Addr| -> Result<_> {
-            let target = unit.spot_at(addr).ok_or_else(|| error!(Malformed, "an FDE points outside the object"))?;
+            let target =
+                unit.spot_at(addr, &mut 0).ok_or_else(|| error!(Malformed, "an FDE points outside the object"))?;
             Ok(FdePointer { offset, size: pointer_size(encoding)?, target })
         };
         // After the length and the CIE come the function, its size, a one-byte count and the LSDA.

@@ -6,9 +6,11 @@ use rayon::prelude::*;
 use super::inputs::in_order;
 use super::layout::Layout;
 use super::unit::Fate;
+use crate::addr::Addr;
 use crate::apply::apply;
 use crate::error::{Context, Result};
 use crate::optimize::{self, Scope};
+use crate::plan::Edit;
 use crate::read::link_inputs::Hint;
 use crate::read::runtime::Fixups;
 use crate::read::{Code, fat};
@@ -16,37 +18,43 @@ use crate::verify;
 
 /// `bytes` is the finished image, not yet signed.
 pub fn apply_all(layout: &Layout, bytes: &mut [u8]) -> Result<()> {
-    let units = (0..layout.link.units.len()).into_par_iter();
-    let mut hints =
-        in_order(units.map(|unit| placed(layout, unit).context(|| layout.link.units[unit].origin)))?.concat();
+    let units = layout.link.units.par_iter().enumerate();
+    let mut hints = in_order(units.map(|(index, unit)| placed(layout, index).context(|| unit.origin)))?.concat();
     if hints.is_empty() {
         return Ok(());
     }
-    hints.par_sort_unstable();
-    let Ok(image) = optimize::open(fat::slices(bytes)?[0])? else { return Ok(()) };
-    let (code, fixups) = rayon::join(|| Code::new(&image), || Fixups::parse(&image));
-    let (code, fixups) = (code?, fixups?);
-    let plan = optimize::plan(&image, &code, &fixups, Scope { hints: &hints, hints_only: true, ..Scope::default() })?;
-    verify::patched(&image, &fixups, &apply(&image, &code, &plan.edits))?.require(&image, false)?;
-    for edit in plan.edits {
+    // Quick, as each unit's are sorted, and units mostly lie in order.
+    hints.sort_by_key(|hint| hint.places[0]);
+    // The image is right as it stands, so code that cannot be analysed or verified is simply left so.
+    for edit in verified_edits(bytes, &hints).unwrap_or_default() {
         bytes[layout.offset_of(edit.addr)..][..4].copy_from_slice(&edit.after.to_le_bytes());
     }
     Ok(())
 }
 
-/// A unit's hints in the image's addresses. Each lies in one atom that was kept.
+fn verified_edits(bytes: &[u8], hints: &[Hint]) -> Result<Vec<Edit>> {
+    let Ok(image) = optimize::open(fat::slices(bytes)?[0])? else { return Ok(Vec::new()) };
+    let (code, fixups) = rayon::join(|| Code::new(&image), || Fixups::parse(&image));
+    let (code, fixups) = (code?, fixups?);
+    let plan = optimize::plan(&image, &code, &fixups, Scope { hints, hints_only: true, ..Scope::default() })?;
+    verify::patched(&image, &fixups, &apply(&image, &code, &plan.edits))?.require(&image, false)?;
+    Ok(plan.edits)
+}
+
+/// A unit's hints in the image's addresses, ascending. Each lies in one atom that was kept.
 fn placed(layout: &Layout, index: usize) -> Result<Vec<Hint>> {
     let unit = &layout.link.units[index];
-    let mut hints = Vec::new();
+    let (mut hints, mut near) = (Vec::new(), 0);
     for hint in unit.object.hints()? {
         let hint = hint?;
-        let Some(spot) = unit.spot_at(hint.places[0]) else { continue };
+        let Some(spot) = unit.spot_at(hint.places[0], &mut near) else { continue };
         let (atom, start) = (&unit.atoms[spot.atom as usize], layout.atoms[index][spot.atom as usize]);
         let places = hint.places.map(|place| start.offset(place - hint.places[0]) + spot.offset.into());
-        let is_inside = |&place: &crate::Addr| (start..start + atom.size.into()).contains(&place);
+        let is_inside = |place: &Addr| (start..start + atom.size.into()).contains(place);
         if atom.fate == Fate::Kept && unit.section_of(spot.atom).is_code() && places.iter().all(is_inside) {
             hints.push(Hint { places, ..hint });
         }
     }
+    hints.sort_unstable_by_key(|hint| hint.places[0]);
     Ok(hints)
 }

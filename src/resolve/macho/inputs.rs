@@ -23,10 +23,17 @@ pub struct Origin<'a> {
     pub member: Option<&'a [u8]>,
 }
 
+impl Origin<'_> {
+    /// `PATH` or `PATH(MEMBER)`, byte for byte, given some spelling of the file's path.
+    pub fn spelled_with(&self, path: &Path) -> Vec<u8> {
+        let member = self.member.map(|member| [b"(", member, b")"].concat());
+        [path.as_os_str().as_encoded_bytes(), &member.unwrap_or_default()].concat()
+    }
+}
+
 impl fmt::Display for Origin<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.path.display())?;
-        self.member.map_or(Ok(()), |member| write!(f, "({})", String::from_utf8_lossy(member)))
+        f.write_str(&String::from_utf8_lossy(&self.spelled_with(self.path)))
     }
 }
 

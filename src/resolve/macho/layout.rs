@@ -142,7 +142,7 @@ impl<'l, 'a> Layout<'l, 'a> {
                 Role::EhFrame => end,
                 Role::Literals => end.next_multiple_of(1 << atom.natural_align(section)),
                 // Keeping the offset modulo the section's alignment keeps all that is inside aligned.
-                _ => end + (u64::from(atom.offset).wrapping_sub(end) & ((1 << section.header.align) - 1)),
+                _ => end + (u64::from(atom.offset).wrapping_sub(end) & ((1 << piece.align) - 1)),
             };
             self.atoms[index as usize][number] = Addr(start);
             end = self.thunks.place(index, number as u32, true, start + u64::from(atom.size));
@@ -251,10 +251,6 @@ impl<'l, 'a> Layout<'l, 'a> {
 
     /// `NAME.thunk.N`, as lld names them.
     pub fn thunk_name(&self, index: usize) -> Vec<u8> {
-        let callee = match self.thunks.all[index].callee.referee {
-            Referee::Global(id) => self.link.globals.all[id as usize].name,
-            _ => b"_local",
-        };
-        [callee, format!(".thunk.{index}").as_bytes()].concat()
+        [self.link.global_name(self.thunks.all[index].callee.referee), format!(".thunk.{index}").as_bytes()].concat()
     }
 }

@@ -23,6 +23,7 @@ mod layout;
 mod link;
 mod listing;
 mod live;
+mod map;
 mod needs;
 mod reference;
 mod relocate;
@@ -37,6 +38,8 @@ mod unit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use rayon::prelude::*;
+
 use self::inputs::Inputs;
 use self::layout::Layout;
 use self::link::{Link, Product, Settings};
@@ -46,7 +49,7 @@ use super::{Arch, Fixups, InputFile, Linked, Listing, Options};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::sign::Fresh;
-use crate::write::{Like, Staged};
+use crate::write::{self, Like, Staged};
 
 /// The kernel wants all addresses below this unmapped in an arm64 program.
 const PROGRAM_BASE: Addr = Addr(1 << 32);
@@ -72,7 +75,14 @@ pub(super) fn link(files: &[InputFile], out: &Path, options: &Options) -> Result
         let signature = Fresh::linker(out.file_name().unwrap_or_default().as_bytes());
         let image = image::build(layout, &signature)?;
 
-        Staged::bytes(out, Like::Program, &image)?.commit()?;
+        let mut outputs = vec![Staged::bytes(out, Like::Program, &image)?];
+        if let Some(path) = &options.map {
+            let mut text = Vec::new();
+            map::write(layout, out, &mut text)?;
+            outputs.push(Staged::bytes(path, Like::Data, &text)?);
+        }
+        files.par_iter().try_for_each(|file| file.data.check_unchanged())?;
+        write::commit_all(outputs)?;
         Ok(Linked {
             objects: layout.link.units.len(),
             relocations: layout.needs.relocations,

@@ -56,6 +56,8 @@ pub struct Reference {
     pub relocation: Relocation,
     /// The field.
     pub place: Spot,
+    /// For a page offset, the row of an `add`: reading the instruction for its scale would make
+    /// every pass touch all the code. [`Link::exact_kind`] gives the real row.
     pub kind: &'static Kind,
     pub referee: Referee,
     /// From the referee, which for a section-relative relocation is an atom.
@@ -82,28 +84,35 @@ impl Link<'_> {
             let relocation = relocation.context(|| unit.origin)?;
             let offset = relocation.offset;
             if offset.wrapping_sub(unit.atoms[index].offset) >= unit.atoms[index].size {
-                index = unit.atom_at(section_index, offset.into()).map_or(index, |atom| atom as usize);
+                index = unit
+                    .spot_near(section_index, offset.into(), &mut (index as u32))
+                    .map_or(index, |s| s.atom as usize);
             }
             let atom = &unit.atoms[index];
             if atom.fate != Fate::Kept || piece.role == Role::EhFrame && relocation.subtrahend.is_some() {
                 continue;
             }
             let place = Spot { atom: index as u32, offset: offset - atom.offset };
-            let reference = self.reference(unit_index, section, relocation, place);
+            let reference = self.reference(unit_index, relocation, place);
             visit(&reference.context(|| unit.describe(section_index, offset))?)?;
         }
         Ok(())
     }
 
+    /// The row for a relocation, given the bytes from its place on.
     #[inline(always)]
-    fn reference(&self, unit: u32, section: &Section, relocation: Relocation, place: Spot) -> Result<Reference> {
-        let Relocation { r_type, size, pcrel, .. } = relocation;
-        let length = size.trailing_zeros() as u8;
-        let kind = match self.settings.target.arch {
-            Arch::Arm64 => macho_arm64::lookup(r_type, length, pcrel, &section.data[relocation.offset as usize..]),
+    pub fn exact_kind(&self, relocation: &Relocation, at: &[u8]) -> Option<&'static Kind> {
+        let (r_type, length, pcrel) = (relocation.r_type, relocation.size.trailing_zeros() as u8, relocation.pcrel);
+        match self.settings.target.arch {
+            Arch::Arm64 => macho_arm64::lookup(r_type, length, pcrel, at),
             Arch::X86_64 => macho_x86_64::lookup(r_type, length, pcrel),
-        };
-        let Some(kind) = kind else {
+        }
+    }
+
+    #[inline(always)]
+    fn reference(&self, unit: u32, relocation: Relocation, place: Spot) -> Result<Reference> {
+        let Relocation { r_type, size, pcrel, .. } = relocation;
+        let Some(kind) = self.exact_kind(&relocation, &[0; 4]) else {
             let relative = if pcrel { "pc-relative" } else { "absolute" };
             bail!(Refused, "relocation type {r_type} is not defined for a {size}-byte {relative} field");
         };
@@ -160,6 +169,14 @@ impl Link<'_> {
                 _ => None,
             },
             Referee::Absolute(_) => None,
+        }
+    }
+
+    /// A name for what the linker makes on a referee's behalf.
+    pub fn global_name(&self, referee: Referee) -> &[u8] {
+        match referee {
+            Referee::Global(id) => self.globals.all[id as usize].name,
+            _ => b"_local",
         }
     }
 

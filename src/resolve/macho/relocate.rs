@@ -6,7 +6,7 @@ use super::sections::Made;
 use super::thunks::{self, Callee};
 use super::unit::{Fate, Role, Spot};
 use crate::error::{Result, error};
-use crate::reloc::{Kind, Operands, Via, macho_arm64, macho_x86_64};
+use crate::reloc::{Kind, Operands, Origin, Via, macho_arm64, macho_x86_64};
 use crate::resolve::Arch;
 
 /// How a reference was resolved.
@@ -42,6 +42,9 @@ pub fn write_run(
         let start = (addrs[atom as usize] - run.range.start) as usize;
         let (own, offset) = (&mut bytes[start..][..unit.atoms[atom as usize].size as usize], offset as usize);
         let mut resolution = resolve(layout, run.unit, reference, link.route(section, reference));
+        if resolution.kind.formula.origin == Origin::OwnPage {
+            resolution.kind = link.exact_kind(&reference.relocation, &own[offset..]).unwrap_or(resolution.kind);
+        }
         let mut apply = || {
             if resolution.route == Route::Relaxed {
                 resolution.kind = resolution.kind.relax(own, offset)?;
@@ -50,7 +53,7 @@ pub fn write_run(
         };
         if let Err(misfit) = apply() {
             let (place, name) = link.describe(run.unit, reference);
-            return Err(reference.kind.error(place, name, misfit));
+            return Err(resolution.kind.error(place, name, misfit));
         }
         observe(reference, &resolution);
         Ok(())

@@ -9,7 +9,7 @@ use super::needs::Needs;
 use super::stubs::Sizes;
 use super::unit::{Fate, MAX_SECTIONS, Role};
 use crate::addr::Addr;
-use crate::error::{Result, bail};
+use crate::error::{Context, Result, bail};
 use crate::read::Section;
 
 pub const TEXT: &[u8] = b"__TEXT";
@@ -202,24 +202,22 @@ pub fn place_tentatives(link: &Link, mut place: impl FnMut(usize, u64)) -> Resul
     Ok((end, most))
 }
 
-/// The flags and alignment that an input section asks of its output section.
-fn requirements(section: &Section) -> (u32, u32) {
+/// The flags that an input section gives its output section. The rest only instruct the linker.
+fn lasting_flags(section: &Section) -> u32 {
     let kind = if section.kind() == S_COALESCED { S_REGULAR } else { section.kind() };
-    let holds_pointers = matches!(kind, S_THREAD_LOCAL_VARIABLES | S_MOD_INIT_FUNC_POINTERS | S_MOD_TERM_FUNC_POINTERS);
-    (kind | section.header.flags & CODE, section.header.align.max(if holds_pointers { 3 } else { 0 }))
+    kind | section.header.flags & CODE
 }
 
 /// The output sections in address order, not yet placed.
 pub fn plan<'a>(link: &Link<'a>, needs: &Needs) -> Result<Vec<OutputSection<'a>>> {
-    use crate::error::Context;
     let mut sections = Sections::default();
     for (index, unit) in (0..).zip(&link.units) {
         for ((section, piece), number) in unit.object.image.sections.iter().zip(&unit.pieces).zip(0..=u8::MAX) {
             if piece.role != Role::Initializers
                 && unit.atoms[piece.atoms.clone()].iter().any(|atom| atom.fate != Fate::Dropped)
             {
-                let ((flags, align), part) = (requirements(section), Part::Input { unit: index, section: number });
-                sections.add(section.segment_name, section.name, flags, align, part).context(|| unit.origin)?;
+                let (flags, part) = (lasting_flags(section), Part::Input { unit: index, section: number });
+                sections.add(section.segment_name, section.name, flags, piece.align, part).context(|| unit.origin)?;
             }
         }
     }

@@ -6,18 +6,17 @@
 
 use std::ops::Range;
 
-use goblin::mach::constants::{
-    S_4BYTE_LITERALS, S_8BYTE_LITERALS, S_16BYTE_LITERALS, S_ATTR_DEBUG, S_CSTRING_LITERALS, S_LAZY_SYMBOL_POINTERS,
-    S_MOD_INIT_FUNC_POINTERS, S_NON_LAZY_SYMBOL_POINTERS, S_SYMBOL_STUBS, S_THREAD_LOCAL_VARIABLE_POINTERS,
-};
+use goblin::mach::constants::*;
 use goblin::mach::symbols::{N_ABS, N_TYPE};
 
 use super::frames::{self, Frames};
 use super::inputs::Origin;
 use super::link::Settings;
+use crate::addr::Addr;
 use crate::error::{Context, Result, bail, error};
 use crate::read::link_inputs::{Object, Referent};
 use crate::read::{Section, Symbol};
+use crate::resolve::Arch;
 
 /// A label inside an atom, such as a second entry point.
 pub const N_ALT_ENTRY: u16 = 0x200;
@@ -84,6 +83,8 @@ pub enum Meaning {
 
 pub struct Piece {
     pub role: Role,
+    /// A power of two.
+    pub align: u32,
     /// At least one, unless the section is omitted.
     pub atoms: Range<usize>,
 }
@@ -125,9 +126,10 @@ impl<'a> Unit<'a> {
             let own = own.iter().take_while(|label| usize::from(label.0) == index).map(|label| label.1);
             let first = self.atoms.len();
             cut(section, index as u8, role, own, &mut self.atoms).context(place)?;
-            self.pieces.push(Piece { role, atoms: first..self.atoms.len() });
+            self.pieces.push(Piece { role, align: alignment(section, settings), atoms: first..self.atoms.len() });
         }
-        self.meanings = self.object.symbols.iter().map(|symbol| self.meaning(&symbol)).collect();
+        let mut near = 0;
+        self.meanings = self.object.symbols.iter().map(|symbol| self.meaning(&symbol, &mut near)).collect();
         let inner = (0..).zip(&self.meanings).filter_map(|(index, meaning)| match *meaning {
             Meaning::Local(spot) if spot.offset > 0 => Some((index, spot)),
             _ => None,
@@ -159,8 +161,8 @@ impl<'a> Unit<'a> {
         Ok(labels)
     }
 
-    fn meaning(&self, symbol: &Symbol) -> Meaning {
-        match self.definition(symbol) {
+    fn meaning(&self, symbol: &Symbol, near: &mut u32) -> Meaning {
+        match self.definition(symbol, near) {
             Some(spot) => Meaning::Local(spot),
             None if !symbol.is_stab() && symbol.kind & N_TYPE == N_ABS => Meaning::Absolute,
             None => Meaning::Nothing,
@@ -168,9 +170,9 @@ impl<'a> Unit<'a> {
     }
 
     /// Where this object defines a symbol, whether or not the link prefers another definition.
-    pub fn definition(&self, symbol: &Symbol) -> Option<Spot> {
+    pub fn definition(&self, symbol: &Symbol, near: &mut u32) -> Option<Spot> {
         let section = usize::from(symbol.section.wrapping_sub(1));
-        self.spot(section, symbol.addr()? - self.object.image.sections.get(section)?.addr)
+        self.spot_near(section, symbol.addr()? - self.object.image.sections.get(section)?.addr, near)
     }
 
     /// The atom that holds an offset into a section; the nearest, if the offset is outside.
@@ -183,20 +185,33 @@ impl<'a> Unit<'a> {
 
     /// `None` if the offset is outside the section, or the section is omitted.
     #[inline]
-    pub fn spot(&self, section: usize, offset: i64) -> Option<Spot> {
+    fn spot(&self, section: usize, offset: i64) -> Option<Spot> {
         let atom = self.atom_at(section, offset)?;
         let Atom { offset: start, size, .. } = self.atoms[atom as usize];
         let offset = u32::try_from(offset).ok()?.checked_sub(start).filter(|&offset| offset <= size)?;
         Some(Spot { atom, offset })
     }
 
+    /// As [`spot`](Self::spot), but quick if the answer is in or beside the atom `near`, which it updates.
+    #[inline]
+    pub fn spot_near(&self, section: usize, offset: i64, near: &mut u32) -> Option<Spot> {
+        let inside = |atom: u32| {
+            let candidate = self.atoms.get(atom as usize).filter(|atom| usize::from(atom.section) == section)?;
+            let offset = u32::try_from(offset.wrapping_sub(candidate.offset.into())).ok()?;
+            (offset < candidate.size).then_some(Spot { atom, offset })
+        };
+        let beside = || inside(near.wrapping_add(1)).or_else(|| inside(near.wrapping_sub(1)));
+        inside(*near).or_else(beside).or_else(|| self.spot(section, offset)).inspect(|spot| *near = spot.atom)
+    }
+
     /// The spot at one of the object's own addresses.
-    pub fn spot_at(&self, addr: crate::Addr) -> Option<Spot> {
+    #[inline]
+    pub fn spot_at(&self, addr: Addr, near: &mut u32) -> Option<Spot> {
         let sections = &self.object.image.sections;
         let inside = sections.iter().position(|section| section.range().contains(&addr));
         // A function with no instructions may lie at the very end of its section.
         let index = inside.or_else(|| sections.iter().position(|section| section.range().end == addr))?;
-        self.spot(index, addr - sections[index].addr)
+        self.spot_near(index, addr - sections[index].addr, near)
     }
 
     /// The section and offset at which this object itself defines a referent.
@@ -253,6 +268,15 @@ impl<'a> Unit<'a> {
 /// Whether a local symbol is a label that the assembler kept only for the linker's sake.
 pub fn is_temporary(name: &[u8]) -> bool {
     matches!(name, [] | [0 | b'l' | b'L', ..])
+}
+
+/// Assembly source often states none where instructions or pointers need one.
+fn alignment(section: &Section, settings: &Settings) -> u32 {
+    section.header.align.max(match section.kind() {
+        S_THREAD_LOCAL_VARIABLES | S_MOD_INIT_FUNC_POINTERS | S_MOD_TERM_FUNC_POINTERS => 3,
+        _ if section.is_code() && settings.target.arch == Arch::Arm64 => 2,
+        _ => 0,
+    })
 }
 
 fn role(section: &Section, settings: &Settings) -> Result<Role> {

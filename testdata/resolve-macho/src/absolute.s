@@ -1,0 +1,2 @@
+	.globl	_absolute
+	.set	_absolute, 0x12345678

@@ -1,0 +1,1 @@
+int from_member(void) { return 3; }
