@@ -32,6 +32,8 @@ mod stubs;
 mod symtab;
 mod target;
 mod tbd;
+#[cfg(test)]
+mod tests;
 mod thunks;
 mod unit;
 
