@@ -11,7 +11,7 @@ use object::macho::{
     CSSLOT_SIGNATURESLOT, CsSlot,
 };
 
-use super::{admit, hash_pages, update};
+use super::{admit, hash_pages};
 use crate::error::{Result, bail};
 use crate::patched::Patched;
 use crate::read::Image;
@@ -94,34 +94,40 @@ impl Fresh {
 
     /// Fills the space that `LC_CODE_SIGNATURE` names in `slice`, a finished image.
     pub fn sign(&self, slice: &mut [u8]) -> Result<()> {
-        let image = Image::parse(slice)?;
-        let Some(command) = image.command(LC_CODE_SIGNATURE) else { bail!(Malformed, "no space for a signature") };
-        let start = command.parse::<LinkeditDataCommand>()?.dataoff as usize;
-        let space = start..start + image.linkedit_data(LC_CODE_SIGNATURE)?.len();
-        let signature = self.build(&image, &Patched::new(slice), space.clone())?;
-        slice[space].copy_from_slice(&signature);
+        let (start, signature) = self.build_for(&Image::parse(slice)?)?;
+        slice[start..][..signature.len()].copy_from_slice(&signature);
         Ok(())
     }
 
-    /// Signs as [`sign`](Self::sign) does, and gives `LC_UUID` a value that depends on all that
-    /// was signed. The page hashes stand for the contents, so the file is read only once.
-    pub fn sign_with_new_uuid(&self, slice: &mut [u8]) -> Result<()> {
-        self.sign(slice)?;
+    /// `slice` signed, and with a value in `LC_UUID` that depends on all that was signed. The page
+    /// hashes stand for the contents, so the file is read only once.
+    pub fn sign_with_new_uuid<'a>(&self, slice: &'a [u8]) -> Result<Patched<'a>> {
         let image = Image::parse(slice)?;
-        let command = image.command(LC_UUID).filter(|command| command.bytes.len() >= 24);
-        let (Some(command), Some(signature)) = (command, Signature::read(&image)?) else { return Ok(()) };
-        let mut hash = [0; 32];
-        HashKind::Sha256.write(signature.directories[0].page_hashes, &mut hash);
-        // Version 3 and the RFC 4122 variant, as linkers mark a UUID that is a hash.
-        (hash[6], hash[8]) = (hash[6] & 0x0f | 0x30, hash[8] & 0x3f | 0x80);
-        let mut result = Patched::new(slice);
-        result.put(command.offset + 8, &hash[..16]);
-        update(&image, &mut result, false)?;
-        let patches: Vec<_> = result.patches().map(|(offset, bytes)| (offset, bytes.to_vec())).collect();
-        for (offset, bytes) in patches {
-            slice[offset..][..bytes.len()].copy_from_slice(&bytes);
+        let (start, first) = self.build_for(&image)?;
+        let (mut result, mut signature) = (Patched::new(slice), first.clone());
+        if let Some(command) = image.command(LC_UUID).filter(|command| command.bytes.len() >= 24) {
+            let directories = Signature::parse(&first, start)?.directories;
+            let (mut uuid, at) = ([0; 32], command.offset + 8);
+            HashKind::Sha256.write(directories[0].page_hashes, &mut uuid);
+            // Version 3 and the RFC 4122 variant, as linkers mark a UUID that is a hash.
+            (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x30, uuid[8] & 0x3f | 0x80);
+            result.put(at, &uuid[..16]);
+            for Directory { hash, page_size, page_hashes_offset, .. } in directories {
+                let hashes =
+                    &mut signature[page_hashes_offset - start..][..(at + 16).div_ceil(page_size) * hash.size()];
+                hash_pages(&result, hash, |index| index * page_size..start.min((index + 1) * page_size), hashes);
+            }
         }
-        Ok(())
+        result.put(start, &signature);
+        Ok(result)
+    }
+
+    /// The offset of the space that `LC_CODE_SIGNATURE` names, and the bytes for it.
+    fn build_for(&self, image: &Image) -> Result<(usize, Vec<u8>)> {
+        let Some(command) = image.command(LC_CODE_SIGNATURE) else { bail!(Malformed, "no space for a signature") };
+        let start = command.parse::<LinkeditDataCommand>()?.dataoff as usize;
+        let space = start..start + image.linkedit_data(LC_CODE_SIGNATURE)?.len();
+        Ok((start, self.build(image, &Patched::new(image.data), space)?))
     }
 
     /// The bytes for `space`, signing all of `contents` before it.

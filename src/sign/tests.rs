@@ -128,8 +128,8 @@ fn a_fresh_signature_carries_over_an_ad_hoc_one() {
 
 #[test]
 fn a_new_uuid_follows_the_contents_and_is_signed() {
-    let [first, second] = [blank_image(), changed(&blank_image()).to_vec()].map(|mut data| {
-        Fresh::linker(b"tool").sign_with_new_uuid(&mut data).unwrap();
+    let [first, second] = [blank_image(), changed(&blank_image()).to_vec()].map(|data| {
+        let data = Fresh::linker(b"tool").sign_with_new_uuid(&data).unwrap().to_vec();
         let signature = signature(&data).unwrap();
         assert_eq!(signature.signer(), Signer::Linker);
         assert_eq!(signature.directories[0].page_hash(0), &sha2::Sha256::digest(&data[..4096])[..]);

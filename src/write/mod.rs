@@ -9,6 +9,7 @@ mod draft;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use self::draft::Draft;
@@ -73,6 +74,21 @@ impl<'a> Staged<'a> {
         Self::with(path, like, |file| {
             draft::reserve(file, contents.base().len());
             Ok(in_chunks(contents, |chunk| file.write_all(chunk))?)
+        })
+    }
+
+    /// Stages `bytes` with the changes that `finish` makes to them, which it works out while they are written.
+    pub fn while_finishing<'b>(
+        path: &Path,
+        like: Like<'a>,
+        bytes: &'b [u8],
+        finish: impl FnOnce() -> Result<Patched<'b>> + Send,
+    ) -> Result<Self> {
+        Self::with(path, like, |file| {
+            draft::reserve(file, bytes.len());
+            let (written, finished) = rayon::join(|| file.write_all(bytes), finish);
+            written?;
+            Ok(finished?.patches().try_for_each(|(offset, patch)| file.write_all_at(patch, offset as u64))?)
         })
     }
 

@@ -33,7 +33,7 @@ fn settle(layout: &mut Layout, dependencies: &Dependencies) -> Result<Vec<u8>> {
     }
 }
 
-/// The finished image, signed.
+/// The finished image, but for its UUID and the signature, for which it leaves room.
 pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<MmapMut> {
     let dependencies = Dependencies::of(layout.link)?;
     let unwind_info = settle(layout, &dependencies)?;
@@ -71,7 +71,6 @@ pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<MmapMut> {
     write_header(&mut bytes, false)?;
     hints::apply_all(layout, &mut bytes)?;
     write_header(&mut bytes, true)?;
-    signature.sign_with_new_uuid(&mut bytes)?;
     Ok(bytes)
 }
 

@@ -77,7 +77,8 @@ pub(super) fn link(files: &[InputFile], out: &Path, options: &Options) -> Result
         let signature = Fresh::linker(out.file_name().unwrap_or_default().as_bytes());
         let image = image::build(layout, &signature)?;
 
-        let mut outputs = vec![Staged::bytes(out, Like::Program, &image)?];
+        let mut outputs =
+            vec![Staged::while_finishing(out, Like::Program, &image, || signature.sign_with_new_uuid(&image))?];
         if let Some(path) = &options.map {
             let mut text = Vec::new();
             map::write(layout, out, &mut text)?;

@@ -1,7 +1,7 @@
 // With second.c and member.c: each way that two definitions of a name can meet.
 __attribute__((weak)) int weak_then_strong = 1, weak_twice = 1;
 __attribute__((weak, visibility("hidden"))) int hidden_then_visible = 1;
-__attribute__((visibility("hidden"))) int hidden = 1;
+__attribute__((visibility("hidden"))) volatile int hidden = 1;
 int tentative_then_real;
 char tentative_twice[4];
 int replaceable = 1;

@@ -50,7 +50,7 @@ _at__data:
 	.quad	_forward + 4
 	.quad	_aligned - 8
 .ifdef LD64
-	.quad	_imported_data@GOT
+	.quad	_aligned@GOT
 .else
 	.long	_absolute + 3
 .endif

@@ -31,7 +31,13 @@ fn changing_a_few_bytes_never_panics() {
             fs::write(&damaged, bytes).unwrap();
             let fixups = random.choice([Fixups::Chained, Fixups::Opcodes]);
             let _ = resolve::list(&inputs, &Options::default(), |listing| listing.for_each(|_| {}));
-            let options = Options { fixups, dead_strip: random.bool(), dylib: random.bool(), map: Some(out.with_extension("map")), ..Options::default() };
+            let options = Options {
+                fixups,
+                dead_strip: random.bool(),
+                dylib: random.bool(),
+                map: Some(out.with_extension("map")),
+                ..Options::default()
+            };
             if resolve::link(&inputs, &out, &options).is_ok() {
                 Image::parse(&fs::read(&out).unwrap()).unwrap();
                 linked += 1;

@@ -35,13 +35,18 @@ fn locate(image: &Image, name: &[u8]) -> Addr {
     }
 }
 
-fn operands_in(image: &Image, entry: &Entry) -> Operands {
+fn operands_in(image: &Image, entry: &Entry, linker: &str) -> Operands {
     let mut operands = Operands { p: locate(image, entry.section) + entry.offset, ..entry.operands };
     operands.s = match entry.through {
         Some("stub") => indirect(image, &[S_SYMBOL_STUBS], entry.referent),
         _ => locate(image, entry.referent),
     };
-    if matches!(entry.kind.via, Via::Got | Via::ThreadLocal) {
+    if *entry.kind == macho_arm64::POINTER_TO_GOT64 {
+        // lld refuses this kind. ld64 writes the referent where <mach-o/arm64/reloc.h> asks for its slot.
+        let got = image.section("__DATA_CONST", "__got").unwrap();
+        let slot = got.data.chunks(8).position(|slot| slot == operands.s.0.to_le_bytes());
+        operands.g = if linker == "ld64" { operands.s } else { got.addr + 8 * slot.unwrap() as u64 };
+    } else if matches!(entry.kind.via, Via::Got | Via::ThreadLocal) {
         operands.g = indirect(image, &[S_NON_LAZY_SYMBOL_POINTERS, S_THREAD_LOCAL_VARIABLE_POINTERS], entry.referent);
     }
     if entry.kind.formula.origin == Origin::Named("TLS") {
@@ -61,11 +66,12 @@ fn check(arch: &str, linker: &str) -> Vec<&'static Kind> {
     let images = [Image::parse(&theirs).unwrap(), Image::parse(&ours).unwrap()];
     let object = fs::read(&inputs[0]).unwrap();
     let text_size = Object::parse(&object).unwrap().image.section("__TEXT", "__text").unwrap().size as usize;
-    let mut texts = images.each_ref().map(|image| image.bytes_from(address(image, "_main")).unwrap()[..text_size].to_vec());
+    let mut texts =
+        images.each_ref().map(|image| image.bytes_from(address(image, "_main")).unwrap()[..text_size].to_vec());
     let mut rows = Vec::new();
     let check_entry = |entry: &Entry| {
         for ((image, text), who) in images.iter().zip(&mut texts).zip([linker, "macho-opt"]) {
-            let operands = operands_in(image, entry);
+            let operands = operands_in(image, entry, who);
             let mut expected = entry.after.to_vec();
             entry.kind.apply(&mut expected, 0, &operands).unwrap();
             assert_eq!(image.bytes_from(operands.p).unwrap()[..expected.len()], expected, "{who}: {entry:?}");

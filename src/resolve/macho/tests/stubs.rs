@@ -14,8 +14,17 @@ fn load(text: &str) -> Result<Vec<Dylib>> {
 
 /// Weak names end in `?`, and thread-local ones in `@`.
 fn names(library: &Dylib) -> String {
-    let mark = |export: &dylib::Export| if export.is_weak { "?" } else if export.is_thread_local { "@" } else { "" };
-    let mut names: Vec<_> = library.exports.iter().map(|(name, e)| format!("{}{}", name.escape_ascii(), mark(e))).collect();
+    let mark = |export: &dylib::Export| {
+        if export.is_weak {
+            "?"
+        } else if export.is_thread_local {
+            "@"
+        } else {
+            ""
+        }
+    };
+    let mut names: Vec<_> =
+        library.exports.iter().map(|(name, e)| format!("{}{}", name.escape_ascii(), mark(e))).collect();
     names.sort();
     names.join(" ")
 }
@@ -31,10 +40,11 @@ fn version_4(name: &str, symbols: &str, reexports: &str) -> String {
 #[test]
 fn version_4_is_read_however_it_was_saved() {
     let text = fs::read_to_string(fixture("libSystem.tbd")).unwrap();
-    for variant in [text.clone(), text.replace('\n', "\r\n"), format!("\u{feff}{text}"), format!("\n# A note.\n\n{text}")] {
+    for variant in
+        [text.clone(), text.replace('\n', "\r\n"), format!("\u{feff}{text}"), format!("\n# A note.\n\n{text}")]
+    {
         let library = load(&variant).unwrap().remove(0);
-        let expected =
-            "__tlv_bootstrap _imported_data _imported_function _imported_thread_local@ _optional _replaceable? dyld_stub_binder";
+        let expected = "__tlv_bootstrap _imported_data _imported_function _imported_thread_local@ _optional _replaceable? dyld_stub_binder";
         assert_eq!((names(&library).as_str(), library.current_version), (expected, Version(0x1_0a00)));
     }
 }

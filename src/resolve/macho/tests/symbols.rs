@@ -56,8 +56,13 @@ fn exports_leave_out_what_every_definition_hides() {
 fn opcodes_bind_calls_lazily_through_the_stub_helper() {
     let bytes = with_opcodes();
     let image = Image::parse(&bytes).unwrap();
-    let expected =
-        ["_imported_function Lazy", "_optional Eager optional", "_weak_function Weak", "_weak_twice Weak", "dyld_stub_binder Eager"];
+    let expected = [
+        "_imported_function Lazy",
+        "_optional Eager optional",
+        "_weak_function Weak",
+        "_weak_twice Weak",
+        "dyld_stub_binder Eager",
+    ];
     assert_eq!(binds(&image), expected);
     let fixups = runtime::Fixups::parse(&image).unwrap();
     let lazy = fixups.binds.iter().find(|bind| bind.kind == BindKind::Lazy).unwrap();
@@ -70,7 +75,10 @@ fn opcodes_bind_calls_lazily_through_the_stub_helper() {
 fn chains_need_no_helper_and_list_initializers_as_offsets() {
     let bytes = program(Options::default());
     let image = Image::parse(&bytes).unwrap();
-    assert_eq!(binds(&image), ["_imported_function Eager", "_optional Eager optional", "_weak_function Weak", "_weak_twice Weak"]);
+    assert_eq!(
+        binds(&image),
+        ["_imported_function Eager", "_optional Eager optional", "_weak_function Weak", "_weak_twice Weak"]
+    );
     assert!(image.section("__TEXT", "__stub_helper").is_none());
     let mut starts: Vec<_> = entry_points(&image).unwrap().iter().map(|entry| entry.addr).collect();
     starts.sort();
@@ -103,7 +111,9 @@ fn hints_are_applied_before_signing() {
     let (start, text) = (address(&image, "_first_text"), image.section("__TEXT", "__cstring").unwrap().addr);
     let words = [start, start + 4].map(|pc| (image.word_at(pc).unwrap(), pc));
     assert!(words.iter().any(|&(word, _)| word == NOP));
-    assert!(words.iter().any(|&(word, pc)| matches!(Insn::decode(word, pc), Insn::Adr { target, .. } if target == text)));
+    assert!(
+        words.iter().any(|&(word, pc)| matches!(Insn::decode(word, pc), Insn::Adr { target, .. } if target == text))
+    );
     crate::sign::check(&bytes, &Signature::read(&image).unwrap().unwrap()).unwrap();
 }
 
@@ -123,7 +133,8 @@ fn the_debug_map_names_the_source_the_object_and_each_function() {
 #[test]
 fn unwind_info_agrees_with_llds_for_each_function() {
     let sample = |name: &str| fixture("../sample").join(name);
-    let inputs = ["obj/main.o", "obj/words.o", "obj/report.o", "obj/libchecksum.a", "sdk/libSystem.tbd", "sdk/libc++.tbd"];
+    let inputs =
+        ["obj/main.o", "obj/words.o", "obj/report.o", "obj/libchecksum.a", "sdk/libSystem.tbd", "sdk/libc++.tbd"];
     let (ours, theirs) = (link(&inputs.map(sample), &Options::default()), fs::read(sample("lld")).unwrap());
     let describe = |bytes: &[u8]| {
         let image = Image::parse(bytes).unwrap();
