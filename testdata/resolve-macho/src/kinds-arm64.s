@@ -5,7 +5,7 @@
 	.set	MINUS_16, 0x7ffff0
 	.text
 	.p2align 2
-	.globl	_at__text, _main
+	.globl	_at__text, _main, _forward
 _at__text:
 _main:
 	bl	_forward
