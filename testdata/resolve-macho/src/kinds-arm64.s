@@ -32,6 +32,11 @@ _main:
 	adrp	x0, _thread_local@TLVPPAGE	// relaxed
 	ldr	x0, [x0, _thread_local@TLVPPAGEOFF]
 	ret
+
+	.section __TEXT,__other,regular,pure_instructions
+	.p2align 2
+_at__other:
+	nop
 _forward:
 	nop
 	nop

@@ -23,7 +23,7 @@ extern const int registry_start[] __asm("section$start$__DATA$__registry");
 extern const int registry_end[] __asm("section$end$__DATA$__registry");
 extern "C" const uint32_t _mh_execute_header;
 
-static int order;
+static volatile int order;
 __attribute__((constructor)) static void first() { order = order * 10 + library_initialized; }
 __attribute__((constructor)) static void second() { order = order * 10 + 2; }
 
