@@ -57,9 +57,16 @@ pub struct DebugMap {
 }
 
 impl DebugMap {
-    /// Describes one object, given the image's entry for each of its symbols.
-    pub fn add(&mut self, names: &mut SymbolTable, unit: &Unit, source: &Source, symbols: &mut [(Spot, Symbol)]) {
-        if symbols.is_empty() {
+    /// Describes one object, given the image's entry for each of its symbols, and the names of its tentative definitions.
+    pub fn add(
+        &mut self,
+        names: &mut SymbolTable,
+        unit: &Unit,
+        source: &Source,
+        symbols: &mut [(Spot, Symbol)],
+        tentatives: &[&[u8]],
+    ) {
+        if symbols.is_empty() && tentatives.is_empty() {
             return;
         }
         let mut stab =
@@ -73,6 +80,7 @@ impl DebugMap {
             desc: 1,
             ..stab(N_OSO, &source.object)
         });
+        self.stabs.extend(tentatives.iter().map(|name| stab(N_GSYM, name)));
         symbols.sort_by_key(|&(spot, _)| spot);
         for &(spot, symbol) in symbols.iter() {
             let symbol_as = |kind| Symbol { kind, desc: 0, ..symbol };

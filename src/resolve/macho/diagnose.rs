@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::globals::Definition;
+use super::globals::{Definition, Duplicate};
 use super::link::Link;
 use super::reference::Referee;
 use super::unit::{Meaning, Spot};
@@ -32,23 +32,15 @@ pub fn undefined(link: &Link, mentions: &[Mention]) -> Result<()> {
         };
         bail!(Refused, "{}{}", list(&symbols, MAX_SYMBOLS, "; ", each), missing_reexports(link));
     }
-    match link.entry {
-        Some(entry)
-            if !link
-                .home(Referee::Global(entry))
-                .is_some_and(|(unit, spot)| link.units[unit as usize].section_of(spot.atom).is_code()) =>
-        {
-            let global = &link.globals.all[entry as usize];
-            let name = quoted(global.name);
-            if global.definition == Definition::Undefined {
-                bail!(
-                    Refused,
-                    "undefined symbol {name}, which is the entry point: choose another with --entry, or pass --dylib"
-                );
-            }
-            bail!(Refused, "the entry point {name} is not code in any of the objects")
+    let Some(entry) = link.entry else { return Ok(()) };
+    let global = &link.globals.all[entry as usize];
+    let name = quoted(global.name);
+    match link.home(Referee::Global(entry)) {
+        Some((unit, spot)) if link.units[unit as usize].section_of(spot.atom).is_code() => Ok(()),
+        _ if global.definition == Definition::Undefined => {
+            bail!(Refused, "undefined symbol {name}, the entry point: choose another with --entry, or pass --dylib")
         }
-        _ => Ok(()),
+        _ => bail!(Refused, "the entry point {name} is not code in any of the objects"),
     }
 }
 
@@ -56,7 +48,7 @@ pub fn duplicates(link: &Link) -> Result<()> {
     if link.globals.duplicates.is_empty() {
         return Ok(());
     }
-    let each = |duplicate: &super::globals::Duplicate| {
+    let each = |duplicate: &Duplicate| {
         let [first, second] = duplicate.units.map(|unit| link.units[unit as usize].origin);
         let name = quoted(link.globals.all[duplicate.global as usize].name);
         let who = referrers(link, &mentions_of(link, duplicate.global));

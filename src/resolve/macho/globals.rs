@@ -5,6 +5,7 @@
 //! defines comes from the first archive or dylib that has it, wherever the reference is.
 
 use foldhash::{HashMap, HashMapExt};
+use goblin::mach::constants::S_THREAD_LOCAL_VARIABLES;
 use goblin::mach::symbols::{N_INDR, N_PEXT, N_TYPE, N_UNDF};
 use object::macho::{N_SYMBOL_RESOLVER, N_WEAK_DEF, N_WEAK_REF};
 
@@ -155,8 +156,7 @@ impl<'a> Globals<'a> {
                     let definition = Definition::Atom { unit: index, symbol: symbol_index, spot };
                     if self.define(id, index, definition, &symbol) {
                         let kind = unit.section_of(spot.atom).kind();
-                        self.all[id as usize].is_thread_local =
-                            kind == goblin::mach::constants::S_THREAD_LOCAL_VARIABLES;
+                        self.all[id as usize].is_thread_local = kind == S_THREAD_LOCAL_VARIABLES;
                     }
                 }
                 Meaning::Absolute => drop(self.define(id, index, Definition::Absolute(symbol.value), &symbol)),

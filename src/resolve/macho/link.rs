@@ -52,7 +52,7 @@ pub struct Link<'a> {
     pub globals: Globals<'a>,
     pub dylibs: Vec<&'a Dylib>,
     pub entry: Option<u32>,
-    /// What the stub helper calls, if binding is lazy.
+    /// What the stub helper calls. As with lld, every image imports it.
     pub stub_binder: Option<u32>,
 }
 
@@ -126,7 +126,7 @@ impl<'a> Link<'a> {
         if self.entry.is_some() {
             globals.intern(header);
         }
-        if settings.is_image() && !settings.is_chained {
+        if settings.is_image() {
             self.stub_binder = Some(globals.intern(STUB_BINDER));
         }
         let libsystem = dylibs.iter().position(|dylib| *dylib.install_name == *LIBSYSTEM).map(|index| index as u32);

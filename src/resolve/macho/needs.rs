@@ -11,8 +11,10 @@ use super::reference::{Reach, Referee, Reference, Route};
 use super::sections::is_writable;
 use super::unit::{Role, Spot};
 use crate::error::{Context, Result};
+use crate::read::Section;
 use crate::read::link_inputs::Referent;
 use crate::reloc::Origin;
+use crate::resolve::Arch;
 
 /// Referees in the order of their first use, each once.
 #[derive(Default)]
@@ -70,6 +72,8 @@ pub struct Needs {
     pub pointers: Vec<Vec<Pointer>>,
     /// What `__init_offsets` lists, in the order that they run.
     pub initializers: Vec<Pointer>,
+    /// The subtractors of an arm64 image, each with its unit.
+    pub differences: Vec<(u32, Reference)>,
     pub relocations: u64,
     undefined: Vec<Mention>,
 }
@@ -83,6 +87,7 @@ impl Needs {
             all.thread_pointers.add_all(&own.thread_pointers);
             all.pointers.extend(own.pointers);
             all.initializers.extend(own.initializers);
+            all.differences.extend(own.differences);
             all.undefined.extend(own.undefined);
             all.relocations += own.relocations;
         }
@@ -103,48 +108,25 @@ impl Needs {
     fn of_unit(link: &Link, index: u32) -> Result<Self> {
         let unit = &link.units[index as usize];
         let (mut needs, mut pointers) = (Self::default(), Vec::new());
-        for (section_index, section) in unit.object.image.sections.iter().enumerate() {
-            let is_initializers = unit.pieces[section_index].role == Role::Initializers;
+        for (number, (section, piece)) in unit.object.image.sections.iter().zip(&unit.pieces).enumerate() {
             let mut own = Vec::new();
-            link.for_each_reference(index, section_index, |reference| {
-                needs.relocations += 1;
-                let &Reference { place, referee, addend, kind, .. } = reference;
-                let reach = link.reach(referee);
-                let is_undefined = reach == Reach::Undefined
-                    || reference.subtrahend.is_some_and(|s| link.reach(s) == Reach::Undefined);
-                if is_undefined && link.settings.is_image() {
-                    let both = [referee].into_iter().chain(reference.subtrahend);
-                    both.for_each(|referee| needs.note_if_undefined(link, referee, index, place));
-                    return Ok(());
-                }
-                let route = link.route(section, reference);
-                if let Some(why) = link.objection(reference, route, reach) {
-                    return Err(link.refusal(index, reference, why));
-                }
-                match route {
-                    Route::Stub => needs.stubs.add(referee),
-                    Route::Got => needs.got.add(referee),
-                    Route::ThreadPointer => needs.thread_pointers.add(referee),
-                    Route::Direct | Route::Pointer | Route::Relaxed | Route::ThreadOffset => {}
-                }
-                let is_to_slot = route == Route::Got && kind.formula.origin == Origin::Zero;
-                if is_initializers && (route != Route::Pointer || link.home(referee).is_none()) {
+            link.for_each_reference(index, number, |reference| {
+                let Some(pointer) = needs.note(link, index, section, reference)? else { return Ok(()) };
+                if piece.role == Role::Initializers && link.home(pointer.referee).is_none() {
                     return Err(link.refusal(index, reference, "an initialiser must be a function in the image"));
                 }
-                if (is_to_slot || route == Route::Pointer && reach != Reach::Absolute) && link.settings.is_image() {
-                    if !is_initializers && !is_writable(section.segment_name, section.is_code()) {
-                        return Err(link.refusal(
-                            index,
-                            reference,
-                            "dyld cannot adjust a pointer in a read-only segment",
-                        ));
-                    }
-                    own.push(Pointer { place, referee, addend, is_to_slot });
+                if piece.role != Role::Initializers && !is_writable(section.segment_name, section.is_code()) {
+                    return Err(link.refusal(index, reference, "dyld cannot adjust a pointer in a read-only segment"));
                 }
+                own.push(pointer);
                 Ok(())
             })?;
             own.sort_unstable_by_key(|pointer| pointer.place);
-            if is_initializers { needs.initializers.append(&mut own) } else { pointers.append(&mut own) }
+            if piece.role == Role::Initializers {
+                needs.initializers.append(&mut own)
+            } else {
+                pointers.append(&mut own)
+            }
         }
         needs.pointers.push(pointers);
         for frame in unit.frames.all.iter().filter(|frame| frame.fde.is_none()) {
@@ -155,6 +137,39 @@ impl Needs {
             }
         }
         Ok(needs)
+    }
+
+    /// Reserves what one reference needs. Returns it as a pointer if dyld must adjust it.
+    #[inline(always)]
+    fn note(&mut self, link: &Link, unit: u32, section: &Section, reference: &Reference) -> Result<Option<Pointer>> {
+        let &Reference { place, referee, addend, kind, subtrahend, .. } = reference;
+        let (reach, is_image) = (link.reach(referee), link.settings.is_image());
+        self.relocations += 1;
+        if is_image
+            && (reach == Reach::Undefined || subtrahend.is_some_and(|other| link.reach(other) == Reach::Undefined))
+        {
+            [referee]
+                .into_iter()
+                .chain(subtrahend)
+                .for_each(|referee| self.note_if_undefined(link, referee, unit, place));
+            return Ok(None);
+        }
+        let route = link.route(section, reference);
+        if let Some(why) = link.objection(reference, route, reach) {
+            return Err(link.refusal(unit, reference, why));
+        }
+        match route {
+            Route::Stub => self.stubs.add(referee),
+            Route::Got => self.got.add(referee),
+            Route::ThreadPointer => self.thread_pointers.add(referee),
+            Route::Direct if subtrahend.is_some() && link.settings.target.arch == Arch::Arm64 => {
+                self.differences.push((unit, *reference));
+            }
+            Route::Direct | Route::Pointer | Route::Relaxed | Route::ThreadOffset => {}
+        }
+        let is_to_slot = route == Route::Got && kind.formula.origin == Origin::Zero;
+        let is_adjusted = is_to_slot || route == Route::Pointer && reach != Reach::Absolute;
+        Ok((is_image && is_adjusted).then_some(Pointer { place, referee, addend, is_to_slot }))
     }
 
     fn note_if_undefined(&mut self, link: &Link, referee: Referee, unit: u32, place: Spot) {

@@ -2,15 +2,17 @@
 
 use goblin::mach::symbols::{N_ABS, N_EXT, N_PEXT, N_SECT, N_UNDF};
 use object::macho::{N_WEAK_DEF, N_WEAK_REF, REFERENCED_DYNAMICALLY};
+use rayon::prelude::*;
 
 use super::debug_map::{DebugMap, Source};
 use super::fixups::Dependencies;
 use super::globals::{Boundary, Definition, Global};
 use super::layout::Layout;
+use super::link::Link;
 use super::needs::Slots;
 use super::reference::{Reach, Referee};
 use super::sections::Made;
-use super::unit::{Fate, Meaning, N_ALT_ENTRY, Role, Spot, is_temporary};
+use super::unit::{Meaning, N_ALT_ENTRY, Spot, Unit, is_temporary};
 use crate::emit::{self, SymbolTable, Table};
 use crate::error::Result;
 use crate::read::Symbol;
@@ -26,15 +28,15 @@ pub struct Symtab {
 }
 
 /// A named place in a unit that is in the image.
-pub struct Label<'a> {
-    pub name: &'a [u8],
-    pub spot: Spot,
-    pub global: Option<u32>,
-    pub desc: u16,
+struct Label<'a> {
+    name: &'a [u8],
+    spot: Spot,
+    global: Option<u32>,
+    desc: u16,
 }
 
 /// A unit's symbols that go in the symbol table, in the unit's order.
-pub fn labels<'a>(layout: &Layout<'_, 'a>, index: u32) -> impl Iterator<Item = Label<'a>> {
+fn labels<'a>(layout: &Layout<'_, 'a>, index: u32) -> impl Iterator<Item = Label<'a>> {
     let (link, unit) = (layout.link, &layout.link.units[index as usize]);
     (0..).zip(&unit.meanings).filter_map(move |(number, meaning)| {
         let (spot, global) = match *meaning {
@@ -45,12 +47,11 @@ pub fn labels<'a>(layout: &Layout<'_, 'a>, index: u32) -> impl Iterator<Item = L
             },
             Meaning::Absolute | Meaning::Nothing => return None,
         };
-        let (atom, symbol) = (&unit.atoms[spot.atom as usize], unit.symbol(number));
+        let symbol = unit.symbol(number);
         let is_exported = global.is_some_and(|id| link.globals.all[id as usize].is_exported());
         // Most symbols are temporary, and the first byte tells.
         let first = unit.object.symbols.strings.get(symbol.name_offset as usize..).unwrap_or_default();
-        let is_placed = atom.fate != Fate::Dropped && unit.pieces[usize::from(atom.section)].role != Role::Initializers;
-        (is_placed && (is_exported || !is_temporary(first))).then(|| Label {
+        (unit.is_placed(spot.atom) && (is_exported || !is_temporary(first))).then(|| Label {
             name: unit.object.symbols.name(&symbol),
             spot,
             global,
@@ -63,11 +64,7 @@ pub fn labels<'a>(layout: &Layout<'_, 'a>, index: u32) -> impl Iterator<Item = L
 fn is_present(layout: &Layout, global: &Global) -> bool {
     match global.definition {
         Definition::Undefined | Definition::Import { .. } => false,
-        Definition::Atom { unit, spot, .. } => {
-            let unit = &layout.link.units[unit as usize];
-            let atom = &unit.atoms[spot.atom as usize];
-            atom.fate != Fate::Dropped && unit.pieces[usize::from(atom.section)].role != Role::Initializers
-        }
+        Definition::Atom { unit, spot, .. } => layout.link.units[unit as usize].is_placed(spot.atom),
         Definition::Absolute(_) | Definition::Tentative { .. } | Definition::Boundary(_) => global.is_used,
     }
 }
@@ -80,7 +77,7 @@ pub fn exported(layout: &Layout) -> Vec<u32> {
 fn by_name(layout: &Layout, is_wanted: impl Fn(&Global) -> bool) -> Vec<u32> {
     let wanted = (0..).zip(&layout.link.globals.all).filter(|(_, global)| is_wanted(global));
     let mut named: Vec<_> = wanted.map(|(id, global)| (global.name, id)).collect();
-    rayon::slice::ParallelSliceMut::par_sort_unstable(&mut named[..]);
+    named.par_sort_unstable();
     named.into_iter().map(|(_, id)| id).collect()
 }
 
@@ -140,7 +137,7 @@ impl Builder<'_, '_, '_> {
                 }
             }
             if let Some(source) = &sources[index as usize] {
-                debug_map.add(&mut self.table, unit, source, &mut described);
+                debug_map.add(&mut self.table, unit, source, &mut described, &tentatives(link, unit));
                 described.clear();
             }
         }
@@ -184,6 +181,16 @@ impl Builder<'_, '_, '_> {
         };
         self.table.push(global.name, with_scope(Symbol { name_offset: 0, kind, section, desc, value: addr.0 }, global))
     }
+}
+
+/// The names that a unit defines tentatively, and that nothing defines otherwise.
+fn tentatives<'a>(link: &Link<'a>, unit: &Unit) -> Vec<&'a [u8]> {
+    let own = unit.object.symbols.iter().zip(&unit.meanings).filter_map(|(symbol, meaning)| match *meaning {
+        Meaning::Global(id) if symbol.value != 0 => Some(&link.globals.all[id as usize]),
+        _ => None,
+    });
+    let kept = own.filter(|global| global.is_used && matches!(global.definition, Definition::Tentative { .. }));
+    kept.map(|global| global.name).collect()
 }
 
 fn with_scope(symbol: Symbol, global: &Global) -> Symbol {

@@ -238,6 +238,13 @@ impl<'a> Unit<'a> {
         &self.object.image.sections[usize::from(self.atoms[atom as usize].section)]
     }
 
+    /// Whether an atom has an address in the image.
+    #[inline]
+    pub fn is_placed(&self, atom: u32) -> bool {
+        let atom = &self.atoms[atom as usize];
+        atom.fate != Fate::Dropped && self.pieces[usize::from(atom.section)].role != Role::Initializers
+    }
+
     /// Empty if the atom is filled with zeros.
     #[inline]
     pub fn bytes_of(&self, atom: &Atom) -> &'a [u8] {
