@@ -110,10 +110,10 @@ impl<'a> Editor<'a> {
     }
 
     /// A quick test before [`Editor::remove`]: whether one of its readers could do without `def`.
-    pub fn may_lean(&mut self, def: Definition, user: Pos, target: Addr) -> bool {
+    pub fn may_lean(&mut self, def: Definition, user: Pos, target: Addr, origin: Origin) -> bool {
         let word = self.body.word(def.pos);
         self.body.set(def.pos, NOP);
-        let restated = self.restate(user, self.body.word(user), target, Origin::Neighbour);
+        let restated = self.restate(user, self.body.word(user), target, origin);
         self.body.set(def.pos, word);
         restated.is_some()
     }

@@ -173,7 +173,7 @@ impl Passes<'_> {
     /// The second pass: sequences that can lean on an earlier one.
     #[inline]
     fn share(&mut self, candidate: &mut Candidate) {
-        if candidate.alone.is_some() || self.hints_only && !candidate.claim.repeats {
+        if candidate.alone.is_some() {
             return;
         }
         self.reshape(candidate, 0);
@@ -187,26 +187,26 @@ impl Passes<'_> {
             }
             return;
         };
+        let origin = if self.hints_only { Origin::Page } else { Origin::Neighbour };
         let neighbours = self.editor.values().neighbours(user, shape.page, page.pos);
         if (candidate.claim.repeats || neighbours.same_page)
             && let Ok(done) = self.editor.remove_repeat(page)
         {
             candidate.outcome.kind = Kind::AdrpAdrp;
             self.record(candidate, page, Ok(done), Origin::Page);
-        } else if self.hints_only
-            || !neighbours.any
+        } else if !neighbours.any
             || candidate.needed[0]
-            || !self.editor.may_lean(page, user, shape.referent)
+            || !self.editor.may_lean(page, user, shape.referent, origin)
         {
             candidate.alone = Some((self.touched.len(), neighbours.highest));
         } else {
-            let result = self.editor.remove(page, Origin::Neighbour);
+            let result = self.editor.remove(page, origin);
             match result.as_ref().map(|done| done.origin) {
                 Ok(Origin::Page) => candidate.outcome.kind = Kind::AdrpAdrp,
                 Ok(Origin::Neighbour) => candidate.outcome.kind = Kind::NearBase,
                 Ok(Origin::Pc) | Err(_) => {}
             }
-            self.record(candidate, page, result, Origin::Neighbour);
+            self.record(candidate, page, result, origin);
         }
     }
 
