@@ -194,10 +194,7 @@ impl Passes<'_> {
         {
             candidate.outcome.kind = Kind::AdrpAdrp;
             self.record(candidate, page, Ok(done), Origin::Page);
-        } else if !neighbours.any
-            || candidate.needed[0]
-            || !self.editor.may_lean(page, user, shape.referent, origin)
-        {
+        } else if !neighbours.any || candidate.needed[0] || !self.editor.may_lean(page, user, shape.referent, origin) {
             candidate.alone = Some((self.touched.len(), neighbours.highest));
         } else {
             let result = self.editor.remove(page, origin);
