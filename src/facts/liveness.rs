@@ -16,6 +16,8 @@ use crate::read::Pos;
 
 /// Instructions searched for one answer. It keeps the whole analysis linear.
 const LIMIT: usize = 1 << 11;
+/// A hint is rare enough, where the proof fails, to be worth a longer search.
+const VOUCHED_LIMIT: usize = 1 << 15;
 
 /// The platform register, the callee-saved ones, and the frame and link registers.
 const KEPT: RegSet = RegSet::span(18, 30);
@@ -23,8 +25,6 @@ const KEPT: RegSet = RegSet::span(18, 30);
 const READ_AFTER_RETURN: RegSet = RegSet::span(0, 7).union(KEPT);
 /// Carries the address of a returned structure, which is never a bare page.
 const RESULT_ADDRESS: Reg = Reg(8);
-/// Carries the frame size to `___chkstk_darwin`.
-const PROBE_SIZE: Reg = Reg(9);
 
 /// A value whose readers are sought.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -100,7 +100,7 @@ impl Liveness {
         reader: &mut dyn FnMut(Pos) -> Result<(), Reason>,
     ) -> Answer {
         let subject = Subject { facts, body, question };
-        self.search.reset();
+        self.search.reset(question);
         self.search.resume(subject, def, OWN);
         let doubt = self.search.run(subject, reader)?;
         if !self.search.own_returns {
@@ -110,7 +110,7 @@ impl Liveness {
         if let Some(known) = self.after_return.iter().find(|known| known.1 == question) {
             return Ok(doubt.or(known.2?));
         }
-        self.search.reset();
+        self.search.reset(question);
         self.search.returned_from.push(facts.code.function_of(def));
         let answer = self.search.run(subject, reader);
         self.after_return.push((body.range.start, question, answer));
@@ -126,23 +126,21 @@ impl Liveness {
 type Progress = ControlFlow<Reason>;
 
 impl Search {
-    fn reset(&mut self) {
+    fn reset(&mut self, question: Question) {
         self.pending.clear();
         self.returned_from.clear();
         self.callees.clear();
         self.frames.clear();
         self.seen.clear();
-        (self.fuel, self.doubt, self.own_returns) = (LIMIT, None, false);
+        self.fuel = if question.vouched { VOUCHED_LIMIT } else { LIMIT };
+        (self.doubt, self.own_returns) = (None, false);
     }
 
     fn run(&mut self, subject: Subject<'_>, reader: &mut dyn FnMut(Pos) -> Result<(), Reason>) -> Answer {
         loop {
             let progress = if self.fuel == 0 {
-                // A reader in the function itself may have been missed, which no hint excuses.
-                let is_local = self.pending.iter().any(|path| path.1 == OWN);
-                let waits = self.callees.iter().any(|callee| callee.waiting.iter().any(|path| path.1 == OWN));
-                let excused = subject.question.vouched && !is_local && !waits;
-                return if excused { Ok(Some(Reason::SearchLimit)) } else { Err(Reason::SearchLimit) };
+                // A definite read may lie just beyond, so no hint excuses this.
+                return Err(Reason::SearchLimit);
             } else if let Some((pos, frame)) = self.pending.pop() {
                 self.follow(subject, pos, frame, reader)
             } else if let Some(function) = self.returned_from.pop() {
@@ -265,7 +263,7 @@ impl Search {
         let may_read = READ_AFTER_RETURN.contains(reg)
             || is_indirect && frame == OWN
             || reg == RESULT_ADDRESS && !is_page
-            || reg == PROBE_SIZE && subject.facts.may_probe_stack(pos);
+            || subject.facts.unusual_arguments(pos).contains(reg);
         if may_read { self.doubt(subject, reason) } else { ControlFlow::Continue(()) }
     }
 

@@ -9,6 +9,7 @@ mod body;
 mod dispatch;
 mod entries;
 mod graph;
+mod imports;
 mod liveness;
 mod marks;
 mod protected;
@@ -26,6 +27,7 @@ pub use self::body::Body;
 use self::dispatch::Dispatch;
 use self::entries::Listed;
 use self::graph::{Branches, Callers, Edge};
+use self::imports::UnusualImports;
 pub use self::liveness::{Liveness, Question};
 use self::marks::Marks;
 use self::protected::Guard;
@@ -35,7 +37,7 @@ use self::slots::Slots;
 pub use self::stray_pages::StrayPages;
 pub use self::values::{Known, Values};
 use crate::addr::Addr;
-use crate::arm64::{Flow, Reg};
+use crate::arm64::{Flow, RegSet};
 use crate::candidates::Piece;
 use crate::error::Result;
 use crate::preserve::Preserved;
@@ -57,6 +59,7 @@ pub struct Facts<'a> {
     /// The starts of the functions that have one.
     open: Marks,
     callers: Callers,
+    imports: UnusualImports,
     /// Each `br` or `blr` with an address in the image that it is seen to reach. Ascending.
     known_targets: Vec<(Pos, Pos)>,
     /// The ranges of data that `shrink` moves as one block.
@@ -107,6 +110,7 @@ impl<'a> Facts<'a> {
             computed: Marks::new(code.end()),
             open: Marks::new(code.end()),
             callers: Callers::new(code, &edges),
+            imports: UnusualImports::new(image, fixups),
             known_targets,
             data_blocks: data_blocks(image),
         };
@@ -241,14 +245,14 @@ impl<'a> Facts<'a> {
         rest.iter().take_while(move |edge| edge.0 == branch).map(|edge| edge.1)
     }
 
-    /// Whether the call at `pos` may be to `___chkstk_darwin`.
-    fn may_probe_stack(&self, pos: Pos) -> bool {
+    /// What the call or branch out of the image at `pos` may pass outside the usual convention.
+    fn unusual_arguments(&self, pos: Pos) -> RegSet {
         match Flow::of(self.code.word(pos)) {
-            Flow::CallTo(reg) | Flow::JumpTo(reg) => reg == Reg(16),
-            Flow::Call(distance) | Flow::Jump(distance) => {
-                self.slots.is_stack_probe(self.code.addr_of(pos).offset(distance))
+            Flow::Call(distance) | Flow::Jump(distance) | Flow::Branch(distance) => {
+                self.imports.read_by_stub(self.code.addr_of(pos).offset(distance))
             }
-            _ => true,
+            Flow::CallTo(reg) | Flow::JumpTo(reg) => self.imports.read_through(reg),
+            _ => RegSet::ALL,
         }
     }
 }

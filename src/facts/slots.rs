@@ -1,11 +1,10 @@
-//! What is known about the slots that dyld fills: which are constant, and which is the stack probe.
+//! The GOT slots whose content is the same in every run, but for the slide.
 
-use goblin::mach::constants::{S_NON_LAZY_SYMBOL_POINTERS, S_SYMBOL_STUBS, VM_PROT_WRITE};
+use goblin::mach::constants::{S_NON_LAZY_SYMBOL_POINTERS, VM_PROT_WRITE};
 
 use object::macho::SG_READ_ONLY;
 
 use crate::addr::Addr;
-use crate::arm64::Insn;
 use crate::read::Image;
 use crate::read::runtime::Fixups;
 
@@ -14,16 +13,11 @@ pub struct Slots {
     tables: Vec<std::ops::Range<Addr>>,
     /// Each slot that is read-only, rebased and never bound, with its target. Ascending.
     constant: Vec<(Addr, Addr)>,
-    stack_probe_stubs: Vec<Addr>,
 }
 
 impl Slots {
     pub fn new(image: &Image<'_>, fixups: &Fixups<'_>) -> Self {
-        let mut slots = Self {
-            tables: Vec::new(),
-            constant: Vec::new(),
-            stack_probe_stubs: stubs_of(image, fixups, b"___chkstk_darwin"),
-        };
+        let mut slots = Self { tables: Vec::new(), constant: Vec::new() };
         for section in image.sections.iter().filter(|section| section.kind() == S_NON_LAZY_SYMBOL_POINTERS) {
             slots.tables.push(section.range());
             let segment = &image.segments[section.segment];
@@ -47,31 +41,8 @@ impl Slots {
         !self.constant.is_empty()
     }
 
-    pub fn is_stack_probe(&self, stub: Addr) -> bool {
-        self.stack_probe_stubs.contains(&stub)
-    }
-
     /// What a constant slot points at.
     pub fn target(&self, slot: Addr) -> Option<Addr> {
         self.constant.binary_search_by_key(&slot, |entry| entry.0).ok().map(|index| self.constant[index].1)
     }
-}
-
-/// The stubs that may lead to an import: all but those seen to load another slot.
-fn stubs_of(image: &Image<'_>, fixups: &Fixups<'_>, import: &[u8]) -> Vec<Addr> {
-    let slots: Vec<_> =
-        fixups.binds.iter().filter(|bind| bind.import.name == import).map(|bind| bind.place).take(64).collect();
-    let insn = |addr| image.word_at(addr).map(|word| Insn::decode(word, addr));
-    let may_lead_there = |&stub: &Addr| match (insn(stub), insn(stub + 4)) {
-        (Some(Insn::Adrp { page, .. }), Some(Insn::Access { offset, .. })) => slots.contains(&page.offset(offset)),
-        (_, Some(Insn::Literal { target, .. })) => slots.contains(&target),
-        _ => true,
-    };
-    let sections = image.sections.iter().filter(|section| section.kind() == S_SYMBOL_STUBS && !slots.is_empty());
-    let stubs = sections.flat_map(|section| {
-        (0..section.data.len() as u64)
-            .step_by(section.header.reserved2.max(4) as usize)
-            .map(|offset| section.addr + offset)
-    });
-    stubs.filter(may_lead_there).collect()
 }

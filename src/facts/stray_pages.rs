@@ -61,34 +61,20 @@ impl Carried {
         let mut pending = Vec::new();
         facts.code.for_each(body.range.clone(), Insn::is_adr_or_adrp, |pos, _| {
             if let Insn::Adrp { page, .. } = body.insn(pos) {
-                pending.push((pos, Pages::Only(page), false));
+                pending.push((pos, Pages::Only(page)));
             }
         });
         let (mut copies, mut fuel) = (Seen::default(), body.range.len() * EFFORT);
-        while let Some((def, pages, landed)) = pending.pop() {
+        while let Some((def, pages)) = pending.pop() {
             let Some(reg) = Effects::of(body.word(def)).writes.iter().next() else { continue };
-            let mut note_copy = |pos: Pos, landed: bool| {
-                pending.extend(copies.insert((pos as u64) << 1 | u64::from(landed)).then_some((
-                    pos,
-                    Pages::Any,
-                    landed,
-                )));
-            };
             let walk = body.walk_on(def, reg, &mut fuel, |pos, effects| {
                 if facts.computed.get(pos) {
                     let held = &mut carried.pages[reg.index()];
-                    if *held == Pages::None {
-                        // From the branch it may come to any copy in the function.
-                        let reads_it =
-                            |&pos: &Pos| is_copy(body, pos) && Effects::of(body.word(pos)).reads.contains(reg);
-                        body.range.clone().filter(reads_it).for_each(|copy| note_copy(copy, true));
-                    }
                     *held = if [Pages::None, pages].contains(held) { pages } else { Pages::Any };
                 } else if effects.reads.contains(reg) && is_copy(body, pos) {
-                    note_copy(pos, landed);
+                    pending.extend(copies.insert(pos as u64).then_some((pos, Pages::Any)));
                 } else if effects.reads.contains(reg) && body.insn(pos).offset_from(reg).is_none() {
-                    // Past a landing that is only supposed, nearly every register would seem to be stored.
-                    carried.escapes |= !landed;
+                    carried.escapes = true;
                 }
                 ControlFlow::<()>::Continue(())
             });
