@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{ExitCode, ExitStatus, Stdio};
 use std::{env, io};
 
@@ -9,7 +10,7 @@ use macho_opt::Result;
 use macho_opt::optimize::{Exclusion, Options};
 use macho_opt::release::{Link, implied_link_command};
 
-use super::{summary, terminal};
+use super::{shrink, summary, terminal};
 
 /// Runs a link command, and optimises its output while the objects still exist
 ///
@@ -19,10 +20,22 @@ use super::{summary, terminal};
 /// `macho-opt` can also stand where only a program's name fits, as in cargo's `linker` setting.
 /// It then runs `cc`, or the command in the environment variable MACHO_OPT_LINKER.
 #[derive(clap::Args, Default)]
+#[command(mut_group("Passes", |passes| passes.requires("shrink")))]
 pub struct Args {
     /// Leave a function or a range of hexadecimal addresses alone; may be repeated
     #[arg(long, value_name = "SYMBOL|START-END")]
     exclude: Vec<Exclusion>,
+    /// Shrink the output, after making OUTPUT.dSYM if it has debugging information
+    #[arg(long, conflicts_with = "exclude")]
+    shrink: bool,
+    /// With --shrink, the program that makes the dSYM [default: dsymutil]
+    #[arg(long, value_name = "PROGRAM", requires = "shrink")]
+    dsymutil: Option<PathBuf>,
+    /// With --shrink, make no dSYM; none can be made afterwards
+    #[arg(long, requires = "shrink", conflicts_with = "dsymutil")]
+    no_dsym: bool,
+    #[command(flatten)]
+    passes: shrink::Passes,
     /// Print the report; by default a link that succeeds prints nothing
     #[arg(short, long)]
     verbose: bool,
@@ -44,7 +57,19 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let passes = args.passes.options()?;
     let link = Link::run(&args.command, if args.json { io::stderr().into() } else { Stdio::inherit() })?;
+    let dsymutil = (!args.no_dsym).then(|| args.dsymutil.unwrap_or_else(|| "dsymutil".into()));
+    let shrunk = if args.shrink { link.shrink(&passes, dsymutil.as_deref())? } else { None };
+    // Where no page is saved, the output is optimised instead. Its dSYM stays valid.
+    if let Some(outcome) = shrunk.filter(|outcome| !outcome.written.is_empty()) {
+        if args.json {
+            terminal::print_json(&outcome)?;
+        } else if args.verbose {
+            terminal::print(|out| shrink::write(out, &outcome, false))?;
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
     let options = Options { exclude: args.exclude, ..Options::default() };
     let summary = link.optimize(&options, |cause| {
         terminal::print_warning(format_args!("macho-opt could not use the link map, and did without it: {cause}"));

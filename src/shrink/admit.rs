@@ -3,7 +3,7 @@
 use goblin::mach::constants::{S_DTRACE_DOF, VM_PROT_EXECUTE};
 use goblin::mach::header::SIZEOF_HEADER_64;
 use goblin::mach::load_command::*;
-use goblin::mach::symbols::{N_INDR, N_OSO, N_STAB, N_TYPE};
+use goblin::mach::symbols::{N_INDR, N_STAB, N_TYPE};
 
 use crate::emit::{Linkedit, Table};
 use crate::error::{Result, bail, error};
@@ -43,11 +43,6 @@ pub fn admit_without_objects(image: &Image<'_>, text: &Section<'_>) -> Result<()
         return Ok(());
     };
     bail!(Refused, "--image-only is for pure compiler output, and {sign}; give --map or --relocs")
-}
-
-/// Whether the symbol table names the objects that `dsymutil` would read.
-pub fn has_debug_map(image: &Image<'_>) -> Result<bool> {
-    Ok(Symbols::parse(image)?.iter().any(|symbol| symbol.kind == N_OSO))
 }
 
 fn sections(image: &Image<'_>) -> Result<()> {

@@ -3,9 +3,8 @@
 use std::ops::Range;
 
 use goblin::mach::load_command::*;
-use rayon::prelude::*;
 use scroll::{LE, Pread, Pwrite};
-use sha2::{Digest, Sha256};
+use twox_hash::XxHash3_128;
 
 use super::admit::PAGE;
 use super::encode;
@@ -172,9 +171,9 @@ impl Parts<'_> {
     fn renew_uuid(&self, out: &mut [u8]) {
         let Some(command) = self.image.command(LC_UUID).filter(|_| self.image.uuid().is_some()) else { return };
         let size = self.image.segment("__TEXT").map_or(0, |segment| self.layout.file_offset(segment.data.len()));
-        let hashes: Vec<[u8; 32]> = out[..size].par_chunks(1 << 20).map(|chunk| Sha256::digest(chunk).into()).collect();
+        let hash = XxHash3_128::oneshot(&out[..size]);
         let uuid = &mut out[command.offset + 8..][..16];
-        uuid.copy_from_slice(&Sha256::digest(hashes.as_flattened())[..16]);
+        uuid.copy_from_slice(&hash.to_be_bytes());
         // Marked as made from a name, as linkers mark theirs.
         (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x30, uuid[8] & 0x3f | 0x80);
     }

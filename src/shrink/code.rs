@@ -5,11 +5,14 @@
 
 use std::ops::Range;
 
+use foldhash::HashMap;
+
+use super::marks::Marks;
 use crate::addr::Addr;
 use crate::arm64::{Flow, Insn, NOP, Reg, pc_relative};
 use crate::read::Section;
 use crate::reloc::Field;
-use crate::reloc::arm64::SCALED12;
+use crate::reloc::arm64::{BRANCH26, PAGE21, SCALED12};
 
 /// `b`, `bl` and `adr x0` with empty fields, and `ret`.
 pub const B: u32 = 0x1400_0000;
@@ -58,9 +61,20 @@ pub enum Link {
 impl Op {
     #[inline]
     pub fn decode(word: u32, pc: Addr) -> Self {
-        let Some(field) = pc_relative(word) else { return Self::Plain(word) };
-        let origin = if is_adrp(word) { pc.page() } else { pc };
-        Self::Relative { word: word & !(field.mask() as u32), target: origin.offset(field.decode(word.into())) }
+        let relative = |field: &Field, origin: Addr| Self::Relative {
+            word: word & !(field.mask() as u32),
+            target: origin.offset(field.decode(word.into())),
+        };
+        // The two common forms come first, so that their fields are constants.
+        if word & 0x7c00_0000 == B {
+            relative(&BRANCH26, pc)
+        } else if is_adrp(word) {
+            relative(&PAGE21, pc.page())
+        } else if Flow::is_direct_branch(word) | may_refer_out(word) {
+            pc_relative(word).map_or(Self::Plain(word), |field| relative(field, pc))
+        } else {
+            Self::Plain(word)
+        }
     }
 
     pub fn adr(rd: Reg, target: Addr) -> Self {
@@ -98,9 +112,7 @@ impl Op {
     #[inline]
     pub fn jump_target(self) -> Option<Addr> {
         match self {
-            Self::Relative { word, target } if matches!(Flow::of(word), Flow::Jump(_) | Flow::Branch(_)) => {
-                Some(target)
-            }
+            Self::Relative { word, target } if Flow::is_direct_branch(word) => Some(target),
             _ => None,
         }
     }
@@ -139,19 +151,27 @@ pub fn addresses(range: &Range<Addr>) -> impl DoubleEndedIterator<Item = Addr> +
 pub struct Code<'a> {
     start: Addr,
     words: &'a [[u8; 4]],
-    /// For each word: 0 if it is as the image has it, or else one more than its index in `replaced`.
-    slots: Vec<u32>,
-    replaced: Vec<Op>,
+    /// The words that may refer out of their function or have been replaced.
+    references: Marks,
+    /// The words whose operations do not take four bytes.
+    resized: Marks,
+    /// The words that are gone or are in `replacements`.
+    replaced: Marks,
+    replacements: HashMap<u32, Op>,
+}
+
+/// `b`, `bl`, `adr`, `adrp` and literal loads.
+#[inline]
+fn may_refer_out(word: u32) -> bool {
+    (word & 0x7c00_0000 == B) | Insn::is_adr_or_adrp(word) | Insn::is_literal(word)
 }
 
 impl<'a> Code<'a> {
     pub fn new(section: &Section<'a>) -> Self {
-        Self::from_bytes(section.addr, section.data)
-    }
-
-    pub fn from_bytes(start: Addr, bytes: &'a [u8]) -> Self {
-        let words = bytes.as_chunks().0;
-        Self { start, words, slots: vec![0; words.len()], replaced: vec![Op::Gone] }
+        let words = section.data.as_chunks().0;
+        let (resized, replaced) = (Marks::none(words.len()), Marks::none(words.len()));
+        let references = Marks::of(words, may_refer_out);
+        Self { start: section.addr, words, references, resized, replaced, replacements: HashMap::default() }
     }
 
     pub fn range(&self) -> Range<Addr> {
@@ -169,15 +189,36 @@ impl<'a> Code<'a> {
         u32::from_le_bytes(self.words[self.index(at)])
     }
 
-    /// The operation that a pass has put at an address, if any has.
-    #[inline]
-    pub fn replacement(&self, at: Addr) -> Option<Op> {
-        self.slots[self.index(at)].checked_sub(1).map(|index| self.replaced[index as usize])
+    /// The bytes that the input has.
+    pub fn bytes(&self, range: &Range<Addr>) -> &'a [u8] {
+        self.words[self.index(range.start)..self.index(range.end)].as_flattened()
     }
 
     #[inline]
     pub fn op(&self, at: Addr) -> Op {
-        self.replacement(at).unwrap_or_else(|| Op::decode(self.word(at), at))
+        let index = self.index(at);
+        if self.replaced.has(index) {
+            self.replacements.get(&(index as u32)).copied().unwrap_or(Op::Gone)
+        } else {
+            Op::decode(self.word(at), at)
+        }
+    }
+
+    /// Marks the input's words that pass a test.
+    pub fn mark(&self, wanted: impl Fn(u32) -> bool + Sync) -> Marks {
+        Marks::of(self.words, wanted)
+    }
+
+    #[inline]
+    pub fn marked(&self, marks: &Marks, range: &Range<Addr>) -> impl Iterator<Item = Addr> {
+        let start = self.start;
+        marks.within(self.index(range.start)..self.index(range.end)).map(move |index| start + 4 * index as u64)
+    }
+
+    /// The operations of a range but for conditional branches and plain words, where those are as the input has them.
+    #[inline]
+    pub fn references(&self, range: &Range<Addr>) -> impl Iterator<Item = (Addr, Op)> {
+        self.marked(&self.references, range).map(|at| (at, self.op(at)))
     }
 
     /// The operations of a range that are not gone.
@@ -188,7 +229,7 @@ impl<'a> Code<'a> {
 
     /// The operations of a range that do not take four bytes, with what they take.
     pub fn resized(&self, range: &Range<Addr>) -> impl Iterator<Item = (Addr, u64)> {
-        addresses(range).filter_map(|at| Some((at, self.replacement(at)?.size()))).filter(|&(_, size)| size != 4)
+        self.marked(&self.resized, range).map(|at| (at, self.op(at).size())).filter(|&(_, size)| size != 4)
     }
 
     /// The bytes that a range takes now.
@@ -197,11 +238,17 @@ impl<'a> Code<'a> {
     }
 
     pub fn set(&mut self, at: Addr, op: Op) {
-        if op != Op::Gone {
-            self.replaced.push(op);
-        }
         let index = self.index(at);
-        self.slots[index] = if op == Op::Gone { 1 } else { self.replaced.len() as u32 };
+        if op != Op::Gone {
+            self.replacements.insert(index as u32, op);
+        } else if self.replaced.has(index) {
+            self.replacements.remove(&(index as u32));
+        }
+        if op.size() != 4 {
+            self.resized.set(index);
+        }
+        self.replaced.set(index);
+        self.references.set(index);
     }
 }
 

@@ -1,5 +1,7 @@
 //! Turns operations back into instructions, at their new addresses.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::code::{B, BL, Code, Link, Op, addresses, is_adrp, offset_field};
@@ -8,15 +10,17 @@ use crate::addr::Addr;
 use crate::arm64::{Flow, Insn, Reg, pc_relative};
 use crate::error::{Result, error};
 use crate::reloc::Misfit;
-use crate::reloc::arm64::BRANCH26;
+use crate::reloc::arm64::{BRANCH26, PAGE21};
 use crate::remap::AddressMap;
 
 /// Writes instructions one after another.
 struct Encoder<'a> {
     program: &'a Program<'a>,
     map: &'a AddressMap,
+    /// The address of `out`.
+    start: Addr,
+    out: &'a mut [[u8; 4]],
     pc: Addr,
-    out: std::slice::IterMut<'a, [u8; 4]>,
 }
 
 /// Fills `out`, the zeroed bytes of the new `__text`.
@@ -36,6 +40,9 @@ pub fn text(program: &Program, map: &AddressMap, out: &mut [u8]) -> Result<()> {
         match piece.survivor {
             Some(_) if !piece.taken => None,
             Some(_) => encoder.put_ops([(pc, Op::Relative { word: B, target: piece.range.start })].into_iter()).err(),
+            None if piece.rigid.is_none() && program.code.resized(&piece.range).next().is_none() => {
+                encoder.copy_function(&piece.range).err()
+            }
             None => encoder.put_ops(program.code.ops(&piece.range)).err(),
         }
     });
@@ -54,7 +61,17 @@ fn out_of_reach(at: Addr, misfit: &Misfit) -> crate::Error {
 
 impl<'a> Encoder<'a> {
     fn new(program: &'a Program<'a>, map: &'a AddressMap, pc: Addr, out: &'a mut [u8]) -> Self {
-        Self { program, map, pc, out: out.as_chunks_mut().0.iter_mut() }
+        Self { program, map, start: pc, out: out.as_chunks_mut().0, pc }
+    }
+
+    /// The quick way for a function whose distances all stay.
+    fn copy_function(&mut self, function: &Range<Addr>) -> Result<()> {
+        let bytes = self.program.code.bytes(function);
+        self.out.as_flattened_mut()[..bytes.len()].copy_from_slice(bytes);
+        self.program.code.references(function).try_for_each(|(at, op)| {
+            self.pc = self.start.offset(at - function.start);
+            self.op(op).map_err(|misfit| out_of_reach(at, &misfit))
+        })
     }
 
     #[inline]
@@ -64,7 +81,7 @@ impl<'a> Encoder<'a> {
 
     #[inline]
     fn put(&mut self, word: u32) {
-        *self.out.next().expect("the layout left room") = word.to_le_bytes();
+        self.out[(self.pc - self.start) as usize / 4] = word.to_le_bytes();
         self.pc = self.pc + 4;
     }
 
@@ -92,13 +109,16 @@ impl<'a> Encoder<'a> {
     }
 
     fn relative(&mut self, word: u32, target: Addr) -> Result<(), Misfit> {
-        let distance = match Flow::of(word) {
-            _ if is_adrp(word) => self.map.address(target).page() - self.pc.page(),
-            Flow::Next => self.map.address(target) - self.pc,
-            _ => self.map.callee(target) - self.pc,
+        let (map, wide) = (self.map, u64::from(word));
+        let encoded = if matches!(word, B | BL) {
+            BRANCH26.encode(wide, map.callee(target) - self.pc)
+        } else if is_adrp(word) {
+            PAGE21.encode(wide, map.address(target).page() - self.pc.page())
+        } else {
+            let new = if Flow::is_direct_branch(word) { map.callee(target) } else { map.address(target) };
+            pc_relative(word).expect("the word was decoded as relative").encode(wide, new - self.pc)
         };
-        let field = pc_relative(word).expect("the word was decoded as relative");
-        self.put(field.encode(word.into(), distance)? as u32);
+        self.put(encoded? as u32);
         Ok(())
     }
 

@@ -3,14 +3,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use goblin::mach::symbols::N_OSO;
 use serde::Serialize;
 use walkdir::WalkDir;
 
 use super::slices::{arm64_slice, with_slice};
-use super::{Options, Report, Shrunk, admit, shrink};
+use super::{Options, Report, Shrunk, shrink};
 use crate::error::{Context, Result, bail, error};
 use crate::read::input::Input;
-use crate::read::{Image, fat};
+use crate::read::{Image, Symbols, fat};
 use crate::remap;
 use crate::write::{Like, Staged, commit_all};
 
@@ -48,6 +49,8 @@ pub struct Job {
 /// What a [`Job`] did.
 #[derive(Clone, Debug, Serialize)]
 pub struct Outcome {
+    /// The version of this document's format.
+    pub version: u32,
     /// The image and the dSYM that were written, if any were.
     pub written: Vec<String>,
     /// What was done, or would be.
@@ -85,14 +88,19 @@ pub fn shrink_file(input: &Input, job: &Job) -> Result<Outcome> {
         }
         commit_all(staged)?;
     }
-    Ok(Outcome { written, report: shrunk.report })
+    Ok(Outcome { version: 1, written, report: shrunk.report })
 }
 
 fn is_same_file(one: &Path, other: &Path) -> bool {
     one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
 }
 
-fn dsym_beside(path: &Path) -> PathBuf {
+/// Whether the symbol table names the objects that `dsymutil` would read.
+pub fn has_debug_map(data: &[u8]) -> Result<bool> {
+    Ok(Symbols::parse(&arm64_slice(data)?.1)?.iter().any(|symbol| symbol.kind == N_OSO))
+}
+
+pub fn dsym_beside(path: &Path) -> PathBuf {
     path.with_added_extension("dSYM")
 }
 
@@ -105,7 +113,7 @@ fn refuse_stranding(path: &Path, image: &Image<'_>) -> Result<()> {
             bail!(Refused, "{} would no longer match; {advice}", dsym.display());
         }
     }
-    if admit::has_debug_map(image)? {
+    if has_debug_map(image.data)? {
         bail!(Refused, "it has a debug map, from which no dSYM can be made afterwards; run dsymutil and {advice}");
     }
     Ok(())

@@ -4,34 +4,56 @@
 //! when its members call into different classes, until none does. Starting from "equal" is what
 //! lets recursive groups fold: nothing ever tells them apart.
 
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
 use rayon::prelude::*;
 
-use super::code::{B, BL, Op, addresses};
+use super::code::{B, BL, Op};
 use super::pieces::Piece;
 use super::program::Program;
-use crate::addr::Addr;
 use crate::remap::Unwind;
 
-/// An operation with its own position and its callee taken out.
-#[derive(PartialEq, Eq, Hash)]
-enum Part {
-    Exact(Op),
-    /// A branch within the function, by this distance.
-    Local(u32, i64),
-    /// A `b` or `bl` to the start of some piece.
-    Edge(u32),
+/// All that a function is, apart from its place.
+#[derive(Default)]
+struct Key {
+    /// Its words without the fields that refer out of it, then what those refer to, then its unwind data.
+    content: Vec<u8>,
+    /// The pieces that it calls or jumps to the start of. `content` leaves out which they are.
+    callees: Vec<usize>,
+}
+
+impl Key {
+    /// False if the function cannot be compared.
+    fn fill(&mut self, program: &Program, unwind: &Unwind, piece: &Piece) -> bool {
+        let Self { content, callees } = self;
+        callees.clear();
+        content.clear();
+        content.extend(piece.len().to_le_bytes());
+        content.extend_from_slice(program.code.bytes(&piece.range));
+        for (at, op) in program.code.references(&piece.range) {
+            let (Op::Relative { word, target } | Op::Offset { word, target }) = op else { continue };
+            let offset = (at - piece.range.start) as usize;
+            let referent = match program.pieces.starting_at(target).filter(|_| matches!(word, B | BL)) {
+                Some(callee) => {
+                    callees.push(callee);
+                    u64::MAX
+                }
+                None if word == B && piece.range.contains(&target) => continue,
+                None => target.0,
+            };
+            content[8 + offset..][..4].copy_from_slice(&word.to_le_bytes());
+            content.extend((offset as u32).to_le_bytes());
+            content.extend(referent.to_le_bytes());
+        }
+        content.extend(u32::MAX.to_le_bytes());
+        unwind.describe(piece.range.clone(), content)
+    }
 }
 
 /// Marks the pieces that are folded.
 pub fn fold(program: &mut Program, unwind: &Unwind) {
-    let mut classes = first_classes(program, unwind);
-    let callees: Vec<_> = (0..classes.of.len())
-        .into_par_iter()
-        .map(|index| if classes.is_alone(index) { Vec::new() } else { callees_of(program, &program.pieces[index]) })
-        .collect();
+    let (mut classes, callees) = first_classes(program, unwind);
     classes.refine(&callees);
 
     // A member whose address is taken survives if there is one, which saves its thunk.
@@ -47,65 +69,33 @@ pub fn fold(program: &mut Program, unwind: &Unwind) {
     }
 }
 
-/// The piece that an operation calls or jumps to the start of.
-#[inline]
-fn callee(program: &Program, op: Op) -> Option<usize> {
-    match op {
-        Op::Relative { word: B | BL, target } => program.pieces.starting_at(target),
-        _ => None,
-    }
-}
-
-fn callees_of(program: &Program, piece: &Piece) -> Vec<usize> {
-    program.code.ops(&piece.range).filter_map(|(_, op)| callee(program, op)).collect()
-}
-
-#[inline]
-fn part(program: &Program, piece: &Piece, at: Addr) -> Part {
-    let op = program.code.op(at);
-    match op.jump_target() {
-        _ if callee(program, op).is_some() => Part::Edge(op.word()),
-        Some(target) if piece.range.contains(&target) => Part::Local(op.word(), target - at),
-        _ => Part::Exact(op),
-    }
-}
-
-fn first_classes(program: &Program, unwind: &Unwind) -> Classes {
-    let (code, pieces) = (&program.code, &program.pieces);
-    let frame_of = |piece: &Piece| {
-        let mut frame = Vec::new();
-        unwind.describe(piece.range.clone(), &mut frame).then_some(frame)
-    };
-    let summarise = |(index, piece): (usize, &Piece)| {
-        let mut hasher = FixedState::default().build_hasher();
-        frame_of(piece)?.hash(&mut hasher);
-        for at in addresses(&piece.range) {
-            match code.op(at) {
-                Op::Plain(word) => hasher.write_u32(word),
-                _ => part(program, piece, at).hash(&mut hasher),
-            }
-        }
-        Some((hasher.finish(), index))
+/// The classes by content, and the callees of each piece that is not alone in its class.
+fn first_classes(program: &Program, unwind: &Unwind) -> (Classes, Vec<Vec<usize>>) {
+    let pieces = &program.pieces;
+    let hash = |key: &mut Key, (index, piece)| {
+        key.fill(program, unwind, piece).then(|| (FixedState::default().hash_one(&key.content), index))
     };
     let candidates = pieces.par_iter().enumerate().filter(|(_, piece)| piece.rigid.is_none() && !piece.pinned);
-    let mut hashed: Vec<_> = candidates.filter_map(summarise).collect();
+    let mut hashed: Vec<_> = candidates.map_init(Key::default, hash).flatten_iter().collect();
     hashed.par_sort_unstable();
 
-    let equal = |one: &Piece, other: &Piece| {
-        let mut pairs = addresses(&one.range).zip(addresses(&other.range));
-        one.len() == other.len()
-            && pairs.all(|(a, b)| part(program, one, a) == part(program, other, b))
-            && frame_of(one) == frame_of(other)
+    let confirm = |group: &[(u64, usize)]| {
+        let (first, mut model, mut key) = (group[0].1, Key::default(), Key::default());
+        model.fill(program, unwind, &pieces[first]);
+        let equal = group.iter().filter_map(|&(_, member)| {
+            key.fill(program, unwind, &pieces[member]);
+            (key.content == model.content).then(|| (member, first, key.callees.clone()))
+        });
+        equal.collect::<Vec<_>>()
     };
-    let groups = hashed.par_chunk_by(|one, other| one.0 == other.0).flat_map(|group| {
-        let first = group[0].1;
-        group[1..].par_iter().filter(move |one| equal(&pieces[first], &pieces[one.1])).map(move |one| (one.1, first))
-    });
+    let groups = hashed.par_chunk_by(|one, other| one.0 == other.0).filter(|group| group.len() > 1);
     let mut classes = Classes { of: (0..pieces.len()).collect(), sizes: vec![1; pieces.len()] };
-    for (member, first) in groups.collect::<Vec<_>>() {
+    let mut callees = vec![Vec::new(); pieces.len()];
+    for (member, first, own) in groups.flat_map_iter(confirm).collect::<Vec<_>>() {
         classes.assign(member, first);
+        callees[member] = own;
     }
-    classes
+    (classes, callees)
 }
 
 /// A partition of the pieces.

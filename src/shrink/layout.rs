@@ -9,7 +9,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::admit::PAGE;
-use super::code::{Op, addresses, is_adrp};
+use super::code::{Code, Op, is_adrp};
 use super::graph::Graph;
 use super::pieces::Piece;
 use super::program::Program;
@@ -37,15 +37,18 @@ impl Layout {
     /// `None` if it does not fit where `__text` was, after `reserved` bytes.
     pub fn relax(program: &mut Program, text: &Section, text_segment: &Segment, reserved: u64) -> Option<Self> {
         let mut layout = Self::new(program, text, text_segment, reserved)?;
+        let editable = program.pieces.par_iter().filter(|piece| piece.is_editable());
+        let saved = text.size.saturating_sub((layout.map.new_text().end - layout.map.new_text().start) as u64);
+        let mut sites: Vec<_> = editable.flat_map_iter(|piece| sites_of(program, piece, saved)).collect();
         // Joining stops first and nothing is split twice, so this ends.
         for round in 0.. {
-            let reform = |piece| reforms(program, piece, &layout.map, round < JOIN_ROUNDS);
-            let editable = program.pieces.par_iter().filter(|piece| piece.is_editable());
-            let changes: Vec<_> = editable.flat_map_iter(reform).collect();
-            if changes.is_empty() {
+            let mut changed = false;
+            for site in &mut sites {
+                changed |= site.reform(&mut program.code, &layout.map, round < JOIN_ROUNDS);
+            }
+            if !changed {
                 break;
             }
-            changes.into_iter().for_each(|(at, op)| program.code.set(at, op));
             layout = Self::new(program, text, text_segment, reserved)?;
         }
         Some(layout)
@@ -118,27 +121,61 @@ fn describe(program: &Program, piece: &Piece, resized: &[(Addr, u64)], builder: 
     builder.keep((piece.range.end - builder.old_position()) as u64);
 }
 
-/// Splits each `adr` of a piece that is out of reach, and joins each pair that has come into it.
-fn reforms(program: &Program, piece: &Piece, map: &AddressMap, join: bool) -> Vec<(Addr, Op)> {
-    let code = &program.code;
-    let reaches = |at: Addr, target: Addr| ADR21.range().contains(&(map.address(target) - map.start(at)));
-    let (mut changes, mut graph) = (Vec::new(), None);
-    for at in
-        addresses(&piece.range).filter(|&at| Insn::is_adr_or_adrp(code.word(at)) || code.replacement(at).is_some())
-    {
-        if let Some((rd, target)) = code.op(at).as_adr() {
-            changes.extend((!reaches(at, target)).then_some((at, Op::Far { rd, target })));
-        } else if let Some((rd, target)) =
-            pair_at(program, piece, at).filter(|&(_, target)| join && reaches(at, target))
+/// A place that builds an address, in one instruction or in two.
+struct Site {
+    /// Of the `adr`, or of the `add`.
+    at: Addr,
+    rd: Reg,
+    target: Addr,
+    form: Form,
+}
+
+enum Form {
+    Pair,
+    Adr,
+    Split,
+}
+
+impl Site {
+    /// Joins a pair that has come into reach, or splits an `adr` that has left it. True if it did.
+    fn reform(&mut self, code: &mut Code, map: &AddressMap, join: bool) -> bool {
+        let Self { at, rd, target, .. } = *self;
+        match (&self.form, ADR21.range().contains(&(map.address(target) - map.start(at)))) {
+            (Form::Pair, true) if join => {
+                code.set(at.offset(-4), Op::Gone);
+                code.set(at, Op::adr(rd, target));
+                self.form = Form::Adr;
+            }
+            (Form::Adr, false) => {
+                code.set(at, Op::Far { rd, target });
+                self.form = Form::Split;
+            }
+            _ => return false,
+        }
+        true
+    }
+}
+
+/// Each `adr` of a piece, and each pair that saving so many bytes may bring into reach.
+fn sites_of(program: &Program, piece: &Piece, saved: u64) -> Vec<Site> {
+    let (mut sites, mut graph) = (Vec::new(), None);
+    for (at, op) in program.code.references(&piece.range) {
+        if let Some((rd, target)) = op.as_adr() {
+            sites.push(Site { at, rd, target, form: Form::Adr });
+        } else if let Op::Relative { word, target } = op
+            && is_adrp(word)
+            && (target - at).unsigned_abs() <= *ADR21.range().end() as u64 + saved + PAGE
+            && let Some((rd, target)) = pair_at(program, piece, at)
         {
-            let graph = graph.get_or_insert_with(|| Graph::new(code, &piece.range, program.tables_in(&piece.range)));
+            let tables = || program.tables_in(&piece.range);
+            let graph = graph.get_or_insert_with(|| Graph::new(&program.code, &piece.range, tables()));
             let second = at + 4..at + 8;
             if program.labels_in(&second).is_empty() && graph.edges_into(second).is_empty() {
-                changes.extend([(at, Op::Gone), (at + 4, Op::adr(rd, target))]);
+                sites.push(Site { at: at + 4, rd, target, form: Form::Pair });
             }
         }
     }
-    changes
+    sites
 }
 
 /// The register and address of an `adrp xd; add xd, xd` at `at`.

@@ -21,6 +21,7 @@ mod holders;
 mod hot;
 mod jump_tables;
 mod layout;
+mod marks;
 mod outline;
 mod pages;
 mod pieces;
@@ -32,6 +33,7 @@ mod symbols;
 
 use self::assemble::Parts;
 pub use self::files::{Dsym, Job, Outcome, shrink_file};
+pub(crate) use self::files::{dsym_beside, has_debug_map};
 use self::holders::Holders;
 pub use self::hot::HotList;
 use self::program::Program;

@@ -10,7 +10,7 @@ use super::jump_tables::JumpTable;
 use super::outline::Area;
 use super::pieces::{Piece, Pieces, has_objects};
 use super::report::Reason;
-use super::scan::{Findings, Surroundings, scan, unnamed_range};
+use super::scan::{Findings, Surroundings, notable, scan, unnamed_range};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::preserve::Preserved;
@@ -156,8 +156,10 @@ impl<'a> Program<'a> {
             labels: &self.labels,
         };
         let scan_all = |code: &Code, pieces: &Pieces, has_objects: bool| -> Result<Vec<Findings>> {
+            let notable = notable(code);
             // Collected in order first, so that the same refusal wins at any number of threads.
-            let all: Vec<_> = pieces.par_iter().map(|piece| scan(&around, code, piece, has_objects)).collect();
+            let all: Vec<_> =
+                pieces.par_iter().map(|piece| scan(&around, code, &notable, piece, has_objects)).collect();
             all.into_iter().collect()
         };
         let own = scan_all(&self.code, &self.pieces, true)?;

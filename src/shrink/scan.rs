@@ -6,13 +6,14 @@
 
 use std::ops::Range;
 
-use super::code::{Code, Op, addresses, is_adrp, within};
+use super::code::{Code, Op, is_adrp, within};
 use super::jump_tables::{Dispatch, JumpTable, Search, sum_before};
+use super::marks::Marks;
 use super::pages;
 use super::pieces::{Piece, Pieces, is_table_entry};
 use super::report::Reason;
 use crate::addr::Addr;
-use crate::arm64::{Flow, Reg};
+use crate::arm64::{Flow, Insn, Reg};
 use crate::error::{Result, bail};
 use crate::preserve::{InstructionField, InstructionTarget, Preserved};
 use crate::read::Image;
@@ -57,7 +58,15 @@ struct Scan<'a> {
     found: Findings,
 }
 
-pub fn scan(around: &Surroundings, code: &Code, piece: &Piece, has_objects: bool) -> Result<Findings> {
+/// Marks the words that a scan has to look at.
+pub fn notable(code: &Code) -> Marks {
+    code.mark(|word| {
+        let is_relative = Insn::is_adr_or_adrp(word) | Insn::is_literal(word);
+        Flow::in_branch_group(word) | is_relative | is_unallocated(word) | (word >> 16 == 0)
+    })
+}
+
+pub fn scan(around: &Surroundings, code: &Code, notable: &Marks, piece: &Piece, has_objects: bool) -> Result<Findings> {
     let objects = around.preserved.filter(|_| has_objects && piece.rigid != Some(Reason::LinkerCode));
     let relocations = match objects {
         Some(objects) => objects.instruction_targets_in(piece.range.clone()).collect(),
@@ -66,7 +75,7 @@ pub fn scan(around: &Surroundings, code: &Code, piece: &Piece, has_objects: bool
     let found = Findings { rigid: piece.rigid, ..Findings::default() };
     let (built, indirect) = (Vec::new(), Vec::new());
     let mut scan = Scan { around, code, range: &piece.range, objects, relocations, built, indirect, found };
-    scan.words(has_objects)?;
+    scan.words(notable, has_objects)?;
     scan.page_offsets()?;
     scan.indirect_branches()?;
     scan.found.unnamed.sort_unstable();
@@ -89,14 +98,16 @@ impl Scan<'_> {
         }
     }
 
-    fn words(&mut self, from_compiler: bool) -> Result<()> {
-        let mut data = within(self.around.data, self.range, |&at| at).iter().peekable();
+    fn words(&mut self, notable: &Marks, from_compiler: bool) -> Result<()> {
+        let data = within(self.around.data, self.range, |&at| at);
+        data.iter().for_each(|&at| self.keep_as_data(at));
         let mut next_relocation = 0;
         let promised = self.around.preserved.is_none() && from_compiler;
-        for at in addresses(self.range) {
+        for at in self.code.marked(notable, self.range) {
             let word = self.code.word(at);
-            if data.next_if_eq(&&at).is_some() {
-                self.keep_as_data(at);
+            let stays_inside = Flow::is_direct_branch(word) & self.range.contains(&at.offset(Flow::distance(word)));
+            if stays_inside || data.binary_search(&at).is_ok() {
+                continue;
             } else if let Op::Relative { target, .. } = Op::decode(word, at) {
                 next_relocation += self.relocations[next_relocation..].iter().take_while(|one| one.place < at).count();
                 let relocation = self.relocations.get(next_relocation).filter(|one| one.place == at).copied();
@@ -260,6 +271,9 @@ impl Scan<'_> {
 /// The start of the range of unnamed data that holds an address.
 pub fn unnamed_range(preserved: &Preserved, at: Addr) -> Option<Addr> {
     let ranges = &preserved.unnamed_data;
+    if !(ranges.first()?.start..ranges.last()?.end).contains(&at) {
+        return None;
+    }
     ranges[..ranges.partition_point(|range| range.start <= at)]
         .last()
         .filter(|range| at < range.end)
@@ -269,5 +283,5 @@ pub fn unnamed_range(preserved: &Preserved, at: Addr) -> Option<Addr> {
 /// Whether a word is in no group of the base instruction set, or is a small negative number.
 #[inline]
 fn is_unallocated(word: u32) -> bool {
-    word >> 27 & 3 == 0 && word >> 16 != 0 || word >> 20 == 0xfff
+    (word >> 27 & 3 == 0) & (word >> 16 != 0) | (word >> 20 == 0xfff)
 }

@@ -2,6 +2,7 @@
 
 mod command;
 mod response;
+mod shrink;
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
