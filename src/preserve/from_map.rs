@@ -3,9 +3,12 @@
 use std::ops::Range;
 use std::path::Path;
 
+use foldhash::HashSet;
 use rayon::prelude::*;
 
-use super::link::{Derived, Files, Layout, Link, Placed, Replayed, STALE, Verdict, beside_map, is_made_by_linker};
+use super::link::{
+    Derived, Files, Layout, Link, Piece, Placed, Replayed, STALE, Treatment, Verdict, beside_map, is_made_by_linker,
+};
 use super::targets::PackedTargets;
 use super::unnamed;
 use super::{Atom, DataTarget, Hint, InstructionField, InstructionTarget, Owner, Preserved, Rewrite};
@@ -52,7 +55,7 @@ pub(super) fn load(image: &Image, path: &Path) -> Result<Preserved> {
         unnamed_data: unnamed::unshared(&link, merge(&shares, |share| &share.unnamed_data, |range| range.start)),
         instruction_targets: PackedTargets::merge(shares.iter().map(|share| &share.targets)),
     };
-    check_coverage(image, &preserved).in_file(path)?;
+    check_coverage(image, &preserved).and_then(|()| check_twins(&link)).in_file(path)?;
     Ok(preserved)
 }
 
@@ -204,6 +207,27 @@ fn check_coverage(image: &Image, preserved: &Preserved) -> Result<()> {
                 bail!(Mismatch, "the map gives no object for the code at {covered}: it is truncated or damaged");
             }
             covered = next.end;
+        }
+    }
+    Ok(())
+}
+
+/// Data whose rows have no size was folded, so its twin must be there. Otherwise a damaged row
+/// would hide the data's references to code.
+fn check_twins(link: &Link) -> Result<()> {
+    let mut live: Option<HashSet<Addr>> = None;
+    let all_live = || link.placed().flat_map(|(_, placed)| &placed.pieces).filter_map(Piece::live_addr).collect();
+    for (_, placed) in link.placed() {
+        for piece in placed.pieces.iter().filter(|piece| !piece.is_live && !piece.is_weak && piece.size() > 0) {
+            let section = &placed.object.image.sections[piece.section];
+            let may_refer = !section.is_code() && section.header.nreloc > 0;
+            let Some(addr) = piece.addr.filter(|_| may_refer && placed.treatments[piece.section] == Treatment::Copied)
+            else {
+                continue;
+            };
+            if !live.get_or_insert_with(all_live).contains(&addr) {
+                bail!(Mismatch, "the map gives {} no size: it is damaged", placed.describe(piece, piece.range.start));
+            }
         }
     }
     Ok(())

@@ -1,1 +1,377 @@
-//! Tests of preserve.
+//! Link maps, objects and sidecars, and `resolve --against` for Mach-O, which shares their code.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use macho_opt::arm64::NOP;
+use macho_opt::preserve::{DataTarget, InstructionField, Preserved, Source};
+use macho_opt::read::{Image, Symbols};
+use macho_opt::{Addr, ErrorKind, Result};
+use tempfile::TempDir;
+
+use crate::support::{run, testdata};
+
+const EVERYWHERE: std::ops::Range<Addr> = Addr(0)..Addr(u64::MAX);
+
+fn load(image: &[u8], source: Source) -> Result<Preserved> {
+    Preserved::load(&Image::parse(image)?, &source)
+}
+
+fn read(name: &str) -> Vec<u8> {
+    fs::read(testdata(name)).unwrap()
+}
+
+/// The sample's maps name objects from the project's root, which is where tests run.
+fn from_map(name: &str) -> Preserved {
+    load(&read(name), Source::Map(testdata(&format!("{name}.map")))).unwrap()
+}
+
+fn address(image: &[u8], name: &str) -> Addr {
+    let symbols = Symbols::parse(&Image::parse(image).unwrap()).unwrap();
+    symbols.iter().filter(|symbol| symbols.name(symbol) == name.as_bytes()).find_map(|symbol| symbol.addr()).unwrap()
+}
+
+fn offset(image: &[u8], addr: Addr) -> usize {
+    Image::parse(image).unwrap().offset_of(addr).unwrap()
+}
+
+fn replaced(text: &[u8], from: &str, to: &[u8]) -> Vec<u8> {
+    let parts: Vec<_> = str::from_utf8(text).unwrap().split(from).map(str::as_bytes).collect();
+    assert!(parts.len() > 1, "no {from}");
+    parts.join(to)
+}
+
+/// A copy of one link of `testdata/preserve`, to be damaged.
+struct Copy {
+    folder: TempDir,
+    image: Vec<u8>,
+    map: Vec<u8>,
+}
+
+impl Copy {
+    fn of(linker: &str) -> Self {
+        let (image, map) = (read(&format!("preserve/{linker}")), read(&format!("preserve/{linker}.map")));
+        let copy = Self { folder: TempDir::new().unwrap(), image, map };
+        fs::create_dir(copy.path("obj")).unwrap();
+        for name in ["obj/main.o", "obj/relative.o", "obj/libparts.a"] {
+            copy.write(name, &read(&format!("preserve/{name}")));
+        }
+        copy
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn write(&self, name: &str, bytes: &[u8]) -> PathBuf {
+        fs::write(self.path(name), bytes).unwrap();
+        self.path(name)
+    }
+
+    fn with_map(&self, map: &[u8]) -> Result<Preserved> {
+        load(&self.image, Source::Map(self.write("map", map)))
+    }
+
+    fn load(&self) -> Result<Preserved> {
+        self.with_map(&self.map)
+    }
+
+    fn sidecar(&self) -> Vec<u8> {
+        self.load().unwrap().to_sidecar(&Image::parse(&self.image).unwrap()).unwrap()
+    }
+}
+
+#[track_caller]
+fn assert_fails(result: Result<Preserved>, words: &str) {
+    let message = result.map(|_| ()).expect_err(words).to_string();
+    assert!(message.contains(words), "{message}");
+}
+
+#[test]
+fn atoms_keep_their_owners_and_flags() {
+    for linker in ["lld", "ld64"] {
+        let copy = Copy::of(linker);
+        let preserved = copy.load().unwrap();
+        let atom = |name| *preserved.atom_at(address(&copy.image, name)).unwrap();
+        let (first, second, assembly) = (atom("_first"), atom("_second"), atom("_table_call"));
+        assert_ne!(first.owner, second.owner);
+        for member in [first, second] {
+            assert_eq!(preserved.owners[member.owner as usize].name, "obj/libparts.a(part.o)");
+            assert!(member.section_has_hints && preserved.owners[member.owner as usize].subsections);
+        }
+        assert_eq!((assembly.size, assembly.align, assembly.section_has_hints), (28, 4, false));
+        assert!(!preserved.owners[assembly.owner as usize].subsections);
+        assert_eq!(preserved.owners[atom("_shared").owner as usize].name, "obj/main.o");
+    }
+}
+
+#[test]
+fn self_relative_fields_and_jump_tables_are_kept() {
+    let copy = Copy::of("ld64");
+    let (preserved, at) = (copy.load().unwrap(), |name| address(&copy.image, name));
+    let table = at("_table");
+    let fields = preserved.data_targets.iter().filter(|field| (table..table + 8).contains(&field.place));
+    let fields: Vec<_> = fields.map(|field| (field.size, field.referent, field.addend, field.subtrahend)).collect();
+    assert_eq!(fields, [(4, at("_twin_a"), 0, Some(table)), (4, at("_second"), -4, Some(table))]);
+    assert!(preserved.data_targets.iter().any(|field| (field.referent, field.subtrahend) == (at("_prepare"), None)));
+    let pair: Vec<_> = preserved.instruction_targets_in(at("_table_call")..at("_table_call") + 28).collect();
+    let pair: Vec<_> = pair.iter().map(|one| (one.field, one.target)).collect();
+    assert_eq!(pair, [(InstructionField::Page21, table), (InstructionField::PageOff12, table)]);
+    assert!(!preserved.unnamed_data.iter().any(|range| range.contains(&table)));
+    assert!(!from_map("sample/lld-nohints").unnamed_data.is_empty());
+}
+
+#[test]
+fn undoing_a_linkers_rewrites_gives_its_link_without_hints() {
+    for linker in ["sample/lld", "sample/ld64"] {
+        let plain_name = format!("{linker}-nohints");
+        let (hinted, plain, preserved) = (read(linker), read(&plain_name), from_map(linker));
+        let (hinted, plain) = (Image::parse(&hinted).unwrap(), Image::parse(&plain).unwrap());
+        assert!(!preserved.rewrites.is_empty() && from_map(&plain_name).rewrites.is_empty());
+        for place in
+            preserved.atoms.iter().flat_map(|atom| (0..atom.size / 4).map(|index| atom.addr + u64::from(index * 4)))
+        {
+            assert_eq!(preserved.original(place).or(hinted.word_at(place)), plain.word_at(place), "{place}");
+        }
+        assert_eq!(preserved.hints, from_map(&plain_name).hints);
+    }
+}
+
+#[test]
+fn a_map_may_be_saved_in_other_ways() {
+    let copy = Copy::of("ld64");
+    let expected = copy.load().unwrap();
+    for map in [
+        replaced(&copy.map, "\n", b"\r\n"),
+        replaced(&copy.map, "\n", b" \n\n"),
+        replaced(&copy.map, "\t", b"    "),
+        [b"\xef\xbb\xbf", &copy.map[..]].concat(),
+        replaced(&copy.map, "literal string: hello", b"literal string: \xff\xfe\nmore"),
+    ] {
+        assert_eq!(copy.with_map(&map).unwrap(), expected);
+    }
+}
+
+#[test]
+fn archives_may_be_fat_oddly_named_or_named_as_the_current_linker_does() {
+    let copy = Copy::of("ld64");
+    let (expected, archive) = (copy.load().unwrap(), read("preserve/obj/libparts.a"));
+    let header = [0xcafe_babe, 1, 0x0100_000c, 0, 32, archive.len() as u32, 3, 0].map(u32::to_be_bytes);
+    copy.write("obj/my (fat) [lib].a", &[header.as_flattened(), &archive].concat());
+    for name in ["libparts.a[2](", "my (fat) [lib].a(", "my (fat) [lib].a[arm64][2]("] {
+        let found = copy.with_map(&replaced(&copy.map, "libparts.a(", name.as_bytes())).unwrap();
+        assert_eq!((&found.atoms, &found.hints), (&expected.atoms, &expected.hints));
+    }
+}
+
+/// macOS does not allow such a file name.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_path_need_not_be_utf8() {
+    use std::os::unix::ffi::OsStrExt;
+    let copy = Copy::of("lld");
+    let expected = copy.load().unwrap();
+    fs::rename(copy.path("obj/main.o"), copy.path("obj").join(std::ffi::OsStr::from_bytes(b"m\xe4in.o"))).unwrap();
+    assert_eq!(copy.with_map(&replaced(&copy.map, "main.o", b"m\xe4in.o")).unwrap().atoms, expected.atoms);
+}
+
+#[test]
+fn ld64_may_credit_functions_to_the_bitcode_that_they_came_from() {
+    let copy = Copy::of("ld64");
+    let expected = copy.load().unwrap();
+    copy.write("obj/source.o", b"BC\xc0\xde");
+    let map = replaced(&copy.map, "# Sections:", b"[  6] obj/source.o\n# Sections:");
+    assert_eq!(copy.with_map(&replaced(&map, "[  2] _main", b"[  6] _main")).unwrap(), expected);
+}
+
+#[test]
+fn a_map_of_another_link_is_refused() {
+    let copy = Copy::of("lld");
+    assert_fails(copy.with_map(&read("preserve/ld64.map")), "the map is of another link");
+    assert_fails(copy.with_map(&read("preserve/x86_64.map")), "it is for x86_64");
+    assert_fails(copy.with_map(&copy.image), "not a link map");
+    assert_fails(copy.with_map(&replaced(&copy.map, "[  3] ltmp1", b"[  3] other")), "gives _table no size");
+}
+
+/// The data targets that only the objects show: the image itself lists its pointers.
+fn differences(preserved: &Preserved) -> Vec<&DataTarget> {
+    preserved.data_targets.iter().filter(|target| target.subtrahend.is_some()).collect()
+}
+
+#[test]
+fn a_truncated_or_damaged_map_never_gives_other_targets() {
+    for linker in ["lld", "ld64"] {
+        let copy = Copy::of(linker);
+        let (expected, mut random) = (copy.load().unwrap(), fastrand::Rng::with_seed(1));
+        let code_rows_end = copy.map.windows(8).rposition(|text| text == b"_second\n").unwrap();
+        for len in (0..copy.map.len()).filter(|&len| len % 50 == 0 || copy.map[len - 1] == b'\n') {
+            let result = copy.with_map(&copy.map[..len]);
+            assert!(result.is_err() || len > code_rows_end && result.unwrap() == expected, "{linker}: {len}");
+        }
+        for _ in 0..300 {
+            let (mut map, at) = (copy.map.clone(), random.usize(..copy.map.len()));
+            map[at] = random.choice(*b"0123456789ABCDEF \n_\xff").unwrap();
+            if let Ok(found) = copy.with_map(&map) {
+                assert!(
+                    found.atoms == expected.atoms && differences(&found) == differences(&expected),
+                    "{linker}: {at}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_missing_or_stale_object_is_named() {
+    let copy = Copy::of("ld64");
+    let object = read("preserve/obj/main.o");
+    let parsed = Image::parse(&object).unwrap();
+    let start = |segment, name| parsed.section(segment, name).unwrap().offset;
+    // A register in each instruction, a number and a string.
+    let code = (0..parsed.sections[0].data.len()).step_by(4).map(|at| start("__TEXT", "__text") + at);
+    for at in code.chain([start("__DATA", "__data"), start("__TEXT", "__cstring")]) {
+        let mut changed = object.clone();
+        changed[at] ^= 1;
+        copy.write("obj/main.o", &changed);
+        // A linker ignores what an object holds in a relocated branch's field.
+        if object[at + 3] & 0x7f != 0x14 || !object[at..].starts_with(&[0, 0, 0]) {
+            assert_fails(copy.load(), "obj/main.o: the object does not match the image");
+        }
+    }
+    fs::remove_file(copy.path("obj/main.o")).unwrap();
+    assert_fails(copy.load(), "obj/main.o: the map names this object, but it is missing");
+}
+
+#[test]
+fn a_truncated_or_damaged_object_never_panics() {
+    let (copy, mut random) = (Copy::of("lld"), fastrand::Rng::with_seed(2));
+    for name in ["obj/main.o", "obj/libparts.a"] {
+        let whole = read(&format!("preserve/{name}"));
+        for len in (0..whole.len() - 16).step_by(61) {
+            copy.write(name, &whole[..len]);
+            assert_fails(copy.load(), name);
+        }
+        for _ in 0..400 {
+            let mut damaged = whole.clone();
+            damaged[random.usize(..whole.len())] = random.choice([0, 1, 0x7f, 0x80, 0xff]).unwrap();
+            copy.write(name, &damaged);
+            assert!(copy.load().err().is_none_or(|error| error.kind() != ErrorKind::Verification));
+        }
+        copy.write(name, &whole);
+    }
+}
+
+#[test]
+fn a_sidecar_gives_what_its_map_gives() {
+    let folder = TempDir::new().unwrap();
+    let sidecar = folder.path().join("sidecar");
+    for name in ["lld", "ld64", "lld-nohints", "chained", "chained-ld64", "library.dylib", "plugin.bundle", "ios"] {
+        let name = format!("sample/{name}");
+        run(&[&"preserve", &testdata(&name), &"--map", &testdata(&format!("{name}.map")), &"-o", &sidecar]).expect(0);
+        assert_eq!(load(&read(&name), Source::Sidecar(sidecar.clone())).unwrap(), from_map(&name), "{name}");
+    }
+}
+
+#[test]
+fn a_sidecar_matches_after_strip_and_optimize_and_nothing_else() {
+    let folder = TempDir::new().unwrap();
+    let (sidecar, output) = (folder.path().join("sidecar"), folder.path().join("output"));
+    let map = testdata("sample/lld-nohints.map");
+    run(&[&"preserve", &testdata("sample/fat"), &"--map", &map, &"-o", &sidecar]).expect(0);
+    let open = |image: &[u8]| load(image, Source::Sidecar(sidecar.clone()));
+    assert_eq!(open(&read("sample/stripped")).unwrap(), from_map("sample/lld-nohints"));
+    assert_fails(open(&read("sample/lld")), "made for another image");
+
+    run(&[&"optimize", &testdata("sample/stripped"), &"-o", &output]).expect(0);
+    let optimized = fs::read(&output).unwrap();
+    let preserved = open(&optimized).unwrap();
+    assert!(!preserved.rewrites.is_empty());
+    assert_eq!(preserved, load(&optimized, Source::Map(map)).unwrap());
+    let image = Image::parse(&optimized).unwrap();
+    for at in image.sections.iter().flat_map(|section| (section.offset..).take(section.data.len().min(3000)).step_by(4))
+    {
+        for bit in [0, 11] {
+            let mut changed = optimized.clone();
+            changed[at + bit / 8] ^= 1 << (bit % 8);
+            assert_fails(open(&changed), "made for another image");
+        }
+    }
+    let (mut changed, call) = (
+        optimized.clone(),
+        preserved.instruction_targets_in(EVERYWHERE).find(|one| one.field == InstructionField::Branch26),
+    );
+    changed[offset(&optimized, call.unwrap().place)..][..4].copy_from_slice(&NOP.to_le_bytes());
+    assert_fails(open(&changed), "made for another image");
+}
+
+#[test]
+fn a_truncated_or_damaged_sidecar_is_refused() {
+    let copy = Copy::of("lld");
+    let whole = copy.sidecar();
+    let open = |bytes: &[u8]| load(&copy.image, Source::Sidecar(copy.write("sidecar", bytes)));
+    for at in 0..whole.len() {
+        let mut damaged = whole.clone();
+        damaged[at] ^= 0x10;
+        assert_fails(open(&whole[..at]), "sidecar");
+        assert_fails(open(&damaged), if (12..16).contains(&at) { "has version" } else { "sidecar" });
+    }
+}
+
+#[test]
+fn a_version_1_sidecar_always_opens() {
+    let image = read("preserve/version-1/image");
+    let preserved = load(&image, Source::Sidecar(testdata("preserve/version-1/sidecar"))).unwrap();
+    assert_eq!(preserved.owners[0].name, "obj/main.o");
+    assert_eq!(preserved.atom_at(address(&image, "_table_call")).unwrap().size, 28);
+    let main = preserved.atom_at(address(&image, "_main")).unwrap().range();
+    assert!(preserved.instruction_targets_in(main).any(|call| call.target == address(&image, "_first")));
+    assert!(!preserved.hints.is_empty() && !preserved.rewrites.is_empty());
+}
+
+#[test]
+fn the_command_writes_nothing_when_it_fails() {
+    let copy = Copy::of("lld");
+    let (image, map) = (copy.write("image", &copy.image), copy.write("map", &copy.map));
+    run(&[&"preserve", &image, &"--map", &map, &"-o", &image]).expect(2);
+    assert_eq!(fs::read(&image).unwrap(), copy.image);
+    fs::remove_file(copy.path("obj/libparts.a")).unwrap();
+    let failed = run(&[&"preserve", &image, &"--map", &map, &"-o", &copy.path("sidecar")]).expect(2);
+    assert!(failed.stderr.contains("libparts.a(part.o)") && !copy.path("sidecar").exists(), "{}", failed.stderr);
+}
+
+fn against(inputs: &[PathBuf], image: &Path, map: &str) -> macho_opt::resolve::Comparison {
+    macho_opt::resolve::compare(inputs, image, &testdata(&format!("{map}.map"))).unwrap()
+}
+
+fn files_in(folder: &str) -> Vec<PathBuf> {
+    fs::read_dir(testdata(folder)).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file()).collect()
+}
+
+#[test]
+fn against_agrees_with_both_linkers() {
+    for (objects, images) in [
+        ("preserve/obj", &["preserve/lld", "preserve/ld64"][..]),
+        ("preserve/obj/x86_64", &["preserve/x86_64"]),
+        ("sample/obj", &["sample/lld", "sample/ld64", "sample/chained", "sample/chained-ld64", "sample/library.dylib"]),
+    ] {
+        for name in images {
+            let found = against(&files_in(objects), &testdata(name), name);
+            assert!(found.mismatches.is_empty() && found.compared > 50 && found.uncompared <= 1, "{name}: {found:?}");
+        }
+    }
+}
+
+#[test]
+fn against_catches_each_changed_field() {
+    let copy = Copy::of("ld64");
+    let preserved = copy.load().unwrap();
+    let in_code = preserved.instruction_targets_in(EVERYWHERE).map(|one| one.place);
+    for place in in_code.chain(preserved.data_targets.iter().map(|field| field.place)) {
+        let mut changed = copy.image.clone();
+        changed[offset(&copy.image, place) + 1] ^= 8;
+        // These inputs are copies, so they stand for the map's files of the same names.
+        let inputs = ["obj/main.o", "obj/relative.o", "obj/libparts.a"].map(|name| copy.path(name));
+        let found = against(&inputs, &copy.write("changed", &changed), "preserve/ld64");
+        assert!(found.mismatches.iter().any(|mismatch| mismatch.place == place), "{place}: {found:?}");
+    }
+}

@@ -79,10 +79,11 @@ impl<'a> Link<'a> {
             _ if bind.kind == BindKind::Lazy || is_lazy() => true,
             Some(default) => default == bound,
             None if self.image.command(LC_DYLD_CHAINED_FIXUPS).is_some() => true,
-            // dyld overwrites the bytes. lld leaves the address of the symbol's stub in them.
+            // dyld overwrites the bytes. ld64 may leave the symbol's address in them, and lld its stub's.
             None => {
-                [0, bind.addend as u64].contains(&stored()?)
-                    || self.is_stub(Addr(stored()?).offset(bind.addend.wrapping_neg()))
+                let left = Addr(stored()?);
+                let base = left.offset(bind.addend.wrapping_neg());
+                left.0 == 0 || base.0 == 0 || bound == Pointee::Local(left) || self.is_stub(base)
             }
         };
         agrees.then_some(bound)
