@@ -19,6 +19,10 @@ VARIANTS = {
     "corpus-Oz": {"CORPUS_CFLAGS": "-Oz"},
     "corpus-chains": {"CORPUS_LDFLAGS": "-fixup_chains"},
     "corpus-frameless": {"CORPUS_CFLAGS": "-O2 -fomit-frame-pointer"},
+    "corpus-x86_64": {
+        "CORPUS_CFLAGS": "-O1 -target x86_64-apple-macos11 -DZSTD_DISABLE_ASM",
+        "CORPUS_LDFLAGS": "-arch x86_64",
+    },
 }
 
 
