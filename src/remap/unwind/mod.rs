@@ -17,9 +17,7 @@ use crate::addr::Addr;
 use crate::arm64::NOP;
 use crate::error::{Context, Result, bail};
 use crate::read::Image;
-use crate::read::runtime::{
-    CallSite, EhFrame, Fde, LandingPads, Lsda, LsdaUse, UnwindEntry, UnwindInfo, encoding, lsda_uses,
-};
+use crate::read::runtime::{EhFrame, Fde, LandingPads, LsdaUse, UnwindEntry, UnwindInfo, encoding, lsda_uses};
 
 /// The bits of an encoding that describe the frame.
 const FRAME_BITS: u32 = !(encoding::PERSONALITY_MASK | encoding::HAS_LSDA);
@@ -212,22 +210,6 @@ impl<'a> Unwind<'a> {
         let rows = self.frame_at(function.start).map_or(&[][..], |frame| self.rows(frame));
         let inside = &rows[rows.partition_point(|&(start, _)| start <= function.start)..];
         inside.iter().map(|&(start, _)| start).take_while(move |&start| start < function.end)
-    }
-
-    /// Whether the function that holds an address has an LSDA.
-    pub fn has_lsda(&self, addr: Addr) -> bool {
-        self.lsda_at(addr).is_some()
-    }
-
-    /// The call sites of the function that holds an address, ascending. A rigid one may have more.
-    pub fn call_sites(&self, addr: Addr) -> impl Iterator<Item = CallSite> {
-        let parse = |used: &LsdaUse| Some(Lsda::parse(self.image, used.lsda).ok()?.call_sites(used.function.clone()));
-        self.lsda_at(addr).and_then(parse).into_iter().flatten().flatten()
-    }
-
-    fn lsda_at(&self, addr: Addr) -> Option<&LsdaUse> {
-        let before = &self.lsdas[..self.lsdas.partition_point(|used| used.function.start <= addr)];
-        before.last().filter(|used| addr < used.function.end)
     }
 
     fn frame_index(&self, addr: Addr) -> Option<usize> {
