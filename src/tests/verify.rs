@@ -31,16 +31,20 @@ fn symbol(image: &Image<'_>, name: &str) -> Addr {
     symbols.iter().filter(|symbol| symbols.name(symbol) == name.as_bytes()).find_map(|symbol| symbol.addr()).unwrap()
 }
 
-/// The report on `image` with `bytes` put at `offset`. Both entry points must give the same one.
+/// The report on `image` with `bytes` put at `offset`. Both entry points must agree.
 fn edited(image: &Image<'_>, offset: usize, bytes: &[u8], signed: bool) -> SliceReport {
     let mut after = Patched::new(image.data);
     after.put(offset, bytes);
     if signed {
         sign::update(image, &mut after, false).unwrap();
     }
-    let view = verify::patched(image, &Fixups::parse(image).unwrap(), &after).unwrap();
     let whole = verify::files(image.data, &after.to_vec()).unwrap().slices.remove(0);
-    assert_eq!((&view.regions, &view.faults, &view.notes), (&whole.regions, &whole.faults, &whole.notes));
+    let refusal = verify::require(image, &Fixups::parse(image).unwrap(), &after, false).err();
+    assert_eq!(
+        refusal.as_ref().map(|error| error.kind()),
+        (whole.counts().wrong > 0).then_some(ErrorKind::Verification)
+    );
+    assert!(whole.faults.iter().all(|fault| refusal.as_ref().unwrap().to_string().contains(&fault.message)));
     whole
 }
 
@@ -140,7 +144,6 @@ fn the_signature_must_hold() {
     let image = Image::parse(&data).unwrap();
     let stale = edited(&image, image.command(LC_UUID).unwrap().offset + 8, b"new", false);
     assert_fault(&stale, "the page at offset 0x0 does not match");
-    assert_eq!(stale.require(&image, false).unwrap_err().kind(), ErrorKind::Verification);
     let hashes = Signature::read(&image).unwrap().unwrap().directories[0].page_hashes_offset;
     assert_fault(&edited(&image, hashes + 32, b"new", false), "the page at offset 0x1000 does not match");
 }

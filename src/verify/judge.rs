@@ -137,12 +137,13 @@ impl Judge<'_> {
     }
 
     fn version(&mut self, side: Side, pos: Pos) -> Version {
-        let (insn, address) = (self.program.code.insn(side, pos), self.values.address(side, pos));
+        let insn = self.program.code.insn(side, pos);
+        let address = self.values.address(side, pos, insn);
         let mut version = Version { side, insn, address, result: address, pure: insn != Insn::Other };
         if let Some((op, _)) = version.access() {
-            let loaded = self.values.loaded_from(address);
-            version.pure = op == MemOp::LOAD_X && loaded.addr().is_some();
-            version.result = if version.pure { loaded } else { address };
+            let loaded = (op == MemOp::LOAD_X).then(|| self.values.loaded_from(address));
+            let constant = loaded.filter(|loaded| loaded.addr().is_some());
+            (version.pure, version.result) = (constant.is_some(), constant.unwrap_or(address));
         }
         version
     }

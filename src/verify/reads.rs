@@ -8,8 +8,8 @@
 //! summary that serves every call to it, and only a difference that arose in a function is
 //! followed out to all of its callers.
 //!
-//! A doubt ends the proof, and the search goes on only in the hope of a definite read. Within
-//! callees it does not go on: that would walk most of the program for each callee-saved register.
+//! A doubt ends the proof, and the search goes on only in the hope of a definite read. It does
+//! not go on within callees, nor past the nearest callers: that would walk most of the program.
 
 use super::code::{Pos, Side};
 use super::convention::*;
@@ -99,17 +99,14 @@ impl<'a> Reads<'a> {
 
     /// The fate of a difference that the instruction at `pos` leaves.
     pub fn after(&mut self, pos: Pos, subject: Subject) -> Fate {
-        let fate = self.0.ask_once((Place::From(pos + 1), subject));
-        match fate.returns {
-            Some(ret) if READ_BY_UNKNOWN_CALLER.contains(subject.reg) => {
-                fate.join(Fate::doubting(Cause::ReadByCaller, ret))
-            }
-            Some(_) if !fate.is_final() => {
-                let function = self.0.analysis.program.code.function(pos);
-                fate.join(self.0.ask((Place::Callers(function.start), subject)))
-            }
-            _ => fate,
+        let mut fate = self.0.ask_once((Place::From(pos + 1), subject));
+        let Some(ret) = fate.returns.filter(|_| !fate.is_final()) else { return fate };
+        if READ_BY_UNKNOWN_CALLER.contains(subject.reg) {
+            fate = fate.join(Fate::doubting(Cause::ReadByCaller, ret));
         }
+        let subject = Subject { near: subject.near || fate.doubt.is_some(), ..subject };
+        let function = self.0.analysis.program.code.function(pos);
+        fate.join(self.0.ask((Place::Callers(function.start), subject)))
     }
 }
 

@@ -91,10 +91,11 @@ impl<'a> Values<'a> {
         self.0.ask_once(Question::Operand { spot: Spot::before(side, pos, reg), takes_offset: false })
     }
 
-    /// The address that the instruction at `pos` builds or accesses.
-    pub fn address(&mut self, side: Side, pos: Pos) -> Value {
+    /// The address that `insn`, the instruction at `pos`, builds or accesses.
+    #[inline]
+    pub fn address(&mut self, side: Side, pos: Pos, insn: Insn) -> Value {
         let search = &self.0.analysis;
-        match search.formula(side, pos) {
+        match search.formula(side, pos, insn) {
             Formula::Constant(value) => value,
             Formula::Sum(question, offset) => self.0.ask_once(question).then(|base| Some(base.offset(offset))),
             Formula::Copy(question) => self.0.ask_once(question),
@@ -219,13 +220,14 @@ impl Search<'_> {
     /// What the instruction at `pos` leaves in the one register that it writes.
     fn written(&self, side: Side, pos: Pos, needs: &mut Needs<Self>) -> Value {
         let code = self.program.code;
-        let loads = match code.insn(side, pos) {
+        let insn = code.insn(side, pos);
+        let loads = match insn {
             Insn::Access { op: MemOp::LOAD_X, .. } | Insn::Literal { op: MemOp::LOAD_X, .. } => true,
             Insn::Access { .. } | Insn::Literal { .. } => return Value::UNKNOWN,
             _ => false,
         };
         let mut value = Value::NONE;
-        match self.formula(side, pos) {
+        match self.formula(side, pos, insn) {
             Formula::Constant(slot) if loads => value = slot.then(|slot| self.program.constant_at(slot)),
             Formula::Constant(constant) => value = constant,
             Formula::Sum(base, offset) => {
@@ -236,15 +238,16 @@ impl Search<'_> {
         Value { source: code.is_changed(pos).then_some(pos), ..value }
     }
 
-    fn formula(&self, side: Side, pos: Pos) -> Formula {
+    #[inline]
+    fn formula(&self, side: Side, pos: Pos, insn: Insn) -> Formula {
         let code = self.program.code;
         let operand = |reg, takes_offset| Question::Operand { spot: Spot::before(side, pos, reg), takes_offset };
         // What is assumed of page offsets is assumed of the original, so only of its base register.
         let sum = |rn, offset| {
-            let original_base = base_of(code.insn(Side::Before, pos));
-            Formula::Sum(operand(rn, original_base == Some(rn)), offset)
+            let takes_offset = side == Side::Before || base_of(code.insn(Side::Before, pos)) == Some(rn);
+            Formula::Sum(operand(rn, takes_offset), offset)
         };
-        match code.insn(side, pos) {
+        match insn {
             Insn::Adrp { page, .. } => Formula::Constant(Value { built: false, ..Value::of(page) }),
             Insn::Adr { target, .. } | Insn::Literal { target, .. } => Formula::Constant(Value::of(target)),
             Insn::Add { rn, imm: offset, .. } | Insn::Access { rn, offset, .. } => sum(rn, offset),

@@ -1,5 +1,8 @@
 //! Each rule of `docs/soundness.md`, with a case on either side of it.
 
+use macho_opt::Patched;
+use macho_opt::read::Image;
+use macho_opt::read::runtime::Fixups;
 use macho_opt::verify::{self, Cause::*, Counts};
 
 use super::listing::{Line::*, *};
@@ -11,15 +14,11 @@ enum Is {
     Wrong(verify::Cause),
 }
 
-fn report(listing: &[Line]) -> verify::Report {
-    let [before, after] = images(listing);
-    verify::files(&before, &after).unwrap()
-}
-
 /// Checks the worst verdict on the listing that `parts` make.
 #[track_caller]
 fn check(parts: &[&[Line]], expected: Is) {
-    let report = report(&parts.concat());
+    let [before, after] = images(&parts.concat());
+    let report = verify::files(&before, &after).unwrap();
     assert_eq!(report.slices[0].faults, []);
     let worst = match report.slices[0].regions.iter().map(|region| region.verdict()).max().expect("no change") {
         verify::Verdict::Proved => Is::Proved,
@@ -27,6 +26,14 @@ fn check(parts: &[&[Line]], expected: Is) {
         verify::Verdict::Wrong(reason) => Is::Wrong(reason.cause),
     };
     assert_eq!(worst, expected);
+
+    // The optimiser's entry point takes short cuts, which none of these cases may slip through.
+    let (image, mut view) = (Image::parse(&before).unwrap(), Patched::new(&before));
+    view.put(0, &after);
+    for strict in [false, true] {
+        let required = verify::require(&image, &Fixups::parse(&image).unwrap(), &view, strict);
+        assert_eq!(required.is_ok(), report.counts().passes(strict), "{required:?}");
+    }
 }
 
 /// A load of `A` into `x0`, after which the page in `reg` differs.
@@ -129,6 +136,7 @@ fn a_difference_is_followed_into_callees() {
 #[test]
 fn a_difference_is_followed_back_to_callers() {
     let caller = |then: Line| [bl(3), then, RET, Function, b(1), Function];
+    check(&[&caller(ldr(0, 2, B)), &spent(2), &[RET]], Is::Wrong(Read));
     check(&[&caller(clear(9)), &spent(9), &[RET]], Is::Proved);
     check(&[&caller(ldr(0, 9, B)), &spent(9), &[RET]], Is::Wrong(Read));
     check(&[&[bl(3), ldr(0, 9, B), RET, Function, clear(0), Function], &spent(9), &[RET]], Is::Wrong(Read));
@@ -221,6 +229,7 @@ fn large_shapes_take_linear_work() {
         repeat(&|_| [&[Function], &redundant[..], &[RET]].concat()),
     ];
     for (shape, proved) in shapes.iter().zip([COUNT, COUNT, 1, 1, COUNT]) {
-        assert_eq!(report(shape).counts(), Counts { proved, assumed: 0, wrong: 0 });
+        let [before, after] = images(shape);
+        assert_eq!(verify::files(&before, &after).unwrap().counts(), Counts { proved, assumed: 0, wrong: 0 });
     }
 }
