@@ -16,3 +16,13 @@ pub const CALLEE_SAVED: RegSet = RegSet::span(19, 29);
 pub const LOST_IN_ANY_CALL: RegSet = RegSet::span(16, 17).union(RegSet::of(Reg::LR));
 pub const READ_BY_UNKNOWN_CALLEE: RegSet = RegSet::span(0, 8).union(RegSet::span(18, 30));
 pub const READ_BY_UNKNOWN_CALLER: RegSet = RegSet::span(0, 7).union(RegSet::span(18, 30));
+
+/// The register that an import takes outside the convention: the stack probe's size, or the one
+/// that a name such as `objc_retain_x9` gives.
+pub fn extra_argument(import: &[u8]) -> Option<Reg> {
+    if import == PROBE_NAME {
+        return Some(PROBE_SIZE);
+    }
+    let (_, number) = str::from_utf8(import).ok()?.rsplit_once("_x")?;
+    number.parse().ok().map(Reg)
+}

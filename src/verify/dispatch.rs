@@ -76,32 +76,41 @@ impl<'a> Dispatch<'a> {
             return computed.arithmetic;
         }
         let (pages, site) = *self.pages.entry((side, function.start, reg)).or_insert_with(|| {
-            let (mut all, mut witness) = (Origin::default(), computed.sites[0]);
-            for &site in &computed.sites {
-                let origin = self.origins.ask((Spot::before(side, site, reg), Goal::Pages));
-                witness = if origin.pages == Pages::None { witness } else { site };
-                all = all.join(origin);
-            }
-            let stored = if all.loaded { stored_pages(self.program.code, side, function) } else { Pages::None };
-            (all.pages.join(stored), witness)
+            let mut gather = |goal| {
+                let (mut all, mut witness) = (Origin::default(), computed.sites[0]);
+                for &site in &computed.sites {
+                    let origin = self.origins.ask((Spot::before(side, site, reg), goal));
+                    witness = if origin.pages == Pages::None { witness } else { site };
+                    all = all.join(origin);
+                }
+                (all, witness)
+            };
+            // Following memory is slow, and few functions call for it.
+            let (all, witness) = match gather(Goal::Pages) {
+                (all, _) if all.loaded && stores_a_page(self.program.code, side, function) => {
+                    gather(Goal::SpilledPages)
+                }
+                found => found,
+            };
+            (all.pages, witness)
         });
         (pages.join(Pages::One(page)) == Pages::Several).then_some(site)
     }
 }
 
-/// The bare pages that `function` is seen to store.
-fn stored_pages(code: &Code<'_>, side: Side, function: &Range<Pos>) -> Pages {
-    let stores = |user: Pos, reg: Reg| {
-        let word = code.word(side, user);
-        Effects::memory_base(word).is_some_and(|base| base != reg)
-    };
-    let adrps = function.clone().filter(|&pos| code.is_instruction(pos) && Insn::is_adr_or_adrp(code.word(side, pos)));
-    adrps.fold(Pages::None, |pages, pos| match code.insn(side, pos) {
-        Insn::Adrp { rd, page } if users(code, side, pos, rd).any(|user| stores(user, rd)) => {
-            pages.join(Pages::One(page))
+/// The registers that `word` may store.
+fn stored_by(word: u32) -> RegSet {
+    Effects::memory_base(word).map_or(RegSet::NONE, |base| Effects::of(word).reads - RegSet::of(base))
+}
+
+fn stores_a_page(code: &Code<'_>, side: Side, function: &Range<Pos>) -> bool {
+    let mut stores = false;
+    code.for_each(function.clone(), Insn::is_adr_or_adrp, |pos, _| {
+        if let Insn::Adrp { rd, .. } = code.insn(side, pos) {
+            stores |= users(code, side, pos, rd).any(|user| stored_by(code.word(side, user)).contains(rd));
         }
-        _ => pages,
-    })
+    });
+    stores
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -149,7 +158,14 @@ enum Goal {
     Target,
     /// Which bare pages a register may hold: fills in `pages` and `loaded`.
     Pages,
+    /// The same, taking any load to yield any page that was stored on the way to it.
+    SpilledPages,
+    /// Which bare pages were stored on the way. The spot's register is [`MEMORY`].
+    Stores,
 }
+
+/// No instruction counts as writing it, so a walk passes all but calls and joins.
+const MEMORY: Reg = Reg::SP_OR_ZR;
 
 #[derive(Clone, Copy)]
 enum Link {
@@ -170,9 +186,16 @@ impl Analysis for Origins<'_> {
 
     fn open(&mut self, (spot, goal): Self::Question, needs: &mut Needs<Self>) -> Origin {
         let copy = |spot| ((spot, goal), Link::Copy);
-        match self.tracer.walk(spot) {
+        let stop = self.tracer.walk(spot);
+        if goal == Goal::Stores {
+            for pos in stop.pos().unwrap_or(spot.pos)..spot.pos {
+                let stored = stored_by(self.program.code.word(spot.side, pos)).iter();
+                needs.extend(stored.map(|reg| ((Spot::before(spot.side, pos, reg), Goal::Pages), Link::Copy)));
+            }
+        }
+        match stop {
             Stop::Write(pos) => return self.written(spot.side, pos, goal, needs),
-            Stop::Call(pos) if CALLEE_SAVED.contains(spot.reg) => {
+            Stop::Call(pos) if CALLEE_SAVED.contains(spot.reg) || goal == Goal::Stores => {
                 needs.push(copy(Spot::before(spot.side, pos, spot.reg)));
             }
             Stop::Join => needs.extend(self.tracer.ways_in(spot).map(copy)),
@@ -198,14 +221,18 @@ impl Origins<'_> {
             |regs: RegSet, link| needs.extend(regs.iter().map(|reg| ((Spot::before(side, pos, reg), goal), link)));
         let is_csel = word & 0xffe0_0c00 == 0x9a80_0000;
         match (self.program.code.insn(side, pos), goal) {
-            (Insn::Adrp { page, .. }, Goal::Pages) => return Origin { pages: Pages::One(page), ..nothing },
+            (Insn::Adrp { page, .. }, Goal::Pages | Goal::SpilledPages) => {
+                return Origin { pages: Pages::One(page), ..nothing };
+            }
             (Insn::Adrp { .. } | Insn::Adr { .. }, _) => {}
             (Insn::Move { .. }, _) => follow(effects.reads, Link::Copy),
             _ if is_csel => follow(effects.reads, Link::Copy),
             _ if Effects::memory_base(word).is_some() || Insn::is_literal(word) => {
+                let earlier_stores = ((Spot::before(side, pos, MEMORY), Goal::Stores), Link::Copy);
+                needs.extend((goal == Goal::SpilledPages).then_some(earlier_stores));
                 return Origin { loaded: true, ..nothing };
             }
-            (_, Goal::Pages) => {}
+            (_, Goal::Pages | Goal::SpilledPages | Goal::Stores) => {}
             (Insn::Add { .. }, Goal::Target) => follow(effects.reads, Link::Offset),
             (_, Goal::Target) => {
                 follow(if effects == Effects::UNKNOWN { RegSet::NONE } else { effects.reads }, Link::Copy);

@@ -64,8 +64,7 @@ pub fn patched(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>) -> R
     Ok(SliceReport { arch: "arm64", ..slice::check_patched(image, fixups, after, Wanted::Everything)? })
 }
 
-/// The same check of one arm64 slice that is not yet written: `after` is a signed view of `image`,
-/// and `fixups` are the image's. The original's own signature is taken to be valid.
+/// The same as [`patched`], but quicker, for a caller that needs no report.
 ///
 /// Fails with [`ErrorKind::Verification`](crate::ErrorKind), naming the first problems, if anything
 /// is wrong or, under `strict`, assumed.

@@ -112,15 +112,15 @@ impl<'a> Program<'a> {
         self.fixups.fixed_rebase_at(slot).map(|rebase| Addr(rebase.pointer()))
     }
 
-    /// Whether `site` is the `br` of the stack probe's stub.
-    pub fn ends_probe_stub(&self, site: Pos) -> bool {
+    /// The name of the import, if `site` is the `br` of a stub.
+    pub fn import_at(&self, site: Pos) -> Option<&[u8]> {
         let back = |count| self.code.insn(Side::Before, site.saturating_sub(count));
         let slot = match (back(2), back(1)) {
             (Insn::Adrp { page, .. }, Insn::Access { offset, .. }) => page.offset(offset),
             (_, Insn::Literal { target, .. }) => target,
-            _ => return false,
+            _ => return None,
         };
-        self.fixups.binds_at(slot).iter().any(|bind| bind.import.name == PROBE_NAME)
+        self.fixups.binds_at(slot).first().map(|bind| bind.import.name)
     }
 }
 

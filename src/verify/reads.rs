@@ -285,10 +285,12 @@ impl Search<'_> {
     }
 
     fn unknown_code_reads(&self, site: Pos, flow: Flow, subject: Subject) -> bool {
-        if subject.reg == PROBE_SIZE && self.program.imports_probe {
-            return flow == Flow::CallTo(PROBE_POINTER) || self.program.ends_probe_stub(site);
-        }
-        READ_BY_UNKNOWN_CALLEE.contains(subject.reg) && !subject.no_result_address
+        let by_name = match flow {
+            Flow::CallTo(PROBE_POINTER) if self.program.imports_probe => Some(PROBE_SIZE),
+            Flow::JumpTo(_) => self.program.import_at(site).and_then(extra_argument),
+            _ => None,
+        };
+        by_name == Some(subject.reg) || READ_BY_UNKNOWN_CALLEE.contains(subject.reg) && !subject.no_result_address
     }
 
     fn callers(&self, start: Pos, subject: Subject, needs: &mut Needs<Self>) {

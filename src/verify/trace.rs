@@ -43,6 +43,16 @@ pub enum Stop {
     DeadEnd(Pos),
 }
 
+impl Stop {
+    /// The earliest instruction that the walk passed or met, unless it stopped at once.
+    pub fn pos(&self) -> Option<Pos> {
+        match *self {
+            Self::Write(pos) | Self::Call(pos) | Self::DeadEnd(pos) | Self::Shared(Spot { pos, .. }) => Some(pos),
+            Self::Join => None,
+        }
+    }
+}
+
 pub struct Tracer<'a> {
     program: &'a Program<'a>,
     /// The branches within each function that was asked about, by its start.

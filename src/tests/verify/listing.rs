@@ -7,7 +7,8 @@ use goblin::mach::load_command::{LC_DATA_IN_CODE, LC_DYLD_INFO_ONLY, LC_FUNCTION
 use macho_opt::Addr;
 use macho_opt::arm64::{Insn, MemOp, Reg};
 
-/// The GOT's first slot is rebased to `A`, its second is also bound, and its third is the stack probe's.
+/// The GOT's first slot is rebased to `A`, its second is also bound, and the others are the stack
+/// probe's and `objc_retain_x10`'s.
 pub const GOT: u64 = 0x1000;
 pub const TEXT: u64 = 0x4000;
 /// Addresses of data: `A` and `B` share a page, and `FAR` has the offset of `A` in another.
@@ -141,9 +142,9 @@ fn fields(words: &[u32]) -> Vec<u8> {
 }
 
 fn image(code: &[u8], starts: &[u8], data_in_code: &[u8]) -> Vec<u8> {
-    // Pointers; in the one segment, at the GOT's offset; rebase two, or bind the second and the third.
+    // Pointers; in the one segment, at the GOT's offset; rebase two, or bind the last three.
     let rebases: &[u8] = b"\x11\x20\x80\x20\x52\x00";
-    let binds: &[u8] = b"\x3e\x51\x70\x88\x20\x40_weak\0\x90\x40___chkstk_darwin\0\x90\x00";
+    let binds: &[u8] = b"\x3e\x51\x70\x88\x20\x40_weak\0\x90\x40___chkstk_darwin\0\x90\x40_objc_retain_x10\0\x90\x00";
     let (got, text, size) = (GOT as u32, TEXT as u32, code.len() as u32);
     let mut end = text + size;
     let [rebase, bind, start, data] = [rebases, binds, starts, data_in_code].map(|table| {
@@ -158,7 +159,7 @@ fn image(code: &[u8], starts: &[u8], data_in_code: &[u8]) -> Vec<u8> {
         fields(&[LC_SEGMENT_64, 232]),
         name("__TEXT"),
         fields(&[0, 0, end, 0, 0, 0, end, 0, 5, 5, 2, 0]),
-        section("__got", got, 24, S_NON_LAZY_SYMBOL_POINTERS),
+        section("__got", got, 32, S_NON_LAZY_SYMBOL_POINTERS),
         section("__text", text, size, S_ATTR_PURE_INSTRUCTIONS),
         fields(&[LC_DYLD_INFO_ONLY, 48, rebase[0], rebase[1], bind[0], bind[1], 0, 0, 0, 0, 0, 0]),
         fields(&[LC_FUNCTION_STARTS, 16, start[0], start[1], LC_DATA_IN_CODE, 16, data[0], data[1]]),

@@ -154,11 +154,12 @@ fn unknown_code_reads_by_convention() {
 }
 
 #[test]
-fn the_stack_probe_reads_its_size() {
+fn some_imports_read_another_register() {
     let stub = |slot| [bl(2), BRK, Function, adrp(16, slot), ldr(16, 16, slot), br(16)];
     check(&[&spent(9), &[blr(16), BRK]], Is::Assumed(ReadByUnknownCode));
     check(&[&spent(9), &stub(GOT + 16)], Is::Assumed(ReadByUnknownCode));
-    check(&[&spent(9), &stub(GOT + 8)], Is::Proved);
+    check(&[&spent(9), &stub(GOT + 24)], Is::Proved);
+    check(&[&spent(10), &stub(GOT + 24)], Is::Assumed(ReadByUnknownCode));
 }
 
 #[test]
@@ -184,6 +185,8 @@ fn a_computed_branch_may_land_anywhere() {
     check(&[&[adrp(9, FAR)], &table, &split(9, &[]), &[RET]], Is::Assumed(ComputedBranch));
     let spilled = [adrp(12, FAR), store(12, 31, 0), ldr(9, 31, 0)];
     check(&[&spilled, &table, &split(9, &[]), &[RET]], Is::Assumed(ComputedBranch));
+    check(&[&spilled[2..], &table, &split(9, &[]), &spilled[..2], &[RET]], Is::Proved);
+    check(&[&spilled[2..], &table, &split(9, &[]), &spilled[..2], &[b(-8)]], Is::Assumed(ComputedBranch));
     check(&[&[sum(10, 1, 0), br(10)], &split(9, &[]), &[RET]], Is::Assumed(ComputedBranch));
     check(&[&table, &[adrp(9, A), add(9, 9, A), ldr(0, 9, 0).to(literal(0, A)), RET]], Is::Assumed(ComputedBranch));
     check(&[&spent(9), &table], Is::Assumed(ReadAfterBranch));
