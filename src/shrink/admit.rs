@@ -113,6 +113,9 @@ fn segments(image: &Image<'_>) -> Result<()> {
     if text.name != b"__TEXT" || text.offset != 0 || text.size != text.data.len() as u64 || last.name != b"__LINKEDIT" {
         bail!(Refused, "its segments do not run from __TEXT to __LINKEDIT");
     }
+    if image.base() != text.addr || mapped.len() < image.segments.len() && image.segments[0].range().end > text.addr {
+        bail!(Refused, "__PAGEZERO overlaps __TEXT");
+    }
     let (mut file_end, mut memory_end) = (0, text.addr);
     for (index, segment) in mapped.iter().enumerate() {
         let name = segment.name.escape_ascii();
@@ -137,7 +140,12 @@ fn segments(image: &Image<'_>) -> Result<()> {
         let segment = &image.segments[section.segment];
         let is_mapped = section.data.is_empty() || image.offset_of(section.addr) == Some(section.offset);
         let is_inside = segment.addr <= section.addr && section.range().end <= segment.range().end;
-        if section.addr < end || !is_inside || !is_mapped || section.offset + section.data.len() > last.offset {
+        if section.addr < end
+            || section.segment_name != segment.name
+            || !is_inside
+            || !is_mapped
+            || section.offset + section.data.len() > last.offset
+        {
             bail!(Refused, "section {} is out of order, or not where its segment maps it", section.full_name());
         }
         if section.is_code() && (section.addr.0 | section.size) % 4 != 0 {

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use foldhash::{HashSet, HashSetExt};
 
-use super::code::{Code, Op};
+use super::code::{Code, Op, within};
 use super::graph::Graph;
 use super::pages::is_callee_saved;
 use crate::addr::Addr;
@@ -115,14 +115,17 @@ impl Search<'_> {
     /// The paths to a dispatch may lead through tables, its own included. So this starts with no
     /// table and adds those it finds, until the paths through them all change nothing.
     pub fn tables(&self, dispatches: &[Dispatch]) -> Option<Vec<JumpTable>> {
-        let mut budget = SEARCH_BUDGET * (self.function.end - self.function.start) as usize / 4;
+        let mut budget = self.budget();
         let mut tables = Vec::new();
         for _ in 0..MAX_ROUNDS {
             let graph = Graph::new(self.code, self.function, &tables);
             let mut found = Vec::new();
             for dispatch in dispatches {
-                if let Some(place) = self.table_address(&graph, dispatch, &mut budget)? {
-                    found.push(self.read(dispatch, place)?);
+                // A dispatch that no path leads to yet has no writers.
+                let writers = self.writers(&graph, dispatch.start, dispatch.table, &mut budget)?;
+                let mut places = writers.into_iter().map(|writer| self.address_built(writer));
+                if let Some(place) = places.next() {
+                    found.push(self.read(dispatch, place.filter(|_| places.all(|other| other == place))?)?);
                 }
             }
             if found == tables {
@@ -136,14 +139,34 @@ impl Search<'_> {
 
     fn is_straight(&self, graph: &Graph, dispatch: &Dispatch) -> bool {
         let inside = dispatch.start + 4..dispatch.branch + 4;
-        let entered = |places: &[Addr]| !super::code::within(places, &inside, |&place| place).is_empty();
+        let entered = |places: &[Addr]| !within(places, &inside, |&place| place).is_empty();
         graph.edges_into(inside.clone()).is_empty() && !entered(self.pads) && !entered(self.labels)
     }
 
-    /// What the table register holds: `None` if it is not one address, and `Some(None)` if no path
-    /// leads to the dispatch yet.
-    fn table_address(&self, graph: &Graph, dispatch: &Dispatch, budget: &mut usize) -> Option<Option<Addr>> {
-        let (mut value, mut seen, mut pending) = (None, HashSet::new(), vec![(dispatch.start, dispatch.table)]);
+    /// Whether each `br` that may go to a label takes it whole from memory other than the stack.
+    /// Otherwise it may be one label plus a distance that the assembler folded.
+    pub fn loads_its_labels(&self, tables: &[JumpTable]) -> bool {
+        let (graph, mut budget) = (Graph::new(self.code, self.function, tables), self.budget());
+        let is_load = |at: Addr| {
+            let word = self.code.word(at);
+            let from_stack = Effects::memory_base(word).is_some_and(|base| base == Reg::SP_OR_ZR || base == Reg(29));
+            let is_x_load = word & 0xfec0_0000 == 0xf840_0000 || word >> 24 == 0x58; // ldr xt
+            is_x_load && !from_stack
+        };
+        self.pointer_branches.iter().all(|&branch| {
+            let writers = self.writers(&graph, branch, Reg::at(self.code.word(branch), 5), &mut budget);
+            writers.is_some_and(|writers| writers.into_iter().all(is_load))
+        })
+    }
+
+    fn budget(&self) -> usize {
+        SEARCH_BUDGET * (self.function.end - self.function.start) as usize / 4
+    }
+
+    /// The instructions whose result a register may hold before `at`, through any moves. `None` if
+    /// it may come from outside the function.
+    fn writers(&self, graph: &Graph, at: Addr, reg: Reg, budget: &mut usize) -> Option<Vec<Addr>> {
+        let (mut writers, mut seen, mut pending) = (Vec::new(), HashSet::new(), vec![(at, reg)]);
         while let Some((at, reg)) = pending.pop() {
             if !seen.insert((at, reg)) {
                 continue;
@@ -162,14 +185,11 @@ impl Search<'_> {
                 } else if let Insn::Move { rm, .. } = Insn::decode(word, before) {
                     pending.push((before, rm));
                 } else {
-                    let address = self.address_built(before)?;
-                    if *value.get_or_insert(address) != address {
-                        return None;
-                    }
+                    writers.push(before);
                 }
             }
         }
-        Some(value)
+        Some(writers)
     }
 
     fn address_built(&self, at: Addr) -> Option<Addr> {

@@ -40,6 +40,9 @@ impl<'a> Program<'a> {
     ) -> Result<Self> {
         let code = Code::new(text);
         let pieces = Pieces::cut(text, &code, &holders.function_starts, preserved)?;
+        if pieces.is_empty() {
+            bail!(Refused, "__text holds no code");
+        }
         let mut program = Self {
             code,
             pieces,

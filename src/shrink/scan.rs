@@ -244,27 +244,37 @@ impl Scan<'_> {
         if takes_own && !self.indirect.is_empty() {
             self.hold(Reason::AddressTaken);
         }
-        if !dispatches.is_empty() && self.found.rigid.is_none() {
-            match self.jump_tables(&dispatches, &pointer_branches) {
-                Some(tables) => self.found.tables = tables,
-                None => self.hold(Reason::JumpTable),
+        let labels = within(self.around.labels, self.range, |&label| label);
+        if self.found.rigid.is_none() && !(dispatches.is_empty() && labels.is_empty()) {
+            match self.follow_branches(&dispatches, &pointer_branches, labels) {
+                Ok(tables) => self.found.tables = tables,
+                Err(reason) => self.hold(reason),
             }
         }
         Ok(())
     }
 
-    fn jump_tables(&self, dispatches: &[Dispatch], pointer_branches: &[Addr]) -> Option<Vec<JumpTable>> {
+    /// The function's jump tables, if every place that its `br`s may go is known.
+    fn follow_branches(
+        &self,
+        dispatches: &[Dispatch],
+        pointer_branches: &[Addr],
+        labels: &[Addr],
+    ) -> Result<Vec<JumpTable>, Reason> {
         let search = Search {
             image: self.around.image,
             code: self.code,
             function: self.range,
             relocations: &self.relocations,
-            unnamed_data: &self.objects?.unnamed_data,
+            unnamed_data: self.objects.map_or(&[], |objects| &objects.unnamed_data),
             pads: within(self.around.pads, self.range, |&pad| pad),
-            labels: within(self.around.labels, self.range, |&label| label),
+            labels,
             pointer_branches,
         };
-        search.tables(dispatches)
+        let tables = search.tables(dispatches).ok_or(Reason::JumpTable)?;
+        // With no `br` of its own, it is other code that uses its labels, in ways that are not seen here.
+        let is_plain = labels.is_empty() || !pointer_branches.is_empty() && search.loads_its_labels(&tables);
+        if is_plain { Ok(tables) } else { Err(Reason::ComputedBranch) }
     }
 }
 

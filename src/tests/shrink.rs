@@ -194,6 +194,9 @@ fn what_would_be_lost_or_left_stale_is_refused() {
     let mut data = read("sample/ios");
     assert!(refusal(&[&data[..], b"payload"].concat()).contains("7 bytes follow __LINKEDIT"));
     let command = Image::parse(&data).unwrap().command(goblin::mach::load_command::LC_UUID).unwrap().offset;
+    let mut mapped_zero = data.clone();
+    mapped_zero[Image::parse(&data).unwrap().segments[0].header_offset + 48] = 1;
+    assert!(refusal(&mapped_zero).contains("__PAGEZERO"));
     data[command] = 0x7e;
     assert!(refusal(&data).contains("load command 0x7e"));
     assert!(refusal(&read("sample/x86_64")).contains("not arm64"));
