@@ -43,6 +43,7 @@ reasons! {
     MayBeData "may-be-data" "an address inside the function escapes, or it does not end as code does",
     SelfHashing "self-hashing" "the program reads this code, perhaps to check its hash",
     UnknownHandlers "unknown-handlers" "the function's exception table is not understood",
+    Unconfirmed "unconfirmed" "the verifier could not prove every change to the function",
     Excluded "excluded" "it was excluded on request",
 }
 

@@ -42,7 +42,7 @@ pub struct StrayPages(OnceCell<Box<Carried>>);
 impl StrayPages {
     /// Drops the answers that removing an `adrp` can change.
     pub fn forget(&mut self) {
-        if self.0.get().is_some_and(|carried| carried.pages != [Pages::None; 32]) {
+        if self.0.get().is_some_and(|carried| carried.escapes || carried.pages != [Pages::None; 32]) {
             self.0.take();
         }
     }
@@ -95,7 +95,9 @@ fn may_be_fetched(facts: &Facts<'_>, body: &Body<'_>, reg: Reg) -> bool {
     let visit = |pos| {
         let word = body.word(pos);
         let effects = Effects::of(word);
-        let fetches = Effects::memory_base(word).is_some() || Computed::decode(word) == Computed::Vector;
+        let fetches = Effects::memory_base(word).is_some()
+            || Insn::is_literal(word)
+            || Computed::decode(word) == Computed::Vector;
         match effects.clobbers & RegSet::of(reg) {
             RegSet::NONE => Step::Continue,
             _ if fetches || is_copy(body, pos) || !effects.writes.contains(reg) => Step::Stop(()),

@@ -65,13 +65,9 @@ fn optimize_slice<'a>(slice: Slice<'a>, options: &Options) -> Result<(Patched<'a
     signature.iter().try_for_each(|signature| sign::admit(signature, options.resign))?;
     let check_input = || signature.iter().try_for_each(|signature| sign::check(image.data, signature));
     let rewrite = || -> Result<_> {
-        let analysis = Analysis::new(&image, options)?;
-        let mut result = apply(&image, &analysis.code, &analysis.plan.edits);
-        sign::update(&image, &mut result, options.resign)?;
-        let report = SliceReport::new(slice.arch(), &analysis.plan, signature.as_ref().map(Signature::signer));
-        // Without hints, every change must be proved.
-        verify::require(&image, &analysis.fixups, &result, options.source.is_none())?;
-        Ok((result, report))
+        let mut analysis = Analysis::new(&image, options)?;
+        let result = analysis.rewrite(&image, options.resign)?;
+        Ok((result, SliceReport::new(slice.arch(), &analysis.plan, signature.as_ref().map(Signature::signer))))
     };
     // Damage explains any other failure, so it is reported first.
     let (rewritten, intact) = rayon::join(rewrite, check_input);
@@ -101,6 +97,30 @@ impl<'a> Analysis<'a> {
         };
         let plan = plan(image, &code, &fixups, scope)?;
         Ok(Self { code, fixups, preserved, plan })
+    }
+
+    /// Applies the plan, signs the result and verifies it.
+    ///
+    /// Without hints every change must be proved, and twice: the two analyses have different
+    /// limits, so a function in which the verifier can only assume a change is withdrawn from the
+    /// plan. A change that it finds wrong is an error.
+    pub fn rewrite(&mut self, image: &Image<'a>, resign: bool) -> Result<Patched<'a>> {
+        const WITHDRAWALS: usize = 4;
+        let mut attempt = 0;
+        loop {
+            let mut result = apply(image, &self.code, &self.plan.edits);
+            sign::update(image, &mut result, resign)?;
+            let Err(failure) = verify::require(image, &self.fixups, &result, self.preserved.is_none()) else {
+                return Ok(result);
+            };
+            let report = verify::patched(image, &self.fixups, &result)?;
+            attempt += 1;
+            if attempt > WITHDRAWALS || !report.counts().passes(false) {
+                return Err(failure);
+            }
+            let doubted = report.regions.iter().filter(|region| !region.verdict().passes(true));
+            self.plan.withdraw(&self.code, doubted.map(|region| region.addr()));
+        }
     }
 }
 

@@ -9,9 +9,10 @@ use rayon::prelude::*;
 
 pub use self::outcome::{Edit, Kind, Outcome, Plan, Verdict};
 use self::passes::FunctionPlanner;
+use crate::addr::Addr;
 use crate::candidates::{Claims, Piece};
-use crate::facts::Facts;
-use crate::read::Pos;
+use crate::facts::{Facts, Reason};
+use crate::read::{Code, Pos};
 
 impl Plan {
     /// With `hints_only`, only the sequences that a hint names are candidates.
@@ -34,5 +35,18 @@ impl Plan {
         parts.sort_by_key(|(outcomes, _)| outcomes.first().map(|outcome| outcome.addr));
         let (outcomes, edits): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
         Self { outcomes, edits: edits.concat(), protected: facts.protected.clone() }
+    }
+
+    /// Leaves the functions around some addresses as they were. No other function's edits depend
+    /// on theirs, since each is planned against the original code of the rest.
+    pub(crate) fn withdraw(&mut self, code: &Code<'_>, places: impl Iterator<Item = Addr>) {
+        let function_at = |addr| code.pos_of(addr).map(|pos| code.function_of(pos));
+        let functions: foldhash::HashSet<_> = places.map(function_at).collect();
+        self.edits.retain(|edit| !functions.contains(&function_at(edit.addr)));
+        for outcome in self.outcomes.iter_mut().flatten() {
+            if !matches!(outcome.verdict, Verdict::Left(_)) && functions.contains(&function_at(outcome.addr)) {
+                (outcome.verdict, outcome.removed) = (Verdict::Left(Reason::Unconfirmed), 0);
+            }
+        }
     }
 }

@@ -90,6 +90,27 @@ fn only_a_hint_can_vouch() {
 }
 
 #[test]
+fn a_change_that_the_verifier_can_only_assume_is_withdrawn() {
+    let data = read("rewrites/rewrites");
+    let image = Image::parse(&data).unwrap();
+    let mut analysis = Analysis::new(&image, &with_map("rewrites/rewrites")).unwrap();
+    analysis.preserved = None;
+    let result = analysis.rewrite(&image, false).unwrap().to_vec();
+    assert!(result == optimize(&data, &Options::default()).unwrap().result.to_vec());
+    let is_withdrawn = |verdict| matches!(verdict, Verdict::Left(reason) if reason.name() == "unconfirmed");
+    assert_eq!(analysis.plan.outcomes().filter(|it| is_withdrawn(it.verdict)).count(), 1);
+}
+
+#[test]
+fn a_wrong_plan_is_never_returned() {
+    let data = read("rewrites/rewrites");
+    let image = Image::parse(&data).unwrap();
+    let mut analysis = Analysis::new(&image, &Options::default()).unwrap();
+    analysis.plan.edits[1].after ^= 1 << 5;
+    assert_eq!(analysis.rewrite(&image, false).err().unwrap().kind(), ErrorKind::Verification);
+}
+
+#[test]
 fn hints_only_leaves_unhinted_sequences() {
     let options = Options { hints_only: true, ..with_map("rewrites/rewrites") };
     let names: Vec<_> = listings(&read("rewrites/rewrites"), &options).into_iter().map(|it| it.0).collect();
