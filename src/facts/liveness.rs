@@ -234,6 +234,12 @@ impl Search {
             Flow::Call(_) | Flow::CallTo(_) => {
                 self.reach_unknown_code(subject, pos, frame, Reason::MayBeReadByCallee)?;
                 facts.known_targets(pos).for_each(|entry| self.call(subject, entry, pos, frame));
+                // No correct program keeps a scratch register across an ordinary import, so what
+                // follows one is no evidence against a hint.
+                let is_ordinary = matches!(flow, Flow::Call(_)) && facts.unusual_arguments(pos).is_empty();
+                if subject.question.vouched && is_ordinary && !KEPT.contains(subject.question.reg) {
+                    return self.doubt(subject, Reason::MayBeReadByCallee);
+                }
                 self.resume(subject, pos, frame);
             }
             Flow::JumpTo(_) => self.branch_indirectly(subject, pos, frame)?,
