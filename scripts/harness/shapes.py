@@ -37,19 +37,21 @@ def hints_on_one_instruction(size: int) -> Iterator[str]:
     return pair(0, hints=size)
 
 
-SHAPES: dict[str, Callable[[int], Iterator[str]]] = {
-    "one function": one_function,
-    "tiny functions": tiny_functions,
-    "call chain": call_chain,
-    "hints on one instruction": hints_on_one_instruction,
+SHAPES: dict[str, tuple[Callable[[int], Iterator[str]], int]] = {
+    "one function of 20,000 pairs": (one_function, 20_000),
+    "100,000 tiny functions": (tiny_functions, 100_000),
+    "a chain of 20,000 calls": (call_chain, 20_000),
+    "100,000 hints on one pair": (hints_on_one_instruction, 100_000),
 }
 
 
-def build(shape: str, size: int, folder: Path) -> Path:
-    image = folder / f"{shape.replace(' ', '-')}-{size}"
+def build(name: str, divisor: int, folder: Path) -> Path:
+    """Links a shape at its full size over `divisor`."""
+    shape, size = SHAPES[name]
+    image = folder / f"{shape.__name__}-{divisor}"
     source, compiled = image.with_suffix(".s"), image.with_suffix(".o")
     if not image.exists():
-        lines = [".globl _main", ".p2align 2", "_main:", *SHAPES[shape](size), "ret", ".data", "_data: .quad 0"]
+        lines = [".globl _main", ".p2align 2", "_main:", *shape(size // divisor), "ret", ".data", "_data: .quad 0"]
         source.write_text("\n".join([*lines, ".subsections_via_symbols", ""]))
         run(*cc(), "-c", source, "-o", compiled)
         link("lld", image, compiled, NO_HINTS)

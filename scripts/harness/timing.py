@@ -14,6 +14,8 @@ from .checks import Word, require
 
 Command = tuple[Word, ...]
 SECONDS_PER_JOB = 0.4
+TIME_LIMIT = ("timeout", "30")
+"""For a job's first run. Exit status 124 says that it was reached."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def run_once(job: Job, threads: int, prefix: Command = ()) -> float:
 def peak_memory(job: Job) -> int:
     """In bytes. GNU time measures it, since a child of Python starts with Python's own peak."""
     with tempfile.NamedTemporaryFile("r") as log:
-        run_once(job, 2, ("time", "--quiet", "--append", "--format=%M", f"--output={log.name}"))
+        run_once(job, 2, ("time", "--quiet", "--append", "--format=%M", f"--output={log.name}", *TIME_LIMIT))
         return 1024 * max(map(int, log.read().split()))
 
 
