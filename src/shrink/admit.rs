@@ -122,7 +122,7 @@ fn segments(image: &Image<'_>) -> Result<()> {
         if PAYLOAD_SEGMENTS.contains(&segment.name) {
             bail!(Refused, "segment {name} holds an embedded payload");
         }
-        let in_place = segment.data.is_empty() || segment.offset == file_end && file_end as u64 % PAGE == 0;
+        let in_place = segment.data.is_empty() || segment.offset == file_end && (file_end as u64).is_multiple_of(PAGE);
         if !in_place || segment.addr < memory_end || segment.addr.0 % PAGE != 0 {
             bail!(Refused, "segment {name} is not on the 16 KiB page after the segment before it");
         }

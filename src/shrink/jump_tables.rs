@@ -208,7 +208,7 @@ impl Search<'_> {
         let field = dispatch.entries.field();
         let targets = bytes.chunks_exact(field.size).map(|entry| {
             let target = dispatch.base.offset(field.read(entry, 0).ok()? * dispatch.entries.unit());
-            (self.function.contains(&target) && target.0 % 4 == 0).then_some(target)
+            (self.function.contains(&target) && target.0.is_multiple_of(4)).then_some(target)
         });
         Some(JumpTable { dispatch: *dispatch, place, targets: targets.collect::<Option<_>>()? })
     }
