@@ -70,6 +70,7 @@ fn each_refusal_names_its_cause_and_writes_nothing() {
         &["first.o", "src/first.c"],
         &["far.o", "--define", "_abs=0x1000"],
         &["far.o", "--base", "0x4000"],
+        &["second.o", "libSystem.tbd", "--dylib", "--install-name", "/usr/lib/libSystem.B.dylib"],
         &["kinds-arm64-lld.o", "libSystem.tbd", "--allow-undefined", "_absolute"],
     ];
     let listings: [&[&str]; _] =

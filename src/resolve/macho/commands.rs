@@ -13,7 +13,7 @@ use super::fixups::Dependencies;
 use super::layout::Layout;
 use super::link::Product;
 use super::reference::Referee;
-use super::sections::{DATA_CONST, Made, OutputSection, Part, is_writable};
+use super::sections::{DATA_CONST, Made, OutputSection, Part};
 use super::stubs::Sizes;
 use super::symtab::indirect_tables;
 use crate::addr::Addr;
@@ -113,8 +113,7 @@ impl Header {
         }
         for segment in &layout.segments {
             let sections = &layout.sections[segment.sections.clone()];
-            let is_writable = is_writable(segment.name, sections.iter().any(OutputSection::is_code));
-            let protection = VM_PROT_READ | if is_writable { VM_PROT_WRITE } else { VM_PROT_EXECUTE };
+            let protection = VM_PROT_READ | if layout.is_writable(segment) { VM_PROT_WRITE } else { VM_PROT_EXECUTE };
             self.command(LC_SEGMENT_64, |header| {
                 header.segment_fields(segment.name, &segment.range, &segment.file, protection, sections.len());
                 sections.iter().for_each(|section| header.section(layout, section));

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::dylib::Dylib;
 use super::globals::{Definition, Global};
 use super::layout::Layout;
-use super::link::Link;
+use super::link::{Link, Product};
 use super::reference::{Reach, Referee};
 use super::sections::Made;
 use super::stubs;
@@ -42,6 +42,9 @@ impl<'a> Dependencies<'a> {
         }
         let mut dependencies = Self { all: Vec::new(), ordinals: Vec::new() };
         for &dylib in &link.dylibs {
+            if link.settings.product == (Product::Dylib { install_name: &dylib.install_name }) {
+                bail!(Refused, "the dylib would depend on itself, {}", dylib.install_name.escape_ascii());
+            }
             let all = &mut dependencies.all;
             let index =
                 all.iter().position(|known| known.dylib.install_name == dylib.install_name).unwrap_or(all.len());
@@ -170,6 +173,18 @@ pub fn encode<'a>(
     let mut fixups = collector.fixups;
     fixups.rebases.sort_by_key(|rebase| rebase.place);
     fixups.binds.sort_by_key(|bind| (bind.place, bind.kind));
+    // The scan has seen only each pointer's own section, and another may have made the segment code.
+    for segment in layout.segments.iter().skip(1).filter(|segment| !layout.is_writable(segment)) {
+        let mut places =
+            fixups.rebases.iter().map(|rebase| rebase.place).chain(fixups.binds.iter().map(|bind| bind.place));
+        if places.any(|place| segment.range.contains(&place)) {
+            bail!(
+                Refused,
+                "segment {} holds both code and pointers that dyld must adjust",
+                segment.name.escape_ascii()
+            );
+        }
+    }
     encoded.binds_to_weak = fixups.binds.iter().any(|bind| bind.kind == BindKind::Weak);
     if settings.is_chained {
         // The first dyld to read chains knew only addresses, which have 36 bits.

@@ -245,6 +245,10 @@ impl<'l, 'a> Layout<'l, 'a> {
         self.sections.partition_point(|section| section.addr <= addr).max(1) as u8
     }
 
+    pub fn is_writable(&self, segment: &Segment) -> bool {
+        sections::is_writable(segment.name, self.sections[segment.sections.clone()].iter().any(OutputSection::is_code))
+    }
+
     pub fn code_runs(&self) -> impl Iterator<Item = &Run> {
         self.runs.iter().filter(|run| self.sections[run.output].is_code())
     }

@@ -85,7 +85,11 @@ fn add_unit_rows(layout: &Layout, index: u32, rows: &mut Vec<Row>) {
         let addr = (unit.atoms[atom].fate != Fate::Dropped).then(|| layout.atoms[index as usize][atom] + offset.into());
         rows.push(Row { addr, size: size.into(), file: index + 1, name });
     };
-    let is_listed = |atom: u32| unit.pieces[usize::from(unit.atoms[atom as usize].section)].role == Role::Plain;
+    let is_listed = |atom: u32| match unit.pieces[usize::from(unit.atoms[atom as usize].section)].role {
+        Role::Plain => true,
+        Role::Literals => unit.section_of(atom).kind() != S_CSTRING_LITERALS,
+        Role::EhFrame | Role::Initializers | Role::Omitted => false,
+    };
     let mut labels: Vec<_> =
         symbols.iter().filter_map(|s| Some((unit.definition(&s, &mut 0)?, symbols.name(&s)))).collect();
     labels.retain(|(spot, name)| is_listed(spot.atom) && !name.starts_with(b"ltmp"));

@@ -104,8 +104,8 @@ fn with_layout<T>(
     product: Product,
     finish: impl FnOnce(&mut Layout) -> Result<T>,
 ) -> Result<T> {
-    let files: Vec<_> = files.iter().map(|file| (file.path, &file.data[..])).collect();
-    let Inputs { target, objects, dylibs } = Inputs::sort(&files, options.arch)?;
+    let named: Vec<_> = files.iter().map(|file| (file.path, &file.data[..])).collect();
+    let Inputs { target, objects, dylibs } = Inputs::sort(&named, options.arch)?;
     let mut link = Link::gather(objects, &dylibs, settings(options, product, target)?)?;
     diagnose::duplicates(&link)?;
     if link.settings.is_image() {
@@ -113,6 +113,9 @@ fn with_layout<T>(
     }
     let merged = live::merge_literals(&mut link.units);
     let needs = Needs::scan(&link)?;
+    if options.fixups.is_none() && link.settings.is_chained && !needs.pointers_are_aligned(&link) {
+        return with_layout(files, &Options { fixups: Some(Fixups::Opcodes), ..options.clone() }, product, finish);
+    }
     finish(&mut Layout::new(&link, &needs, &merged)?)
 }
 

@@ -105,6 +105,16 @@ impl Needs {
         Ok(all)
     }
 
+    /// Whether every pointer is sure to land on a multiple of eight, as a chain of fixups needs.
+    pub fn pointers_are_aligned(&self, link: &Link) -> bool {
+        link.units.iter().zip(&self.pointers).all(|(unit, pointers)| {
+            pointers.iter().all(|Pointer { place, .. }| {
+                let atom = &unit.atoms[place.atom as usize];
+                (atom.offset + place.offset).is_multiple_of(8) && unit.pieces[usize::from(atom.section)].align >= 3
+            })
+        })
+    }
+
     fn of_unit(link: &Link, index: u32) -> Result<Self> {
         let unit = &link.units[index as usize];
         let (mut needs, mut pointers) = (Self::default(), Vec::new());

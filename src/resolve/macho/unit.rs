@@ -282,6 +282,12 @@ fn alignment(section: &Section, settings: &Settings) -> u32 {
     section.header.align.max(match section.kind() {
         S_THREAD_LOCAL_VARIABLES | S_MOD_INIT_FUNC_POINTERS | S_MOD_TERM_FUNC_POINTERS => 3,
         _ if section.is_code() && settings.target.arch == Arch::Arm64 => 2,
+        // A section of any other name may be one array across objects, which padding would break.
+        _ if section.header.nreloc > 0
+            && matches!((section.segment_name, section.name), (b"__DATA", b"__data" | b"__const")) =>
+        {
+            3
+        }
         _ => 0,
     })
 }

@@ -152,6 +152,14 @@ fn unwind_info_agrees_with_llds_for_each_function() {
 }
 
 #[test]
+fn a_pointer_in_a_packed_structure_makes_opcodes_the_default() {
+    let bytes = link(&[fixture("packed.o")], &Options { dylib: true, ..Options::default() });
+    let image = Image::parse(&bytes).unwrap();
+    let (start, rebases) = (address(&image, "_packed"), runtime::Fixups::parse(&image).unwrap().rebases);
+    assert_eq!(rebases, [0, 9].map(|offset| runtime::Rebase::new(start + offset, start.0)));
+}
+
+#[test]
 fn the_uuid_follows_the_content() {
     let uuid = |bytes: Vec<u8>| Image::parse(&bytes).unwrap().uuid().unwrap();
     assert_eq!(uuid(with_opcodes()), uuid(with_opcodes()));
