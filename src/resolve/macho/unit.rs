@@ -43,9 +43,9 @@ pub struct Atom {
 }
 
 impl Atom {
-    /// The alignment that its start has in the object, as a power of two.
+    /// A literal's alignment, as a power of two: what it has in the object, or its fixed size if more.
     pub fn natural_align(&self, section: &Section) -> u32 {
-        self.offset.trailing_zeros().min(section.header.align)
+        self.offset.trailing_zeros().min(section.header.align).max(fixed_literal_align(section))
     }
 }
 
@@ -277,10 +277,20 @@ pub fn is_temporary(name: &[u8]) -> bool {
     matches!(name, [] | [0 | b'l' | b'L', ..])
 }
 
+fn fixed_literal_align(section: &Section) -> u32 {
+    match section.kind() {
+        S_4BYTE_LITERALS => 2,
+        S_8BYTE_LITERALS => 3,
+        S_16BYTE_LITERALS => 4,
+        _ => 0,
+    }
+}
+
 /// Assembly source often states none where instructions or pointers need one.
 fn alignment(section: &Section, settings: &Settings) -> u32 {
     section.header.align.max(match section.kind() {
         S_THREAD_LOCAL_VARIABLES | S_MOD_INIT_FUNC_POINTERS | S_MOD_TERM_FUNC_POINTERS => 3,
+        S_4BYTE_LITERALS | S_8BYTE_LITERALS | S_16BYTE_LITERALS => fixed_literal_align(section),
         _ if section.is_code() && settings.target.arch == Arch::Arm64 => 2,
         // A section of any other name may be one array across objects, which padding would break.
         _ if section.header.nreloc > 0
