@@ -6,6 +6,7 @@
 //! nothing is proved by what it fails to find.
 
 use super::body::Seen;
+use super::imports::Imports;
 use super::marks::Marks;
 use crate::addr::Addr;
 use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet, is_bystander};
@@ -57,13 +58,14 @@ struct Holder {
 pub struct Tracer<'a> {
     code: &'a Code<'a>,
     joins: &'a Marks,
+    imports: &'a Imports,
     pending: Vec<Holder>,
     pub findings: Vec<Finding>,
 }
 
 impl<'a> Tracer<'a> {
-    pub fn new(code: &'a Code<'a>, joins: &'a Marks) -> Self {
-        Self { code, joins, pending: Vec::new(), findings: Vec::new() }
+    pub fn new(code: &'a Code<'a>, joins: &'a Marks, imports: &'a Imports) -> Self {
+        Self { code, joins, imports, pending: Vec::new(), findings: Vec::new() }
     }
 
     /// Follows the address that the `adrp`, `adr` or literal load at `pos` gives.
@@ -131,6 +133,11 @@ impl<'a> Tracer<'a> {
                     ..holder
                 });
             }
+        }
+        if let Flow::Jump(distance) | Flow::Call(distance) = flow
+            && self.imports.behind(self.code.addr_of(holder.pos).offset(distance)).scans.contains(holder.reg)
+        {
+            self.findings.push(Finding::Scanned(holder.addr));
         }
         if flow == Flow::Return && holder.call != 0 {
             self.continue_after(Holder { pos: holder.call, call: 0, ..holder });

@@ -1,4 +1,5 @@
-//! The imports that take an argument outside the usual convention.
+//! What the names of some imports tell: that they take an argument outside the usual convention,
+//! or read memory through one.
 
 use goblin::mach::constants::S_SYMBOL_STUBS;
 
@@ -12,9 +13,17 @@ const PROBE_SIZE: RegSet = RegSet::of(Reg(9));
 /// Compilers call `___chkstk_darwin` through this register.
 const PROBE_ADDRESS: Reg = Reg(16);
 
-pub struct UnusualImports {
-    /// The stubs that may lead to one, with what it reads. Ascending.
-    stubs: Vec<(Addr, RegSet)>,
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Habits {
+    /// The registers that it reads besides the usual arguments.
+    pub reads: RegSet,
+    /// The arguments that point at bytes which it reads.
+    pub scans: RegSet,
+}
+
+pub struct Imports {
+    /// The stubs that may lead to an import with known habits. Ascending.
+    stubs: Vec<(Addr, Habits)>,
     /// What those named for their register read, taken together.
     named: RegSet,
 }
@@ -27,34 +36,49 @@ fn named_register(import: &[u8]) -> RegSet {
     number.filter(|&number| number < 31 && stem.ends_with(b"_x")).map_or(RegSet::NONE, |number| RegSet::of(Reg(number)))
 }
 
-impl UnusualImports {
+/// The library functions through which a program would read or hash its own code.
+fn scanned_arguments(import: &[u8]) -> RegSet {
+    let is_digest = import.starts_with(b"_CC_SHA") || import.starts_with(b"_CC_MD");
+    match import {
+        b"_memcmp" | b"_bcmp" | b"_strcmp" => RegSet::span(0, 1),
+        b"_memchr" | b"_memmem" | b"_strlen" | b"_bcopy" | b"_fwrite" => RegSet::of(Reg(0)),
+        b"_memcpy" | b"_memmove" | b"___memcpy_chk" | b"_write" | b"_crc32" | b"_CCHmacUpdate" => RegSet::of(Reg(1)),
+        b"_CCHmac" => RegSet::of(Reg(3)),
+        _ if is_digest => RegSet::of(Reg(import.ends_with(b"_Update").into())),
+        _ => RegSet::NONE,
+    }
+}
+
+impl Imports {
     pub fn new(image: &Image<'_>, fixups: &Fixups<'_>) -> Self {
         let (mut slots, mut named) = (Vec::new(), RegSet::NONE);
         for bind in &fixups.binds {
-            let by_name = named_register(bind.import.name);
-            let reads = if bind.import.name == b"___chkstk_darwin" { PROBE_SIZE } else { by_name };
-            slots.extend((!reads.is_empty()).then_some((bind.place, reads)));
-            named |= by_name;
+            let name = bind.import.name;
+            let reads = if name == b"___chkstk_darwin" { PROBE_SIZE } else { named_register(name) };
+            let habits = Habits { reads, scans: scanned_arguments(name) };
+            slots.extend((habits != Habits::default()).then_some((bind.place, habits)));
+            named |= named_register(name);
         }
         let insn = |addr| image.word_at(addr).map(|word| Insn::decode(word, addr));
-        let read_via = |slot| reads_at(&slots, slot);
-        let read_by = |stub: Addr| match (insn(stub), insn(stub + 4)) {
-            (Some(Insn::Adrp { page, .. }), Some(Insn::Access { offset, .. })) => read_via(page.offset(offset)),
-            (_, Some(Insn::Literal { target, .. })) => read_via(target),
-            _ => named | PROBE_SIZE,
+        let habits_of = |stub: Addr| match (insn(stub), insn(stub + 4)) {
+            (Some(Insn::Adrp { page, .. }), Some(Insn::Access { offset, .. })) => {
+                habits_at(&slots, page.offset(offset))
+            }
+            (_, Some(Insn::Literal { target, .. })) => habits_at(&slots, target),
+            _ => Habits { reads: named | PROBE_SIZE, scans: RegSet::NONE },
         };
         let mut stubs = Vec::new();
         for section in image.sections.iter().filter(|section| section.kind() == S_SYMBOL_STUBS && !slots.is_empty()) {
             let offsets = (0..section.data.len() as u64).step_by(section.header.reserved2.max(4) as usize);
-            let all = offsets.map(|offset| (section.addr + offset, read_by(section.addr + offset)));
-            stubs.extend(all.filter(|(_, reads)| !reads.is_empty()));
+            let all = offsets.map(|offset| (section.addr + offset, habits_of(section.addr + offset)));
+            stubs.extend(all.filter(|(_, habits)| *habits != Habits::default()));
         }
         stubs.sort_by_key(|stub| stub.0);
         Self { stubs, named }
     }
 
-    pub fn read_by_stub(&self, stub: Addr) -> RegSet {
-        reads_at(&self.stubs, stub)
+    pub fn behind(&self, stub: Addr) -> Habits {
+        habits_at(&self.stubs, stub)
     }
 
     /// What an import that is reached through a register may read.
@@ -63,6 +87,6 @@ impl UnusualImports {
     }
 }
 
-fn reads_at(sorted: &[(Addr, RegSet)], addr: Addr) -> RegSet {
-    sorted.binary_search_by_key(&addr, |entry| entry.0).map_or(RegSet::NONE, |index| sorted[index].1)
+fn habits_at(sorted: &[(Addr, Habits)], addr: Addr) -> Habits {
+    sorted.binary_search_by_key(&addr, |entry| entry.0).map_or(Habits::default(), |index| sorted[index].1)
 }

@@ -18,6 +18,8 @@ use crate::read::Pos;
 const LIMIT: usize = 1 << 11;
 /// A hint is rare enough, where the proof fails, to be worth a longer search.
 const VOUCHED_LIMIT: usize = 1 << 15;
+/// What those longer searches may spend in all, for each instruction of the code being planned.
+const VOUCHED_EFFORT: usize = 256;
 
 /// The platform register, the callee-saved ones, and the frame and link registers.
 const KEPT: RegSet = RegSet::span(18, 30);
@@ -71,6 +73,8 @@ struct Search {
     fuel: usize,
     doubt: Option<Reason>,
     own_returns: bool,
+    /// What is left for searches past [`LIMIT`].
+    reserve: usize,
 }
 
 /// What stays the same throughout one search.
@@ -79,6 +83,8 @@ struct Subject<'a> {
     facts: &'a Facts<'a>,
     body: &'a Body<'a>,
     question: Question,
+    /// Whether the value has left its own function by a `ret`.
+    has_returned: bool,
 }
 
 /// The things that a search must do only once, besides passing a join.
@@ -90,6 +96,12 @@ enum Once {
 }
 
 impl Liveness {
+    /// For a piece of code of so many instructions.
+    pub fn new(instructions: usize) -> Self {
+        let reserve = 16 * VOUCHED_LIMIT + instructions * VOUCHED_EFFORT;
+        Self { search: Search { reserve, ..Search::default() }, after_return: Vec::new() }
+    }
+
     /// Searches on from `def`. Each reader in its own function goes to `reader`, which may refuse it.
     pub fn ask(
         &mut self,
@@ -99,7 +111,7 @@ impl Liveness {
         question: Question,
         reader: &mut dyn FnMut(Pos) -> Result<(), Reason>,
     ) -> Answer {
-        let subject = Subject { facts, body, question };
+        let subject = Subject { facts, body, question, has_returned: false };
         self.search.reset(question);
         self.search.resume(subject, def, OWN);
         let doubt = self.search.run(subject, reader)?;
@@ -112,7 +124,7 @@ impl Liveness {
         }
         self.search.reset(question);
         self.search.returned_from.push(facts.code.function_of(def));
-        let answer = self.search.run(subject, reader);
+        let answer = self.search.run(Subject { has_returned: true, ..subject }, reader);
         self.after_return.push((body.range.start, question, answer));
         Ok(doubt.or(answer?))
     }
@@ -132,7 +144,9 @@ impl Search {
         self.callees.clear();
         self.frames.clear();
         self.seen.clear();
-        self.fuel = if question.vouched { VOUCHED_LIMIT } else { LIMIT };
+        self.reserve += self.fuel.saturating_sub(LIMIT);
+        let extra = if question.vouched { self.reserve.min(VOUCHED_LIMIT - LIMIT) } else { 0 };
+        (self.fuel, self.reserve) = (LIMIT + extra, self.reserve - extra);
         (self.doubt, self.own_returns) = (None, false);
     }
 
@@ -178,7 +192,7 @@ impl Search {
         frame: Frame,
         reader: &mut dyn FnMut(Pos) -> Result<(), Reason>,
     ) -> Progress {
-        let Subject { facts, body, question: Question { reg, .. } } = subject;
+        let Subject { facts, body, question: Question { reg, .. }, .. } = subject;
         loop {
             self.fuel -= 1;
             if (facts.joins.get(pos) || facts.entries.get(pos)) && !self.first_time(Once::Join, pos, frame) {
@@ -234,12 +248,6 @@ impl Search {
             Flow::Call(_) | Flow::CallTo(_) => {
                 self.reach_unknown_code(subject, pos, frame, Reason::MayBeReadByCallee)?;
                 facts.known_targets(pos).for_each(|entry| self.call(subject, entry, pos, frame));
-                // No correct program keeps a scratch register across an ordinary import, so what
-                // follows one is no evidence against a hint.
-                let is_ordinary = matches!(flow, Flow::Call(_)) && facts.unusual_arguments(pos).is_empty();
-                if subject.question.vouched && is_ordinary && !KEPT.contains(subject.question.reg) {
-                    return self.doubt(subject, Reason::MayBeReadByCallee);
-                }
                 self.resume(subject, pos, frame);
             }
             Flow::JumpTo(_) => self.branch_indirectly(subject, pos, frame)?,
@@ -270,7 +278,12 @@ impl Search {
             || is_indirect && frame == OWN
             || reg == RESULT_ADDRESS && !is_page
             || subject.facts.unusual_arguments(pos).contains(reg);
-        if may_read { self.doubt(subject, reason) } else { ControlFlow::Continue(()) }
+        match may_read {
+            // An outlined function keeps the hint of one call site, and another may pass the address on.
+            true if subject.has_returned && !is_page => ControlFlow::Break(reason),
+            true => self.doubt(subject, reason),
+            false => ControlFlow::Continue(()),
+        }
     }
 
     fn call(&mut self, subject: Subject<'_>, entry: Pos, call: Pos, frame: Frame) {
@@ -302,7 +315,7 @@ impl Search {
     }
 
     fn visit_callers(&mut self, subject: Subject<'_>, function: usize) -> Progress {
-        let Subject { facts, body, question } = subject;
+        let Subject { facts, body, question, .. } = subject;
         if !self.first_time(Once::Callers, function, CALLER) {
             return ControlFlow::Continue(());
         }
@@ -310,8 +323,11 @@ impl Search {
             self.doubt(subject, Reason::MayBeReadByCaller)?;
         }
         let callers = facts.callers.of(function);
-        self.fuel = self.fuel.saturating_sub(callers.len() + 1);
-        for source in callers.take(self.fuel) {
+        let Some(fuel) = self.fuel.checked_sub(callers.len() + 1) else {
+            return ControlFlow::Break(Reason::SearchLimit);
+        };
+        self.fuel = fuel;
+        for source in callers {
             match Flow::of(body.word(source)) {
                 Flow::Call(_) | Flow::CallTo(_) => self.resume(subject, source, CALLER),
                 _ => self.returned_from.push(facts.code.function_of(source)),

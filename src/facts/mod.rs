@@ -27,7 +27,7 @@ pub use self::body::Body;
 use self::dispatch::Dispatch;
 use self::entries::Listed;
 use self::graph::{Branches, Callers, Edge};
-use self::imports::UnusualImports;
+use self::imports::Imports;
 pub use self::liveness::{Liveness, Question};
 use self::marks::Marks;
 use self::protected::Guard;
@@ -59,7 +59,7 @@ pub struct Facts<'a> {
     /// The starts of the functions that have one.
     open: Marks,
     callers: Callers,
-    imports: UnusualImports,
+    imports: Imports,
     /// Each `br` or `blr` with an address in the image that it is seen to reach. Ascending.
     known_targets: Vec<(Pos, Pos)>,
     /// The ranges of data that `shrink` moves as one block.
@@ -79,11 +79,11 @@ pub struct Sources<'a> {
 impl<'a> Facts<'a> {
     pub fn gather(sources: Sources<'a>, candidates: &[Piece]) -> Result<Self> {
         let Sources { image, code, fixups, preserved, excluded } = sources;
-        let entries = Marks::new(code.end());
+        let (entries, imports) = (Marks::new(code.end()), Imports::new(image, fixups));
         let read_tables = || (Listed::read(image, code, fixups, preserved, &entries), Guard::new(image, code));
         let scan_code = || {
             let branches = Branches::scan(code, &entries);
-            let findings = trace_addresses(code, &branches.joins, candidates);
+            let findings = trace_addresses(code, &branches.joins, &imports, candidates);
             (branches, findings)
         };
         let ((listed, guard), (branches, findings)) = rayon::join(read_tables, scan_code);
@@ -110,7 +110,7 @@ impl<'a> Facts<'a> {
             computed: Marks::new(code.end()),
             open: Marks::new(code.end()),
             callers: Callers::new(code, &edges),
-            imports: UnusualImports::new(image, fixups),
+            imports,
             known_targets,
             data_blocks: data_blocks(image),
         };
@@ -249,7 +249,7 @@ impl<'a> Facts<'a> {
     fn unusual_arguments(&self, pos: Pos) -> RegSet {
         match Flow::of(self.code.word(pos)) {
             Flow::Call(distance) | Flow::Jump(distance) | Flow::Branch(distance) => {
-                self.imports.read_by_stub(self.code.addr_of(pos).offset(distance))
+                self.imports.behind(self.code.addr_of(pos).offset(distance)).reads
             }
             Flow::CallTo(reg) | Flow::JumpTo(reg) => self.imports.read_through(reg),
             _ => RegSet::ALL,
@@ -258,9 +258,9 @@ impl<'a> Facts<'a> {
 }
 
 /// Everything that happens to addresses of code, sorted.
-fn trace_addresses(code: &Code<'_>, joins: &Marks, candidates: &[Piece]) -> Vec<Finding> {
+fn trace_addresses(code: &Code<'_>, joins: &Marks, imports: &Imports, candidates: &[Piece]) -> Vec<Finding> {
     let trace_piece = |piece: &Piece| {
-        let mut tracer = Tracer::new(code, joins);
+        let mut tracer = Tracer::new(code, joins, imports);
         piece.code_references.iter().for_each(|&pos| tracer.trace(pos as Pos));
         tracer.findings
     };

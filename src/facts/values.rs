@@ -127,7 +127,8 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// Whether all that the call at `pos` can run is in sight, and none of it writes `reg`.
+    /// Whether all that the call can run is in sight, and none of it writes `reg`. A callee that
+    /// touches its return address may run other code first, as `setjmp` and coroutines do.
     fn survives_call(&self, reg: Reg, call: Pos) -> bool {
         let code = &self.facts.code;
         let Flow::Call(distance) = Flow::of(code.word(call)) else { return false };
@@ -141,13 +142,12 @@ impl<'a> Values<'a> {
             // A `nop` may be a write that an earlier run removed, and a second run must find no more.
             let word = code.word(pos);
             let flow = Flow::of(word);
-            if word == NOP
-                || Effects::of(word).clobbers.contains(reg)
-                || matches!(flow, Flow::JumpTo(_) | Flow::CallTo(_))
-            {
+            let effects = Effects::of(word);
+            let uses_link = flow != Flow::Return && (effects.reads | effects.clobbers).contains(Reg::LR);
+            if word == NOP || effects.clobbers.contains(reg) || uses_link || matches!(flow, Flow::JumpTo(_)) {
                 return false;
             }
-            if let Flow::Jump(distance) | Flow::Branch(distance) | Flow::Call(distance) = flow {
+            if let Flow::Jump(distance) | Flow::Branch(distance) = flow {
                 pending.push(code.target(pos, distance));
             }
             if flow.falls_through() {

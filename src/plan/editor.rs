@@ -46,7 +46,8 @@ pub struct Definition {
 impl Definition {
     /// Whether a failure to remove it for this reason would recur after any other edit.
     pub fn is_needed_for_good(&self, reason: Reason) -> bool {
-        matches!(reason, Reason::ReadLater | Reason::Entered) || reason.is_doubt() && self.only_user.is_none()
+        matches!(reason, Reason::ReadLater | Reason::Entered | Reason::SearchLimit)
+            || reason.is_doubt() && self.only_user.is_none()
     }
 }
 
@@ -67,6 +68,7 @@ pub struct Editor<'a> {
     protected: &'a [Protected],
     liveness: &'a mut Liveness,
     strays: StrayPages,
+    is_code: bool,
 }
 
 impl<'a> Editor<'a> {
@@ -75,7 +77,7 @@ impl<'a> Editor<'a> {
         let (start, last) = (body.addr(body.range.start), body.addr(body.range.end - 1));
         let rest = &facts.protected[facts.protected.partition_point(|protected| protected.range.end <= start)..];
         let protected = &rest[..rest.iter().take_while(|protected| protected.range.start <= last).count()];
-        Self { facts, body, protected, liveness, strays: StrayPages::default() }
+        Self { facts, body, protected, liveness, strays: StrayPages::default(), is_code: facts.is_code(function) }
     }
 
     /// Drops the answers that edits may have made too cautious.
@@ -172,7 +174,7 @@ impl<'a> Editor<'a> {
 
     fn admit(&self, pos: Pos) -> Result<(), Reason> {
         self.may_change(pos)?;
-        if !self.facts.is_code(self.facts.code.function_of(pos)) {
+        if !self.is_code {
             return Err(Reason::MayBeData);
         }
         if self.facts.is_reachable(&self.body, pos) { Ok(()) } else { Err(Reason::Unreachable) }

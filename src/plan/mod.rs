@@ -19,7 +19,7 @@ impl Plan {
     pub(crate) fn new(facts: &Facts<'_>, candidates: &[Piece], claims: &Claims<'_>, hints_only: bool) -> Self {
         let code = facts.code;
         let plan_piece = |piece: &Piece| {
-            let mut planner = FunctionPlanner::new(facts, hints_only, piece.pages.len());
+            let mut planner = FunctionPlanner::new(facts, hints_only, piece);
             let mut claim_on = claims.reader(code.addr_of(piece.range.start));
             let mut rest = &piece.pages[..];
             while let Some(&first) = rest.first() {

@@ -12,7 +12,7 @@ use super::shape::{FOLLOWER_LIMIT, Shape, follower};
 use super::{Edit, Kind, Outcome, Verdict};
 use crate::addr::Addr;
 use crate::arm64::{Insn, NOP};
-use crate::candidates::Claim;
+use crate::candidates::{Claim, Piece};
 use crate::facts::{Facts, Known, Liveness, Reason};
 use crate::read::Pos;
 
@@ -47,9 +47,9 @@ pub struct FunctionPlanner<'a> {
 }
 
 impl<'a> FunctionPlanner<'a> {
-    pub fn new(facts: &'a Facts<'a>, hints_only: bool, expected: usize) -> Self {
-        let (outcomes, edits) = (Vec::with_capacity(expected), Vec::new());
-        let (liveness, candidates, touched) = Default::default();
+    pub fn new(facts: &'a Facts<'a>, hints_only: bool, piece: &Piece) -> Self {
+        let (outcomes, edits) = (Vec::with_capacity(piece.pages.len()), Vec::new());
+        let (liveness, candidates, touched) = (Liveness::new(piece.range.len()), Vec::new(), Vec::new());
         Self { facts, hints_only, liveness, candidates, touched, outcomes, edits }
     }
 
