@@ -12,7 +12,7 @@ impl<'a> Clobbers<'a> {
         Self(Solver::new(Search { code }))
     }
 
-    /// False only if the callee and all that it reaches are in the image and never write `reg`.
+    /// False only if the callee is a leaf in the image that leaves `x30` alone and never writes `reg`.
     pub fn by_call(&mut self, side: Side, site: Pos, reg: Reg) -> bool {
         let code = self.0.analysis.code;
         let Flow::Call(distance) = code.flow(site) else { return true };
@@ -43,7 +43,10 @@ impl Analysis for Search<'_> {
     fn open(&mut self, (side, mut pos, reg): Self::Question, needs: &mut Needs<Self>) -> bool {
         while self.code.is_instruction(pos) {
             let flow = self.code.flow(pos);
-            if flow != Flow::Trap && Effects::of(self.code.word(side, pos)).clobbers.contains(reg) {
+            let effects = Effects::of(self.code.word(side, pos));
+            // Code that handles its return address, as a context switch does, may be resumed from anywhere.
+            let handles_link = flow != Flow::Return && (effects.reads | effects.clobbers).contains(Reg::LR);
+            if flow != Flow::Trap && (handles_link || effects.clobbers.contains(reg)) {
                 return true;
             }
             match flow {

@@ -118,6 +118,8 @@ fn a_call_keeps_what_its_callee_never_writes() {
     check(&[&across(9, clear(10))], Is::Proved);
     check(&[&across(9, clear(9))], Is::Wrong(UnknownAddress));
     check(&[&across(9, blr(0))], Is::Wrong(UnknownAddress));
+    check(&[&across(9, store(30, 0, 0))], Is::Wrong(UnknownAddress));
+    check(&[&across(9, ldr(30, 0, 0))], Is::Wrong(UnknownAddress));
     check(&[&across(16, clear(10))], Is::Wrong(UnknownAddress));
     check(&[&across(19, blr(0))], Is::Assumed(KeptByCallee));
 }
