@@ -17,7 +17,7 @@ use crate::read::Pos;
 /// Instructions searched for one answer. It keeps the whole analysis linear.
 const LIMIT: usize = 1 << 11;
 /// A hint is rare enough, where the proof fails, to be worth a longer search.
-const VOUCHED_LIMIT: usize = 1 << 15;
+const VOUCHED_LIMIT: usize = 1 << 19;
 /// What those longer searches may spend in all, for each instruction of the code being planned.
 const VOUCHED_EFFORT: usize = 256;
 
@@ -98,7 +98,7 @@ enum Once {
 impl Liveness {
     /// For a piece of code of so many instructions.
     pub fn new(instructions: usize) -> Self {
-        let reserve = 16 * VOUCHED_LIMIT + instructions * VOUCHED_EFFORT;
+        let reserve = 4 * VOUCHED_LIMIT + instructions * VOUCHED_EFFORT;
         Self { search: Search { reserve, ..Search::default() }, after_return: Vec::new() }
     }
 

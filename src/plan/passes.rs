@@ -197,6 +197,8 @@ impl Passes<'_> {
         } else if !neighbours.any || candidate.needed[0] || !self.editor.may_lean(page, user, shape.referent, origin) {
             candidate.alone = Some((self.touched.len(), neighbours.highest));
         } else {
+            // A hint speaks for its own rewrite, not for leaning on another sequence.
+            let page = Definition { only_user: None, ..page };
             let result = self.editor.remove(page, origin);
             match result.as_ref().map(|done| done.origin) {
                 Ok(Origin::Page) => candidate.outcome.kind = Kind::AdrpAdrp,
