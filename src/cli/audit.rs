@@ -1,12 +1,161 @@
 //! `macho-opt audit`.
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use macho_opt::{Error, ErrorKind, Result};
+use anstyle::AnsiColor;
+use macho_opt::audit::{self, Change, Filter, Listing, Place, Snapshot, Subject};
+use macho_opt::optimize::{self, Exclusion};
+use macho_opt::preserve::Source;
+use macho_opt::read::input::Input;
+use macho_opt::{Error, ErrorKind, Result, printable, shrink};
+
+use super::shrink::Passes;
+use super::{DIFFERENT, terminal};
+
+/// Shows what `optimize` or `shrink` would do to an image, and why the rest is left alone
+///
+/// It never changes the image. Each filter may be repeated; an entry must match one value of each.
+#[derive(clap::Args)]
+#[command(mut_group("Passes", |passes| passes.requires("shrink")))]
+pub struct Args {
+    /// An executable, dylib or bundle
+    image: PathBuf,
+    /// The image's link map; the objects that it names must still exist
+    #[arg(long, group = "source")]
+    map: Option<PathBuf>,
+    /// The image's sidecar, from `macho-opt preserve`
+    #[arg(long, value_name = "SIDECAR", group = "source")]
+    relocs: Option<PathBuf>,
+    /// Consider only the sequences that a compiler's hint names
+    #[arg(long, requires = "source", conflicts_with = "shrink")]
+    hints_only: bool,
+    /// Leave a function or a range of hexadecimal addresses alone; may be repeated
+    #[arg(long, value_name = "SYMBOL|START-END", conflicts_with = "shrink")]
+    exclude: Vec<Exclusion>,
+    /// Compare the rewrites with this stored snapshot, and exit with 1 if they differ
+    #[arg(long, value_name = "FILE")]
+    snapshot: Option<PathBuf>,
+    /// Write the snapshot instead
+    #[arg(long, requires = "snapshot")]
+    update: bool,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten, next_help_heading = "Filters")]
+    filters: Filters,
+    /// Show what `shrink` would do; with no map or sidecar, as with --image-only
+    #[arg(long, help_heading = "Shrinking")]
+    shrink: bool,
+    #[command(flatten, next_help_heading = "Shrinking")]
+    passes: Passes,
+}
 
 #[derive(clap::Args)]
-pub struct Args {}
+struct Filters {
+    /// Only functions with a name that contains this, mangled or not
+    #[arg(long, value_name = "TEXT")]
+    symbol: Vec<String>,
+    /// Only entries whose referent's name contains this
+    #[arg(long, value_name = "TEXT")]
+    referent: Vec<String>,
+    /// Only the entries at a hexadecimal address or in a range
+    #[arg(long, value_name = "ADDRESS|START-END")]
+    address: Vec<Place>,
+    /// Only this kind, such as AdrpAdd or Fold
+    #[arg(long, value_delimiter = ',')]
+    kind: Vec<String>,
+    /// Only this verdict: proved, vouched, planned or left
+    #[arg(long, value_delimiter = ',')]
+    verdict: Vec<String>,
+    /// Only what is left for this reason, such as out-of-reach
+    #[arg(long, value_delimiter = ',')]
+    reason: Vec<String>,
+}
 
-pub fn run(_: Args) -> Result<ExitCode> {
-    Err(Error::new(ErrorKind::Refused, "audit is not built yet"))
+/// How a listing is printed.
+#[derive(clap::Args)]
+pub struct Output {
+    /// What to print; html is one self-contained page
+    #[arg(long, value_enum, default_value_t, default_value_if("json", "true", "json"))]
+    format: Format,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+enum Format {
+    #[default]
+    Text,
+    Json,
+    Html,
+}
+
+impl Output {
+    pub fn print(&self, listing: &Listing<'_>) -> Result<()> {
+        terminal::print(|out| match self.format {
+            Format::Text => listing.write_text(out),
+            Format::Json => listing.write_json(out),
+            Format::Html => listing.write_html(out),
+        })
+    }
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let Args { image, map, relocs, hints_only, exclude, snapshot, update, output, filters, shrink, passes } = args;
+    let source = map.map(Source::Map).or(relocs.map(Source::Sidecar));
+    let subject = match shrink {
+        true => Subject::Shrink(shrink::Options { source, ..passes.options()? }),
+        false => Subject::Optimize(optimize::Options { source, hints_only, exclude, ..Default::default() }),
+    };
+    let Filters { symbol, referent, address, kind, verdict, reason } = filters;
+    let filter = Filter {
+        symbols: symbol,
+        referents: referent,
+        places: address,
+        kinds: kind,
+        verdicts: verdict,
+        reasons: reason,
+    };
+    let input = Input::open(&image)?;
+    let Some(path) = snapshot else {
+        output.print(&audit::audit(&input, &subject, &filter)?)?;
+        return Ok(ExitCode::SUCCESS);
+    };
+    if output.format == Format::Html {
+        return Err(Error::new(ErrorKind::Refused, "--snapshot prints text or JSON, not HTML"));
+    }
+    let (snapshot, json) = (audit::snapshot(&input, &subject, &filter)?, output.format == Format::Json);
+    if update { store(&snapshot, &path, json) } else { compare(&snapshot, &path, json) }
+}
+
+fn store(snapshot: &Snapshot, path: &Path, json: bool) -> Result<ExitCode> {
+    let (written, name) = (snapshot.update(path)?, path.to_string_lossy());
+    match (json, written) {
+        (true, _) => terminal::print_json(&serde_json::json!({ "version": 1, "written": written })),
+        (false, true) => terminal::print(|out| writeln!(out, "Wrote {}", printable(&name))),
+        (false, false) => terminal::print(|out| writeln!(out, "{} is up to date.", printable(&name))),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn compare(snapshot: &Snapshot, path: &Path, json: bool) -> Result<ExitCode> {
+    let (stored, name) = (Snapshot::read(path)?, path.to_string_lossy());
+    let changes = snapshot.changes_from(&stored);
+    if json {
+        terminal::print_json(&serde_json::json!({ "version": 1, "equal": changes.is_empty(), "changes": changes }))?;
+    } else {
+        let [red, green] = [AnsiColor::Red, AnsiColor::Green].map(|colour| terminal::styled(colour.on_default()));
+        terminal::print(|out| {
+            changes.iter().try_for_each(|change| match change {
+                Change::Removed(line) => writeln!(out, "{red}-{}{red:#}", printable(line)),
+                Change::Added(line) => writeln!(out, "{green}+{line}{green:#}"),
+            })?;
+            match changes.len() {
+                0 => writeln!(out, "The rewrites match {}.", printable(&name)),
+                count => writeln!(out, "Lines that differ from {}: {count}. --update accepts them.", printable(&name)),
+            }
+        })?;
+    }
+    Ok(if changes.is_empty() { ExitCode::SUCCESS } else { ExitCode::from(DIFFERENT) })
 }

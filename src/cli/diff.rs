@@ -1,12 +1,31 @@
 //! `macho-opt diff`.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use macho_opt::{Error, ErrorKind, Result};
+use macho_opt::read::input::Input;
+use macho_opt::{Result, audit};
 
+use super::DIFFERENT;
+use super::audit::Output;
+
+/// Explains how two images of one link differ, whoever rewrote it
+///
+/// Whatever is not a known rewrite is listed as unexplained. The exit status is 0 if the code is
+/// the same, and 1 if it is not.
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The original image
+    before: PathBuf,
+    /// The rewritten image
+    after: PathBuf,
+    #[command(flatten)]
+    output: Output,
+}
 
-pub fn run(_: Args) -> Result<ExitCode> {
-    Err(Error::new(ErrorKind::Refused, "diff is not built yet"))
+pub fn run(args: Args) -> Result<ExitCode> {
+    let (before, after) = (Input::open(&args.before)?, Input::open(&args.after)?);
+    let listing = audit::diff(&before, &after)?;
+    args.output.print(&listing)?;
+    Ok(if listing.code_differs() { ExitCode::from(DIFFERENT) } else { ExitCode::SUCCESS })
 }

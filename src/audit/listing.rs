@@ -1,0 +1,174 @@
+//! What every format shows. Entries are small and refer to tables, since there may be millions.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use serde::Serialize;
+
+use super::names::{Name, Table};
+use crate::addr::Addr;
+use crate::facts::Protected;
+use crate::shrink::Change;
+
+/// The rewrites of one image, and what was left alone.
+#[derive(Default)]
+pub struct Listing<'a> {
+    pub(super) title: String,
+    /// The bytes of the code sections.
+    pub(super) code: Change,
+    /// For a difference of two images, whether their code is the same.
+    pub(super) same_code: Option<bool>,
+    pub(super) names: Table<'a>,
+    /// The link's inputs, if they are known.
+    pub(super) owners: Vec<String>,
+    /// Ascending.
+    pub(super) functions: Vec<Function>,
+    pub(super) classes: Vec<Class>,
+    pub(super) referents: Vec<Referent>,
+    /// Ascending.
+    pub(super) entries: Vec<Entry>,
+    pub(super) words: Vec<Word>,
+    pub(super) protected: Vec<Protected>,
+    /// Differences that belong to no instruction.
+    pub(super) unexplained: Vec<String>,
+    pub(super) notes: Vec<String>,
+}
+
+pub struct Function {
+    pub range: Range<Addr>,
+    /// Its symbols. It has several if equal functions were folded, and none if it was stripped.
+    pub names: Range<usize>,
+    pub owner: Option<u32>,
+    /// The function that it branches to, if that is all it does.
+    pub thunk_to: Option<u32>,
+    pub shown: Shown,
+}
+
+/// What the filter made of a function.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Shown {
+    No,
+    Yes,
+    /// It was asked for, so it gets an answer even if nothing happens in it.
+    Requested,
+}
+
+/// What many entries have in common.
+#[derive(Serialize)]
+pub struct Class {
+    pub kind: String,
+    pub verdict: Verdict,
+    pub reason: Option<String>,
+    pub explanation: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    Proved,
+    /// It rests on a hint.
+    Vouched,
+    /// The verifier's proof has a gap.
+    Assumed,
+    /// `shrink` would do it.
+    Planned,
+    Left,
+    Unexplained,
+}
+
+pub struct Referent {
+    pub addr: Addr,
+    pub name: String,
+}
+
+/// One sequence, or what one pass of `shrink` does to one function.
+pub struct Entry {
+    pub addr: Addr,
+    pub function: u32,
+    pub class: u32,
+    pub referent: Option<u32>,
+    /// Instructions.
+    pub removed: i32,
+    pub words: Range<u32>,
+    /// The verifier's reason.
+    pub detail: Option<Box<str>>,
+}
+
+/// An instruction, which may be the same before and after.
+#[derive(Clone, Copy)]
+pub struct Word {
+    pub addr: Addr,
+    pub before: u32,
+    pub after: u32,
+}
+
+impl Listing<'_> {
+    /// Whether this is the difference of two images whose code is not the same.
+    pub fn code_differs(&self) -> bool {
+        self.same_code == Some(false)
+    }
+
+    pub(super) fn names_of(&self, function: &Function) -> &[Name<'_>] {
+        &self.names.sorted[function.names.clone()]
+    }
+
+    pub(super) fn aliases_of(&self, function: &Function) -> &[Name<'_>] {
+        self.names_of(function).get(1..).unwrap_or_default()
+    }
+
+    /// Its first name, or else its address.
+    pub(super) fn label(&self, function: &Function) -> Cow<'_, str> {
+        self.names_of(function)
+            .first()
+            .map_or_else(|| function.range.start.to_string().into(), |name| (*name.text).into())
+    }
+
+    pub(super) fn words_of(&self, entry: &Entry) -> &[Word] {
+        &self.words[entry.words.start as usize..entry.words.end as usize]
+    }
+
+    pub(super) fn referent_of(&self, entry: &Entry) -> Option<&Referent> {
+        entry.referent.map(|index| &self.referents[index as usize])
+    }
+
+    /// The functions of a range of indices that are shown, each with its entries.
+    pub(super) fn by_function(&self, indices: Range<usize>) -> impl Iterator<Item = (&Function, &[Entry])> {
+        let mut rest = &self.entries[self.entries.partition_point(|entry| (entry.function as usize) < indices.start)..];
+        let with_entries = move |index: usize| {
+            let own;
+            (own, rest) = rest.split_at(rest.iter().take_while(|entry| entry.function as usize == index).count());
+            (&self.functions[index], own)
+        };
+        indices.map(with_entries).filter(|(function, _)| function.shown != Shown::No)
+    }
+}
+
+impl Function {
+    pub fn size(&self) -> u64 {
+        (self.range.end - self.range.start) as u64
+    }
+}
+
+impl Class {
+    pub fn new(kind: impl ToString, verdict: Verdict) -> Self {
+        Self { kind: kind.to_string(), verdict, reason: None, explanation: None }
+    }
+
+    pub fn because(self, reason: impl Serialize, explanation: Option<&'static str>) -> Self {
+        Self { reason: Some(name_of(reason)), explanation, ..self }
+    }
+}
+
+impl Verdict {
+    pub const ALL: [Self; 6] =
+        [Self::Proved, Self::Vouched, Self::Assumed, Self::Planned, Self::Left, Self::Unexplained];
+
+    pub fn is_rewrite(self) -> bool {
+        self < Self::Left
+    }
+}
+
+/// The name that JSON gives a variant.
+pub fn name_of(variant: impl Serialize) -> String {
+    serde_json::json!(variant).as_str().expect("the variant has no fields").into()
+}

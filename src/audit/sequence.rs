@@ -1,0 +1,96 @@
+//! A sequence as the original code shows it. This only names things, so a look along one path will do.
+
+use super::builder::Target;
+use super::listing::Word;
+use super::referent::holds_slots;
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg};
+use crate::plan::Kind;
+use crate::read::Image;
+
+/// The instructions searched for a register's user.
+const SEARCH_LIMIT: usize = 64;
+
+/// An instruction that adds an offset to a register.
+struct User {
+    addr: Addr,
+    insn: Insn,
+    offset: i64,
+}
+
+impl User {
+    fn new(addr: Addr, word: u32, reg: Reg) -> Option<Self> {
+        let insn = Insn::decode(word, addr);
+        Some(Self { addr, insn, offset: insn.offset_from(reg)? })
+    }
+
+    /// The next reader of what the instruction at `def` puts in `reg`.
+    fn after(image: &Image<'_>, def: Addr, reg: Reg) -> Option<Self> {
+        let words =
+            image.bytes_from(def + 4)?.as_chunks().0.iter().take(SEARCH_LIMIT).map(|word| u32::from_le_bytes(*word));
+        let in_line = words.take_while(|&word| matches!(Flow::of(word), Flow::Next | Flow::Branch(_)));
+        let (word, index) = in_line.zip(1..).find(|&(word, _)| {
+            let effects = Effects::of(word);
+            (effects.reads | effects.clobbers).contains(reg)
+        })?;
+        Self::new(def + index * 4, word, reg)
+    }
+}
+
+fn width(insn: Insn) -> Option<u8> {
+    match insn {
+        Insn::Access { op, .. } if op.is_load() => Some(1 << op.scale()),
+        _ => None,
+    }
+}
+
+/// The size of the load that uses the page of an `adrp`.
+pub fn load_width(image: &Image<'_>, adrp: Word) -> Option<u8> {
+    width(User::after(image, adrp.addr, Reg::at(adrp.before, 0))?.insn)
+}
+
+/// The kind and the referent of changed words. `built` is the address that the first of them built or accessed.
+pub fn classify(image: &Image<'_>, words: &[Word], built: Option<Addr>) -> (Kind, Option<Target>) {
+    let first = words[0];
+    let (addr, insn, referent) = match Insn::decode(first.before, first.addr) {
+        Insn::Adrp { rd, page } => {
+            let changed = || words[1..].iter().find_map(|word| User::new(word.addr, word.before, rd));
+            let Some(user) = User::after(image, first.addr, rd).or_else(changed) else { return (Kind::Other, None) };
+            (user.addr, user.insn, Some(page.offset(user.offset)))
+        }
+        insn => (first.addr, insn, built),
+    };
+    let by_follower = |reg, alone, load, store| match User::after(image, addr, reg).map(|user| user.insn) {
+        Some(Insn::Access { op, .. }) if op.is_load() => load,
+        Some(Insn::Access { .. }) => store,
+        _ => alone,
+    };
+    let in_slot = addr == first.addr || referent.and_then(|addr| image.section_at(addr)).is_some_and(holds_slots);
+    let kind = leaning(words, referent).unwrap_or_else(|| match insn {
+        Insn::Add { rd, .. } | Insn::Adr { rd, .. } => {
+            by_follower(rd, Kind::AdrpAdd, Kind::AdrpAddLdr, Kind::AdrpAddStr)
+        }
+        Insn::Access { op: MemOp::LOAD_X, rt, .. } if in_slot => {
+            by_follower(rt, Kind::AdrpLdrGot, Kind::AdrpLdrGotLdr, Kind::AdrpLdrGotStr)
+        }
+        Insn::Access { op, .. } if op.is_load() => Kind::AdrpLdr,
+        Insn::Access { .. } => Kind::AdrpStr,
+        _ => Kind::Other,
+    });
+    (kind, referent.map(|addr| (addr, width(insn))))
+}
+
+/// The kind, if an `adrp` is gone and nothing pc-relative took its place.
+fn leaning(words: &[Word], referent: Option<Addr>) -> Option<Kind> {
+    let (first, referent) = (words[0], referent?);
+    if first.after != NOP || !matches!(Insn::decode(first.before, first.addr), Insn::Adrp { .. }) {
+        return None;
+    }
+    match words.iter().find(|word| word.after != NOP).map(|word| Insn::decode(word.after, word.addr)) {
+        None => Some(Kind::AdrpAdrp),
+        Some(Insn::Add { imm: offset, .. } | Insn::Access { offset, .. }) => {
+            Some(if offset == referent - referent.page() { Kind::AdrpAdrp } else { Kind::NearBase })
+        }
+        Some(_) => None,
+    }
+}

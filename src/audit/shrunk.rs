@@ -1,0 +1,88 @@
+//! The listing of what `shrink` would do, function by function.
+
+use foldhash::HashMap;
+
+use super::builder::{Builder, Item};
+use super::listing::{Class, Listing, Verdict};
+use super::names::{Naming, Table};
+use crate::error::Result;
+use crate::preserve::Preserved;
+use crate::read::Image;
+use crate::read::runtime::Fixups;
+use crate::shrink::{self, Function, Options, Reason, Report};
+
+pub const DELETE: &str = "Delete";
+pub const FOLD: &str = "Fold";
+pub const OUTLINE: &str = "Outline";
+pub const RIGID: &str = "Rigid";
+/// All that happened to a function, where the passes cannot be told apart.
+pub const RESIZE: &str = "Resize";
+
+pub const REASONS: [Reason; 8] = [
+    Reason::Assembly,
+    Reason::LinkerCode,
+    Reason::DataInCode,
+    Reason::SeveralEntries,
+    Reason::AddressTaken,
+    Reason::ComputedBranch,
+    Reason::JumpTable,
+    Reason::Unwind,
+];
+
+pub fn list<'a>(image: &Image<'a>, options: &Options, naming: Naming) -> Result<Listing<'a>> {
+    // The result is dropped, so no identity is lost.
+    let report = shrink::shrink(image.data, &Options { resign: true, ..options.clone() })?.report;
+    let mut builder = Builder::new(image, naming)?;
+    if let Some(source) = &options.source {
+        builder.add_owners(&Preserved::load(image, source)?);
+    }
+    if naming == Naming::Stable {
+        let_least_name_survive(&mut builder.listing.names, &report.functions);
+    }
+    for &Function { address: addr, saved, rigid, folded_into, .. } in &report.functions {
+        let item = |target, bytes: i64| Item { addr, target, removed: (bytes / 4) as i32, detail: None };
+        // Whether a thunk is left depends on which function survives.
+        let folded =
+            folded_into.map(|to| (FOLD, item(Some((to, None)), if naming == Naming::Stable { 0 } else { saved.fold })));
+        let edited = [(DELETE, saved.delete), (OUTLINE, saved.outline)].into_iter().filter(|pass| pass.1 != 0);
+        for (kind, item) in folded.into_iter().chain(edited.map(|(kind, bytes)| (kind, item(None, bytes)))) {
+            builder.add((kind, None), || Class::new(kind, Verdict::Planned), item, []);
+        }
+        if let Some(reason) = rigid {
+            let class = || Class::new(RIGID, Verdict::Left).because(reason, Some(reason.explanation()));
+            builder.add((RIGID, Some(reason as u8)), class, item(None, 0), []);
+        }
+    }
+    builder.listing.code = report.code;
+    builder.listing.notes = notes(&report);
+    Ok(builder.finish(image, &Fixups::default()))
+}
+
+/// What the entries leave out of the change in size.
+fn notes(report: &Report) -> Vec<String> {
+    let bodies = report.functions.iter().map(|function| function.saved.outline).sum::<i64>() - report.saved.outline;
+    let bodies = (bodies != 0).then(|| format!("{} outlined bodies add {bodies} bytes", report.bodies));
+    let padding = (report.padding_saved != 0).then(|| format!("padding changes by {:+} bytes", -report.padding_saved));
+    let pages = format!("pages of 16 KiB saved: {}", report.pages_saved);
+    bodies.into_iter().chain(padding).chain([pages]).collect()
+}
+
+/// Link order decides which of equal functions survives, so a snapshot has them trade names.
+fn let_least_name_survive(names: &mut Table<'_>, functions: &[Function]) {
+    let mut least = HashMap::default();
+    for function in functions {
+        let Some(survivor) = function.folded_into else { continue };
+        let (Some(own), Some(survivor)) = (names.at(function.address).next(), names.at(survivor).next()) else {
+            continue;
+        };
+        let best = least.entry(survivor).or_insert(survivor);
+        if names.sorted[own].text < names.sorted[*best].text {
+            *best = own;
+        }
+    }
+    for (survivor, best) in least {
+        if let Ok([survivor, best]) = names.sorted.get_disjoint_mut([survivor, best]) {
+            std::mem::swap(&mut survivor.text, &mut best.text);
+        }
+    }
+}
