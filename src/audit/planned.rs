@@ -10,7 +10,7 @@ use crate::plan::{self, Kind, Outcome};
 use crate::read::Image;
 
 pub fn list<'a>(image: &Image<'a>, options: &Options, naming: Naming) -> Result<Listing<'a>> {
-    let (analysis, builder) = rayon::join(|| Analysis::new(image, options), || Builder::new(image, naming));
+    let (analysis, builder) = rayon::join(|| analyse(image, options), || Builder::new(image, naming));
     let (Analysis { code, fixups, preserved, mut plan }, mut builder) = (analysis?, builder?);
     preserved.iter().for_each(|preserved| builder.add_owners(preserved));
     plan.edits.sort_by_key(|edit| edit.candidate);
@@ -44,4 +44,13 @@ pub fn list<'a>(image: &Image<'a>, options: &Options, naming: Naming) -> Result<
     }
     builder.listing.protected = plan.protected;
     Ok(builder.finish(image, &fixups))
+}
+
+/// The plan as `optimize` would apply it. Only without hints does it withdraw what the verifier doubts.
+fn analyse<'a>(image: &Image<'a>, options: &Options) -> Result<Analysis<'a>> {
+    let mut analysis = Analysis::new(image, options)?;
+    if analysis.preserved.is_none() {
+        analysis.rewrite(image, true)?;
+    }
+    Ok(analysis)
 }

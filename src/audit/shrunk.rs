@@ -15,8 +15,6 @@ pub const DELETE: &str = "Delete";
 pub const FOLD: &str = "Fold";
 pub const OUTLINE: &str = "Outline";
 pub const RIGID: &str = "Rigid";
-/// All that happened to a function, where the passes cannot be told apart.
-pub const RESIZE: &str = "Resize";
 
 pub const REASONS: [Reason; 8] = [
     Reason::Assembly,

@@ -53,6 +53,7 @@ impl Listing<'_> {
         if words.is_empty() && entry.removed != 0 {
             buffer.text("  (").number(i64::from(entry.removed) * 4).text(" bytes saved)");
         }
+        buffer.0.truncate(buffer.0.trim_ascii_end().len());
         buffer.text("\n");
         if let Some(detail) = &entry.detail {
             buffer.text("      ").text(&printable(detail)).text("\n");
@@ -109,6 +110,7 @@ fn write_totals(out: &mut dyn Write, totals: &Totals<'_>) -> io::Result<()> {
     match totals.same_code {
         Some(true) => writeln!(out, "The code is the same."),
         Some(false) => writeln!(out, "The code differs."),
+        None if totals.code.saved() != 0 => Ok(()),
         None => writeln!(out, "Instructions that would be removed: {}.", totals.total.removed),
     }
 }

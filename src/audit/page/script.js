@@ -43,7 +43,7 @@ function showSummary() {
     ...Object.entries(totals.verdicts).map(([verdict, entries]) => [count(entries), captions[verdict] ?? verdict]),
   ];
   $("figures").append(...figures.map(([figure, caption]) => element("div", "", element("b", "", figure), caption)));
-  const ranges = totals.protected.length ? [`ranges of code that are protected: ${count(totals.protected.length)}`] : [];
+  const ranges = totals.protected.length ? [`protected ranges of code, which are never changed: ${count(totals.protected.length)}`] : [];
   for (const text of totals.unexplained) $("notes").append(element("li", "unexplained", `unexplained: ${text}`));
   for (const text of [...totals.notes, ...ranges]) $("notes").append(element("li", "", text));
   showTable("kind", ["Kind", "Entries", "Rewritten", "Removed"], totals.kinds.map((row) => [row.kind, row.entries, row.rewritten, row.removed]));
