@@ -6,7 +6,8 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::listing::{Listing, name_of};
+use super::listing::{Listing, Word, name_of};
+use crate::arm64::Insn;
 use crate::error::{Context, Result, bail};
 use crate::read::input::Input;
 use crate::text::printable;
@@ -40,17 +41,19 @@ impl Snapshot {
             let names = listing.names_of(&listing.functions[entry.function as usize]);
             let function = names.first().map_or("<unnamed>", |name| name.text.trim());
             let referent = listing.referent_of(entry).map(|referent| &*referent.name);
-            let (count, removed) = sums.entry((function, entry.class, referent)).or_default();
+            let (count, removed) =
+                sums.entry((function, entry.class, referent, form(listing.words_of(entry)))).or_default();
             (*count, *removed) = (*count + 1, *removed + i64::from(entry.removed));
         }
         let verdicts: Vec<_> = listing.classes.iter().map(|class| name_of(class.verdict)).collect();
         let mut lines = Vec::with_capacity(sums.len());
-        for ((function, index, referent), (count, removed)) in sums {
+        for ((function, index, referent, form), (count, removed)) in sums {
             let (class, verdict) = (&listing.classes[index as usize], &verdicts[index as usize]);
             let subject = referent.or(class.reason.as_deref()).map(|name| format!(" {name}")).unwrap_or_default();
             let removed = if removed == 0 { String::new() } else { format!(", {removed} removed") };
             lines.push(
-                printable(&format!("{function}: {}{subject}: {count} {verdict}{removed}", class.kind)).into_owned(),
+                printable(&format!("{function}: {}{subject}{form}: {count} {verdict}{removed}", class.kind))
+                    .into_owned(),
             );
         }
         lines.sort_unstable();
@@ -108,4 +111,20 @@ impl Snapshot {
             }
         }
     }
+}
+
+/// What the changed words become, without operands: one referent can be reached in several ways.
+fn form(words: &[Word]) -> String {
+    let operation = |word: &Word| match Insn::decode(word.after, word.addr) {
+        Insn::Nop => " nop",
+        Insn::Adrp { .. } => " adrp",
+        Insn::Adr { .. } => " adr",
+        Insn::Add { .. } | Insn::Move { .. } => " add",
+        Insn::Literal { .. } => " literal",
+        Insn::Access { op, .. } if op.is_load() => " load",
+        Insn::Access { .. } => " store",
+        Insn::Other => " other",
+    };
+    let changed = words.iter().filter(|word| word.before != word.after).map(operation);
+    (!words.is_empty()).then_some(" ->").into_iter().chain(changed).collect()
 }

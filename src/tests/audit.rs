@@ -151,7 +151,9 @@ fn a_name_stays_text() {
 
 #[test]
 fn a_snapshot_of_version_1_still_matches() {
-    with_snapshot(testdata("audit/version-1/image"), &testdata("audit/version-1/snapshot"), &[]).expect(0);
+    let result = with_snapshot(testdata("audit/version-1/image"), &testdata("audit/version-1/snapshot"), &["--json"]);
+    // A later release may find more to rewrite.
+    assert!(items(&result.json()["changes"]).all(|change| change["removed"].is_null()), "{result:?}");
 }
 
 #[test]
@@ -182,8 +184,8 @@ fn a_snapshot_shows_only_the_lines_that_changed() {
     let (snapshot, narrower) = (folder.path().join("snapshot"), "--exclude=report");
     with_snapshot(SAMPLE, &snapshot, &["--update"]).expect(0);
     let lines = [
-        "_report: AdrpAdd \"%d rarer words are left out\\n\": 1 proved, 1 removed",
-        "_report: AdrpAddLdr _word_count: 1 proved, 2 removed",
+        "_report: AdrpAdd \"%d rarer words are left out\\n\" -> nop adr: 1 proved, 1 removed",
+        "_report: AdrpAddLdr _word_count -> nop nop literal: 1 proved, 2 removed",
     ];
     let shown = with_snapshot(SAMPLE, &snapshot, &[narrower]).expect(1).stdout;
     assert!(shown.starts_with(&format!("-{}\n-{}\nLines that differ", lines[0], lines[1])), "{shown}");
