@@ -6,7 +6,7 @@ use super::marks::Marks;
 use crate::addr::Addr;
 use crate::error::Result;
 use crate::preserve::Preserved;
-use crate::read::runtime::{Fixups, entry_points, for_each_export, landing_pads};
+use crate::read::runtime::{Fixups, entry_points, for_each_bound_target, landing_pads};
 use crate::read::{Code, Image, Pos, Symbols};
 
 pub struct Listed {
@@ -26,16 +26,20 @@ impl Listed {
         entries: &Marks,
     ) -> Result<Self> {
         let enter = |addr| code.pos_of(addr).into_iter().for_each(|pos| entries.set(pos));
+        let mut bound = Vec::new();
         let named = || -> Result<()> {
             Symbols::parse(image)?.iter().filter_map(|symbol| symbol.addr()).for_each(enter);
             entry_points(image)?.into_iter().for_each(|entry| enter(entry.addr));
-            for_each_export(image, |export| export.addresses().for_each(enter))
+            for_each_bound_target(image, fixups, |addr, addend| match addend {
+                0 => enter(addr),
+                _ => bound.push(addr.offset(addend)),
+            })
         };
         let (handlers, named) = rayon::join(|| landing_pads(image), named);
         let (handlers, ()) = (handlers?, named?);
         handlers.pads.into_iter().for_each(enter);
 
-        let pointers = fixups.rebases.iter().map(|rebase| rebase.target);
+        let pointers = fixups.rebases.iter().map(|rebase| rebase.target).chain(bound);
         // A relative pointer's addend may be a distance to its own place, so only its symbol is sure.
         let relative = preserved.iter().flat_map(|preserved| &preserved.data_targets).map(|target| target.referent);
         relative.for_each(enter);

@@ -1,5 +1,5 @@
 //! What the names of some imports tell: that they take an argument outside the usual convention,
-//! or read memory through one.
+//! read memory through one, or never return.
 
 use goblin::mach::constants::S_SYMBOL_STUBS;
 
@@ -13,12 +13,16 @@ const PROBE_SIZE: RegSet = RegSet::of(Reg(9));
 /// Compilers call `___chkstk_darwin` through this register.
 const PROBE_ADDRESS: Reg = Reg(16);
 
+const NEVER_RETURN: [&[u8]; 6] =
+    [b"_abort", b"_exit", b"___stack_chk_fail", b"___assert_rtn", b"___cxa_throw", b"__Unwind_Resume"];
+
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Habits {
     /// The registers that it reads besides the usual arguments.
     pub reads: RegSet,
     /// The arguments that point at bytes which it reads.
     pub scans: RegSet,
+    pub never_returns: bool,
 }
 
 pub struct Imports {
@@ -55,7 +59,7 @@ impl Imports {
         for bind in &fixups.binds {
             let name = bind.import.name;
             let reads = if name == b"___chkstk_darwin" { PROBE_SIZE } else { named_register(name) };
-            let habits = Habits { reads, scans: scanned_arguments(name) };
+            let habits = Habits { reads, scans: scanned_arguments(name), never_returns: NEVER_RETURN.contains(&name) };
             slots.extend((habits != Habits::default()).then_some((bind.place, habits)));
             named |= named_register(name);
         }
@@ -65,7 +69,7 @@ impl Imports {
                 habits_at(&slots, page.offset(offset))
             }
             (_, Some(Insn::Literal { target, .. })) => habits_at(&slots, target),
-            _ => Habits { reads: named | PROBE_SIZE, scans: RegSet::NONE },
+            _ => Habits { reads: named | PROBE_SIZE, ..Habits::default() },
         };
         let mut stubs = Vec::new();
         for section in image.sections.iter().filter(|section| section.kind() == S_SYMBOL_STUBS && !slots.is_empty()) {

@@ -245,6 +245,10 @@ impl Search {
             Flow::Call(distance) if let Some(entry) = facts.code.target(pos, distance) => {
                 self.call(subject, entry, pos, frame);
             }
+            // What follows such a call is no evidence against a hint. A proof takes no name on trust.
+            Flow::Call(distance) if subject.question.vouched && facts.import_at(pos, distance).never_returns => {
+                self.doubt(subject, Reason::MayBeReadByCallee)?;
+            }
             Flow::Call(_) | Flow::CallTo(_) => {
                 self.reach_unknown_code(subject, pos, frame, Reason::MayBeReadByCallee)?;
                 facts.known_targets(pos).for_each(|entry| self.call(subject, entry, pos, frame));

@@ -27,7 +27,7 @@ pub use self::body::Body;
 use self::dispatch::Dispatch;
 use self::entries::Listed;
 use self::graph::{Branches, Callers, Edge};
-use self::imports::Imports;
+use self::imports::{Habits, Imports};
 pub use self::liveness::{Liveness, Question};
 use self::marks::Marks;
 use self::protected::Guard;
@@ -245,12 +245,15 @@ impl<'a> Facts<'a> {
         rest.iter().take_while(move |edge| edge.0 == branch).map(|edge| edge.1)
     }
 
+    /// What is known of the import that the branch at `pos` goes to.
+    fn import_at(&self, pos: Pos, distance: i64) -> Habits {
+        self.imports.behind(self.code.addr_of(pos).offset(distance))
+    }
+
     /// What the call or branch out of the image at `pos` may pass outside the usual convention.
     fn unusual_arguments(&self, pos: Pos) -> RegSet {
         match Flow::of(self.code.word(pos)) {
-            Flow::Call(distance) | Flow::Jump(distance) | Flow::Branch(distance) => {
-                self.imports.behind(self.code.addr_of(pos).offset(distance)).reads
-            }
+            Flow::Call(distance) | Flow::Jump(distance) | Flow::Branch(distance) => self.import_at(pos, distance).reads,
             Flow::CallTo(reg) | Flow::JumpTo(reg) => self.imports.read_through(reg),
             _ => RegSet::ALL,
         }

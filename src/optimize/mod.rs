@@ -6,6 +6,8 @@ mod skip;
 
 use std::ops::Range;
 
+use foldhash::HashSet;
+
 pub use self::exclusion::Exclusion;
 pub use self::report::{KindCount, ReasonCount, Report, SliceReport};
 pub use self::skip::{Skip, open};
@@ -15,13 +17,14 @@ use crate::candidates::{self, Claims};
 use crate::error::{Context, Result};
 use crate::facts::{Facts, Sources};
 use crate::patched::Patched;
-use crate::plan::Plan;
+use crate::plan::{Plan, Verdict};
 use crate::preserve::{Hint, Preserved, Source};
 use crate::read::fat::{self, Slice};
 use crate::read::runtime::Fixups;
 use crate::read::signature::Signature;
 use crate::read::{Code, Image};
-use crate::{sign, verify};
+use crate::sign;
+use crate::verify::{self, Region};
 
 /// How to optimise. The default needs only the image, and applies only what is proved.
 #[derive(Clone, Debug, Default)]
@@ -103,23 +106,28 @@ impl<'a> Analysis<'a> {
     ///
     /// Without hints every change must be proved, and twice: the two analyses have different
     /// limits, so a function in which the verifier can only assume a change is withdrawn from the
-    /// plan. A change that it finds wrong is an error.
+    /// plan. So is one in which it contradicts a hint. Any other change that it finds wrong is an error.
     pub fn rewrite(&mut self, image: &Image<'a>, resign: bool) -> Result<Patched<'a>> {
         const WITHDRAWALS: usize = 4;
-        let mut attempt = 0;
+        let (strict, mut attempt) = (self.preserved.is_none(), 0);
         loop {
             let mut result = apply(image, &self.code, &self.plan.edits);
             sign::update(image, &mut result, resign)?;
-            let Err(failure) = verify::require(image, &self.fixups, &result, self.preserved.is_none()) else {
+            let Err(failure) = verify::require(image, &self.fixups, &result, strict) else {
                 return Ok(result);
             };
             let report = verify::patched(image, &self.fixups, &result)?;
             attempt += 1;
-            if attempt > WITHDRAWALS || !report.counts().passes(false) {
+            let function_at = |addr| self.code.pos_of(addr).map(|pos| self.code.function_of(pos));
+            let vouched = self.plan.outcomes().filter(|outcome| outcome.verdict == Verdict::Vouched);
+            let vouched: HashSet<_> = vouched.map(|outcome| function_at(outcome.addr)).collect();
+            let failed = || report.regions.iter().filter(|region| !region.verdict().passes(strict));
+            let is_excusable =
+                |region: &Region| region.verdict().passes(false) || vouched.contains(&function_at(region.addr()));
+            if attempt > WITHDRAWALS || failed().next().is_none() || !failed().all(is_excusable) {
                 return Err(failure);
             }
-            let doubted = report.regions.iter().filter(|region| !region.verdict().passes(true));
-            self.plan.withdraw(&self.code, doubted.map(|region| region.addr()));
+            self.plan.withdraw(&self.code, failed().map(Region::addr));
         }
     }
 }

@@ -15,7 +15,7 @@ use super::scan::{Findings, scan};
 use crate::addr::Addr;
 use crate::arm64::{Flow, Insn};
 use crate::error::Result;
-use crate::read::runtime::{Fixups, entry_points, for_each_export, landing_pads};
+use crate::read::runtime::{Fixups, entry_points, for_each_bound_target, landing_pads};
 use crate::read::{Image, Symbols};
 
 pub struct Program<'a> {
@@ -138,7 +138,7 @@ impl Tables {
         let mut enter = |addr: Addr| code.pos(addr).into_iter().for_each(|pos| entries.set(pos));
         let symbols = Symbols::parse(image)?;
         symbols.iter().filter_map(|symbol| symbol.addr()).for_each(&mut enter);
-        for_each_export(image, |export| export.addresses().for_each(&mut enter))?;
+        for_each_bound_target(image, fixups, |addr, addend| enter(addr.offset(addend)))?;
         entry_points(image)?.iter().for_each(|entry| enter(entry.addr));
         fixups.rebases.iter().for_each(|rebase| enter(rebase.target));
         let pads = landing_pads(image)?;

@@ -2,6 +2,7 @@
 //!
 //! Together they name every way into an image's code that its instructions do not show.
 
+mod bound_targets;
 mod chained_fixups;
 mod dyld_opcodes;
 mod eh_frame;
@@ -13,6 +14,7 @@ mod lsda;
 mod objc_methods;
 mod unwind_info;
 
+pub use bound_targets::for_each_bound_target;
 pub use eh_frame::{Cie, EhFrame, Fde};
 pub use entry_points::{EntryField, EntryPoint, entry_points};
 pub use exports::{Export, ExportTarget, exports, for_each_export};
