@@ -4,10 +4,11 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use macho_opt::preserve::{Preserved, Source};
 use macho_opt::read::input::Input;
 use macho_opt::read::{Image, fat};
 use macho_opt::verify::{self, Counts, Fault, Note, Problem, SliceReport};
-use macho_opt::{Error, Result, printable};
+use macho_opt::{Error, ErrorKind, Result, printable};
 use serde::Serialize;
 
 use super::{DIFFERENT, terminal};
@@ -22,6 +23,12 @@ pub struct Args {
     before: PathBuf,
     /// The rewritten image
     after: PathBuf,
+    /// BEFORE's link map, which tells of every pointer to code that a shrunk AFTER must have moved
+    #[arg(long)]
+    map: Option<PathBuf>,
+    /// BEFORE's sidecar, in place of the map
+    #[arg(long, value_name = "SIDECAR", conflicts_with = "map")]
+    relocs: Option<PathBuf>,
     /// Also fail on assumed changes, and list them
     #[arg(long)]
     strict: bool,
@@ -53,10 +60,12 @@ struct Slice<'a> {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let (before, after) = (open(&args.before)?, open(&args.after)?);
-    // Only the original's tables are read, since the other's must be the same bytes.
+    // What is wrong with the other's tables is a finding, and no error.
     let in_original = |error| in_file(&args.before, error);
-    let report = verify::files(&before, &after).map_err(in_original)?;
     let originals = fat::slices(&before)?;
+    let source = args.map.map(Source::Map).or(args.relocs.map(Source::Sidecar));
+    let preserved = source.map(|source| load(&originals, &source)).transpose().map_err(in_original)?;
+    let report = verify::files_with(&before, &after, preserved.as_ref()).map_err(in_original)?;
     let list_assumed = args.strict || args.json;
     let slices = report.slices.iter().zip(originals).map(|(slice, old)| Slice::new(slice, old.data, list_assumed));
     let (counts, slices) = (report.counts(), slices.collect::<Result<_>>().map_err(in_original)?);
@@ -74,6 +83,12 @@ fn open(path: &Path) -> Result<Input> {
     let input = Input::open(path)?;
     verify::admit(&input).map_err(|error| in_file(path, error))?;
     Ok(input)
+}
+
+fn load(slices: &[fat::Slice<'_>], source: &Source) -> Result<Preserved> {
+    let slice = slices.iter().find(|slice| slice.arch() == "arm64");
+    let slice = slice.ok_or_else(|| Error::new(ErrorKind::Refused, "it has no arm64 slice for the map or sidecar"))?;
+    Preserved::load(&Image::parse(slice.data)?, source)
 }
 
 fn in_file(path: &Path, error: Error) -> Error {
@@ -94,7 +109,9 @@ impl<'a> Slice<'a> {
         self.faults.iter().try_for_each(|fault| writeln!(out, "wrong: {}", printable(&fault.message)))?;
         self.notes.iter().try_for_each(|note| writeln!(out, "note: {note}"))?;
         match self.counts {
-            Counts { proved: 0, assumed: 0, wrong: 0 } => writeln!(out, "{}: no change to the code", self.arch),
+            Counts { proved: 0, assumed: 0, wrong: 0 } if !self.notes.contains(&Note::Shrunk) => {
+                writeln!(out, "{}: no change to the code", self.arch)
+            }
             Counts { proved, assumed, wrong } => {
                 writeln!(out, "{}: {proved} proved, {assumed} assumed, {wrong} wrong", self.arch)
             }

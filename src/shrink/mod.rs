@@ -46,6 +46,7 @@ use crate::read::signature::Signature;
 use crate::read::{Image, Section};
 use crate::remap::{AddressMap, Unwind};
 use crate::sign::{self, Fresh};
+use crate::verify;
 
 /// How to shrink.
 #[derive(Clone, Debug, Default)]
@@ -144,7 +145,9 @@ impl<'a> Inputs<'a> {
         let (bytes, reported) =
             rayon::join(|| parts.assemble(), || report.add_functions(image, &program, &stages, &layout.map));
         let (bytes, added_symbols) = (reported.and(bytes)?, parts.added_symbols());
-        report.add_sections(image, &Image::parse(&bytes)?);
+        let after = Image::parse(&bytes)?;
+        verify::require_shrunk(image, &after, self.preserved)?;
+        report.add_sections(image, &after);
         report.pages_saved = (layout.shift + layout.cut) / admit::PAGE;
         Ok(Some(Shrunk { bytes, report, map: layout.map, added_symbols }))
     }

@@ -7,6 +7,7 @@ mod release;
 mod resolve_elf;
 mod resolve_macho;
 mod shrink;
+mod shrunk;
 mod support;
 mod tables;
 mod verify;

@@ -29,6 +29,8 @@ pub struct Code<'a> {
     hull: Range<Addr>,
     changed: Bitmap,
     new_words: HashMap<Pos, u32>,
+    /// The targets of changed words that reach them only from their place in a shrunk image.
+    far_targets: HashMap<Pos, Addr>,
 }
 
 fn narrow(range: Range<read::Pos>) -> Range<Pos> {
@@ -49,6 +51,7 @@ impl<'a> Code<'a> {
             hull: addresses.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or_default(),
             changed: Bitmap::new(len),
             new_words: HashMap::with_capacity(changes),
+            far_targets: HashMap::new(),
             original,
         };
         for section in code.original.sections() {
@@ -75,6 +78,11 @@ impl<'a> Code<'a> {
         self.new_words.insert(pos, word);
     }
 
+    /// Gives a changed `adr` or literal load, whose distance is zero, a target that it cannot hold.
+    pub fn aim(&mut self, pos: Pos, target: Addr) {
+        self.far_targets.insert(pos, target);
+    }
+
     #[inline]
     pub fn is_changed(&self, pos: Pos) -> bool {
         self.changed.get(pos)
@@ -96,7 +104,8 @@ impl<'a> Code<'a> {
 
     #[inline]
     pub fn insn(&self, side: Side, pos: Pos) -> Insn {
-        Insn::decode(self.word(side, pos), self.addr(pos))
+        let far = (side == Side::After && self.is_changed(pos)).then(|| self.far_targets.get(&pos)).flatten();
+        Insn::decode(self.word(side, pos), far.copied().unwrap_or_else(|| self.addr(pos)))
     }
 
     /// The same in both versions, or the change is wrong in any case.

@@ -23,6 +23,7 @@ mod reads;
 mod report;
 mod scan;
 mod show;
+mod shrunk;
 mod slice;
 mod solver;
 mod trace;
@@ -32,10 +33,12 @@ use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 
 pub use report::{Cause, Counts, Fault, Note, Reason, Region, Report, SliceReport, Verdict, Word};
 pub use show::{Line, Problem};
+pub use shrunk::Moved;
 
 use self::judge::Wanted;
 use crate::error::Result;
 use crate::patched::Patched;
+use crate::preserve::Preserved;
 use crate::read::Image;
 use crate::read::fat::{self, Slice};
 use crate::read::runtime::Fixups;
@@ -44,13 +47,19 @@ use crate::read::runtime::Fixups;
 ///
 /// An error means that a file is damaged; all that is wrong with a change is in the report.
 pub fn files(before: &[u8], after: &[u8]) -> Result<Report> {
+    files_with(before, after, None)
+}
+
+/// As [`files`], with the preserved targets of the arm64 slice of `before`. They tell of the
+/// pointers to code that a shrunk image must have moved.
+pub fn files_with(before: &[u8], after: &[u8], preserved: Option<&Preserved>) -> Result<Report> {
     let old = fat::slices(before)?;
     let new = fat::slices(after)?;
     let architecture = |slice: &Slice<'_>| (slice.cpu_type, slice.cpu_subtype);
     let same_slices = old.iter().map(architecture).eq(new.iter().map(architecture));
     let check = |(index, slice): (usize, &Slice<'_>)| {
         let report = match same_slices {
-            true => check_slice(slice, &new[index])?,
+            true => check_slice(slice, &new[index], preserved)?,
             false => SliceReport::failed("the files do not hold the same architectures"),
         };
         Ok(SliceReport { arch: slice.arch(), ..report })
@@ -72,6 +81,11 @@ pub fn require(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>, stri
     slice::check_patched(image, fixups, after, Wanted::Failures { strict })?.require(image, strict)
 }
 
+/// Fails as [`require`] does, unless `after` is a rightly shrunk `before`.
+pub fn require_shrunk(before: &Image<'_>, after: &Image<'_>, preserved: Option<&Preserved>) -> Result<()> {
+    shrunk::check(before, after, preserved, Wanted::Failures { strict: false })?.require(before, false)
+}
+
 /// Fails if the headers of a file are damaged. Once both files are admitted, an error from [`files`]
 /// is about the original.
 pub fn admit(file: &[u8]) -> Result<()> {
@@ -83,10 +97,21 @@ fn arm64_image<'a>(slice: &Slice<'a>) -> Result<Option<Image<'a>>> {
 }
 
 /// Chooses the checker for one pair of slices.
-fn check_slice(old: &Slice<'_>, new: &Slice<'_>) -> Result<SliceReport> {
+fn check_slice(old: &Slice<'_>, new: &Slice<'_>, preserved: Option<&Preserved>) -> Result<SliceReport> {
     match (arm64_image(old)?, arm64_image(new)?) {
-        (Some(before), Some(after)) => slice::check_images(&before, &after),
+        (Some(before), Some(after)) => check_images(&before, &after, preserved),
         _ if old.data == new.data => Ok(SliceReport::default()),
         _ => Ok(SliceReport::failed("only an arm64 slice may differ")),
     }
+}
+
+/// Padding can swallow all that shrinking deletes, so the headers alone do not always tell which check is meant.
+fn check_images(before: &Image<'_>, after: &Image<'_>, preserved: Option<&Preserved>) -> Result<SliceReport> {
+    let in_place = slice::check_images(before, after)?;
+    if in_place.counts().wrong == 0 || !shrunk::has_layout(before, after) {
+        return Ok(in_place);
+    }
+    let shrunk = shrunk::check(before, after, preserved, Wanted::Everything)?;
+    let has_moved = before.sections[0].range() != after.sections[0].range();
+    Ok(if has_moved || shrunk.counts().wrong == 0 { shrunk } else { in_place })
 }

@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::shrunk::Moved;
 use crate::addr::Addr;
 use crate::arm64::Reg;
 
@@ -23,6 +24,8 @@ pub struct SliceReport {
     pub faults: Vec<Fault>,
     /// Differences that do not change behaviour.
     pub notes: Vec<Note>,
+    /// If the image was shrunk, what became of each function, ascending.
+    pub functions: Vec<Moved>,
 }
 
 /// Changed words that build or use one another's addresses. They need not be adjacent.
@@ -102,6 +105,9 @@ pub enum Note {
     NewUuid,
     NewSignature,
     NewDebugMapTime,
+    Shrunk,
+    /// It counts as one assumption.
+    PointersAssumed,
 }
 
 /// How many regions have each verdict. Faults outside the code count as wrong.
@@ -138,6 +144,7 @@ impl SliceReport {
 impl Counts {
     fn of(slices: &[SliceReport]) -> Self {
         let mut counts = Self { wrong: slices.iter().map(|slice| slice.faults.len()).sum(), ..Self::default() };
+        counts.assumed = slices.iter().filter(|slice| slice.notes.contains(&Note::PointersAssumed)).count();
         for region in slices.iter().flat_map(|slice| &slice.regions) {
             match region.verdict() {
                 Verdict::Proved => counts.proved += 1,
@@ -224,6 +231,8 @@ impl Reason {
 impl std::fmt::Display for Note {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
+            Self::Shrunk => "the code has been shrunk",
+            Self::PointersAssumed => "with no map or sidecar, it is assumed that every pointer to code was found",
             Self::NewUuid => "the UUID is new",
             Self::NewSignature => "the signature is new",
             Self::NewDebugMapTime => "an object's time in the debug map is new",

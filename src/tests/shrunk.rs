@@ -1,0 +1,287 @@
+//! `macho-opt verify` on shrunk images: it accepts what `shrink` writes, and rejects signed mutants of that.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::ops::Range;
+
+use goblin::mach::load_command::{LC_DATA_IN_CODE, LC_FUNCTION_STARTS, LC_MAIN, LC_SYMTAB, SymtabCommand};
+use macho_opt::arm64::{Flow, Insn, NOP, Reg};
+use macho_opt::preserve::{Preserved, Source};
+use macho_opt::read::runtime::{self, EhFrame, Lsda, UnwindInfo};
+use macho_opt::read::{Image, Symbols, function_starts};
+use macho_opt::shrink::{Options, shrink};
+use macho_opt::verify::{self, Note, SliceReport};
+use macho_opt::{Addr, Patched, sign};
+use tempfile::TempDir;
+
+use crate::support::{run, testdata};
+
+const PROGRAM: &str = "shrink/program";
+const IMAGES: [&str; 5] = [PROGRAM, "sample/lld-nohints", "sample/ld64", "sample/chained", "sample/library.dylib"];
+const MUTANTS: usize = 60;
+
+/// An image, and what all the passes make of it.
+struct Case {
+    name: &'static str,
+    before: Vec<u8>,
+    after: Vec<u8>,
+    preserved: Preserved,
+}
+
+impl Case {
+    fn new(name: &'static str) -> Self {
+        let (before, source) = (fs::read(testdata(name)).unwrap(), Source::Map(testdata(&format!("{name}.map"))));
+        let preserved = Preserved::load(&Image::parse(&before).unwrap(), &source).unwrap();
+        let options = Options { source: Some(source), outline: true, compact_unwind: true, ..Options::default() };
+        Self { name, after: shrink(&before, &options).unwrap().bytes, before, preserved }
+    }
+
+    fn image(&self) -> Image<'_> {
+        Image::parse(&self.after).unwrap()
+    }
+
+    fn report(&self, before: &[u8], after: &[u8]) -> SliceReport {
+        verify::files_with(before, after, Some(&self.preserved)).unwrap().slices.remove(0)
+    }
+
+    /// The shrunk image with other bytes at an offset, signed again.
+    fn mutant(&self, offset: usize, bytes: &[u8]) -> Vec<u8> {
+        let mut mutant = Patched::new(&self.after);
+        mutant.put(offset, bytes);
+        sign::update(&self.image(), &mut mutant, false).unwrap();
+        mutant.to_vec()
+    }
+
+    #[track_caller]
+    fn assert_fault(&self, before: &[u8], after: &[u8], words: &str) {
+        let faults = self.report(before, after).faults;
+        assert!(matches!(&faults[..], [fault] if fault.message.contains(words)), "{faults:?}");
+    }
+
+    /// Flips one bit at a time among `offsets`, and counts the mutants that `matters` picks. Each must be rejected.
+    fn reject_flips(&self, offsets: &[usize], matters: impl Fn(&Image<'_>) -> bool) -> usize {
+        let mut random = fastrand::Rng::with_seed(6);
+        let flips = std::iter::from_fn(|| Some((*random.choice(offsets)?, random.u8(..8))));
+        let rejected = flips.take(MUTANTS).filter(|&(offset, bit)| {
+            let mutant = self.mutant(offset, &[self.after[offset] ^ 1 << bit]);
+            let counts = matters(&Image::parse(&mutant).unwrap()).then(|| self.report(&self.before, &mutant).counts());
+            assert!(counts.is_none_or(|counts| counts.wrong > 0), "{}: bit {bit} at {offset:#x} passes", self.name);
+            counts.is_some()
+        });
+        rejected.count()
+    }
+}
+
+/// Mutates each image at the offsets that `area` gives, and requires that enough mutants counted.
+#[track_caller]
+fn reject_in<T: PartialEq>(area: impl Fn(&Image<'_>) -> Vec<usize>, meaning: impl Fn(&Image<'_>) -> T) {
+    let count = |name| {
+        let case = Case::new(name);
+        let original = meaning(&case.image());
+        case.reject_flips(&area(&case.image()), |mutant| meaning(mutant) != original)
+    };
+    let total: usize = IMAGES.map(count).iter().sum();
+    assert!(total >= MUTANTS / 3, "only {total} mutants");
+}
+
+fn any_byte(image: &Image<'_>) -> Vec<u8> {
+    image.data.to_vec()
+}
+
+fn sections(image: &Image<'_>, wanted: impl Fn(&macho_opt::read::Section<'_>) -> bool) -> Vec<usize> {
+    let chosen = image.sections.iter().filter(|section| wanted(section));
+    chosen.flat_map(|section| section.offset..section.offset + section.data.len()).collect()
+}
+
+fn offsets(image: &Image<'_>, table: &[u8]) -> Range<usize> {
+    let start = table.first().map_or(0, |first| std::ptr::from_ref(first).addr() - image.data.as_ptr().addr());
+    start..start + table.len()
+}
+
+fn words(image: &Image<'_>) -> Vec<(Addr, u32)> {
+    let text = image.sections[0].range();
+    (text.start.0..text.end.0).step_by(4).map(|at| (Addr(at), image.word_at(Addr(at)).unwrap())).collect()
+}
+
+fn calls(image: &Image<'_>) -> impl Iterator<Item = Addr> {
+    let is_call = |word| matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_));
+    words(image).into_iter().filter(move |&(_, word)| is_call(word)).map(|(at, _)| at)
+}
+
+fn symbol(image: &Image<'_>, name: &str) -> Addr {
+    let symbols = Symbols::parse(image).unwrap();
+    symbols.iter().filter(|symbol| symbols.name(symbol) == name.as_bytes()).find_map(|symbol| symbol.addr()).unwrap()
+}
+
+#[test]
+fn accepts_shrunk_images_and_says_what_it_assumes() {
+    let (folder, image) = (TempDir::new().unwrap(), "testdata/sample/lld-nohints");
+    let (out, sidecar, map) = (folder.path().join("out"), folder.path().join("sidecar"), format!("{image}.map"));
+    run(&[&"shrink", &image, &"--map", &map, &"--outline", &"--no-dsym", &"-o", &out]).expect(0);
+    run(&[&"preserve", &image, &"--map", &map, &"-o", &sidecar]).expect(0);
+    let by_map = run(&[&"verify", &image, &out, &"--map", &map, &"--json"]).expect(0).json();
+    assert_eq!(by_map, run(&[&"verify", &image, &out, &"--relocs", &sidecar, &"--json"]).expect(0).json());
+    assert!(by_map["proved"].as_u64() > Some(0) && by_map["slices"][0]["notes"][0] == "shrunk");
+
+    let alone = run(&[&"verify", &image, &out, &"--json"]).expect(0).json();
+    assert_eq!(alone["assumed"].as_u64(), by_map["assumed"].as_u64().map(|count| count + 1));
+    assert!(run(&[&"verify", &image, &out, &"--strict"]).expect(1).stdout.contains("every pointer to code"));
+    run(&[&"verify", &image, &out, &"--map", &"testdata/shrink/program.map"]).expect(2);
+}
+
+#[test]
+fn pairs_functions_without_symbols() {
+    let before = fs::read(testdata("sample/stripped")).unwrap();
+    let after = shrink(&before, &Options { outline: true, ..Options::default() }).unwrap().bytes;
+    let report = verify::files(&before, &after).unwrap().slices.remove(0);
+    assert!(report.counts().passes(false) && report.notes.contains(&Note::PointersAssumed));
+    assert_eq!(report.functions.len(), function_starts(&Image::parse(&before).unwrap()).unwrap().len());
+}
+
+#[test]
+fn tells_what_became_of_each_function() {
+    let case = Case::new(PROGRAM);
+    let (image, report) = (Image::parse(&case.before).unwrap(), case.report(&case.before, &case.after));
+    let fate = |name| report.functions.iter().find(|moved| moved.before.start == symbol(&image, name)).unwrap();
+    let (survivor, thunk) = (Some(symbol(&image, "_taken_a")), symbol(&case.image(), "_taken_b"));
+    assert_eq!((fate("_taken_b").folded_into, &fate("_taken_b").after), (survivor, &Some(thunk..thunk + 4)));
+    assert_eq!((fate("_called_c").folded_into, &fate("_called_c").after), (survivor, &None));
+    assert!(fate("_different").folded_into.is_none() && !fate("_release_cold").outlined.is_empty());
+    assert!(report.functions.iter().any(|moved| moved.deleted > 0));
+}
+
+#[test]
+fn rejects_changed_instructions() {
+    let instructions = |image: &Image<'_>| {
+        let is_padding = |offset: usize| matches!(image.word_at(image.base() + (offset & !3) as u64), Some(0 | NOP));
+        sections(image, |section| section.is_code()).into_iter().filter(|&offset| !is_padding(offset)).collect()
+    };
+    reject_in(instructions, any_byte);
+}
+
+#[test]
+fn rejects_changed_bodies() {
+    let case = Case::new(PROGRAM);
+    let (image, report) = (case.image(), case.report(&case.before, &case.after));
+    let end = report.functions.iter().find_map(|moved| moved.after.clone()).unwrap().start;
+    let bodies = words(&image).into_iter().filter(|&(at, word)| at < end && word != 0);
+    let offsets: Vec<_> = bodies.flat_map(|(at, _)| (0..4).map(move |byte| at + byte)).collect();
+    let offsets: Vec<_> = offsets.into_iter().filter_map(|at| image.offset_of(at)).collect();
+    assert_eq!(case.reject_flips(&offsets, |_| true), MUTANTS);
+}
+
+#[test]
+fn rejects_changed_data() {
+    let is_data = |name: &[u8]| !matches!(name, b"__unwind_info" | b"__eh_frame" | b"__gcc_except_tab");
+    reject_in(|image| sections(image, |section| !section.is_code() && is_data(section.name)), any_byte);
+}
+
+#[test]
+fn rejects_changed_frames() {
+    let frames = |image: &Image<'_>| {
+        let info = UnwindInfo::parse(image).ok()?;
+        // The other bits are unused, or a hint of where an FDE is.
+        let frame = |at| info.entry_at(at).map(|entry| (entry.encoding & 0x4f00_0f1f, entry.lsda));
+        Some(calls(image).map(frame).collect::<Vec<_>>())
+    };
+    reject_in(|image| sections(image, |section| section.name == b"__unwind_info"), frames);
+}
+
+#[test]
+fn rejects_changed_handlers() {
+    let handlers = |image: &Image<'_>| {
+        let uses = runtime::lsda_uses(&UnwindInfo::parse(image).ok()?, &EhFrame::parse(image).ok()?);
+        let read =
+            |used: &runtime::LsdaUse| Some(Lsda::parse(image, used.lsda).ok()?.call_sites(used.function.clone()));
+        let sites: Vec<_> = uses.iter().filter_map(read).flatten().flatten().collect();
+        let handler =
+            |at| sites.iter().find(|site| site.range.contains(&(at + 3))).map(|site| (site.landing_pad, site.action));
+        Some(calls(image).map(handler).collect::<Vec<_>>())
+    };
+    reject_in(|image| sections(image, |section| section.name == b"__gcc_except_tab"), handlers);
+}
+
+#[test]
+fn rejects_changed_lists() {
+    let starts = |image: &Image<'_>| {
+        [LC_FUNCTION_STARTS, LC_DATA_IN_CODE]
+            .into_iter()
+            .flat_map(|kind| offsets(image, image.linkedit_data(kind).unwrap()))
+            .collect()
+    };
+    reject_in(starts, |image| function_starts(image).ok().and_then(|starts| starts.last().copied()));
+    let symbols = |image: &Image<'_>| {
+        let table: SymtabCommand = image.command(LC_SYMTAB).unwrap().parse().unwrap();
+        (1..table.nsyms as usize)
+            .flat_map(|index| [4, 8, 9, 10].map(|at| table.symoff as usize + 16 * index + at))
+            .collect()
+    };
+    reject_in(symbols, any_byte);
+    let entry =
+        |image: &Image<'_>| image.command(LC_MAIN).map_or(vec![], |main| (main.offset + 8..main.offset + 24).collect());
+    reject_in(entry, any_byte);
+    let linkedit = |image: &Image<'_>| {
+        (image.segment("__LINKEDIT").unwrap().offset
+            ..offsets(image, image.linkedit_data(LC_FUNCTION_STARTS).unwrap()).start)
+            .collect()
+    };
+    reject_in(linkedit, |image| format!("{:?}", (runtime::exports(image).ok(), runtime::Fixups::parse(image).ok())));
+}
+
+#[test]
+fn rejects_functions_that_lose_their_own_address() {
+    let case = Case::new(PROGRAM);
+    let image = case.image();
+    let second = image.offset_of(symbol(&image, "_mixers") + 8).unwrap();
+    let mutant = case.mutant(second, &symbol(&image, "_taken_a").0.to_le_bytes());
+    case.assert_fault(&case.before, &mutant, "no place of its own");
+}
+
+#[test]
+fn rejects_folding_functions_that_differ() {
+    let case = Case::new(PROGRAM);
+    let (image, mut before) = (Image::parse(&case.before).unwrap(), case.before.clone());
+    before[image.offset_of(symbol(&image, "_called_c") + 8).unwrap()] ^= 1;
+    case.assert_fault(&before, &case.after, "_called_c");
+}
+
+#[test]
+fn rejects_fields_that_were_left_as_they_were() {
+    let case = Case::new(PROGRAM);
+    let (old, new) = (Image::parse(&case.before).unwrap(), case.image());
+    let (old, new) = (old.section("__TEXT", "__const").unwrap(), new.section("__TEXT", "__const").unwrap());
+    let changed = (0..old.data.len()).filter(|&at| old.data[at] != new.data[at]);
+    let fault = |at| case.report(&case.before, &case.mutant(new.offset + at, &old.data[at..=at])).faults.remove(0);
+    let causes: BTreeSet<_> = changed.map(|at| fault(at).message.rsplit(": ").next().unwrap().to_owned()).collect();
+    assert!(causes.contains("the jump table does not follow its targets"), "{causes:?}");
+}
+
+/// The word after each sequence in turn becomes one that reads `x30`, in both images alike.
+#[test]
+fn rejects_outlining_where_the_link_register_is_live() {
+    let case = Case::new(PROGRAM);
+    let (old, new, report) =
+        (Image::parse(&case.before).unwrap(), case.image(), case.report(&case.before, &case.after));
+    let reader = Insn::Move { rd: Reg(9), rm: Reg::LR }.encode(Addr(0)).unwrap().to_le_bytes();
+    let mut faults = Vec::new();
+    for moved in report.functions.iter().filter(|moved| moved.folded_into.is_none()) {
+        let inside = moved.after.clone().unwrap_or_default();
+        let sites = calls(&new).filter(|site| inside.contains(&(*site + 4)));
+        for (site, sequence) in sites.flat_map(|site| moved.outlined.iter().map(move |sequence| (site, sequence))) {
+            if new.word_at(site + 4) == old.word_at(sequence.end) && faults.len() < MUTANTS {
+                let mut before = case.before.clone();
+                before[old.offset_of(sequence.end).unwrap()..][..4].copy_from_slice(&reader);
+                faults.extend(case.report(&before, &case.mutant(new.offset_of(site + 4).unwrap(), &reader)).faults);
+            }
+        }
+    }
+    assert!(faults.iter().any(|fault| fault.message.contains("destroys a live register")), "{faults:?}");
+}
+
+#[test]
+fn rejects_a_stale_signature() {
+    let case = Case::new(PROGRAM);
+    let mut after = case.after.clone();
+    after[case.image().command(goblin::mach::load_command::LC_UUID).unwrap().offset + 8] ^= 1;
+    case.assert_fault(&case.before, &after, "does not match the code signature");
+}

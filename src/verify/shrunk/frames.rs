@@ -1,0 +1,180 @@
+//! What the unwinder finds for an address, whichever table tells it.
+
+use std::ops::Range;
+
+use gimli::{AArch64, CfaRule, Register, RegisterRule, UnwindContext, UnwindSection, UnwindTableRow};
+
+use crate::addr::Addr;
+use crate::error::Result;
+use crate::read::Image;
+use crate::read::runtime::{EhFrame, Fde, UnwindInfo, encoding};
+
+const FRAME_BITS: u32 = 0x0fff_ffff;
+/// The bit of each pair that a compact encoding can save, and its first register, from the top of the frame down.
+const SAVED_PAIRS: [(u32, u16); 9] =
+    [(0, 19), (1, 21), (2, 23), (3, 25), (4, 27), (8, 72), (9, 74), (10, 76), (11, 78)];
+
+/// The unwind tables of one image.
+pub struct Tables<'a> {
+    pub info: UnwindInfo,
+    eh_frame: EhFrame<'a>,
+    /// Ascending by function.
+    fdes: Vec<Fde>,
+}
+
+/// How to unwind from some addresses.
+#[derive(Clone, PartialEq)]
+pub struct Description<'t> {
+    /// From where an LSDA counts, up to where the description stops.
+    pub range: Range<Addr>,
+    pub frame: Frame<'t>,
+    /// The slot of the personality, or the function itself.
+    pub personality: Option<Addr>,
+    pub lsda: Option<Addr>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Frame<'t> {
+    Missing,
+    Compact(u32),
+    Dwarf(&'t Fde),
+}
+
+/// How to get the caller's registers. An expression is given by its bytes.
+#[derive(Clone, PartialEq)]
+pub struct Rules<'a> {
+    cfa: std::result::Result<(Register, i64), &'a [u8]>,
+    /// Ascending.
+    registers: Vec<(Register, RegisterRule<usize>, &'a [u8])>,
+    arguments: u64,
+    return_address: Register,
+    is_signal_frame: bool,
+}
+
+/// Where a row starts, and its rules unless they cannot be worked out.
+pub type Row<'a> = (Addr, Option<Rules<'a>>);
+
+impl<'a> Tables<'a> {
+    pub fn read(image: &Image<'a>) -> Result<Self> {
+        let (mut info, eh_frame) = (UnwindInfo::parse(image)?, EhFrame::parse(image)?);
+        // ld64 ends the table one byte past the last function.
+        info.end.0 &= !3;
+        let mut fdes: Vec<_> = eh_frame.fdes.iter().filter(|fde| !fde.function.is_empty()).cloned().collect();
+        fdes.sort_by_key(|fde| fde.function.start);
+        Ok(Self { info, eh_frame, fdes })
+    }
+
+    /// Whether every offset of an FDE that `__unwind_info` gives is that of an entry.
+    pub fn has_sound_offsets(&self) -> bool {
+        let in_dwarf =
+            self.info.entries.iter().filter(|entry| entry.encoding & encoding::MODE_MASK == encoding::ARM64_DWARF);
+        in_dwarf
+            .map(|entry| (entry.encoding & encoding::FDE_OFFSET_MASK) as usize)
+            .all(|at| at == 0 || self.eh_frame.has_entry_at(at))
+    }
+
+    /// The description that covers an address, and the address at which another may take over.
+    pub fn describe(&self, at: Addr) -> (Description<'_>, Addr) {
+        let entries = &self.info.entries;
+        let next = entries.partition_point(|entry| entry.start <= at);
+        let entry = next.checked_sub(1).map(|index| &entries[index]).filter(|_| at < self.info.end);
+        let beyond = Some(self.info.end).filter(|&end| at < end).unwrap_or(Addr(u64::MAX));
+        let end = entries.get(next).map_or(beyond, |entry| entry.start);
+        let missing = Description { range: at..end, frame: Frame::Missing, personality: None, lsda: None };
+        match entry.filter(|entry| entry.encoding & encoding::MODE_MASK != encoding::ARM64_DWARF) {
+            Some(entry) if entry.encoding & FRAME_BITS == 0 => (missing, end),
+            Some(entry) => {
+                let (frame, personality) =
+                    (Frame::Compact(entry.encoding & FRAME_BITS), self.info.personality(entry.encoding));
+                let lsda = entry.lsda.filter(|_| entry.encoding & encoding::HAS_LSDA != 0);
+                (Description { range: entry.start..end, frame, personality, lsda }, end)
+            }
+            None => {
+                let (earlier, later) = self.fdes.split_at(self.fdes.partition_point(|fde| fde.function.start <= at));
+                match earlier.last().filter(|fde| at < fde.function.end) {
+                    Some(fde) => (self.describe_fde(fde), end.min(fde.function.end)),
+                    None => (missing, later.first().map_or(end, |fde| end.min(fde.function.start))),
+                }
+            }
+        }
+    }
+
+    fn describe_fde<'t>(&self, fde: &'t Fde) -> Description<'t> {
+        let personality = self.eh_frame.cies[fde.cie].personality().map(|pointer| Addr(pointer.pointer()));
+        Description { range: fde.function.clone(), frame: Frame::Dwarf(fde), personality, lsda: fde.lsda }
+    }
+
+    /// Ascending, and never empty.
+    pub fn rows(&self, description: &Description<'_>, context: &mut UnwindContext<usize>) -> Vec<Row<'a>> {
+        let start = description.range.start;
+        let fde = match description.frame {
+            Frame::Missing => return vec![(start, None)],
+            Frame::Compact(word) => return vec![(start, Rules::of_encoding(word))],
+            Frame::Dwarf(fde) => fde,
+        };
+        let ((section, bases), cie) = (self.eh_frame.gimli(), &self.eh_frame.cies[fde.cie]);
+        let (mut rows, mut reached) = (Vec::new(), start);
+        let mut run = || -> gimli::Result<()> {
+            let parsed = section.fde_from_offset(&bases, fde.offset.into(), |_, _, _| Ok(cie.clone()))?;
+            let mut table = parsed.rows(&section, &bases, context)?;
+            while let Some(row) = table.next_row()? {
+                let (return_address, is_signal_frame) = (cie.return_address_register(), cie.is_signal_trampoline());
+                let rules = Rules { return_address, is_signal_frame, ..Rules::of_row(row, self.eh_frame.data) };
+                rows.push((Addr(row.start_address()), Some(rules)));
+                reached = Addr(row.end_address());
+            }
+            Ok(())
+        };
+        if run().is_err() || rows.is_empty() {
+            rows.push((reached, None));
+        }
+        rows
+    }
+}
+
+impl<'a> Rules<'a> {
+    fn new(cfa: std::result::Result<(Register, i64), &'a [u8]>) -> Self {
+        Self { cfa, registers: Vec::new(), arguments: 0, return_address: AArch64::X30, is_signal_frame: false }
+    }
+
+    fn of_row(row: &UnwindTableRow<usize>, section: &'a [u8]) -> Self {
+        let bytes = |code: &gimli::UnwindExpression<usize>| {
+            section.get(code.offset..code.offset + code.length).unwrap_or_default()
+        };
+        let mut rules = Self::new(match row.cfa() {
+            &CfaRule::RegisterAndOffset { register, offset } => Ok((register, offset)),
+            CfaRule::Expression(code) => Err(bytes(code)),
+        });
+        let anywhere = gimli::UnwindExpression { offset: 0, length: 0 };
+        rules.registers.extend(row.registers().filter_map(|(register, rule)| match rule {
+            RegisterRule::SameValue => None,
+            RegisterRule::Expression(code) => Some((*register, RegisterRule::Expression(anywhere), bytes(code))),
+            RegisterRule::ValExpression(code) => Some((*register, RegisterRule::ValExpression(anywhere), bytes(code))),
+            rule => Some((*register, rule.clone(), &[][..])),
+        }));
+        rules.registers.sort_unstable_by_key(|rule| rule.0);
+        Self { arguments: row.saved_args_size(), ..rules }
+    }
+
+    /// What libunwind does for a compact encoding: it reads the saved registers downwards from the frame's top.
+    fn of_encoding(word: u32) -> Option<Self> {
+        let (cfa, record): (_, &[u16]) = match word & encoding::MODE_MASK {
+            encoding::ARM64_FRAME => ((AArch64::X29, 16), &[30, 29]),
+            encoding::ARM64_FRAMELESS => ((AArch64::SP, i64::from(word >> 12 & 0xfff) * 16), &[]),
+            _ => return None,
+        };
+        let pairs =
+            SAVED_PAIRS.iter().filter(|&&(bit, _)| word >> bit & 1 == 1).flat_map(|&(_, first)| [first, first + 1]);
+        let saved = record.iter().copied().chain(pairs).zip(1..);
+        let mut rules = Self::new(Ok(cfa));
+        rules
+            .registers
+            .extend(saved.map(|(number, slot)| (Register(number), RegisterRule::Offset(-8 * slot), &[][..])));
+        rules.registers.sort_unstable_by_key(|rule| rule.0);
+        Some(rules)
+    }
+}
+
+pub fn rules_at<'r, 'a>(rows: &'r [Row<'a>], at: Addr) -> Option<&'r Rules<'a>> {
+    rows[..rows.partition_point(|row| row.0 <= at)].last()?.1.as_ref()
+}

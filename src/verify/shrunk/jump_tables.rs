@@ -1,0 +1,193 @@
+//! The indirect branches of a function that changed inside. Each must go through a pointer, or
+//! through a table whose every entry has followed its target.
+
+use std::ops::Range;
+
+use foldhash::{HashSet, HashSetExt};
+
+use super::correspondence::Correspondence;
+use super::function::{Fate, Match, Original, Use};
+use super::pair::Pair;
+use super::{Check, ensure, wrong};
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Insn, Reg};
+use crate::preserve::InstructionField;
+use crate::read::Image;
+use crate::verify::convention::CALLEE_SAVED;
+
+/// How far a `br` may be from the sum that it goes to.
+const MAX_SUM_DISTANCE: usize = 16;
+/// Steps of search for each instruction, which keeps a function with very many tables linear.
+const SEARCH_BUDGET: usize = 1024;
+/// The load and the `add` of each kind of dispatch, without their registers, and the size of an entry.
+const FORMS: [(u32, u32, usize); 3] = [
+    (0x3860_6800, 0x8b00_0800, 1), // ldrb; add, lsl #2
+    (0x7860_7800, 0x8b00_0800, 2), // ldrh, lsl #1; add, lsl #2
+    (0xb8a0_7800, 0x8b00_0000, 4), // ldrsw, lsl #2; add
+];
+const REGISTERS: u32 = 0x001f_03ff;
+const UNKNOWN_TABLE: &str = "the function changed inside, and the table of this branch is not known";
+
+struct Dispatch {
+    /// The `adr`, and the `br`.
+    start: usize,
+    branch: usize,
+    base: Addr,
+    table: Reg,
+    size: usize,
+    /// Where the table is, once that is found.
+    place: Option<Addr>,
+}
+
+/// Checks the `br`s at `branches`, and adds where their tables lead to `edges`.
+pub fn check(
+    pair: &Pair<'_>,
+    original: &Original<'_>,
+    branches: &[usize],
+    found: &mut Match,
+    edges: &mut Vec<(usize, usize)>,
+) -> Check {
+    let mut dispatches = Vec::new();
+    for &branch in branches {
+        let Some(sum) = sum_before(original, branch) else { continue };
+        let dispatch = Dispatch::read(original, sum, branch);
+        let in_place = |one: &Dispatch| (one.start..sum).all(|index| found.fate(index).0 == Fate::Kept);
+        dispatches.push(dispatch.filter(in_place).ok_or(wrong(original.addr(branch), UNKNOWN_TABLE))?);
+    }
+    for claim in std::mem::take(&mut found.claims) {
+        let (index, at) = (claim.index as usize, original.addr(claim.index as usize));
+        if dispatches.binary_search_by_key(&index, |dispatch| dispatch.start).is_ok() {
+            ensure(found.way_in(claim.old) == Some(claim.new), at, "the base of the jump table does not follow")?;
+            continue;
+        }
+        let takes_own = claim.kind != Use::Branch && found.old.contains(&claim.old) && !branches.is_empty();
+        ensure(!takes_own, at, "the function changed inside, and may branch to an offset from this address")?;
+        found.claims.push(claim);
+    }
+    // The ways to a dispatch may lead through tables, so the search is repeated until it finds no more.
+    let (mut budget, mut grew) = (SEARCH_BUDGET * found.len(), !dispatches.is_empty());
+    while std::mem::take(&mut grew) {
+        let mut ways_in: Vec<_> = edges.iter().map(|&(from, to)| (to, from)).collect();
+        ways_in.sort_unstable();
+        for dispatch in &mut dispatches {
+            let unknown = wrong(original.addr(dispatch.branch), UNKNOWN_TABLE);
+            let place = dispatch.find_table(original, &ways_in, &mut budget).ok_or(unknown)?;
+            if let Some(place) = place.filter(|_| dispatch.place.is_none()) {
+                let table = dispatch.compare_table(pair, found, place, edges)?;
+                found.tables.push(table);
+                (dispatch.place, grew) = (Some(place), true);
+            }
+        }
+    }
+    dispatches.iter().try_for_each(|one| ensure(one.place.is_some(), original.addr(one.branch), UNKNOWN_TABLE))
+}
+
+/// The `add` of two registers that gives a `br` its target, in a straight line.
+fn sum_before(original: &Original<'_>, branch: usize) -> Option<usize> {
+    let (reg, earlier) = (Reg::at(original.word(branch), 5), (0..branch).rev().take(MAX_SUM_DISTANCE));
+    let mut line = earlier.take_while(|&index| Flow::of(original.word(index)) == Flow::Next);
+    let writer = line.find(|&index| Effects::of(original.word(index)).clobbers.contains(reg))?;
+    (original.word(writer) & 0x9f00_0000 == 0x8b00_0000).then_some(writer)
+}
+
+impl Dispatch {
+    fn read(original: &Original<'_>, sum: usize, branch: usize) -> Option<Self> {
+        let start = sum.checked_sub(2)?;
+        let Insn::Adr { rd, target: base } = original.insn(start) else { return None };
+        let (load, add) = (original.word(start + 1), original.word(sum));
+        let &(.., size) = FORMS.iter().find(|form| (form.0, form.1) == (load & !REGISTERS, add & !REGISTERS))?;
+        let (entry, table) = (Reg::at(load, 0), Reg::at(load, 5));
+        let connected = [0, 5, 16].map(|low| Reg::at(add, low)) == [rd, rd, entry] && entry != rd && table != rd;
+        connected.then_some(Self { start, branch, base, table, size, place: None })
+    }
+
+    /// The one address that every way brings in the table's register; `Some(None)` if no way is known yet.
+    fn find_table(
+        &self,
+        original: &Original<'_>,
+        ways_in: &[(usize, usize)],
+        budget: &mut usize,
+    ) -> Option<Option<Addr>> {
+        let (mut place, mut seen, mut pending) = (None, HashSet::new(), vec![(self.start, self.table)]);
+        while let Some((index, reg)) = pending.pop() {
+            let falling = Some(index.checked_sub(1)?).filter(|&last| Flow::of(original.word(last)).falls_through());
+            let branches = ways_in[ways_in.partition_point(|way| way.0 < index)..].iter();
+            for from in branches.take_while(|way| way.0 == index).map(|way| way.1).chain(falling) {
+                *budget = budget.checked_sub(1)?;
+                let word = original.word(from);
+                let source = match original.insn(from) {
+                    _ if matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) => {
+                        CALLEE_SAVED.contains(reg).then_some(reg)?
+                    }
+                    _ if !Effects::of(word).clobbers.contains(reg) => reg,
+                    Insn::Move { rm, .. } => rm,
+                    Insn::Adr { .. } | Insn::Add { .. } => {
+                        let built = original.guess_address(from)?;
+                        (*place.get_or_insert(built) == built).then_some(())?;
+                        continue;
+                    }
+                    _ => return None,
+                };
+                pending.extend(seen.insert((from, source)).then_some((from, source)));
+            }
+        }
+        Some(place)
+    }
+
+    /// Where the entry at `at` leads, counted from `base`.
+    fn entry(&self, image: &Image<'_>, at: Addr, base: Addr) -> Option<Addr> {
+        let bytes = image.bytes_from(at)?.get(..self.size)?;
+        let value = bytes.iter().rfold(0, |value, &byte| value << 8 | u32::from(byte));
+        Some(base.offset(if self.size == 4 { (value as i32).into() } else { i64::from(value) * 4 }))
+    }
+
+    /// Only the objects tell a table's length. Without them it is taken to end at the first entry that does not fit.
+    fn compare_table(
+        &self,
+        pair: &Pair<'_>,
+        found: &Match,
+        place: Addr,
+        edges: &mut Vec<(usize, usize)>,
+    ) -> Check<Range<Addr>> {
+        let follows = |at: Addr| {
+            let old = self.entry(pair.before, at, self.base)?;
+            let new = self.entry(pair.after, pair.layout.forward(at)?, found.way_in(self.base)?)?;
+            (found.way_in(old)? == new).then_some((self.branch, (old - found.old.start) as usize / 4))
+        };
+        let extent = pair.preserved.map(|all| {
+            let known = all.unnamed_data.binary_search_by_key(&place, |data| data.start);
+            known.map_or(0, |index| (all.unnamed_data[index].end - place) as usize / self.size)
+        });
+        let entries =
+            (0..extent.unwrap_or(found.len() * SEARCH_BUDGET)).map(|index| place + (index * self.size) as u64);
+        let before = edges.len();
+        edges.extend(entries.map_while(follows));
+        let count = edges.len() - before;
+        let end = place + (count * self.size) as u64;
+        ensure(count > 0 && extent.is_none_or(|all| all == count), end, "the jump table does not follow its targets")?;
+        Ok(place..end)
+    }
+}
+
+/// What a function refers to among the unnamed constants.
+pub fn constants(pair: &Pair<'_>, original: &Original<'_>) -> Vec<Addr> {
+    let all = pair.preserved.map_or(&[][..], |preserved| &preserved.unnamed_data);
+    let hull = all.first().zip(all.last()).map_or(Addr(0)..Addr(0), |(first, last)| first.start..last.end);
+    let offsets = original.relocations.iter().filter(|one| one.field == InstructionField::PageOff12);
+    offsets.map(|one| one.target).filter(|target| hull.contains(target)).collect()
+}
+
+/// Checks that nothing else refers to a table that was compared, and gives those tables.
+pub fn check_owners(moves: &Correspondence<'_>) -> Check<Vec<Range<Addr>>> {
+    let owned = moves.matches().flat_map(|found| found.tables.iter().map(|table| (table.clone(), found.old.start)));
+    let mut tables: Vec<_> = owned.collect();
+    tables.sort_by_key(|(table, _)| table.start);
+    let by_code = moves.matches().flat_map(|found| found.constants.iter().map(|&at| (at, Some(found.old.start))));
+    let rebases = moves.pair.preserved.map_or(&[][..], |_| &moves.pair.fixups.rebases);
+    for (at, user) in by_code.chain(rebases.iter().map(|rebase| (rebase.target, None))) {
+        let table = tables[..tables.partition_point(|(table, _)| table.start <= at)].last();
+        let is_shared = table.is_some_and(|(table, owner)| at < table.end && user != Some(*owner));
+        ensure(!is_shared, at, "the jump table of a function that changed inside has another user")?;
+    }
+    Ok(tables.into_iter().map(|(table, _)| table).collect())
+}

@@ -1,0 +1,123 @@
+//! The tables of `__LINKEDIT`: where they lie, and those that list symbols, functions and data.
+
+use goblin::mach::load_command::*;
+use goblin::mach::symbols::N_SECT;
+use object::macho::{INDIRECT_SYMBOL_ABS, INDIRECT_SYMBOL_LOCAL};
+use scroll::{LE, Pread};
+
+use super::correspondence::Correspondence;
+use super::{Check, ensure, wrong};
+use crate::addr::Addr;
+use crate::error::Error;
+use crate::read::{Command, Image, Symbol, Symbols, data_in_code, function_starts, indirect_symbols};
+
+const LC_ATOM_INFO: u32 = 0x36;
+const OUTLINED_SYMBOL: &[u8] = b"_OUTLINED_CODE";
+
+/// How a table is compared.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Table {
+    /// It holds no address, so it stays as it is.
+    Same,
+    /// By its meaning. Its command counts in units of this size.
+    Parsed(u64),
+}
+
+/// Where a load command has the offset of each table, with the table's count after it.
+pub fn table_fields(kind: u32) -> &'static [(usize, Table)] {
+    use Table::{Parsed, Same};
+    match kind {
+        LC_DYLD_INFO | LC_DYLD_INFO_ONLY => &[(8, Same), (16, Same), (24, Same), (32, Same), (40, Parsed(1))],
+        LC_DYLD_CHAINED_FIXUPS | LC_DYLD_EXPORTS_TRIE | LC_FUNCTION_STARTS | LC_DATA_IN_CODE | LC_CODE_SIGNATURE => {
+            &[(8, Parsed(1))]
+        }
+        LC_SEGMENT_SPLIT_INFO | LC_ATOM_INFO | LC_DYLIB_CODE_SIGN_DRS | LC_LINKER_OPTIMIZATION_HINT => &[(8, Same)],
+        LC_SYMTAB => &[(8, Parsed(16)), (16, Parsed(1))],
+        LC_DYSYMTAB => &[(56, Parsed(4))],
+        _ => &[],
+    }
+}
+
+/// The symbols of both images, side by side.
+pub struct SymbolPairs {
+    /// The old and new address of each that has one.
+    pub addresses: Vec<(Addr, Addr)>,
+    /// Where the new symbol for the outlined bodies is.
+    pub outlined: Option<Addr>,
+}
+
+/// Checks all of the symbol tables but the addresses.
+pub fn compare_symbols(before: &Image<'_>, after: &Image<'_>) -> Check<SymbolPairs> {
+    let (old, new) = (Symbols::parse(before)?, Symbols::parse(after)?);
+    let kept = || old.iter().filter(|symbol| !symbol.is_stab());
+    let is_added = |symbol: &Symbol| (symbol.kind, symbol.section, new.name(symbol)) == (N_SECT, 1, OUTLINED_SYMBOL);
+    let count = kept().count();
+    let added = new.get(0).filter(|first| new.entries.len() > count && is_added(first));
+    let first = usize::from(added.is_some());
+    ensure(new.entries.len() == first + count, None, "the number of symbols differs")?;
+    let mut addresses = Vec::with_capacity(count);
+    for (one, other) in kept().zip(new.iter().skip(first)) {
+        let value = if one.addr().is_some() { one.value } else { other.value };
+        let same = one == Symbol { name_offset: one.name_offset, value, ..other } && old.name(&one) == new.name(&other);
+        ensure(same, one.addr(), "a symbol's name or kind differs")?;
+        addresses.extend(one.addr().zip(other.addr()));
+    }
+    let mut indices = vec![first as u32];
+    old.iter().for_each(|symbol| indices.push(indices[indices.len() - 1] + u32::from(!symbol.is_stab())));
+    compare_indices(before, after, &indices)?;
+    Ok(SymbolPairs { addresses, outlined: added.and_then(|symbol| symbol.addr()) })
+}
+
+/// `indices` gives the new index for each old one, and for the end.
+fn compare_indices(before: &Image<'_>, after: &Image<'_>, indices: &[u32]) -> Check {
+    let renumbered = |index: u32| indices.get(index as usize).copied();
+    let expected = indirect_symbols(before)?.iter().map(|&entry| u32::from_le_bytes(entry)).map(|index| {
+        if index & (INDIRECT_SYMBOL_LOCAL | INDIRECT_SYMBOL_ABS).0 == 0 { renumbered(index) } else { Some(index) }
+    });
+    let found = indirect_symbols(after)?.iter().map(|&entry| Some(u32::from_le_bytes(entry)));
+    ensure(expected.eq(found), None, "the indirect symbols differ")?;
+    let (Some(old), Some(new)) = (before.command(LC_DYSYMTAB), after.command(LC_DYSYMTAB)) else { return Ok(()) };
+    let (old, new): (DysymtabCommand, DysymtabCommand) = (old.parse()?, new.parse()?);
+    let ends = |table: &DysymtabCommand| {
+        let external = table.nlocalsym.wrapping_add(table.nextdefsym);
+        [table.nlocalsym, external, external.wrapping_add(table.nundefsym)]
+    };
+    let adjacent = [new.ilocalsym, new.iextdefsym, new.iundefsym] == [0, ends(&new)[0], ends(&new)[1]];
+    ensure(adjacent && ends(&old).map(renumbered) == ends(&new).map(Some), None, "the groups of symbols differ")
+}
+
+pub fn check_lists(moves: &Correspondence<'_>) -> Check {
+    let (before, after) = (moves.pair.before, moves.pair.after);
+    for (old, new) in before.commands.iter().zip(&after.commands) {
+        for &(at, table) in table_fields(old.kind) {
+            let (offset, bytes) = table_at(after, new, at, table)?;
+            let start = after.segment("__LINKEDIT").map_or(usize::MAX, |segment| segment.offset);
+            ensure(bytes.is_empty() || offset >= start, None, "a table lies outside __LINKEDIT")?;
+            let same = table != Table::Same || unpadded(table_at(before, old, at, table)?.1) == unpadded(bytes);
+            ensure(same, None, "a table of __LINKEDIT that holds no address differs")?;
+        }
+    }
+    let mut starts = function_starts(after)?;
+    starts.retain(|start| !moves.bodies.contains(start));
+    let kept = function_starts(before)?.into_iter().filter_map(|start| moves.address(start));
+    ensure(kept.eq(starts), None, "the function starts do not follow the code")?;
+
+    let (old, new) = (data_in_code(before)?, data_in_code(after)?);
+    ensure(old.len() == new.len(), None, "the marks of data in code differ in number")?;
+    old.iter().zip(&new).try_for_each(|(old, new)| {
+        let same = (old.kind, old.range.end - old.range.start) == (new.kind, new.range.end - new.range.start);
+        let moved = moves.address(old.range.start) == Some(new.range.start);
+        ensure(same && moved, old.range.start, "the mark of this data does not follow it")
+    })
+}
+
+fn table_at<'a>(image: &Image<'a>, command: &Command<'_>, at: usize, table: Table) -> Check<(usize, &'a [u8])> {
+    let field = |at| command.bytes.pread_with::<u32>(at, LE).map_err(Error::from);
+    let (offset, unit) = (field(at)?, if let Table::Parsed(unit) = table { unit } else { 1 });
+    let bytes = image.bytes(offset.into(), u64::from(field(at + 4)?) * unit, "a table");
+    Ok((offset as usize, bytes.map_err(|_| wrong(None, "a table passes the end of the file"))?))
+}
+
+fn unpadded(bytes: &[u8]) -> &[u8] {
+    &bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+}

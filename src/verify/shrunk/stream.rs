@@ -1,0 +1,211 @@
+//! A new function's instructions, with its outlined bodies read in place of the branches to them.
+
+use std::ops::Range;
+
+use super::outlined::may_outline;
+use super::pair::Pair;
+use super::{Check, ensure, wrong};
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Insn, Reg, RegSet};
+
+pub const RET: u32 = 0xd65f_03c0;
+/// A body goes on in another by one `b`; this only bounds a loop.
+const MAX_JUMPS: usize = 8;
+
+/// How a body is entered.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Link {
+    Jump,
+    Call,
+    /// A call, with `x30` kept in this register meanwhile.
+    Saved(Reg),
+}
+
+/// Old words that now run in an outlined body.
+#[derive(Clone)]
+pub struct Sequence {
+    pub words: Range<usize>,
+    pub link: Link,
+    pub body: Addr,
+    /// Whether the body's own `ret` can be reached, so that `x30` is not as the original leaves it.
+    pub returns: bool,
+}
+
+/// A branch inside a function: from and to old words, and where the new one goes.
+#[derive(Clone, Copy)]
+pub struct Jump {
+    pub from: usize,
+    pub to: usize,
+    pub new: Addr,
+}
+
+pub struct Stream<'a> {
+    pair: &'a Pair<'a>,
+    bodies: &'a Range<Addr>,
+    /// The function's words from `outer` on.
+    rest: &'a [[u8; 4]],
+    /// The address of the next word in the function itself, or of the open sequence's site.
+    pub outer: Addr,
+    open: Option<Link>,
+    /// The address of the next word in the open body.
+    inner: Addr,
+    /// The old word and body address of each instruction of the open sequence.
+    steps: Vec<(usize, Addr)>,
+    /// Its conditional branches.
+    skips: Vec<Jump>,
+    named: RegSet,
+    pub sequences: Vec<Sequence>,
+    /// The branches whose targets are not in a body.
+    pub jumps: Vec<Jump>,
+}
+
+impl<'a> Stream<'a> {
+    /// `None` unless a new function starts at `start`.
+    pub fn new(pair: &'a Pair<'a>, bodies: &'a Range<Addr>, start: Addr) -> Option<Self> {
+        let pos = pair.new.pos_of(start).filter(|&pos| pair.new.is_bound(pos) && start.0.is_multiple_of(4))?;
+        (!bodies.contains(&start)).then(|| Self {
+            pair,
+            bodies,
+            rest: pair.new.words(pair.new.function_around(pos)),
+            outer: start,
+            open: None,
+            inner: start,
+            steps: Vec::new(),
+            skips: Vec::new(),
+            named: RegSet::NONE,
+            sequences: Vec::new(),
+            jumps: Vec::new(),
+        })
+    }
+
+    #[inline]
+    pub fn link(&self) -> Option<Link> {
+        self.open
+    }
+
+    /// Whether an instruction of the open sequence has been read.
+    pub fn is_inside(&self) -> bool {
+        !self.steps.is_empty()
+    }
+
+    #[inline]
+    pub fn pc(&self) -> Addr {
+        if self.open.is_some() { self.inner } else { self.outer }
+    }
+
+    /// The words of the function itself that are still to come.
+    #[inline]
+    pub fn rest(&self) -> &'a [[u8; 4]] {
+        self.rest
+    }
+
+    /// The word that lies so many after the next.
+    #[inline]
+    pub fn peek(&self, ahead: usize) -> Option<u32> {
+        match self.open {
+            None => self.rest.get(ahead).map(|&word| u32::from_le_bytes(word)),
+            Some(_) => self.body_word(self.inner + 4 * ahead as u64),
+        }
+    }
+
+    fn body_word(&self, at: Addr) -> Option<u32> {
+        self.bodies.contains(&at).then(|| self.pair.new.pos_of(at))?.map(|pos| self.pair.new.word(pos))
+    }
+
+    #[inline]
+    pub fn skip(&mut self, count: usize) {
+        (self.rest, self.outer) = (&self.rest[count..], self.outer + 4 * count as u64);
+    }
+
+    /// Opens a sequence if the next words lead into a body. `old` is the next word of the original.
+    #[inline]
+    pub fn enter(&mut self, old: u32) {
+        if self.open.is_none()
+            && !self.bodies.is_empty()
+            && let Some((link, body)) = self.site(old).filter(|(_, body)| self.bodies.contains(body))
+        {
+            (self.open, self.inner, self.named) = (Some(link), self.through_jumps(body), RegSet::NONE);
+        }
+    }
+
+    fn site(&self, old: u32) -> Option<(Link, Addr)> {
+        let (word, pc) = (self.peek(0)?, self.outer);
+        match (Flow::of(word), Insn::decode(word, pc)) {
+            (Flow::Jump(distance), _) => Some((Link::Jump, pc.offset(distance))),
+            (Flow::Call(distance), _) => Some((Link::Call, pc.offset(distance))),
+            (_, Insn::Move { rd, rm: Reg::LR }) if word != old && rd.0 < 16 => {
+                let Flow::Call(distance) = Flow::of(self.peek(1)?) else { return None };
+                let restores = Insn::decode(self.peek(2)?, pc) == Insn::Move { rd: Reg::LR, rm: rd };
+                restores.then_some((Link::Saved(rd), pc.offset(4 + distance)))
+            }
+            _ => None,
+        }
+    }
+
+    fn through_jumps(&self, mut at: Addr) -> Addr {
+        for _ in 0..MAX_JUMPS {
+            match self.body_word(at).map(Flow::of) {
+                Some(Flow::Jump(distance)) if self.bodies.contains(&at.offset(distance)) => at = at.offset(distance),
+                _ => break,
+            }
+        }
+        at
+    }
+
+    /// Notes that the next word is a branch to another of the function.
+    #[inline]
+    pub fn note_jump(&mut self, jump: Jump, conditional: bool) {
+        if self.open.is_some() && conditional { self.skips.push(jump) } else { self.jumps.push(jump) }
+    }
+
+    /// Takes `count` words, which stand for `old`, the original's word number `index`, at `at`.
+    #[inline]
+    pub fn take(&mut self, count: usize, index: usize, at: Addr, old: u32) -> Check {
+        match self.open {
+            None => self.skip(count),
+            Some(link) => self.take_outlined(link, count, index, at, old)?,
+        }
+        Ok(())
+    }
+
+    fn take_outlined(&mut self, link: Link, count: usize, index: usize, at: Addr, old: u32) -> Check {
+        let (flow, is_tail) = (Flow::of(old), link == Link::Jump);
+        let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
+        let ends = is_call || !flow.falls_through();
+        let fits = !ends || if is_call { link == Link::Call } else { is_tail };
+        for ahead in 0..count {
+            let word = self.peek(ahead).unwrap_or(0);
+            ensure(fits && may_outline(word, is_tail), at, "this instruction may not be outlined in this way")?;
+            self.named |= Effects::of(word).reads | Effects::of(word).clobbers;
+        }
+        let is_noted = !matches!(flow, Flow::Branch(_)) || self.skips.last().is_some_and(|skip| skip.from == index);
+        ensure(is_noted, at, "an outlined branch leaves its function")?;
+        self.steps.push((index, self.inner));
+        self.inner = self.through_jumps(self.inner + 4 * count as u64);
+        if ends || !is_tail && self.peek(0) == Some(RET) {
+            self.close(link, index + 1, !ends)
+                .ok_or(wrong(at, "the outlined sequence that ends here is not the original"))?;
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, link: Link, end: usize, mut returns: bool) -> Option<()> {
+        let (first, body) = self.steps[0];
+        self.skip(if let Link::Saved(_) = link { 3 } else { 1 });
+        for skip in std::mem::take(&mut self.skips) {
+            let target = self.through_jumps(skip.new);
+            match self.steps.get(self.steps.partition_point(|step| step.0 < skip.to)) {
+                Some(step) if skip.to > skip.from && step.1 == target => {}
+                None if link != Link::Jump && self.body_word(target) == Some(RET) => {
+                    self.jumps.push(Jump { new: self.outer, ..skip });
+                    returns = true;
+                }
+                _ => return None,
+            }
+        }
+        self.sequences.push(Sequence { words: first..end, link, body, returns });
+        self.steps.clear();
+        self.open = None;
+        (!matches!(link, Link::Saved(spare) if self.named.contains(spare))).then_some(())
+    }
+}

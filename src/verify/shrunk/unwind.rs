@@ -1,0 +1,189 @@
+//! That an exception or a backtrace finds the same frame and the same handlers at every call.
+
+use std::ops::Range;
+
+use gimli::UnwindContext;
+use rayon::prelude::*;
+
+use super::correspondence::Correspondence;
+use super::frames::{Description, Frame, Row, Tables, rules_at};
+use super::function::{Fate, Match};
+use super::lsda::Handlers;
+use super::stream::Link;
+use super::{Check, ensure, within};
+use crate::addr::Addr;
+use crate::arm64::Flow;
+use crate::read::Image;
+use crate::read::runtime::encoding;
+
+const FRAME_DIFFERS: &str = "the unwinder finds another frame here";
+const HANDLERS_DIFFER: &str = "an exception is handled differently here";
+
+/// Gives the call-site tables that were compared, and so may differ.
+pub fn check(moves: &Correspondence<'_>) -> Check<Vec<Range<Addr>>> {
+    let (old, new) = rayon::join(|| Tables::read(moves.pair.before), || Tables::read(moves.pair.after));
+    let (old, new) = (old?, new?);
+    ensure(new.has_sound_offsets(), None, "__unwind_info names an FDE that does not exist")?;
+    let check_part = |functions: &[Option<Match>]| {
+        let mut checker = Checker { moves, old: &old, new: &new, context: UnwindContext::new(), compared: Vec::new() };
+        functions.iter().flatten().try_for_each(|found| checker.function(found)).map(|()| checker.compared)
+    };
+    let parts: Vec<_> = moves.functions.par_chunks(1024).map(check_part).collect();
+    Ok(parts.into_iter().collect::<Check<Vec<_>>>()?.concat())
+}
+
+struct Checker<'a> {
+    moves: &'a Correspondence<'a>,
+    old: &'a Tables<'a>,
+    new: &'a Tables<'a>,
+    context: UnwindContext<usize>,
+    compared: Vec<Range<Addr>>,
+}
+
+/// A description, read in full.
+struct Reading<'a> {
+    description: Description<'a>,
+    /// The addresses for which it was looked up.
+    covers: Range<Addr>,
+    rows: Vec<Row<'a>>,
+    handlers: Option<Handlers<'a>>,
+}
+
+impl<'a> Checker<'a> {
+    fn function(&mut self, found: &Match) -> Check {
+        let ((old, old_end), (new, new_end)) = (self.old.describe(found.old.start), self.new.describe(found.new.start));
+        let is_simple = old.lsda.or(new.lsda).is_none() && !matches!(old.frame, Frame::Dwarf(_));
+        if is_simple && old_end >= found.old.end && new_end >= found.new.end {
+            let same = old.frame == new.frame && self.has_moved(old.personality, new.personality);
+            ensure(same, found.old.start, FRAME_DIFFERS)?;
+        } else {
+            self.compare_calls(found)?;
+        }
+        self.check_bodies(found)
+    }
+
+    fn has_moved(&self, old: Option<Addr>, new: Option<Addr>) -> bool {
+        old.map(|old| self.moves.address(old)) == new.map(Some)
+    }
+
+    /// Replaces `reading` unless it covers `at`.
+    fn read<'r>(&mut self, reading: &'r mut Option<Reading<'a>>, is_new: bool, at: Addr) -> &'r Reading<'a> {
+        let (tables, image): (_, &Image<'_>) =
+            if is_new { (self.new, self.moves.pair.after) } else { (self.old, self.moves.pair.before) };
+        reading.take_if(|reading| !reading.covers.contains(&at));
+        reading.get_or_insert_with(|| {
+            let (description, end) = tables.describe(at);
+            let handlers = description.lsda.and_then(|lsda| Handlers::read(image, lsda, description.range.clone()));
+            Reading { rows: tables.rows(&description, &mut self.context), covers: at..end, description, handlers }
+        })
+    }
+
+    fn compare_calls(&mut self, found: &Match) -> Check {
+        let code = &self.moves.pair.old;
+        let first = code.pos_of(found.old.start).unwrap_or(0);
+        let (mut old, mut new, mut has_calls) = (None, None, false);
+        for index in 0..found.len() {
+            let is_call = matches!(Flow::of(code.word(first + index)), Flow::Call(_) | Flow::CallTo(_));
+            if !is_call && index > 0 {
+                continue;
+            }
+            let (at, site) = (found.old.start + 4 * index as u64, found.fate(index).1);
+            let (old, new) = (self.read(&mut old, false, at), self.read(&mut new, true, site));
+            if index == 0 {
+                self.compare_rows(found, old, new)?;
+            }
+            if is_call {
+                has_calls = true;
+                ensure(agree(old, at, new, site, found), at, FRAME_DIFFERS)?;
+                self.compare_handlers(found, old, at, new, site)?;
+            }
+        }
+        // A leaf's new encoding must at least be one of its frames.
+        let (old, new) = (self.read(&mut old, false, found.old.start), self.read(&mut new, true, found.new.start));
+        let is_among = has_calls || old.rows.iter().any(|row| row.1.as_ref() == rules_at(&new.rows, found.new.start));
+        self.note_table(old, new);
+        ensure(is_among, found.old.start, FRAME_DIFFERS)
+    }
+
+    /// Where an FDE stays one, it is exact between calls too. So the two are compared around each new row and each old.
+    fn compare_rows(&self, found: &Match, old: &Reading<'_>, new: &Reading<'_>) -> Check {
+        let (Frame::Dwarf(_), Frame::Dwarf(_)) = (old.description.frame, new.description.frame) else { return Ok(()) };
+        let starts = within(&old.rows, &found.old, |row| row.0).iter().map(|row| row.0);
+        for at in starts.flat_map(|start| [start.offset(-4), start]).filter(|at| found.old.contains(at)) {
+            let (fate, site) = found.fate((at - found.old.start) as usize / 4);
+            let is_covered = old.description.range.contains(&at);
+            ensure(fate != Fate::Kept || !is_covered || agree(old, at, new, site, found), at, FRAME_DIFFERS)?;
+        }
+        Ok(())
+    }
+
+    fn compare_handlers(&mut self, found: &Match, old: &Reading<'_>, at: Addr, new: &Reading<'_>, site: Addr) -> Check {
+        let (one, other) = (&old.description, &new.description);
+        ensure(self.has_moved(one.personality, other.personality), at, HANDLERS_DIFFER)?;
+        let is_same_lsda = self.has_moved(one.lsda, other.lsda);
+        let (Some(before), Some(after)) = (&old.handlers, &new.handlers) else {
+            let is_fixed = found.is_whole() && at - one.range.start == site - other.range.start;
+            return ensure(
+                is_same_lsda && (one.lsda.is_none() || is_fixed && old.handlers.is_none()),
+                at,
+                HANDLERS_DIFFER,
+            );
+        };
+        self.note_table(old, new);
+        let same = match (before.site_at(at), after.site_at(site)) {
+            (Some(one), Some(other)) => {
+                let pad = |pad| {
+                    found
+                        .way_in(pad)
+                        .or_else(|| self.moves.address(pad))
+                        .or((pad == found.old.end).then_some(found.new.end))
+                };
+                let same_clauses = || {
+                    let clauses = before.clauses(one.action, 0);
+                    clauses.is_some() && clauses == after.clauses(other.action, self.moves.pair.layout.shift)
+                };
+                one.landing_pad.map(pad) == other.landing_pad.map(Some)
+                    && if is_same_lsda { one.action == other.action } else { same_clauses() }
+            }
+            (one, other) => one.is_none() && other.is_none(),
+        };
+        ensure(same, at, HANDLERS_DIFFER)
+    }
+
+    fn note_table(&mut self, old: &Reading<'_>, new: &Reading<'_>) {
+        if let (Some(before), Some(after)) = (&old.handlers, &new.handlers)
+            && self.compared.last() != Some(&before.table())
+            && self.has_moved(old.description.lsda, new.description.lsda)
+            && after.is_disjoint()
+        {
+            self.compared.push(before.table());
+        }
+    }
+
+    /// A body that is called has no frame, and a tail has that of its site.
+    fn check_bodies(&mut self, found: &Match) -> Check {
+        let mut old = None;
+        for sequence in found.sequences.iter().filter(|_| !self.new.info.entries.is_empty()) {
+            let (at, body) = (found.old.start + 4 * sequence.words.start as u64, self.new.describe(sequence.body).0);
+            let fits = match (sequence.link, body.frame) {
+                (Link::Call | Link::Saved(_), frame) => frame == Frame::Compact(encoding::ARM64_FRAMELESS),
+                (Link::Jump, frame) if frame == self.old.describe(at).0.frame => true,
+                (Link::Jump, _) => {
+                    let rows = self.new.rows(&body, &mut self.context);
+                    rules_at(&self.read(&mut old, false, at).rows, at) == rules_at(&rows, sequence.body)
+                }
+            };
+            ensure(fits && body.lsda.is_none(), at, "the unwinder finds a wrong frame in this outlined sequence")?;
+        }
+        Ok(())
+    }
+}
+
+/// Rules that cannot be worked out are the same only in the same kind of table, and in code that moved whole.
+fn agree(old: &Reading<'_>, at: Addr, new: &Reading<'_>, site: Addr, found: &Match) -> bool {
+    match (rules_at(&old.rows, at), rules_at(&new.rows, site), old.description.frame, new.description.frame) {
+        (None, None, Frame::Dwarf(_), Frame::Dwarf(_)) => found.is_whole(),
+        (None, None, one, other) => one == other,
+        (one, other, ..) => one == other && new.description.range.contains(&site),
+    }
+}
