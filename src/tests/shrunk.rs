@@ -247,13 +247,18 @@ fn rejects_folding_functions_that_differ() {
 
 #[test]
 fn rejects_fields_that_were_left_as_they_were() {
-    let case = Case::new(PROGRAM);
-    let (old, new) = (Image::parse(&case.before).unwrap(), case.image());
-    let (old, new) = (old.section("__TEXT", "__const").unwrap(), new.section("__TEXT", "__const").unwrap());
-    let changed = (0..old.data.len()).filter(|&at| old.data[at] != new.data[at]);
-    let fault = |at| case.report(&case.before, &case.mutant(new.offset + at, &old.data[at..=at])).faults.remove(0);
-    let causes: BTreeSet<_> = changed.map(|at| fault(at).message.rsplit(": ").next().unwrap().to_owned()).collect();
-    assert!(causes.contains("the jump table does not follow its targets"), "{causes:?}");
+    let mut causes = BTreeSet::new();
+    for case in IMAGES.map(Case::new) {
+        let (old, new) = (Image::parse(&case.before).unwrap(), case.image());
+        let constants = old.section("__TEXT", "__const").zip(new.section("__TEXT", "__const"));
+        let Some((old, new)) = constants else { continue };
+        for at in (0..old.data.len()).filter(|&at| old.data[at] != new.data[at]) {
+            let report = case.report(&case.before, &case.mutant(new.offset + at, &old.data[at..=at]));
+            causes.insert(report.faults[0].message.rsplit(": ").next().unwrap().to_owned());
+        }
+    }
+    let expected = ["the difference does not follow its ends", "the jump table does not follow its targets"];
+    assert_eq!(Vec::from_iter(causes), expected);
 }
 
 /// The word after each sequence in turn becomes one that reads `x30`, in both images alike.

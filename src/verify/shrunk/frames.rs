@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use gimli::{AArch64, CfaRule, Register, RegisterRule, UnwindContext, UnwindSection, UnwindTableRow};
+use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 
 use crate::addr::Addr;
 use crate::error::Result;
@@ -64,13 +65,16 @@ impl<'a> Tables<'a> {
         Ok(Self { info, eh_frame, fdes })
     }
 
-    /// Whether every offset of an FDE that `__unwind_info` gives is that of an entry.
-    pub fn has_sound_offsets(&self) -> bool {
-        let in_dwarf =
-            self.info.entries.iter().filter(|entry| entry.encoding & encoding::MODE_MASK == encoding::ARM64_DWARF);
-        in_dwarf
-            .map(|entry| (entry.encoding & encoding::FDE_OFFSET_MASK) as usize)
-            .all(|at| at == 0 || self.eh_frame.has_entry_at(at))
+    /// Whether all that the entries of `__unwind_info` name is there.
+    pub fn is_complete(&self) -> bool {
+        self.info.entries.iter().all(|entry| match encoding::fde_offset(entry.encoding, CPU_TYPE_ARM64) {
+            Some(offset) => offset == 0 || self.eh_frame.has_entry_at(offset),
+            None => {
+                (entry.encoding & encoding::HAS_LSDA == 0 || entry.lsda.is_some())
+                    && (entry.encoding & encoding::PERSONALITY_MASK == 0
+                        || self.info.personality(entry.encoding).is_some())
+            }
+        })
     }
 
     /// The description that covers an address, and the address at which another may take over.

@@ -10,8 +10,8 @@ use super::linkedit::{SymbolPairs, compare_symbols};
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
 use crate::preserve::{DataTarget, Preserved};
-use crate::read::Image;
 use crate::read::runtime::{self, Bind, EntryField, Export, ExportTarget, Fixups};
+use crate::read::{Image, Section};
 
 /// An address in `__text`, and what the new image has for it.
 #[derive(Clone, Copy)]
@@ -46,7 +46,11 @@ impl Holders {
         let differences = differences(before, preserved, fixups)?;
         let mut holders =
             Self { pointers: Vec::new(), entries: Vec::new(), symbols: symbols?, differences, compared: Vec::new() };
-        holders.read_fixups(layout, fixups, &moved?, before.command(LC_DYLD_CHAINED_FIXUPS).is_some())?;
+        let (moved, chained) = (moved?, before.command(LC_DYLD_CHAINED_FIXUPS).is_some());
+        holders.read_fixups(layout, fixups, &moved, chained)?;
+        if chained {
+            check_reserved_bits(after, &moved)?;
+        }
         holders.read_entry_points(before, after, layout)?;
         holders.read_exports(before, after, layout)?;
         Ok(holders)
@@ -79,7 +83,7 @@ impl Holders {
 
     fn read_entry_points(&mut self, before: &Image<'_>, after: &Image<'_>, layout: &Layout) -> Check {
         for (old, new) in runtime::entry_points(before)?.iter().zip(runtime::entry_points(after)?) {
-            let holds = |section: &&crate::read::Section<'_>| {
+            let holds = |section: &&Section<'_>| {
                 old.field == EntryField::Offset32
                     && (section.offset..section.offset + section.data.len()).contains(&old.offset)
             };
@@ -138,6 +142,16 @@ impl Held {
             None => Err(wrong(self.old, "its export or entry point does not follow it")),
         }
     }
+}
+
+/// The readers skip the bits of a chain's links that have no meaning yet.
+fn check_reserved_bits(image: &Image<'_>, fixups: &Fixups<'_>) -> Check {
+    const IN_REBASE: u32 = 0x0007_f000;
+    const IN_BIND: u32 = 0x0007_ffff;
+    let rebases = fixups.rebases.iter().map(|rebase| (rebase.place, IN_REBASE));
+    let mut links = rebases.chain(fixups.binds.iter().map(|bind| (bind.place, IN_BIND)));
+    let are_clear = links.all(|(place, reserved)| image.word_at(place + 4).is_some_and(|high| high & reserved == 0));
+    ensure(are_clear, None, "a chained fixup has a reserved bit set")
 }
 
 fn sorted_exports<'a>(image: &Image<'a>) -> Check<Vec<Export<'a>>> {

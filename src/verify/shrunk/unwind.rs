@@ -23,7 +23,7 @@ const HANDLERS_DIFFER: &str = "an exception is handled differently here";
 pub fn check(moves: &Correspondence<'_>) -> Check<Vec<Range<Addr>>> {
     let (old, new) = rayon::join(|| Tables::read(moves.pair.before), || Tables::read(moves.pair.after));
     let (old, new) = (old?, new?);
-    ensure(new.has_sound_offsets(), None, "__unwind_info names an FDE that does not exist")?;
+    ensure(new.is_complete(), None, "__unwind_info names an FDE, an LSDA or a personality that does not exist")?;
     let check_part = |functions: &[Option<Match>]| {
         let mut checker = Checker { moves, old: &old, new: &new, context: UnwindContext::new(), compared: Vec::new() };
         functions.iter().flatten().try_for_each(|found| checker.function(found)).map(|()| checker.compared)
@@ -162,17 +162,18 @@ impl<'a> Checker<'a> {
 
     /// A body that is called has no frame, and a tail has that of its site.
     fn check_bodies(&mut self, found: &Match) -> Check {
-        let mut old = None;
+        let mut function = None;
         for sequence in found.sequences.iter().filter(|_| !self.new.info.entries.is_empty()) {
-            let (at, body) = (found.old.start + 4 * sequence.words.start as u64, self.new.describe(sequence.body).0);
+            let (site, body) = (found.fate(sequence.words.start).1, self.new.describe(sequence.body).0);
             let fits = match (sequence.link, body.frame) {
                 (Link::Call | Link::Saved(_), frame) => frame == Frame::Compact(encoding::ARM64_FRAMELESS),
-                (Link::Jump, frame) if frame == self.old.describe(at).0.frame => true,
+                (Link::Jump, frame) if frame == self.new.describe(site).0.frame => true,
                 (Link::Jump, _) => {
                     let rows = self.new.rows(&body, &mut self.context);
-                    rules_at(&self.read(&mut old, false, at).rows, at) == rules_at(&rows, sequence.body)
+                    rules_at(&self.read(&mut function, true, site).rows, site) == rules_at(&rows, sequence.body)
                 }
             };
+            let at = found.old.start + 4 * sequence.words.start as u64;
             ensure(fits && body.lsda.is_none(), at, "the unwinder finds a wrong frame in this outlined sequence")?;
         }
         Ok(())
