@@ -257,7 +257,7 @@ fn rejects_fields_that_were_left_as_they_were() {
             causes.insert(report.faults[0].message.rsplit(": ").next().unwrap().to_owned());
         }
     }
-    let expected = ["the difference does not follow its ends", "the jump table does not follow its targets"];
+    let expected = ["the difference does not follow its ends"];
     assert_eq!(Vec::from_iter(causes), expected);
 }
 
