@@ -1,30 +1,37 @@
 //! The listing of how two images of one link differ, whoever rewrote it.
 
+use std::ops::Range;
+
 use super::builder::{Builder, Item, code_size};
 use super::listing::{Class, Listing, Verdict, Word, name_of};
 use super::names::Naming;
 use super::sequence::classify;
+use super::shrunk::{DELETE, FOLD, OUTLINE};
 use super::{file_name, open};
 use crate::addr::Addr;
 use crate::arm64::NOP;
 use crate::error::{Context, Result};
 use crate::plan::Kind;
+use crate::preserve::{Preserved, Source};
 use crate::read::input::Input;
 use crate::read::runtime::Fixups;
 use crate::read::{Image, Names, Section, fat};
-use crate::verify::{self, Region};
+use crate::verify::{self, Moved, Region, SliceReport};
 
-/// A kind, a verdict and a cause.
+/// The kind of a sequence or else the name of a pass, a verdict and a cause.
 type Key = (Result<Kind, &'static str>, Verdict, Option<u8>);
 
 /// Explains how `after` differs from `before`. Either may be fat.
-pub fn diff<'a>(before: &'a Input, after: &Input) -> Result<Listing<'a>> {
+///
+/// `source` is that of `before`. It names the objects, and the pointers that shrinking must have moved.
+pub fn diff<'a>(before: &'a Input, after: &Input, source: Option<&Source>) -> Result<Listing<'a>> {
     let (old, skipped) = open(before).in_file(before.path())?;
     let (new, _) = open(after).in_file(after.path())?;
     let list = || -> Result<_> {
-        let report = verify::files(before, after)?;
+        let preserved = old.as_ref().zip(source).map(|(old, source)| Preserved::load(old, source)).transpose()?;
+        let report = verify::files_with(before, after, preserved.as_ref())?;
         let mut listing = match (&old, &new) {
-            (Some(old), Some(new)) => compare(old, new, &report)?,
+            (Some(old), Some(new)) => compare(old, new, &report, preserved.as_ref())?,
             _ => Listing::default(),
         };
         for slice in &report.slices {
@@ -53,20 +60,65 @@ fn code_of(data: &[u8]) -> Result<Vec<(Addr, &[u8])>> {
     Ok(fat::slices(data)?.into_iter().flat_map(|slice| sections(slice.data)).collect())
 }
 
-fn compare<'a>(old: &Image<'a>, new: &Image<'_>, report: &verify::Report) -> Result<Listing<'a>> {
-    let mut builder = Builder::new(old, Naming::Exact)?;
-    builder.listing.code.after = code_size(new);
+fn compare<'a>(
+    old: &Image<'a>,
+    new: &Image<'_>,
+    report: &verify::Report,
+    preserved: Option<&Preserved>,
+) -> Result<Listing<'a>> {
+    let has_changes = |slice: &&SliceReport| !slice.regions.is_empty() || !slice.functions.is_empty();
     let place = |section: &Section<'_>| (section.addr, section.data.len());
-    if code_sections(old).map(place).eq(code_sections(new).map(place)) {
-        // The verifier stops early at files that differ in more than code, as after `strip`.
-        let found = report.slices.iter().any(|slice| !slice.regions.is_empty());
-        let grafted = (!found).then(|| verify::files(old.data, &graft(old, new))).transpose()?;
-        let names = Names::new(old)?;
-        for region in grafted.as_ref().unwrap_or(report).slices.iter().flat_map(|slice| &slice.regions) {
-            add_region(&mut builder, old, &names, region);
-        }
+    let in_place = code_sections(old).map(place).eq(code_sections(new).map(place));
+    // The verifier stops early at files that differ in more than code, as after `strip`.
+    let must_graft = in_place && !report.slices.iter().any(|slice| has_changes(&slice));
+    let grafted = must_graft.then(|| verify::files(old.data, &graft(old, new))).transpose()?;
+    let mut builder = Builder::new(old, Naming::Exact)?;
+    preserved.iter().for_each(|preserved| builder.add_owners(preserved));
+    builder.listing.code.after = code_size(new);
+    if let Some(slice) = grafted.as_ref().unwrap_or(report).slices.iter().find(has_changes) {
+        add_changes(&mut builder, old, slice)?;
     }
     Ok(builder.finish(old, &Fixups::parse(old)?))
+}
+
+fn add_changes(builder: &mut Builder<'_, Key>, old: &Image<'_>, slice: &SliceReport) -> Result<()> {
+    let (names, mut regions) = (Names::new(old)?, &slice.regions[..]);
+    // A fault ends the check of a shrunk image, and leaves the moves in doubt.
+    let verdict = if slice.faults.is_empty() { Verdict::Proved } else { Verdict::Unexplained };
+    for function in &slice.functions {
+        let earlier;
+        (earlier, regions) = regions.split_at(regions.partition_point(|region| region.addr() < function.before.start));
+        earlier.iter().for_each(|region| add_region(builder, old, &names, region));
+        let own = regions.iter().take_while(|region| region.addr() < function.before.end);
+        for (kind, item) in losses(function, own.map(removed_by).sum()) {
+            builder.add((Err(kind), verdict, None), || Class::new(kind, verdict), item, []);
+        }
+    }
+    regions.iter().for_each(|region| add_region(builder, old, &names, region));
+    if !slice.functions.is_empty() {
+        let listing = &mut builder.listing;
+        let rest = 4 * listing.totals().total.removed - listing.code.saved();
+        listing.notes.push(format!("outlined bodies and padding change the code by {rest:+} bytes"));
+    }
+    Ok(())
+}
+
+/// What a shrunk function lost beyond the `listed` instructions that its rewrites removed, by kind.
+fn losses(function: &Moved, listed: i32) -> impl Iterator<Item = (&'static str, Item)> {
+    let words = |range: &Range<Addr>| ((range.end - range.start) / 4) as i32;
+    let rest = words(&function.before) - function.after.as_ref().map_or(0, words) - listed;
+    let deleted = if function.outlined.is_empty() { rest } else { function.deleted as i32 - listed };
+    let parts = match function.folded_into {
+        Some(_) => [(FOLD, rest), (DELETE, 0)],
+        None => [(DELETE, deleted), (OUTLINE, rest - deleted)],
+    };
+    let (addr, target) = (function.before.start, function.folded_into.map(|survivor| (survivor, None)));
+    let parts = parts.into_iter().filter(|&(kind, removed)| kind == FOLD || removed != 0);
+    parts.map(move |(kind, removed)| (kind, Item { addr, target, removed, detail: None }))
+}
+
+fn removed_by(region: &Region) -> i32 {
+    region.words.iter().map(|word| i32::from(word.after == NOP) - i32::from(word.before == NOP)).sum()
 }
 
 /// The old file with the new one's code.
@@ -92,8 +144,7 @@ fn add_region(builder: &mut Builder<'_, Key>, old: &Image<'_>, names: &Names<'_>
     let (verdict, reason) = (judged(region.verdict()), region.verdict().reason());
     let (kind, target) = classify(old, &words, region.words[0].target);
     let class = || Class { reason: reason.map(|reason| name_of(reason.cause)), ..Class::new(kind, verdict) };
-    let removed = words.iter().map(|word| i32::from(word.after == NOP) - i32::from(word.before == NOP)).sum();
     let detail = reason.map(|reason| reason.explain(|addr| names.describe(addr)).into());
-    let item = Item { addr: region.addr(), target, removed, detail };
+    let item = Item { addr: region.addr(), target, removed: removed_by(region), detail };
     builder.add((Ok(kind), verdict, reason.map(|reason| reason.cause as u8)), class, item, words);
 }

@@ -21,12 +21,8 @@ use super::{DIFFERENT, terminal};
 pub struct Args {
     /// An executable, dylib or bundle
     image: PathBuf,
-    /// The image's link map; the objects that it names must still exist
-    #[arg(long, group = "source")]
-    map: Option<PathBuf>,
-    /// The image's sidecar, from `macho-opt preserve`
-    #[arg(long, value_name = "SIDECAR", group = "source")]
-    relocs: Option<PathBuf>,
+    #[command(flatten)]
+    targets: Targets,
     /// Consider only the sequences that a compiler's hint names
     #[arg(long, requires = "source", conflicts_with = "shrink")]
     hints_only: bool,
@@ -72,6 +68,23 @@ struct Filters {
     reason: Vec<String>,
 }
 
+/// Where the link's hints and relocation targets are.
+#[derive(clap::Args)]
+pub struct Targets {
+    /// The original image's link map; the objects that it names must still exist
+    #[arg(long, group = "source")]
+    map: Option<PathBuf>,
+    /// The original image's sidecar, from `macho-opt preserve`
+    #[arg(long, value_name = "SIDECAR", group = "source")]
+    relocs: Option<PathBuf>,
+}
+
+impl Targets {
+    pub fn source(self) -> Option<Source> {
+        self.map.map(Source::Map).or(self.relocs.map(Source::Sidecar))
+    }
+}
+
 /// How a listing is printed.
 #[derive(clap::Args)]
 pub struct Output {
@@ -102,8 +115,8 @@ impl Output {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let Args { image, map, relocs, hints_only, exclude, snapshot, update, output, filters, shrink, passes } = args;
-    let source = map.map(Source::Map).or(relocs.map(Source::Sidecar));
+    let Args { image, targets, hints_only, exclude, snapshot, update, output, filters, shrink, passes } = args;
+    let source = targets.source();
     let subject = match shrink {
         true => Subject::Shrink(shrink::Options { source, ..passes.options()? }),
         false => Subject::Optimize(optimize::Options { source, hints_only, exclude, ..Default::default() }),

@@ -7,7 +7,7 @@ use macho_opt::read::input::Input;
 use macho_opt::{Result, audit};
 
 use super::DIFFERENT;
-use super::audit::Output;
+use super::audit::{Output, Targets};
 
 /// Explains how two images of one link differ, whoever rewrote it
 ///
@@ -20,12 +20,14 @@ pub struct Args {
     /// The rewritten image
     after: PathBuf,
     #[command(flatten)]
+    targets: Targets,
+    #[command(flatten)]
     output: Output,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let (before, after) = (Input::open(&args.before)?, Input::open(&args.after)?);
-    let listing = audit::diff(&before, &after)?;
+    let listing = audit::diff(&before, &after, args.targets.source().as_ref())?;
     args.output.print(&listing)?;
     Ok(if listing.code_differs() { ExitCode::from(DIFFERENT) } else { ExitCode::SUCCESS })
 }

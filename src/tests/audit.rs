@@ -282,3 +282,22 @@ fn a_shrunk_image_keeps_its_folded_names() {
         "{text}"
     );
 }
+
+#[test]
+fn diff_explains_a_shrunk_image_as_audit_planned_it() {
+    let folder = tempdir().unwrap();
+    let after = folder.path().join("after");
+    run(&[&"shrink", &SHRINKABLE, &SHRINKABLE_MAP, &"--outline", &"--no-dsym", &"-o", &after]).expect(0);
+    let planned = listing(SHRINKABLE, &[SHRINKABLE_MAP, "--shrink", "--outline"]);
+    let found = run(&[&"diff", &SHRINKABLE, &after, &SHRINKABLE_MAP, &"--json"]).expect(1).json();
+    // The program has a relative pointer, which only its objects tell of.
+    assert_ne!(diff(SHRINKABLE, &after, 1)["unexplained"], json!([]));
+    assert_eq!((&found["unexplained"], &found["code"]), (&json!([]), &planned["code"]));
+    assert_eq!(found["total"]["removed"], planned["total"]["removed"]);
+    let [planned, found] = [planned, found].map(|listing| {
+        let mut rows = columns(&listing, &["kind", "function", "referent"]);
+        rows.retain(|row| row[0] == "Fold" || row[0] == "Outline");
+        rows
+    });
+    assert_eq!(found, planned);
+}
