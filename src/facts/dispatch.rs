@@ -76,9 +76,8 @@ impl Search<'_> {
         let mut found = Vec::new();
         let visit = |before| {
             let word = self.body.word(before);
-            if reg == Reg(0) && matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) {
-                Step::Prune
-            } else if callee_loads(self.code, before, reg) {
+            let is_result = reg == Reg(0) && matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_));
+            if is_result || callee_loads(self.code, before, reg) {
                 Step::Prune
             } else if Effects::of(word).clobbers.contains(reg) {
                 found.push(before);

@@ -16,7 +16,7 @@ use crate::read::Pos;
 
 /// Instructions searched for one answer. It keeps the whole analysis linear.
 const LIMIT: usize = 1 << 11;
-/// A hint is rare enough, where the proof fails, to be worth a longer search.
+/// A hinted page is worth a far longer search: only those within reach of their data need one.
 const VOUCHED_LIMIT: usize = 1 << 19;
 /// What those longer searches may spend in all, for each instruction of the code being planned.
 const VOUCHED_EFFORT: usize = 256;
@@ -145,7 +145,11 @@ impl Search {
         self.frames.clear();
         self.seen.clear();
         self.reserve += self.fuel.saturating_sub(LIMIT);
-        let extra = if question.vouched { self.reserve.min(VOUCHED_LIMIT - LIMIT) } else { 0 };
+        let extra = self.reserve.min(match question {
+            Question { vouched: false, .. } => 0,
+            Question { is_page: false, .. } => LIMIT,
+            Question { is_page: true, .. } => VOUCHED_LIMIT,
+        });
         (self.fuel, self.reserve) = (LIMIT + extra, self.reserve - extra);
         (self.doubt, self.own_returns) = (None, false);
     }

@@ -16,7 +16,9 @@ use crate::apply::apply;
 use crate::candidates::{self, Claims};
 use crate::error::{Context, Result};
 use crate::facts::{Facts, Sources};
+pub use crate::facts::{Protected, Reason};
 use crate::patched::Patched;
+pub use crate::plan::Kind;
 use crate::plan::{Plan, Verdict};
 use crate::preserve::{Hint, Preserved, Source};
 use crate::read::fat::{self, Slice};
@@ -78,6 +80,7 @@ fn optimize_slice<'a>(slice: Slice<'a>, options: &Options) -> Result<(Patched<'a
 }
 
 /// What `optimize` would do to one image, and what it read to decide.
+#[doc(hidden)]
 pub struct Analysis<'a> {
     pub code: Code<'a>,
     pub fixups: Fixups<'a>,
@@ -134,7 +137,7 @@ impl<'a> Analysis<'a> {
 
 /// What a plan may use and must avoid.
 #[derive(Clone, Copy, Default)]
-pub struct Scope<'a> {
+pub(crate) struct Scope<'a> {
     /// Sorted by first place.
     pub hints: &'a [Hint],
     pub preserved: Option<&'a Preserved>,
@@ -144,7 +147,7 @@ pub struct Scope<'a> {
 }
 
 /// Decides the edits to an image, without making or verifying them.
-pub fn plan(image: &Image<'_>, code: &Code<'_>, fixups: &Fixups<'_>, scope: Scope<'_>) -> Result<Plan> {
+pub(crate) fn plan(image: &Image<'_>, code: &Code<'_>, fixups: &Fixups<'_>, scope: Scope<'_>) -> Result<Plan> {
     let candidates = candidates::find(code);
     let sources = Sources { image, code, fixups, preserved: scope.preserved, excluded: scope.excluded };
     let facts = Facts::gather(sources, &candidates)?;
