@@ -29,7 +29,7 @@ pub struct Args {
     /// The image's sidecar, from `macho-opt preserve`
     #[arg(long, value_name = "SIDECAR", group = "source")]
     relocs: Option<PathBuf>,
-    /// Promise that the image holds nothing but the output of C, C++ and Rust compilers
+    /// Promise that the image holds nothing but the output of C, C++ and Rust compilers, with no relative vtables
     #[arg(long, group = "source")]
     image_only: bool,
     /// Write the result here, even if no page is saved, instead of replacing the input

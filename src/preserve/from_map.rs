@@ -156,7 +156,9 @@ impl Share {
                 let near_code = |addr| image.section_at(addr).is_none_or(|section| section.is_code());
                 let is_kept = match subtrahend {
                     Some(_) => relocation.pcrel || relocation.subtrahend.is_some(),
-                    None => relocation.subtrahend.is_none() && near_code(referent),
+                    None => {
+                        relocation.subtrahend.is_none() && (near_code(referent) || near_code(referent.offset(addend)))
+                    }
                 };
                 self.data_targets.extend(is_kept.then_some(DataTarget {
                     place,

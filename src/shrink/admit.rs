@@ -7,7 +7,7 @@ use goblin::mach::symbols::{N_INDR, N_STAB, N_TYPE};
 
 use crate::emit::{Linkedit, Table};
 use crate::error::{Result, bail, error};
-use crate::read::{Image, Section, Symbols, data_in_code};
+use crate::read::{Image, Section, Segment, Symbols, data_in_code};
 
 /// The unit in which the file and its segments shrink.
 pub const PAGE: u64 = 0x4000;
@@ -39,10 +39,19 @@ pub fn admit_without_objects(image: &Image<'_>, text: &Section<'_>) -> Result<()
         "__text is aligned to more than 64 bytes, as only assembly asks for"
     } else if data_in_code(image)?.iter().any(|entry| entry.kind == DICE_KIND_DATA) {
         "its code holds data, as only assembly does"
+    } else if has_relative_vtables(image)? {
+        "it has relative vtables, whose pointers to code only the objects tell"
     } else {
         return Ok(());
     };
     bail!(Refused, "--image-only is for pure compiler output, and {sign}; give --map or --relocs")
+}
+
+/// Other vtables hold pointers, and so cannot be in `__TEXT`.
+fn has_relative_vtables(image: &Image<'_>) -> Result<bool> {
+    let (symbols, text) = (Symbols::parse(image)?, image.segment("__TEXT").map(Segment::range).unwrap_or_default());
+    let mut in_text = symbols.iter().filter(|symbol| symbol.addr().is_some_and(|addr| text.contains(&addr)));
+    Ok(in_text.any(|symbol| symbols.name(&symbol).starts_with(b"__ZTV")))
 }
 
 fn sections(image: &Image<'_>) -> Result<()> {

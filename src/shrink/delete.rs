@@ -3,9 +3,8 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::code::{B, Op, is_adrp, within};
+use super::code::{B, Code, Op, is_adrp, within};
 use super::pages;
-use super::pieces::Piece;
 use super::program::Program;
 use super::report::Reason;
 use crate::addr::Addr;
@@ -74,14 +73,22 @@ pub fn apply(program: &mut Program, plan: &Plan, preserved: Option<&Preserved>) 
     let by_linker = preserved.iter().flat_map(|all| &all.rewrites).map(|rewrite| (rewrite.place, rewrite.original));
     let freed: Vec<_> = by_linker.chain(plan.edits.iter().map(|edit| (edit.addr, edit.before))).collect();
     for (at, original) in freed {
-        let Some(piece) = program.pieces.index_at(at).map(|index| &program.pieces[index]) else { continue };
-        if piece.survivor.is_some() || program.code.op(at) != Op::Plain(NOP) {
+        let (code, function, is_rigid) = match program.pieces.index_at(at).map(|index| &program.pieces[index]) {
+            Some(piece) if piece.survivor.is_some() => continue,
+            Some(piece) => (&mut program.code, piece.range.clone(), piece.rigid.is_some()),
+            None => {
+                let Some(code) = program.others.iter_mut().find(|code| code.range().contains(&at)) else { continue };
+                let range = code.range();
+                (code, range, true)
+            }
+        };
+        if code.op(at) != Op::Plain(NOP) {
             continue;
         }
-        if let Some(adrp) = needed_again(program, piece, at, original, preserved)? {
-            program.code.set(at, adrp);
-        } else if piece.rigid.is_none() {
-            program.code.set(at, Op::Gone);
+        if let Some(adrp) = needed_again(code, &function, at, original, text_end, preserved)? {
+            code.set(at, adrp);
+        } else if !is_rigid {
+            code.set(at, Op::Gone);
         }
     }
     Ok(())
@@ -90,17 +97,17 @@ pub fn apply(program: &mut Program, plan: &Plan, preserved: Option<&Preserved>) 
 /// A linker drops an `adrp` whose register holds that page already. If it is a page of code, the
 /// two addresses may now part, so the `adrp` comes back.
 fn needed_again(
-    program: &Program,
-    piece: &Piece,
+    code: &Code,
+    function: &Range<Addr>,
     at: Addr,
     original: u32,
+    text_end: Addr,
     preserved: Option<&Preserved>,
 ) -> Result<Option<Op>> {
-    let text_end = program.code.range().end;
     let Op::Relative { word, target: page } = Op::decode(original, at) else { return Ok(None) };
-    let by_linker = program.code.word(at) == NOP;
+    let by_linker = code.word(at) == NOP;
     let Some(preserved) = preserved.filter(|_| by_linker && is_adrp(word) && page < text_end) else { return Ok(None) };
-    if pages::users(&program.code, &piece.range, at, Reg::at(word, 0)).offsets.is_empty() {
+    if pages::users(code, function, at, Reg::at(word, 0)).offsets.is_empty() {
         return Ok(None);
     }
     match preserved.instruction_targets_in(at..at + 4).find(|one| one.field == InstructionField::Page21) {

@@ -1,6 +1,7 @@
 //! Shrinks a file on disk, together with its dSYM.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use goblin::mach::symbols::N_OSO;
@@ -83,10 +84,20 @@ pub fn shrink_file(input: &Input, job: &Job) -> Result<Outcome> {
                 Some(output) => dwarf.stage_bundle(output, &mut folders, &mut staged)?,
                 None => dwarf.input.path().to_owned(),
             };
+            // Under its other name, the old image would be left with no dSYM.
+            let old_image_stays = elsewhere.is_some() || input.metadata().nlink() > 1;
+            if old_image_stays && is_same_file(&target, dwarf.input.path()) {
+                let advice = "the old image stays under another name, and needs it; give -o with a new name";
+                bail!(Refused, "{} cannot be replaced: {advice}", target.display());
+            }
             staged.push(Staged::bytes(&target, Like::Input(&dwarf.input), &bytes)?);
             written.push(target.display().to_string());
         }
         commit_all(staged)?;
+        if let Some(bundle) = dwarf.as_ref().and_then(|dwarf| dwarf.bundle.as_ref()).filter(|_| elsewhere.is_none()) {
+            // Most bundles have no such folder.
+            let _ = fs::remove_dir_all(bundle.join(RELOCATIONS_FOLDER));
+        }
     }
     Ok(Outcome { version: 1, written, report: shrunk.report })
 }
@@ -107,9 +118,11 @@ pub fn dsym_beside(path: &Path) -> PathBuf {
 /// Every address changes, so debugging information that is left behind would be silently wrong.
 fn refuse_stranding(path: &Path, image: &Image<'_>) -> Result<()> {
     let advice = "give --dsym to rewrite it, or --no-dsym if it is not wanted";
-    let absolute = std::path::absolute(path)?;
-    for (depth, dsym) in absolute.ancestors().take(BUNDLE_DEPTH + 1).map(dsym_beside).enumerate() {
-        if dsym.is_dir() && (depth == 0 || Dwarf::find(&dsym, image).is_ok()) {
+    for name in [std::path::absolute(path)?, path.canonicalize()?] {
+        let of_bundles = name.ancestors().skip(1).take(BUNDLE_DEPTH).map(dsym_beside);
+        let mut others = of_bundles.chain([name.with_added_extension("dwarf")]);
+        let own = Some(dsym_beside(&name)).filter(|dsym| dsym.exists());
+        if let Some(dsym) = own.or_else(|| others.find(|dsym| dsym.exists() && Dwarf::find(dsym, image).is_ok())) {
             bail!(Refused, "{} would no longer match; {advice}", dsym.display());
         }
     }

@@ -12,6 +12,7 @@ use rayon::prelude::*;
 use super::code::{B, BL, Op};
 use super::pieces::Piece;
 use super::program::Program;
+use crate::arm64::NOP;
 use crate::remap::Unwind;
 
 /// All that a function is, apart from its place.
@@ -75,7 +76,10 @@ fn first_classes(program: &Program, unwind: &Unwind) -> (Classes, Vec<Vec<usize>
     let hash = |key: &mut Key, (index, piece)| {
         key.fill(program, unwind, piece).then(|| (FixedState::default().hash_one(&key.content), index))
     };
-    let candidates = pieces.par_iter().enumerate().filter(|(_, piece)| piece.rigid.is_none() && !piece.pinned);
+    // A function that opens with `nop`s may be patched there, and a thunk has no room for that.
+    let is_patchable = |piece: &Piece| piece.taken && program.code.word(piece.range.start) == NOP;
+    let may_fold = |piece: &Piece| piece.rigid.is_none() && !piece.pinned && !is_patchable(piece);
+    let candidates = pieces.par_iter().enumerate().filter(|(_, piece)| may_fold(piece));
     let mut hashed: Vec<_> = candidates.map_init(Key::default, hash).flatten_iter().collect();
     hashed.par_sort_unstable();
 

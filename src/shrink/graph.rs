@@ -29,7 +29,7 @@ impl<'a> Graph<'a> {
         within(&self.edges, &range, |edge| edge.0)
     }
 
-    /// The instructions that can run just before one, landing pads and pointers aside.
+    /// The instructions that can run just before one, landing pads aside.
     pub fn predecessors(&self, at: Addr) -> impl Iterator<Item = Addr> {
         let before = Some(at.offset(-4))
             .filter(|&before| at > self.function.start && Flow::of(self.code.op(before).word()).falls_through());

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use foldhash::HashMap;
+
 use super::jump_tables::JumpTable;
 use super::layout::Layout;
 use crate::addr::Addr;
@@ -65,6 +67,23 @@ impl<'a> Holders<'a> {
     /// The addresses that dyld calls or gives to other images.
     pub fn entries(&self) -> impl Iterator<Item = Addr> {
         self.exports.iter().flat_map(Export::addresses).chain(self.entry_points.iter().map(|entry| entry.addr))
+    }
+
+    /// Each bind that adds an offset to one of this image's own exports: its place, the export and the
+    /// offset. The labels of a computed goto in a weak function are such binds. The offset cannot
+    /// change, since another image's copy may be the one that is bound.
+    pub fn binds_past_own_exports(&self) -> Vec<(Addr, Addr, i64)> {
+        let mut binds = HashMap::<&[u8], Vec<&Bind>>::default();
+        for bind in self.fixups.binds.iter().filter(|bind| bind.addend != 0) {
+            binds.entry(bind.import.name).or_default().push(bind);
+        }
+        let mut found = Vec::new();
+        for export in &self.exports {
+            for bind in binds.get(&*export.name).into_iter().flatten() {
+                found.extend(export.addresses().map(|addr| (bind.place, addr, bind.addend)));
+            }
+        }
+        found
     }
 
     /// Rewrites the fields in `out`, which holds the new file's segments.

@@ -104,9 +104,6 @@ pub struct Search<'a> {
     pub relocations: &'a [InstructionTarget],
     pub unnamed_data: &'a [Range<Addr>],
     pub pads: &'a [Addr],
-    /// The places inside it that pointers hold, and the `br`s that may go there.
-    pub labels: &'a [Addr],
-    pub pointer_branches: &'a [Addr],
 }
 
 impl Search<'_> {
@@ -115,7 +112,7 @@ impl Search<'_> {
     /// The paths to a dispatch may lead through tables, its own included. So this starts with no
     /// table and adds those it finds, until the paths through them all change nothing.
     pub fn tables(&self, dispatches: &[Dispatch]) -> Option<Vec<JumpTable>> {
-        let mut budget = self.budget();
+        let mut budget = SEARCH_BUDGET * (self.function.end - self.function.start) as usize / 4;
         let mut tables = Vec::new();
         for _ in 0..MAX_ROUNDS {
             let graph = Graph::new(self.code, self.function, &tables);
@@ -139,28 +136,7 @@ impl Search<'_> {
 
     fn is_straight(&self, graph: &Graph, dispatch: &Dispatch) -> bool {
         let inside = dispatch.start + 4..dispatch.branch + 4;
-        let entered = |places: &[Addr]| !within(places, &inside, |&place| place).is_empty();
-        graph.edges_into(inside.clone()).is_empty() && !entered(self.pads) && !entered(self.labels)
-    }
-
-    /// Whether each `br` that may go to a label takes it whole from memory other than the stack.
-    /// Otherwise it may be one label plus a distance that the assembler folded.
-    pub fn loads_its_labels(&self, tables: &[JumpTable]) -> bool {
-        let (graph, mut budget) = (Graph::new(self.code, self.function, tables), self.budget());
-        let is_load = |at: Addr| {
-            let word = self.code.word(at);
-            let from_stack = Effects::memory_base(word).is_some_and(|base| base == Reg::SP_OR_ZR || base == Reg(29));
-            let is_x_load = word & 0xfec0_0000 == 0xf840_0000 || word >> 24 == 0x58; // ldr xt
-            is_x_load && !from_stack
-        };
-        self.pointer_branches.iter().all(|&branch| {
-            let writers = self.writers(&graph, branch, Reg::at(self.code.word(branch), 5), &mut budget);
-            writers.is_some_and(|writers| writers.into_iter().all(is_load))
-        })
-    }
-
-    fn budget(&self) -> usize {
-        SEARCH_BUDGET * (self.function.end - self.function.start) as usize / 4
+        within(self.pads, &inside, |&pad| pad).is_empty() && graph.edges_into(inside).is_empty()
     }
 
     /// The instructions whose result a register may hold before `at`, through any moves. `None` if
@@ -174,8 +150,7 @@ impl Search<'_> {
             if at == self.function.start || self.pads.binary_search(&at).is_ok() {
                 return None;
             }
-            let by_pointer = if self.labels.binary_search(&at).is_ok() { self.pointer_branches } else { &[] };
-            for before in graph.predecessors(at).chain(by_pointer.iter().copied()) {
+            for before in graph.predecessors(at) {
                 *budget = budget.checked_sub(1)?;
                 let word = self.code.word(before);
                 if matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) && !is_callee_saved(reg) {

@@ -170,7 +170,7 @@ fn sites_of(program: &Program, piece: &Piece, saved: u64) -> Vec<Site> {
             let tables = || program.tables_in(&piece.range);
             let graph = graph.get_or_insert_with(|| Graph::new(&program.code, &piece.range, tables()));
             let second = at + 4..at + 8;
-            if program.labels_in(&second).is_empty() && graph.edges_into(second).is_empty() {
+            if program.pads_in(&second).is_empty() && graph.edges_into(second).is_empty() {
                 sites.push(Site { at: at + 4, rd, target, form: Form::Pair });
             }
         }

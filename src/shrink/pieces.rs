@@ -192,6 +192,11 @@ pub fn has_objects(section: &Section) -> bool {
     section.kind() != S_SYMBOL_STUBS && !matches!(section.name, b"__stub_helper" | b"__objc_stubs")
 }
 
+/// The object and the section in it that an address comes from.
+pub fn input_section(preserved: &Preserved, at: Addr) -> Option<(u32, u8)> {
+    preserved.atom_at(at).map(|atom| (atom.owner, atom.section))
+}
+
 fn from_starts(range: &Range<Addr>, starts: &[Addr], section_align: u64) -> Vec<Piece> {
     let mut bounds = vec![range.start];
     bounds.extend(starts.iter().filter(|start| start.0 % 4 == 0));

@@ -8,10 +8,11 @@ use super::code::{Code, addresses, within};
 use super::holders::{Difference, Holders};
 use super::jump_tables::JumpTable;
 use super::outline::Area;
-use super::pieces::{Piece, Pieces, has_objects};
+use super::pieces::{Piece, Pieces, has_objects, input_section};
 use super::report::Reason;
 use super::scan::{Findings, Surroundings, notable, scan, unnamed_range};
 use crate::addr::Addr;
+use crate::arm64::Flow;
 use crate::error::{Result, bail};
 use crate::preserve::Preserved;
 use crate::read::{Image, Section};
@@ -23,8 +24,8 @@ pub struct Program<'a> {
     pub pieces: Pieces,
     /// The other code sections, which move with the block.
     pub others: Vec<Code<'a>>,
-    /// Landing pads, and the places inside functions that pointers hold. Ascending.
-    pub labels: Vec<Addr>,
+    /// The landing pads, ascending.
+    pads: Vec<Addr>,
     /// Ascending by dispatch.
     pub tables: Vec<JumpTable>,
     pub outlined: Area,
@@ -47,23 +48,24 @@ impl<'a> Program<'a> {
             code,
             pieces,
             others: Vec::new(),
-            labels: Vec::new(),
+            pads: holders.pads.clone(),
             tables: Vec::new(),
             outlined: Area::default(),
         };
+        if preserved.is_none() {
+            program.refuse_biased_pointers(holders, image.base())?;
+        }
         program.follow_pointers(holders, preserved)?;
         holders.differences.iter().for_each(|difference| program.follow_difference(difference));
         for rigid in unwind.rigid() {
             program.pieces.overlapping(&rigid.function).for_each(|piece| piece.hold(Reason::Unwind));
         }
         program.scan(image, holders, preserved)?;
-        program.hold_what_may_be_data(unwind);
+        program.hold_what_may_be_data(unwind, preserved);
         for addr in holders.entries().filter(|addr| text.range().contains(addr)) {
             program.pieces.enter(addr);
             program.pieces.take(addr);
         }
-        program.labels.extend(&holders.pads);
-        program.labels.sort_unstable();
         program.pieces.settle();
         Ok(program)
     }
@@ -72,8 +74,8 @@ impl<'a> Program<'a> {
         within(&self.tables, function, |table| table.dispatch.start)
     }
 
-    pub fn labels_in(&self, range: &Range<Addr>) -> &[Addr] {
-        within(&self.labels, range, |&label| label)
+    pub fn pads_in(&self, range: &Range<Addr>) -> &[Addr] {
+        within(&self.pads, range, |&pad| pad)
     }
 
     /// The bytes that a piece takes now.
@@ -93,26 +95,43 @@ impl<'a> Program<'a> {
         (self.code.range().start..=self.code.range().end).contains(&at)
     }
 
-    fn follow_pointers(&mut self, holders: &Holders, preserved: Option<&Preserved>) -> Result<()> {
-        for target in holders.fixups.rebases.iter().map(|rebase| rebase.target) {
-            match self.pieces.index_at(target) {
-                Some(index) if target != self.pieces[index].range.start && target.0 % 4 == 0 => {
-                    self.pieces[index].pinned = true;
-                    self.labels.push(target);
-                }
-                _ if self.code.range().contains(&target) => self.pieces.take(target),
-                _ => {}
-            }
+    /// Whether an address is before `__text`, in it or in the block, which all move apart.
+    fn zone(&self, at: Addr) -> (bool, bool) {
+        (at >= self.code.range().start, at >= self.code.range().end)
+    }
+
+    /// A pointer before a table, as `table - first_index` is, would be moved with the wrong thing.
+    fn refuse_biased_pointers(&self, holders: &Holders, base: Addr) -> Result<()> {
+        let text = self.code.range();
+        let is_stray = |at: Addr| {
+            let Some(piece) = self.pieces.index_at(at).map(|index| &self.pieces[index].range) else {
+                return at < text.start && at != base;
+            };
+            // A label of a computed goto has a `br` near it, and an unlisted function follows another's end.
+            let flow = |at| Flow::of(self.code.word(at));
+            let has_br = || addresses(piece).any(|at| matches!(flow(at), Flow::JumpTo(_)));
+            !at.0.is_multiple_of(4) || at != piece.start && flow(at.offset(-4)) == Flow::Next && !has_br()
+        };
+        match holders.fixups.rebases.iter().find(|rebase| is_stray(rebase.target)) {
+            Some(rebase) => bail!(Refused, "what the pointer at {} refers to cannot be told", rebase.place),
+            None => Ok(()),
         }
-        self.labels.sort_unstable();
-        self.labels.dedup();
-        let pointers = preserved.iter().flat_map(|all| &all.data_targets).filter(|one| one.subtrahend.is_none());
-        for pointer in pointers.filter(|pointer| pointer.addend != 0) {
-            let (referent, target) = (pointer.referent, pointer.referent.offset(pointer.addend));
+    }
+
+    fn follow_pointers(&mut self, holders: &Holders, preserved: Option<&Preserved>) -> Result<()> {
+        let text = self.code.range();
+        for rebase in holders.fixups.rebases.iter().filter(|rebase| text.contains(&rebase.target)) {
+            self.pieces.take(rebase.target);
+        }
+        let relocated = preserved.iter().flat_map(|all| &all.data_targets).filter(|one| one.subtrahend.is_none());
+        let relocated = relocated.filter(|one| one.addend != 0).map(|one| (one.place, one.referent, one.addend));
+        for (place, referent, addend) in relocated.chain(holders.binds_past_own_exports()) {
+            let target = referent.offset(addend);
             if self.code.range().contains(&referent) && self.touches(target) {
                 self.hold_span(referent, target);
-            } else if self.code.range().contains(&referent) || self.code.range().contains(&target) {
-                bail!(Refused, "the pointer at {} has an offset that leads into or out of __text", pointer.place);
+                self.pieces.take(target);
+            } else if self.zone(referent) != self.zone(target) {
+                bail!(Refused, "the pointer at {} has an offset that leads into, out of or past __text", place);
             }
         }
         Ok(())
@@ -124,6 +143,18 @@ impl<'a> Program<'a> {
         if self.pieces.index_at(one) != self.pieces.index_at(other) {
             self.pieces.hold_together(first, last, Reason::AddressTaken);
             self.pieces.take(one.max(other));
+        }
+    }
+
+    /// As [`Self::hold_span`] for each, visiting no piece more than twice.
+    fn hold_spans(&mut self, mut spans: Vec<Range<Addr>>) {
+        spans.sort_unstable_by_key(|span| span.start);
+        let mut done = Addr(0);
+        for span in spans {
+            if span.end > done {
+                self.hold_span(span.start.max(done), span.end);
+                done = span.end;
+            }
         }
     }
 
@@ -149,15 +180,7 @@ impl<'a> Program<'a> {
     fn scan(&mut self, image: &Image<'a>, holders: &Holders, preserved: Option<&Preserved>) -> Result<()> {
         let data = data_words(holders);
         let (text, text_pieces) = (self.code.range(), &self.pieces);
-        let around = Surroundings {
-            image,
-            preserved,
-            text,
-            text_pieces,
-            data: &data,
-            pads: &holders.pads,
-            labels: &self.labels,
-        };
+        let around = Surroundings { image, preserved, text, text_pieces, data: &data, pads: &holders.pads };
         let scan_all = |code: &Code, pieces: &Pieces, has_objects: bool| -> Result<Vec<Findings>> {
             let notable = notable(code);
             // Collected in order first, so that the same refusal wins at any number of threads.
@@ -199,6 +222,7 @@ impl<'a> Program<'a> {
             }
             unnamed.extend(&found.unnamed);
         }
+        self.hold_spans(own.iter().flat_map(|found| found.spans.iter().cloned()).collect());
         unnamed.sort_unstable();
         for (index, found) in own.into_iter().enumerate().filter(|(_, found)| !found.tables.is_empty()) {
             let is_own = |place: Addr| {
@@ -215,10 +239,25 @@ impl<'a> Program<'a> {
     }
 
     /// Compilers describe each function's frame. What has no description and has its address taken
-    /// may be read as data, as a template for a JIT is.
-    fn hold_what_may_be_data(&mut self, unwind: &Unwind) {
-        let undescribed = |piece: &&mut Piece| piece.taken && unwind.encoding_at(piece.range.start).is_none();
-        self.pieces.par_iter_mut().filter(undescribed).for_each(|piece| piece.hold(Reason::Assembly));
+    /// may be read as data, as a template for a JIT is. It may also be one of a row of slots that
+    /// are reached by arithmetic, so its like neighbours keep their distances from it.
+    fn hold_what_may_be_data(&mut self, unwind: &Unwind, preserved: Option<&Preserved>) {
+        let undescribed = |piece: &Piece| unwind.encoding_at(piece.range.start).is_none();
+        let hints = preserved.map_or(&[][..], |preserved| &preserved.hints);
+        let row_of = |piece: &Piece| {
+            let is_slot = within(hints, &piece.range, |hint| hint.places[0]).is_empty() && undescribed(piece);
+            is_slot.then(|| preserved.and_then(|preserved| input_section(preserved, piece.range.start)))
+        };
+        let rows: Vec<_> = self.pieces.par_iter().map(row_of).collect();
+        let mut first = 0;
+        for row in rows.chunk_by(PartialEq::eq) {
+            if row[0].is_some() && self.pieces[first..][..row.len()].iter().any(|piece| piece.taken) {
+                self.pieces.hold_together(first, first + row.len() - 1, Reason::Assembly);
+            }
+            first += row.len();
+        }
+        let taken = self.pieces.par_iter_mut().filter(|piece| piece.taken && undescribed(piece));
+        taken.for_each(|piece| piece.hold(Reason::Assembly));
     }
 }
 

@@ -10,7 +10,7 @@ use super::code::{Code, Op, is_adrp, within};
 use super::jump_tables::{Dispatch, JumpTable, Search, sum_before};
 use super::marks::Marks;
 use super::pages;
-use super::pieces::{Piece, Pieces, is_table_entry};
+use super::pieces::{Piece, Pieces, input_section, is_table_entry};
 use super::report::Reason;
 use crate::addr::Addr;
 use crate::arm64::{Flow, Insn, Reg};
@@ -27,8 +27,6 @@ pub struct Surroundings<'a> {
     /// Words in code that are known to be data.
     pub data: &'a [Addr],
     pub pads: &'a [Addr],
-    /// Places inside functions that pointers hold.
-    pub labels: &'a [Addr],
 }
 
 #[derive(Default)]
@@ -40,6 +38,8 @@ pub struct Findings {
     pub taken: Vec<Addr>,
     /// Where it branches to, other than by a `b` or `bl` to the start of a piece.
     pub entered: Vec<Addr>,
+    /// Pairs of addresses, one of them in another piece, whose distance a word of it may hold.
+    pub spans: Vec<Range<Addr>>,
     pub tables: Vec<JumpTable>,
     /// The starts of the ranges of unnamed data that it refers to, once for each reference. Sorted.
     pub unnamed: Vec<Addr>,
@@ -133,6 +133,11 @@ impl Scan<'_> {
         let (inside, flow) = (self.range.contains(&target) && !is_adrp(word), Flow::of(word));
         if !inside && relocation.is_none() && self.objects.is_some_and(|objects| objects.original(at).is_none()) {
             self.keep_as_data(at);
+            // It may also be an instruction that the assembler resolved, as for `ldr x0, =constant`.
+            let origin = |at| self.objects.and_then(|objects| input_section(objects, at));
+            if !is_adrp(word) && origin(at) == origin(target) {
+                self.found.spans.push(at.min(target)..at.max(target));
+            }
             return Ok(());
         }
         match flow {
@@ -221,14 +226,12 @@ impl Scan<'_> {
     }
 
     fn indirect_branches(&mut self) -> Result<()> {
-        let (mut dispatches, mut pointer_branches, mut computed) = (Vec::new(), Vec::new(), None);
+        let (mut dispatches, mut computed) = (Vec::new(), None);
         for &(at, reg) in &self.indirect {
-            match sum_before(self.code, self.range, at, reg) {
-                Some(sum) => match Dispatch::recognise(self.code, self.range, sum, at) {
-                    Some(dispatch) => dispatches.push(dispatch),
-                    None => computed = Some(at),
-                },
-                None => pointer_branches.push(at),
+            let Some(sum) = sum_before(self.code, self.range, at, reg) else { continue };
+            match Dispatch::recognise(self.code, self.range, sum, at) {
+                Some(dispatch) => dispatches.push(dispatch),
+                None => computed = Some(at),
             }
         }
         let in_dispatch = |at: Addr| dispatches.binary_search_by_key(&at, |dispatch| dispatch.start).is_ok();
@@ -244,37 +247,25 @@ impl Scan<'_> {
         if takes_own && !self.indirect.is_empty() {
             self.hold(Reason::AddressTaken);
         }
-        let labels = within(self.around.labels, self.range, |&label| label);
-        if self.found.rigid.is_none() && !(dispatches.is_empty() && labels.is_empty()) {
-            match self.follow_branches(&dispatches, &pointer_branches, labels) {
-                Ok(tables) => self.found.tables = tables,
-                Err(reason) => self.hold(reason),
+        if !dispatches.is_empty() && self.found.rigid.is_none() {
+            match self.jump_tables(&dispatches) {
+                Some(tables) => self.found.tables = tables,
+                None => self.hold(Reason::JumpTable),
             }
         }
         Ok(())
     }
 
-    /// The function's jump tables, if every place that its `br`s may go is known.
-    fn follow_branches(
-        &self,
-        dispatches: &[Dispatch],
-        pointer_branches: &[Addr],
-        labels: &[Addr],
-    ) -> Result<Vec<JumpTable>, Reason> {
+    fn jump_tables(&self, dispatches: &[Dispatch]) -> Option<Vec<JumpTable>> {
         let search = Search {
             image: self.around.image,
             code: self.code,
             function: self.range,
             relocations: &self.relocations,
-            unnamed_data: self.objects.map_or(&[], |objects| &objects.unnamed_data),
+            unnamed_data: &self.objects?.unnamed_data,
             pads: within(self.around.pads, self.range, |&pad| pad),
-            labels,
-            pointer_branches,
         };
-        let tables = search.tables(dispatches).ok_or(Reason::JumpTable)?;
-        // With no `br` of its own, it is other code that uses its labels, in ways that are not seen here.
-        let is_plain = labels.is_empty() || !pointer_branches.is_empty() && search.loads_its_labels(&tables);
-        if is_plain { Ok(tables) } else { Err(Reason::ComputedBranch) }
+        search.tables(dispatches)
     }
 }
 

@@ -228,6 +228,11 @@ fn debugging_information_is_not_stranded() {
     let other = testdata("tables/compact.dwarf");
     assert!(release.shrink(&[&"--dsym", &other]).expect(2).stderr.contains("UUIDs differ"));
     release.shrink(&[&"--dsym", &release.dsym, &"--dry-run"]).expect(0);
+    let (link, other_name) = (release.folder.path().join("link"), release.folder.path().join("other-name"));
+    std::os::unix::fs::symlink(&release.image, &link).unwrap();
+    assert!(run(&[&"shrink", &link, &"--map", &MAP]).expect(2).stderr.contains("program.dSYM would no longer match"));
+    fs::hard_link(&release.image, other_name).unwrap();
+    assert!(release.shrink(&[&"--dsym", &release.dsym]).expect(2).stderr.contains("under another name"));
     assert!(release.is_untouched());
 
     fs::remove_dir_all(&release.dsym).unwrap();

@@ -122,10 +122,9 @@ pub fn items_of(program: &Program, piece: &Piece, unwind: &Unwind, reach: Reach)
     edges.sort_unstable();
     edges.dedup();
 
-    let labels = program.labels_in(range);
     let live = live_before_each(&ops, &edges);
     let item = |(&(at, op), after): (&(Addr, Op), &RegSet)| Item {
-        token: token(op, range, piece.pinned, reach),
+        token: token(op, range, !tables.is_empty(), reach),
         offset: (at - text_start) as u32,
         spare: !after.bits() as u16,
         entered_from: 0,
@@ -141,7 +140,7 @@ pub fn items_of(program: &Program, piece: &Piece, unwind: &Unwind, reach: Reach)
         items[to].entered_from = items[to].entered_from.max(if skips { (to - from) as u8 } else { OUTSIDE });
     }
     let bases = tables.iter().map(|table| table.dispatch.base);
-    for at in labels.iter().copied().chain(bases).chain(unwind.frame_changes(range.clone())) {
+    for at in program.pads_in(range).iter().copied().chain(bases).chain(unwind.frame_changes(range.clone())) {
         items[index_of(at)].entered_from = OUTSIDE;
     }
     for table in tables {
@@ -152,13 +151,13 @@ pub fn items_of(program: &Program, piece: &Piece, unwind: &Unwind, reach: Reach)
 }
 
 /// A branch within the function is a barrier here; the caller knows its distance.
-fn token(op: Op, function: &Range<Addr>, has_labels: bool, reach: Reach) -> Token {
+fn token(op: Op, function: &Range<Addr>, has_tables: bool, reach: Reach) -> Token {
     let word = op.word();
     let movable = match Flow::of(word) {
         Flow::Next => !Flow::in_branch_group(word) && word != AUTORELEASE_MARKER,
         Flow::Jump(_) | Flow::Call(_) | Flow::Return => true,
         Flow::CallTo(reg) => reg != Reg::LR,
-        Flow::JumpTo(_) => !has_labels,
+        Flow::JumpTo(_) => !has_tables,
         Flow::Branch(_) | Flow::Trap | Flow::Unknown => false,
     };
     match op {
