@@ -13,7 +13,13 @@ impl Flow {
     /// Whether `word` is a [`Flow::Jump`] or a [`Flow::Branch`].
     #[inline]
     pub const fn is_direct_branch(word: u32) -> bool {
-        (word >> 26 == 0b00_0101) | (word >> 24 == 0x54) | (word & 0x7c00_0000 == 0x3400_0000)
+        (word >> 26 == 0b00_0101) | Self::is_conditional(word)
+    }
+
+    /// Whether `word` is a [`Flow::Branch`].
+    #[inline]
+    pub const fn is_conditional(word: u32) -> bool {
+        (word >> 24 == 0x54) | (word & 0x7c00_0000 == 0x3400_0000)
     }
 
     /// The distance of a call or direct branch.

@@ -46,11 +46,9 @@ pub fn list<'a>(image: &Image<'a>, options: &Options, naming: Naming) -> Result<
     Ok(builder.finish(image, &fixups))
 }
 
-/// The plan as `optimize` would apply it. Only without hints does it withdraw what the verifier doubts.
+/// The plan as `optimize` would apply it, less what the verifier makes it withdraw.
 fn analyse<'a>(image: &Image<'a>, options: &Options) -> Result<Analysis<'a>> {
     let mut analysis = Analysis::new(image, options)?;
-    if analysis.preserved.is_none() {
-        analysis.rewrite(image, true)?;
-    }
+    analysis.rewrite(image, true)?;
     Ok(analysis)
 }

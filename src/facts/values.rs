@@ -157,28 +157,31 @@ impl<'a> Values<'a> {
         false
     }
 
-    /// One path back from `pos`, as far as the nearest call or entry.
+    /// Visits one path back from `pos`, as far as the nearest call or entry.
     #[inline]
-    fn one_path_back(&self, mut pos: Pos) -> impl Iterator<Item = Pos> {
-        let mut steps = 0..NEARBY;
-        std::iter::from_fn(move || {
-            steps.next().filter(|_| !self.facts.entries.get(pos))?;
-            pos -= 1;
-            let word = self.body.word(pos);
-            if Flow::in_branch_group(word) {
-                match Flow::of(word) {
-                    Flow::Call(_) | Flow::CallTo(_) => return None,
-                    flow if !flow.falls_through() => pos = self.body.branches_to(pos + 1).next()?,
-                    _ => {}
-                }
+    fn one_path_back(&self, mut pos: Pos, mut visit: impl FnMut(Pos, u32)) {
+        for _ in 0..NEARBY {
+            if self.facts.entries.get(pos) {
+                return;
             }
-            Some(pos)
-        })
+            pos -= 1;
+            let mut word = self.body.word(pos);
+            if Flow::in_branch_group(word) & !Flow::is_conditional(word) {
+                let before = match Flow::of(word) {
+                    Flow::Call(_) | Flow::CallTo(_) => None,
+                    flow if flow.falls_through() => Some(pos),
+                    _ => self.body.branches_to(pos + 1).next(),
+                };
+                let Some(before) = before else { return };
+                (pos, word) = (before, self.body.word(before));
+            }
+            visit(pos, word);
+        }
     }
 
     #[inline]
-    fn builds_address_near(&self, pos: Pos, target: Addr) -> bool {
-        Insn::is_adr_or_adrp(self.body.word(pos))
+    fn builds_address_near(&self, pos: Pos, word: u32, target: Addr) -> bool {
+        Insn::is_adr_or_adrp(word)
             && matches!(self.body.insn(pos), Insn::Adrp { page: addr, .. } | Insn::Adr { target: addr, .. }
                 if (addr - target).unsigned_abs() < 3 << 12)
     }
@@ -191,13 +194,13 @@ impl<'a> Values<'a> {
         if self.facts.has_computed_branch(self.body.range.start) {
             return Neighbours { highest: 0, ..found };
         }
-        for before in self.one_path_back(pos) {
+        self.one_path_back(pos, |before, word| {
             found.highest = found.highest.max(before);
-            if before != except && self.builds_address_near(before, page) {
+            if before != except && self.builds_address_near(before, word, page) {
                 found.any = true;
                 found.same_page |= self.body.insn(before) == self.body.insn(except);
             }
-        }
+        });
         found
     }
 
@@ -205,13 +208,14 @@ impl<'a> Values<'a> {
     /// is known on every path is known on that one; [`Values::before`] has the last word.
     pub fn likely_near(&self, pos: Pos, target: Addr) -> impl Iterator<Item = (Reg, Known)> + use<> {
         let mut path = [0; NEARBY];
-        let mut len = 0;
-        for (index, before) in self.one_path_back(pos).enumerate() {
-            path[index] = before as u32;
-            if self.builds_address_near(before, target) {
-                len = index + 1;
+        let (mut steps, mut len) = (0, 0);
+        self.one_path_back(pos, |before, word| {
+            path[steps] = before as u32;
+            steps += 1;
+            if self.builds_address_near(before, word, target) {
+                len = steps;
             }
-        }
+        });
         let mut values = [Known { addr: Addr(0), is_page: false }; 32];
         let mut known = RegSet::NONE;
         for &pos in path[..len].iter().rev() {
