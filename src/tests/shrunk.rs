@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use goblin::mach::load_command::{LC_DATA_IN_CODE, LC_FUNCTION_STARTS, LC_MAIN, LC_SYMTAB, SymtabCommand};
 use macho_opt::arm64::{Flow, Insn, NOP, Reg};
-use macho_opt::preserve::{Preserved, Source};
+use macho_opt::preserve::{DataTarget, Preserved, Source};
 use macho_opt::read::runtime::{self, EhFrame, Lsda, UnwindInfo};
 use macho_opt::read::{Image, Symbols, function_starts};
 use macho_opt::shrink::{Options, shrink};
@@ -248,7 +248,7 @@ fn rejects_folding_functions_that_differ() {
 #[test]
 fn rejects_fields_that_were_left_as_they_were() {
     let mut causes = BTreeSet::new();
-    for case in IMAGES.map(Case::new) {
+    for case in [PROGRAM, "sample/hazards/shrink-jump-table-byte"].map(Case::new) {
         let (old, new) = (Image::parse(&case.before).unwrap(), case.image());
         let constants = old.section("__TEXT", "__const").zip(new.section("__TEXT", "__const"));
         let Some((old, new)) = constants else { continue };
@@ -257,7 +257,7 @@ fn rejects_fields_that_were_left_as_they_were() {
             causes.insert(report.faults[0].message.rsplit(": ").next().unwrap().to_owned());
         }
     }
-    let expected = ["the difference does not follow its ends"];
+    let expected = ["the difference does not follow its ends", "the jump table does not follow its targets"];
     assert_eq!(Vec::from_iter(causes), expected);
 }
 
@@ -281,6 +281,31 @@ fn rejects_outlining_where_the_link_register_is_live() {
         }
     }
     assert!(faults.iter().any(|fault| fault.message.contains("destroys a live register")), "{faults:?}");
+}
+
+#[test]
+fn rejects_changes_to_what_the_objects_show_to_be_rigid() {
+    let edited = |edit: &dyn Fn(&mut Preserved, Addr)| {
+        let mut case = Case::new(PROGRAM);
+        let changed = symbol(&Image::parse(&case.before).unwrap(), "_choose");
+        edit(&mut case.preserved, changed);
+        case.report(&case.before, &case.after).faults.remove(0).message
+    };
+    let atom = |all: &Preserved, at| all.atoms.iter().position(|atom| atom.addr == at).unwrap();
+    let by_hand = edited(&|all, at| {
+        let index = atom(all, at);
+        all.atoms[index].section_has_hints = false;
+    });
+    assert_eq!(by_hand, "_choose: code that may hold data has changed inside");
+    let aligned = edited(&|all, at| {
+        let index = atom(all, at);
+        all.atoms[index].align = 20;
+    });
+    assert_eq!(aligned, "_choose: it has lost its alignment");
+    let offset = edited(&|all, referent| {
+        all.data_targets.push(DataTarget { place: Addr(0), size: 8, referent, addend: 8, subtrahend: None });
+    });
+    assert_eq!(offset, "_choose: a pointer counts an offset from here, and that distance has changed");
 }
 
 #[test]

@@ -223,14 +223,19 @@ impl<'a> Aligner<'a> {
         if relocations.get(self.relocation).is_some_and(|one| one.place == at) {
             return None;
         }
-        let leaves = match Flow::is_direct_branch(word) {
-            true => !self.found.old.contains(&at.offset(Flow::distance(word))),
-            false => {
-                let target = at.offset(pc_relative(word)?.decode(word.into()));
-                !self.found.old.contains(&target) || matches!(Insn::decode(word, at), Insn::Adrp { .. })
-            }
+        let distance = match Flow::is_direct_branch(word) {
+            true => Flow::distance(word),
+            false => pc_relative(word)?.decode(word.into()),
         };
-        (leaves && preserved.original(at).is_none() && preserved.atom_at(at).is_some()).then_some(false)
+        let (target, is_page) = (at.offset(distance), Insn::is_adr_or_adrp(word) && word >> 31 == 1);
+        if !is_page && self.found.old.contains(&target) || preserved.original(at).is_some() {
+            return None;
+        }
+        let origin = |at| preserved.atom_at(at).map(|atom| (atom.owner, atom.section));
+        if Some(origin(at)?) == origin(target) && !is_page {
+            self.claim(Use::Distance, target, self.stream.outer.offset(distance));
+        }
+        Some(false)
     }
 
     /// Whether the next new word belongs to a later old one.

@@ -9,7 +9,6 @@ use super::function::{Claim, Fate, Match, Use};
 use super::pair::Pair;
 use super::{Check, Moved, ensure};
 use crate::addr::Addr;
-use crate::preserve::Atom;
 
 pub struct Correspondence<'a> {
     pub pair: &'a Pair<'a>,
@@ -35,15 +34,6 @@ impl Correspondence<'_> {
         })
     }
 
-    /// The new form of an address that may also be that of a label in a function which changed inside.
-    pub fn label(&self, old: Addr) -> Option<Addr> {
-        self.address(old).or_else(|| {
-            let (number, offset) = self.pair.function_at(old)?;
-            let found = self.functions[number].as_ref().filter(|found| self.own[number] == Some(found.new.start))?;
-            found.way_in(old).filter(|_| offset > 0)
-        })
-    }
-
     /// Whether a symbol may have moved so.
     pub fn may_name(&self, old: Addr, new: Addr) -> bool {
         let found = self.pair.function_at(old).and_then(|(number, _)| self.functions[number].as_ref());
@@ -66,7 +56,7 @@ impl Correspondence<'_> {
     pub fn check_code(&self) -> Check {
         let check = |(number, found): (usize, &Option<Match>)| self.check_function(number, found.as_ref()?).err();
         let failure = self.functions.par_iter().enumerate().with_min_len(256).find_map_first(check);
-        failure.map_or_else(|| self.check_atoms(), Err)
+        failure.map_or(Ok(()), Err)
     }
 
     fn check_function(&self, number: usize, found: &Match) -> Check {
@@ -86,33 +76,10 @@ impl Correspondence<'_> {
             (Use::Branch, Some((number, 0))) => {
                 self.functions[number].as_ref().is_some_and(|found| self.pair.lead_alike(new, found.new.start))
             }
-            (Use::Branch | Use::Address, _) => self.address(old) == Some(new),
+            (Use::Branch | Use::Address | Use::Distance, _) => self.address(old) == Some(new),
             (Use::Page, _) => self.address(old).map(Addr::page) == Some(new),
             (Use::PageOffset, _) => self.address(old).is_some_and(|moved| moved - moved.page() == new.0 as i64),
         }
-    }
-
-    /// Atoms keep their alignment, and what one assembler laid out keeps its distances.
-    fn check_atoms(&self) -> Check {
-        let mut last: Option<(&Atom, i64)> = None;
-        for atom in self.pair.atoms_in(&self.pair.layout.old_text) {
-            let is_assembly = self.pair.is_assembly(atom);
-            let Some(moved) = self.address(atom.addr).map(|new| new - atom.addr) else {
-                ensure(!is_assembly, atom.addr, "code that may hold data is gone")?;
-                continue;
-            };
-            let align = if is_assembly { atom.align.max(atom.section_align) } else { atom.align };
-            ensure(moved.trailing_zeros() >= align.into(), atom.addr, "it has lost its alignment")?;
-            let is_neighbour = |other: &Atom| is_assembly && (other.owner, other.section) == (atom.owner, atom.section);
-            let first_kept = last.is_none_or(|(other, distance)| !is_neighbour(other) || distance == moved);
-            let last_byte = atom.range().end.offset(-1);
-            let is_one =
-                self.pair.function_at(last_byte).map(|at| at.0) == self.pair.function_at(atom.addr).map(|at| at.0);
-            let last_kept = is_one || self.address(last_byte) == Some(last_byte.offset(moved));
-            ensure(first_kept && last_kept, atom.addr, "a distance that the assembler may have used has changed")?;
-            last = Some((atom, moved));
-        }
-        Ok(())
     }
 
     /// What became of each function of `__text`.

@@ -179,6 +179,8 @@ pub enum Use {
     Page,
     /// The offset in that page alone.
     PageOffset,
+    /// A word with no relocation: data, or a distance that the assembler worked out.
+    Distance,
 }
 
 /// An old function and the new code that does its work, provided that the claims and edits hold.

@@ -111,11 +111,8 @@ impl Holders {
 
     /// Checks the addresses in `__text`, and gives the bytes of the original that may differ.
     pub fn check(&self, moves: &Correspondence<'_>) -> Check<Vec<Range<Addr>>> {
-        for pointer in &self.pointers {
-            pointer.require(moves.label(pointer.old))?;
-        }
-        for entry in &self.entries {
-            entry.require(moves.address(entry.old))?;
+        for held in self.pointers.iter().chain(&self.entries) {
+            held.require(moves.address(held.old))?;
         }
         for &(old, new) in &self.symbols.addresses {
             ensure(moves.may_name(old, new), old, "its symbol does not follow it")?;

@@ -10,6 +10,7 @@
 mod align;
 mod block;
 mod correspondence;
+mod distances;
 mod frames;
 mod function;
 mod holders;
@@ -30,6 +31,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use self::correspondence::Correspondence;
+use self::frames::Tables;
 use self::holders::Holders;
 use self::layout::Layout;
 use self::pair::Pair;
@@ -146,7 +148,10 @@ fn check_tables(moves: &Correspondence<'_>, holders: &Holders) -> Check {
     moves.check_code()?;
     let mut explained = holders.check(moves)?;
     explained.extend(jump_tables::check_owners(moves)?);
-    explained.extend(unwind::check(moves)?);
+    let (old, new) = rayon::join(|| Tables::read(moves.pair.before), || Tables::read(moves.pair.after));
+    let (old, new) = (old?, new?);
+    distances::check(moves, holders, &old)?;
+    explained.extend(unwind::check(moves, &old, &new)?);
     linkedit::check_lists(moves)?;
     block::compare(moves.pair, explained)
 }

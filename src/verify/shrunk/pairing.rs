@@ -74,7 +74,7 @@ impl Search<'_> {
         let starts_function = |old| pair.function_at(old).is_some_and(|(_, offset)| offset == 0);
         let symbols = holders.symbols.addresses.iter().filter(|(old, _)| in_text(old) && starts_function(*old));
         symbols.for_each(|&(old, new)| self.suggest(old, new, false));
-        for held in holders.pointers.iter().chain(&holders.entries).filter(|held| starts_function(held.old)) {
+        for held in holders.pointers.iter().chain(&holders.entries) {
             self.suggest(held.old, held.new, true);
         }
         for difference in holders.differences.iter().filter(|difference| in_text(&difference.referent)) {

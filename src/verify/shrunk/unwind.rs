@@ -20,12 +20,10 @@ const FRAME_DIFFERS: &str = "the unwinder finds another frame here";
 const HANDLERS_DIFFER: &str = "an exception is handled differently here";
 
 /// Gives the call-site tables that were compared, and so may differ.
-pub fn check(moves: &Correspondence<'_>) -> Check<Vec<Range<Addr>>> {
-    let (old, new) = rayon::join(|| Tables::read(moves.pair.before), || Tables::read(moves.pair.after));
-    let (old, new) = (old?, new?);
+pub fn check<'a>(moves: &'a Correspondence<'a>, old: &'a Tables<'a>, new: &'a Tables<'a>) -> Check<Vec<Range<Addr>>> {
     ensure(new.is_complete(), None, "__unwind_info names an FDE, an LSDA or a personality that does not exist")?;
     let check_part = |functions: &[Option<Match>]| {
-        let mut checker = Checker { moves, old: &old, new: &new, context: UnwindContext::new(), compared: Vec::new() };
+        let mut checker = Checker { moves, old, new, context: UnwindContext::new(), compared: Vec::new() };
         functions.iter().flatten().try_for_each(|found| checker.function(found)).map(|()| checker.compared)
     };
     let parts: Vec<_> = moves.functions.par_chunks(1024).map(check_part).collect();
