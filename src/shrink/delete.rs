@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use super::code::{B, Code, Op, is_adrp, within};
+use super::code::{B, Code, Op, is_adrp};
 use super::pages;
 use super::program::Program;
 use super::report::Reason;
@@ -38,11 +38,13 @@ pub fn plan(program: &Program, image: &Image, fixups: &Fixups, preserved: Option
     optimize::plan(&image, &read::Code::new(&image)?, fixups, scope)
 }
 
-/// Makes rigid what the optimiser found may be read as data. True if any of it was to be folded
-/// or edited, so that both have to be planned again.
-pub fn protect(program: &mut Program, plan: &Plan) -> Result<bool> {
-    let mut is_news = false;
-    for protected in &plan.protected {
+/// Makes rigid what the optimiser finds may be read as data.
+///
+/// It is asked apart from [`plan`], since it gives one reason for each range, and there the ranges
+/// that are excluded would hide the others.
+pub fn protect(program: &mut Program, image: &Image, fixups: &Fixups, preserved: Option<&Preserved>) -> Result<()> {
+    let no_edits = Scope { preserved, hints_only: true, ..Scope::default() };
+    for protected in optimize::plan(image, &read::Code::new(image)?, fixups, no_edits)?.protected {
         let Range { start, end } = protected.range;
         let reason = match protected.reason {
             facts::Reason::SelfHashing => bail!(Refused, "it may hash its own code, from {start} to {end}"),
@@ -50,14 +52,10 @@ pub fn protect(program: &mut Program, plan: &Plan) -> Result<bool> {
             facts::Reason::ComputedBranch => Reason::ComputedBranch,
             _ => continue,
         };
-        for piece in program.pieces.overlapping(&protected.range) {
-            let is_edited = !within(&plan.edits, &piece.range, |edit| edit.addr).is_empty();
-            is_news |= piece.rigid.is_none() && (is_edited || piece.survivor.is_some());
-            piece.hold(reason);
-        }
+        program.pieces.overlapping(&protected.range).for_each(|piece| piece.hold(reason));
     }
     program.pieces.settle();
-    Ok(is_news || program.pieces.iter().any(|piece| piece.pinned && piece.survivor.is_some()))
+    Ok(())
 }
 
 /// Makes the plan's edits, and deletes each `nop` that was an instruction in the object.

@@ -155,16 +155,12 @@ impl<'a> Inputs<'a> {
     fn fold_and_delete(self, options: &Options) -> Result<Program<'a>> {
         let Self { image, text, preserved, holders, unwind } = self;
         let mut program = Program::read(image, text, holders, unwind, preserved)?;
-        // The optimiser finds code that is read as data. That is rare, and both passes then start again.
-        loop {
-            if !options.no_fold {
-                fold::fold(&mut program, unwind);
-            }
-            let plan = delete::plan(&program, image, &holders.fixups, preserved)?;
-            if !delete::protect(&mut program, &plan)? {
-                delete::apply(&mut program, &plan, preserved)?;
-                return Ok(program);
-            }
+        delete::protect(&mut program, image, &holders.fixups, preserved)?;
+        if !options.no_fold {
+            fold::fold(&mut program, unwind);
         }
+        let plan = delete::plan(&program, image, &holders.fixups, preserved)?;
+        delete::apply(&mut program, &plan, preserved)?;
+        Ok(program)
     }
 }

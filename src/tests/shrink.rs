@@ -189,6 +189,12 @@ fn signs_of_assembly_are_refused_without_the_objects() {
 }
 
 #[test]
+fn code_that_hashes_itself_is_refused_even_if_it_is_rigid() {
+    let name = "sample/hazards/text-self-checksum";
+    assert!(shrink(&read(name), &with_map(name)).err().unwrap().to_string().contains("may hash its own code"));
+}
+
+#[test]
 fn what_would_be_lost_or_left_stale_is_refused() {
     let refusal = |data: &[u8]| shrink(data, &Options::default()).err().unwrap().to_string();
     let mut data = read("sample/ios");
