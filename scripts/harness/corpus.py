@@ -80,7 +80,8 @@ def original_output(program: str, image: Path) -> str:
     kept = CACHE / "outputs" / f"{program}-{key.hexdigest()[:16]}"
     if not kept.exists():
         output = workload(program, image)
-        require("status 0\n" in output, f"{image} does not run:\n{output[-500:]}")
+        # ruff ends with 1 when it has findings.
+        require(f"status {int(program == 'ruff')}\n" in output, f"{image} does not run:\n{output[-500:]}")
         kept.parent.mkdir(exist_ok=True)
         with tempfile.NamedTemporaryFile("w", errors="surrogateescape", dir=kept.parent, delete=False) as file:
             file.write(output)
