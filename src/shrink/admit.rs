@@ -26,6 +26,9 @@ pub fn admit<'i, 'a>(image: &'i Image<'a>) -> Result<&'i Section<'a>> {
     commands(image)?;
     segments(image)?;
     linkedit(image)?;
+    if image.linkedit_data(LC_FUNCTION_STARTS)?.first().is_none_or(|&step| step == 0) {
+        bail!(Refused, "it lists no function starts, without which the result cannot be verified");
+    }
     text(image)
 }
 
@@ -33,8 +36,6 @@ pub fn admit<'i, 'a>(image: &'i Image<'a>) -> Result<&'i Section<'a>> {
 pub fn admit_without_objects(image: &Image<'_>, text: &Section<'_>) -> Result<()> {
     let sign = if image.sections.iter().any(|section| section.name.starts_with(b"__swift")) {
         "it holds Swift, whose relative pointers to code only the objects tell"
-    } else if image.linkedit_data(LC_FUNCTION_STARTS)?.first().is_none_or(|&step| step == 0) {
-        "it lists no function starts"
     } else if text.header.align > MAX_COMPILER_ALIGN {
         "__text is aligned to more than 64 bytes, as only assembly asks for"
     } else if data_in_code(image)?.iter().any(|entry| entry.kind == DICE_KIND_DATA) {
