@@ -138,6 +138,32 @@ fn pairs_functions_without_symbols() {
     assert_eq!(report.functions.len(), function_starts(&Image::parse(&before).unwrap()).unwrap().len());
 }
 
+/// Only one word is left of the second address, and it is the same as a word that was deleted.
+#[test]
+fn accepts_a_restated_word_that_equals_a_deleted_one() {
+    const EOR_X0_X8: u32 = 0xca08_0000;
+    let mut case = Case::new(PROGRAM);
+    let image = Image::parse(&case.before).unwrap();
+    let (start, page) = (symbol(&image, "_different"), symbol(&image, "_mixers").page());
+    let add = |imm| Insn::Add { rd: Reg(8), rn: Reg(8), imm }.encode(start).unwrap();
+    let sequence =
+        |at, offset| [Insn::Adrp { rd: Reg(8), page }.encode(at).unwrap(), add(offset), add(0x10), EOR_X0_X8];
+    let words = [sequence(start, 0), sequence(start + 16, 0x40)].concat();
+    let mut before = Patched::new(&case.before);
+    before.put(image.offset_of(start).unwrap(), &words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
+    sign::update(&image, &mut before, false).unwrap();
+    case.before = before.to_vec();
+    case.after = shrink(&case.before, &Options::default()).unwrap().bytes;
+
+    let (image, second) = (case.image(), symbol(&case.image(), "_different") + 8);
+    assert_eq!(image.word_at(second + 4), Some(EOR_X0_X8));
+    let wrong = |imm| {
+        let mutant = case.mutant(image.offset_of(second).unwrap(), &add(imm).to_le_bytes());
+        verify::files(&case.before, &mutant).unwrap().counts().wrong
+    };
+    assert_eq!((wrong(0x40), wrong(0x48)), (0, 1));
+}
+
 #[test]
 fn tells_what_became_of_each_function() {
     let case = Case::new(PROGRAM);

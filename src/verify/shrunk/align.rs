@@ -169,10 +169,24 @@ impl<'a> Aligner<'a> {
         let insn = self.original.insn(self.index);
         ensure(is_deletable(insn), self.original.addr(self.index), DIFFERS)?;
         self.mark(if self.stream.is_inside() { Fate::Inside } else { Fate::Deleted });
+        if let Some(earlier) = self.lookalike_before(insn) {
+            self.found.edits.push(Edit { index: self.index - 1, insn: earlier, proof: Proof::JudgeAndBase });
+        }
         if insn != Insn::Nop {
             self.edit(Insn::Nop, Proof::Judge);
         }
         Ok(())
+    }
+
+    /// Of `add x8, x8, #a; add x8, x8, #b`, the first may go and the second be restated as its very
+    /// word, from another value of `x8`. It then passed for unchanged, and has to be judged after all.
+    fn lookalike_before(&self, deleted: Insn) -> Option<Insn> {
+        let (before, edits) = (self.index.checked_sub(1)?, &self.found.edits);
+        let earlier = self.original.insn(before);
+        let (Insn::Add { rd, rn, .. }, Insn::Add { rd: again, .. }) = (earlier, deleted) else { return None };
+        let lost_base = |edit: &Edit| edit.insn == Insn::Nop && Reg::at(self.original.word(edit.index), 0) == rn;
+        let is_suspect = rd == again && edits.last()?.index < before && edits.iter().rev().take(4).any(lost_base);
+        is_suspect.then_some(earlier)
     }
 
     fn edit(&mut self, insn: Insn, proof: Proof) {

@@ -50,11 +50,15 @@ struct Reading<'a> {
 impl<'a> Checker<'a> {
     fn function(&mut self, found: &Match) -> Check {
         let ((old, old_end), (new, new_end)) = (self.old.describe(found.old.start), self.new.describe(found.new.start));
-        let is_simple = old.lsda.or(new.lsda).is_none() && !matches!(old.frame, Frame::Dwarf(_));
-        if is_simple && old_end >= found.old.end && new_end >= found.new.end {
-            let same = old.frame == new.frame && self.has_moved(old.personality, new.personality);
-            ensure(same, found.old.start, FRAME_DIFFERS)?;
-        } else {
+        let (old_covers, new_covers) = (old_end >= found.old.end, new_end >= found.new.end);
+        let is_one_frame = match old.frame {
+            Frame::Compact(_) => old_covers,
+            Frame::Missing => old_covers && new_covers,
+            Frame::Dwarf(_) => false,
+        };
+        let is_same = new_covers && old.frame == new.frame && self.has_moved(old.personality, new.personality);
+        ensure(!is_one_frame || is_same, found.old.start, FRAME_DIFFERS)?;
+        if !is_one_frame || old.lsda.or(new.lsda).is_some() {
             self.compare_calls(found)?;
         }
         self.check_bodies(found)
