@@ -6,11 +6,11 @@ use std::process::ExitCode;
 use anstyle::AnsiColor;
 use macho_opt::audit::{self, Change, Filter, Listing, Place, Snapshot, Subject};
 use macho_opt::optimize::{self, Exclusion};
-use macho_opt::preserve::Source;
 use macho_opt::read::input::Input;
 use macho_opt::{Error, ErrorKind, Result, printable, shrink};
 
 use super::shrink::Passes;
+use super::targets::Targets;
 use super::{DIFFERENT, terminal};
 
 /// Shows what `optimize` or `shrink` would do to an image, and why the rest is left alone
@@ -66,23 +66,6 @@ struct Filters {
     /// Only what is left for this reason, such as out-of-reach
     #[arg(long, value_delimiter = ',')]
     reason: Vec<String>,
-}
-
-/// Where the link's hints and relocation targets are.
-#[derive(clap::Args)]
-pub struct Targets {
-    /// The original image's link map; the objects that it names must still exist
-    #[arg(long, group = "source")]
-    map: Option<PathBuf>,
-    /// The original image's sidecar, from `macho-opt preserve`
-    #[arg(long, value_name = "SIDECAR", group = "source")]
-    relocs: Option<PathBuf>,
-}
-
-impl Targets {
-    pub fn source(self) -> Option<Source> {
-        self.map.map(Source::Map).or(self.relocs.map(Source::Sidecar))
-    }
 }
 
 /// How a listing is printed.

@@ -7,7 +7,8 @@ use macho_opt::read::input::Input;
 use macho_opt::{Result, audit};
 
 use super::DIFFERENT;
-use super::audit::{Output, Targets};
+use super::audit::Output;
+use super::targets::Targets;
 
 /// Explains how two images of one link differ, whoever rewrote it
 ///

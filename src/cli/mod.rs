@@ -11,6 +11,7 @@ mod resolve;
 mod shrink;
 mod signals;
 mod summary;
+mod targets;
 mod terminal;
 mod verify;
 

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 use indicatif::{ProgressBar, ProgressStyle};
 use macho_opt::Result;
 use macho_opt::optimize::{Exclusion, Options};
-use macho_opt::preserve::Source;
 use macho_opt::release::{self, Job, Progress};
 
+use super::targets::Targets;
 use super::{summary, terminal};
 
 /// Removes instructions from linked images, then verifies and signs the results
@@ -20,12 +20,8 @@ pub struct Args {
     /// Images, wheels and .ipa files, or folders and bundles to search for them
     #[arg(required = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
-    /// The image's link map; the objects that it names must still exist
-    #[arg(long, group = "source")]
-    map: Option<PathBuf>,
-    /// The image's sidecar, from `macho-opt preserve`
-    #[arg(long, value_name = "SIDECAR", group = "source")]
-    relocs: Option<PathBuf>,
+    #[command(flatten)]
+    targets: Targets,
     /// Write the result here, even if nothing was gained, instead of replacing the input
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
@@ -47,8 +43,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let Args { paths, map, relocs, output, hints_only, exclude, resign, dry_run, json } = args;
-    let source = map.map(Source::Map).or(relocs.map(Source::Sidecar));
+    let Args { paths, targets, output, hints_only, exclude, resign, dry_run, json } = args;
+    let source = targets.source();
     let job = Job { options: Options { source, hints_only, resign, exclude }, output, dry_run };
 
     // It draws only on a terminal.

@@ -4,11 +4,11 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use macho_opt::preserve::Source;
 use macho_opt::read::input::Input;
 use macho_opt::shrink::{Change, Dsym, HotList, Job, Options, Outcome, Report, shrink_file};
 use macho_opt::{Result, printable, release};
 
+use super::targets::Targets;
 use super::terminal;
 
 /// The rigid functions that are named for each reason.
@@ -23,12 +23,8 @@ const EXAMPLES: usize = 3;
 pub struct Args {
     /// An executable, dylib or bundle
     image: PathBuf,
-    /// The image's link map; the objects that it names must still exist
-    #[arg(long, group = "source")]
-    map: Option<PathBuf>,
-    /// The image's sidecar, from `macho-opt preserve`
-    #[arg(long, value_name = "SIDECAR", group = "source")]
-    relocs: Option<PathBuf>,
+    #[command(flatten)]
+    targets: Targets,
     /// Promise that the image holds nothing but the output of C, C++ and Rust compilers, with no relative vtables
     #[arg(long, group = "source")]
     image_only: bool,
@@ -83,8 +79,8 @@ impl Passes {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let Args { image, map, relocs, output, dsym, no_dsym, passes, compressed_size, resign, dry_run, json, .. } = args;
-    let source = map.map(Source::Map).or(relocs.map(Source::Sidecar));
+    let Args { image, targets, output, dsym, no_dsym, passes, compressed_size, resign, dry_run, json, .. } = args;
+    let source = targets.source();
     let options = Options { source, resign, compressed_size, ..passes.options()? };
     let dsym = dsym.map_or(if no_dsym { Dsym::Discard } else { Dsym::Unexpected }, Dsym::Rewrite);
     let input = Input::open(&image)?;

@@ -11,24 +11,22 @@ use macho_opt::verify::{self, Counts, Fault, Note, Problem, SliceReport};
 use macho_opt::{Error, ErrorKind, Result, printable};
 use serde::Serialize;
 
+use super::targets::Targets;
 use super::{DIFFERENT, terminal};
 
 /// Decide from the two files alone whether AFTER behaves as BEFORE
 ///
 /// Each change is proved, wrong, or assumed: nothing is found against it, but the proof has a gap.
-/// A new UUID, signature or debug-map time is reported and allowed.
+/// A new UUID, signature or debug-map time is reported and allowed. For a shrunk AFTER, BEFORE's
+/// map or sidecar tells of every pointer to code that must have moved.
 #[derive(clap::Args)]
 pub struct Args {
     /// The original image
     before: PathBuf,
     /// The rewritten image
     after: PathBuf,
-    /// BEFORE's link map, which tells of every pointer to code that a shrunk AFTER must have moved
-    #[arg(long)]
-    map: Option<PathBuf>,
-    /// BEFORE's sidecar, in place of the map
-    #[arg(long, value_name = "SIDECAR", conflicts_with = "map")]
-    relocs: Option<PathBuf>,
+    #[command(flatten)]
+    targets: Targets,
     /// Also fail on assumed changes, and list them
     #[arg(long)]
     strict: bool,
@@ -63,7 +61,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     // What is wrong with the other's tables is a finding, and no error.
     let in_original = |error| in_file(&args.before, error);
     let originals = fat::slices(&before)?;
-    let source = args.map.map(Source::Map).or(args.relocs.map(Source::Sidecar));
+    let source = args.targets.source();
     let preserved = source.map(|source| load(&originals, &source)).transpose().map_err(in_original)?;
     let report = verify::files_with(&before, &after, preserved.as_ref()).map_err(in_original)?;
     let list_assumed = args.strict || args.json;
