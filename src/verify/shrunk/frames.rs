@@ -77,6 +77,11 @@ impl<'a> Tables<'a> {
         })
     }
 
+    /// Whether no two FDEs claim one address. The unwinder takes the first that it finds.
+    pub fn is_disjoint(&self) -> bool {
+        self.fdes.windows(2).all(|pair| pair[0].function.end <= pair[1].function.start)
+    }
+
     /// The description that covers an address, and the address at which another may take over.
     pub fn describe(&self, at: Addr) -> (Description<'_>, Addr) {
         let entries = &self.info.entries;

@@ -22,6 +22,7 @@ const HANDLERS_DIFFER: &str = "an exception is handled differently here";
 /// Gives the call-site tables that were compared, and so may differ.
 pub fn check<'a>(moves: &'a Correspondence<'a>, old: &'a Tables<'a>, new: &'a Tables<'a>) -> Check<Vec<Range<Addr>>> {
     ensure(new.is_complete(), None, "__unwind_info names an FDE, an LSDA or a personality that does not exist")?;
+    ensure(new.is_disjoint(), None, "two FDEs describe the same code")?;
     let check_part = |functions: &[Option<Match>]| {
         let mut checker = Checker { moves, old, new, context: UnwindContext::new(), compared: Vec::new() };
         functions.iter().flatten().try_for_each(|found| checker.function(found)).map(|()| checker.compared)
@@ -110,6 +111,8 @@ impl<'a> Checker<'a> {
     /// Where an FDE stays one, it is exact between calls too. So the two are compared around each new row and each old.
     fn compare_rows(&self, found: &Match, old: &Reading<'_>, new: &Reading<'_>) -> Check {
         let (Frame::Dwarf(_), Frame::Dwarf(_)) = (old.description.frame, new.description.frame) else { return Ok(()) };
+        let overruns = old.description.range.end <= found.old.end && new.description.range.end > found.new.end;
+        ensure(!overruns, found.old.start, "its FDE runs past its end")?;
         let starts = within(&old.rows, &found.old, |row| row.0).iter().map(|row| row.0);
         for at in starts.flat_map(|start| [start.offset(-4), start]).filter(|at| found.old.contains(at)) {
             let (fate, site) = found.fate((at - found.old.start) as usize / 4);
