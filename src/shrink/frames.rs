@@ -12,8 +12,10 @@ use super::admit::PAGE;
 use super::layout::Layout;
 use super::program::Program;
 use crate::addr::Addr;
+use crate::arm64::Insn;
 use crate::error::{Result, bail};
-use crate::read::{Image, Section};
+use crate::read::runtime::Fixups;
+use crate::read::{Code, Image, Section};
 use crate::remap::{NewFunction, Unwind, UnwindTables};
 
 pub struct Frames {
@@ -27,7 +29,12 @@ pub fn is_unwind_table(section: &Section<'_>) -> bool {
 }
 
 /// Lays out the code and its unwind tables. `None` if the code does not fit.
-pub fn lay_out(image: &Image<'_>, unwind: &Unwind<'_>, program: &mut Program) -> Result<Option<(Layout, Frames)>> {
+pub fn lay_out(
+    image: &Image<'_>,
+    fixups: &Fixups<'_>,
+    unwind: &Unwind<'_>,
+    program: &mut Program,
+) -> Result<Option<(Layout, Frames)>> {
     let (text, mut reserved) = (&image.sections[0], 0);
     loop {
         let Some(mut layout) = Layout::relax(program, text, &image.segments[text.segment], reserved) else {
@@ -48,6 +55,9 @@ pub fn lay_out(image: &Image<'_>, unwind: &Unwind<'_>, program: &mut Program) ->
             reserved = needed;
             continue;
         };
+        if layout.cut > 0 && takes_address(image, fixups, image.segments[text.segment].range().end)? {
+            layout.cut = 0;
+        }
         // `__eh_frame` counts from itself, and only now is its place known.
         let eh_frame = places.iter().find(|&&(index, _)| image.sections[index].name == b"__eh_frame");
         if let Some(&(_, addr)) = eh_frame.filter(|_| !tables.eh_frame.is_empty()) {
@@ -57,6 +67,28 @@ pub fn lay_out(image: &Image<'_>, unwind: &Unwind<'_>, program: &mut Program) ->
         let sections = places.into_iter().map(with_bytes).collect();
         return Ok(Some((layout, Frames { sections, lsda_patches: tables.lsda_patches })));
     }
+}
+
+/// Whether a pointer or an instruction holds the address at which `__TEXT` ends. That may mean
+/// `segment$end$__TEXT` or the next segment's start, so no gap may come between the two.
+fn takes_address(image: &Image<'_>, fixups: &Fixups<'_>, end: Addr) -> Result<bool> {
+    /// Instructions searched for the `add`. Most users of that page are loads from the GOT.
+    const WINDOW: usize = 32;
+    let code = Code::new(image)?;
+    let insn = |pos| Insn::decode(code.word(pos), code.addr_of(pos));
+    let mut is_taken = fixups.rebases.iter().any(|rebase| rebase.target == end);
+    for section in code.sections() {
+        code.for_each(section.clone(), Insn::is_adr_or_adrp, |pos, _| {
+            is_taken |= match insn(pos) {
+                Insn::Adr { target, .. } => target == end,
+                Insn::Adrp { rd, page } if page == end => (pos + 1..section.end)
+                    .take(WINDOW)
+                    .any(|user| matches!(insn(user), Insn::Add { rn, imm: 0, .. } if rn == rd)),
+                _ => false,
+            }
+        });
+    }
+    Ok(is_taken)
 }
 
 fn bytes_of<'a>(section: &Section<'_>, tables: &'a UnwindTables) -> &'a [u8] {

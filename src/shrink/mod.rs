@@ -140,7 +140,9 @@ impl<'a> Inputs<'a> {
         }
         let stages = Stages { outlined: if options.outline { program.sizes() } else { deleted.clone() }, deleted };
 
-        let Some((layout, frames)) = frames::lay_out(image, unwind, &mut program)? else { return Ok(None) };
+        let Some((layout, frames)) = frames::lay_out(image, &holders.fixups, unwind, &mut program)? else {
+            return Ok(None);
+        };
         let parts = Parts { image, program: &program, holders, layout: &layout, frames: &frames, signature };
         let (bytes, reported) =
             rayon::join(|| parts.assemble(), || report.add_functions(image, &program, &stages, &layout.map));
