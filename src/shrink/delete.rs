@@ -8,7 +8,7 @@ use super::pages;
 use super::program::Program;
 use super::report::Reason;
 use crate::addr::Addr;
-use crate::arm64::{NOP, Reg};
+use crate::arm64::{Effects, Insn, NOP, Reg};
 use crate::error::{Result, bail};
 use crate::facts;
 use crate::optimize::{self, Scope};
@@ -105,7 +105,15 @@ fn needed_again(
     let Op::Relative { word, target: page } = Op::decode(original, at) else { return Ok(None) };
     let by_linker = code.word(at) == NOP;
     let Some(preserved) = preserved.filter(|_| by_linker && is_adrp(word) && page < text_end) else { return Ok(None) };
-    if pages::users(code, function, at, Reg::at(word, 0)).offsets.is_empty() {
+    let reg = Reg::at(word, 0);
+    let users = pages::users(code, function, at, reg).offsets;
+    // An earlier `optimize` may have restated them all, to count from what the register held before.
+    let earlier = (1..=(at - function.start) / 4).map(|back| at.offset(-4 * back));
+    let holds_page = || {
+        let def = { earlier }.find(|&def| Effects::of(code.word(def)).clobbers.contains(reg));
+        def.is_some_and(|def| Insn::decode(code.word(def), def) == Insn::Adrp { rd: reg, page: page.page() })
+    };
+    if users.is_empty() || users.iter().all(|&(user, _)| preserved.original(user).is_some()) && !holds_page() {
         return Ok(None);
     }
     match preserved.instruction_targets_in(at..at + 4).find(|one| one.field == InstructionField::Page21) {
