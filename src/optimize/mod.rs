@@ -121,12 +121,12 @@ impl<'a> Analysis<'a> {
             };
             let report = verify::patched(image, &self.fixups, &result)?;
             attempt += 1;
-            let function_at = |addr| self.code.pos_of(addr).map(|pos| self.code.function_of(pos));
             let vouched = self.plan.outcomes().filter(|outcome| outcome.verdict == Verdict::Vouched);
-            let vouched: HashSet<_> = vouched.map(|outcome| function_at(outcome.addr)).collect();
+            let vouched: HashSet<_> = vouched.map(|outcome| self.code.function_at(outcome.addr)).collect();
             let failed = || report.regions.iter().filter(|region| !region.verdict().passes(strict));
-            let is_excusable =
-                |region: &Region| region.verdict().passes(false) || vouched.contains(&function_at(region.addr()));
+            let is_excusable = |region: &Region| {
+                region.verdict().passes(false) || vouched.contains(&self.code.function_at(region.addr()))
+            };
             if attempt > WITHDRAWALS || failed().next().is_none() || !failed().all(is_excusable) {
                 return Err(failure);
             }
@@ -152,4 +152,14 @@ pub(crate) fn plan(image: &Image<'_>, code: &Code<'_>, fixups: &Fixups<'_>, scop
     let sources = Sources { image, code, fixups, preserved: scope.preserved, excluded: scope.excluded };
     let facts = Facts::gather(sources, &candidates)?;
     Ok(Plan::new(&facts, &candidates, &Claims::new(scope.hints), scope.hints_only))
+}
+
+/// The ranges of code that no plan for this image would touch.
+pub(crate) fn protected(
+    image: &Image<'_>,
+    fixups: &Fixups<'_>,
+    preserved: Option<&Preserved>,
+) -> Result<Vec<Protected>> {
+    let code = &Code::new(image)?;
+    Ok(Facts::gather(Sources { image, code, fixups, preserved, excluded: &[] }, &candidates::find(code))?.protected)
 }

@@ -40,11 +40,10 @@ impl Plan {
     /// Leaves the functions around some addresses as they were. No other function's edits depend
     /// on theirs, since each is planned against the original code of the rest.
     pub(crate) fn withdraw(&mut self, code: &Code<'_>, places: impl Iterator<Item = Addr>) {
-        let function_at = |addr| code.pos_of(addr).map(|pos| code.function_of(pos));
-        let functions: foldhash::HashSet<_> = places.map(function_at).collect();
-        self.edits.retain(|edit| !functions.contains(&function_at(edit.addr)));
+        let functions: foldhash::HashSet<_> = places.map(|addr| code.function_at(addr)).collect();
+        self.edits.retain(|edit| !functions.contains(&code.function_at(edit.addr)));
         for outcome in self.outcomes.iter_mut().flatten() {
-            if !matches!(outcome.verdict, Verdict::Left(_)) && functions.contains(&function_at(outcome.addr)) {
+            if !matches!(outcome.verdict, Verdict::Left(_)) && functions.contains(&code.function_at(outcome.addr)) {
                 (outcome.verdict, outcome.removed) = (Verdict::Left(Reason::Unconfirmed), 0);
             }
         }

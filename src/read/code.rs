@@ -140,6 +140,11 @@ impl<'a> Code<'a> {
         self.bounds[number] as Pos..self.bounds[number + 1] as Pos
     }
 
+    /// The number of the function that holds an address, unless it is not code.
+    pub fn function_at(&self, addr: Addr) -> Option<usize> {
+        self.pos_of(addr).map(|pos| self.function_of(pos))
+    }
+
     /// The function that holds a position in code.
     #[inline]
     pub fn function_around(&self, pos: Pos) -> Range<Pos> {

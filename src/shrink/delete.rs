@@ -43,8 +43,7 @@ pub fn plan(program: &Program, image: &Image, fixups: &Fixups, preserved: Option
 /// It is asked apart from [`plan`], since it gives one reason for each range, and there the ranges
 /// that are excluded would hide the others.
 pub fn protect(program: &mut Program, image: &Image, fixups: &Fixups, preserved: Option<&Preserved>) -> Result<()> {
-    let no_edits = Scope { preserved, hints_only: true, ..Scope::default() };
-    for protected in optimize::plan(image, &read::Code::new(image)?, fixups, no_edits)?.protected {
+    for protected in optimize::protected(image, fixups, preserved)? {
         let Range { start, end } = protected.range;
         let reason = match protected.reason {
             facts::Reason::SelfHashing => bail!(Refused, "it may hash its own code, from {start} to {end}"),
