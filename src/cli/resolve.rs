@@ -102,13 +102,18 @@ impl Layout {
     }
 }
 
-fn print_linked(path: &Path, Linked { objects, relocations, got_slots, stubs, thunks, bytes }: &Linked) -> Result<()> {
+fn print_linked(path: &Path, linked: &Linked) -> Result<()> {
+    let Linked { objects, relocations, got_slots, stubs, thunks, removed, bytes, notes, .. } = linked;
     terminal::print(|out| {
         writeln!(out, "wrote {} ({bytes} bytes)", printable(&path.to_string_lossy()))?;
         writeln!(
             out,
             "objects {objects}, relocations {relocations}, GOT slots {got_slots}, stubs {stubs}, thunks {thunks}"
-        )
+        )?;
+        if *removed > 0 {
+            writeln!(out, "hints removed {removed} instructions")?;
+        }
+        notes.iter().try_for_each(|note| writeln!(out, "note: {}", printable(note)))
     })
 }
 

@@ -90,10 +90,20 @@ pub struct Analysis<'a> {
 
 impl<'a> Analysis<'a> {
     pub fn new(image: &Image<'a>, options: &Options) -> Result<Self> {
-        let load = || options.source.as_ref().map(|source| Preserved::load(image, source)).transpose();
-        let (preserved, (code, fixups)) =
-            rayon::join(load, || rayon::join(|| Code::new(image), || Fixups::parse(image)));
-        let (code, fixups, preserved) = (code?, fixups?, preserved?);
+        Self::with(image, options, |fixups| {
+            options.source.as_ref().map(|source| Preserved::load_for_rewriting(image, fixups, source)).transpose()
+        })
+    }
+
+    /// As [`Analysis::new`], with the hints and targets that `load` gives in place of those of `options.source`.
+    pub(crate) fn with(
+        image: &Image<'a>,
+        options: &Options,
+        load: impl FnOnce(&Fixups<'a>) -> Result<Option<Preserved>> + Send,
+    ) -> Result<Self> {
+        let tables = || Fixups::parse(image).and_then(|fixups| Ok((load(&fixups)?, fixups)));
+        let (tables, code) = rayon::join(tables, || Code::new(image));
+        let (code, (preserved, fixups)) = (code?, tables?);
         let excluded = exclusion::resolve(&options.exclude, image, &code)?;
         let scope = Scope {
             hints: preserved.as_ref().map_or(&[], |preserved| &preserved.hints),

@@ -11,13 +11,14 @@ use super::link::{
 };
 use super::targets::PackedTargets;
 use super::unnamed;
-use super::{Atom, DataTarget, Hint, InstructionField, InstructionTarget, Owner, Preserved, Rewrite};
+use super::{Atom, DataTarget, Hint, InstructionField, InstructionTarget, Owner, Preserved, Purpose, Rewrite};
 use crate::addr::Addr;
 use crate::arm64::NOP;
 use crate::error::{Context, Result, bail};
 use crate::read::Image;
 use crate::read::input::Input;
 use crate::read::link_map::LinkMap;
+use crate::read::runtime::Fixups;
 use crate::reloc::{Origin, Via};
 
 /// What one object adds.
@@ -31,13 +32,13 @@ struct Share {
     targets: PackedTargets,
 }
 
-pub(super) fn load(image: &Image, path: &Path) -> Result<Preserved> {
+pub(super) fn load(image: &Image, fixups: &Fixups, path: &Path, purpose: Purpose) -> Result<Preserved> {
     let text = Input::open(path)?;
     let layout = LinkMap::parse(&text).and_then(|map| Layout::new(image, map)).in_file(path)?;
     let files = Files::open(&layout, |object| beside_map(path, object), true)?;
-    let link = Link::new(&layout, &files)?;
+    let link = Link::new(&layout, &files, fixups)?;
     let objects: Vec<_> = link.placed().collect();
-    let share = |(owner, &(file, placed))| Share::of(&link, placed, owner as u32).context(|| link.name(file));
+    let share = |(owner, &(file, placed))| Share::of(&link, placed, owner as u32, purpose).context(|| link.name(file));
     let shares: Vec<_> = objects.par_iter().with_max_len(4).enumerate().map(share).collect();
     let mut shares = shares.into_iter().collect::<Result<Vec<_>>>()?;
     shares.sort_by_key(|share| share.atoms.first().map(|atom| atom.addr));
@@ -53,7 +54,8 @@ pub(super) fn load(image: &Image, path: &Path) -> Result<Preserved> {
         data_targets: merge(&shares, |share| &share.data_targets, |target| target.place),
         rewrites: merge(&shares, |share| &share.rewrites, |rewrite| rewrite.place),
         unnamed_data: unnamed::unshared(&link, merge(&shares, |share| &share.unnamed_data, |range| range.start)),
-        instruction_targets: PackedTargets::merge(shares.iter().map(|share| &share.targets)),
+        instruction_targets: (purpose == Purpose::Moving)
+            .then(|| PackedTargets::merge(shares.iter().map(|share| &share.targets))),
     };
     check_coverage(image, &preserved).and_then(|()| check_twins(&link)).in_file(path)?;
     Ok(preserved)
@@ -74,7 +76,7 @@ fn merge<T: Clone + Send, K: Ord>(
 }
 
 impl Share {
-    fn of<'a>(link: &Link<'a>, placed: &Placed<'a>, owner: u32) -> Result<Self> {
+    fn of<'a>(link: &Link<'a>, placed: &Placed<'a>, owner: u32, purpose: Purpose) -> Result<Self> {
         let mut share = Self::default();
         let (mut targets, mut constants) = (Vec::new(), unnamed::Constants::new(placed));
         let hinted_sections = share.take_hints(placed)?;
@@ -99,13 +101,18 @@ impl Share {
             }
             targets.clear();
             for field in replayed.fields {
-                targets.extend(share.take_target(link.image, field)?);
-                constants.note(&field.relocation, replayed.is_code);
+                let target = share.take_target(link.image, field)?;
+                if purpose == Purpose::Moving {
+                    targets.extend(target);
+                    constants.note(&field.relocation, replayed.is_code);
+                }
             }
             share.targets.extend(&targets);
             Ok(())
         })?;
-        share.unnamed_data = constants.unnamed()?;
+        if purpose == Purpose::Moving {
+            share.unnamed_data = constants.unnamed()?;
+        }
         Ok(share)
     }
 

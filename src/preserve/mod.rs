@@ -22,6 +22,7 @@ use crate::error::{Context, Result, bail};
 use crate::read::Image;
 use crate::read::input::Input;
 pub use crate::read::link_inputs::{Hint, HintKind};
+use crate::read::runtime::Fixups;
 
 /// Where the preserved targets come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -92,18 +93,39 @@ pub struct Preserved {
     pub unnamed_data: Vec<Range<Addr>>,
     /// Every word of an atom that is not as first linked. So a `nop` not listed here was in the object.
     pub rewrites: Vec<Rewrite>,
-    instruction_targets: PackedTargets,
+    /// `None` unless loaded for [`Purpose::Moving`].
+    instruction_targets: Option<PackedTargets>,
+}
+
+/// What the targets are wanted for. It decides what is kept, and never what is checked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    /// Changing instructions in place, which needs no instruction targets and no unnamed data.
+    Rewriting,
+    Moving,
 }
 
 impl Preserved {
     /// Loads the targets of `image`, a thin file or the arm64 slice of a fat one.
     pub fn load(image: &Image<'_>, source: &Source) -> Result<Self> {
+        Self::load_for(Purpose::Moving, image, None, source)
+    }
+
+    /// As [`Preserved::load`], with the same checks, but without the instruction targets and the unnamed data.
+    pub(crate) fn load_for_rewriting(image: &Image<'_>, fixups: &Fixups<'_>, source: &Source) -> Result<Self> {
+        Self::load_for(Purpose::Rewriting, image, Some(fixups), source)
+    }
+
+    fn load_for(purpose: Purpose, image: &Image<'_>, fixups: Option<&Fixups<'_>>, source: &Source) -> Result<Self> {
         if !image.is_arm64() {
             bail!(Refused, "targets are preserved only for arm64 images");
         }
-        match source {
-            Source::Map(path) => from_map::load(image, path),
-            Source::Sidecar(path) => sidecar::read(image, &Input::open(path)?).in_file(path),
+        match (source, fixups) {
+            (Source::Map(path), Some(fixups)) => from_map::load(image, fixups, path, purpose),
+            (Source::Map(path), None) => {
+                from_map::load(image, &Fixups::parse(image).context(|| "the image")?, path, purpose)
+            }
+            (Source::Sidecar(path), _) => sidecar::read(image, &Input::open(path)?, purpose).in_file(path),
         }
     }
 
@@ -114,7 +136,11 @@ impl Preserved {
 
     /// The relocated instructions in a range, ascending. They are decoded as they are asked for.
     pub fn instruction_targets_in(&self, range: Range<Addr>) -> impl Iterator<Item = InstructionTarget> {
-        self.instruction_targets.within(range)
+        self.packed_targets().within(range)
+    }
+
+    fn packed_targets(&self) -> &PackedTargets {
+        self.instruction_targets.as_ref().expect("instruction targets are loaded by whatever moves code")
     }
 
     /// The atom that holds an address.

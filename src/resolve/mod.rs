@@ -40,8 +40,12 @@ pub struct Linked {
     pub stubs: usize,
     /// Thunks or veneers.
     pub thunks: usize,
+    /// Instructions that the objects' hints let it remove.
+    pub removed: usize,
     /// The size of the file.
     pub bytes: u64,
+    /// What could not be done, though the image is right without it.
+    pub notes: Vec<String>,
 }
 
 /// Lays `inputs` out, resolves every relocation, and lends the result to `show`.

@@ -33,7 +33,7 @@ pub(crate) use self::referents::Location;
 pub(crate) use self::replay::Replayed;
 use super::trace::{FixedSlots, fixed_slots};
 use crate::addr::Addr;
-use crate::error::{Context, Result, bail};
+use crate::error::{Result, bail};
 use crate::read::Image;
 use crate::read::link_map::Row;
 use crate::read::runtime::Fixups;
@@ -49,29 +49,26 @@ pub(crate) struct Link<'a> {
     globals: HashMap<&'a [u8], Pointee<'a>>,
     /// External symbols in sections that the linker merges.
     merged_globals: HashMap<&'a [u8], Location<'a>>,
-    fixups: Fixups<'a>,
+    fixups: &'a Fixups<'a>,
     fixed_slots: FixedSlots,
     indirections: Indirections<'a>,
     literals: Literals<'a>,
 }
 
 impl<'a> Link<'a> {
-    pub fn new(layout: &'a Layout<'a>, files: &'a Files<'a>) -> Result<Self> {
+    pub fn new(layout: &'a Layout<'a>, files: &'a Files<'a>, fixups: &'a Fixups<'a>) -> Result<Self> {
         let image = layout.image;
-        let (objects, (fixups, literals)) = rayon::join(
-            || objects::place_all(layout, files),
-            || (Fixups::parse(image).context(|| "the image"), Literals::new(image, &layout.literals)),
-        );
-        let (objects, fixups) = (objects?, fixups?);
+        let (objects, literals) =
+            rayon::join(|| objects::place_all(layout, files), || Literals::new(image, &layout.literals));
         let mut link = Self {
             image,
-            objects,
+            objects: objects?,
             synthesized: Vec::new(),
             names: &layout.map.files,
             is_arm64: image.header.cputype == CPU_TYPE_ARM64,
             globals: HashMap::default(),
             merged_globals: HashMap::default(),
-            fixed_slots: fixed_slots(image, &fixups),
+            fixed_slots: fixed_slots(image, fixups),
             fixups,
             indirections: Indirections::default(),
             literals,

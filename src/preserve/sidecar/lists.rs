@@ -6,7 +6,7 @@ use crate::addr::Addr;
 use crate::error::{Result, bail, error};
 use crate::preserve::codec::{Reader, Writer};
 use crate::preserve::targets::PackedTargets;
-use crate::preserve::{Atom, DataTarget, Hint, HintKind, Owner, Preserved};
+use crate::preserve::{Atom, DataTarget, Hint, HintKind, Owner, Preserved, Purpose};
 
 pub(super) fn write(out: &mut Writer, preserved: &Preserved) {
     out.list(&preserved.owners, |out, owner| {
@@ -18,24 +18,27 @@ pub(super) fn write(out: &mut Writer, preserved: &Preserved) {
     write_hints(out, &preserved.hints);
     write_data_targets(out, &preserved.data_targets);
     write_ranges(out, &preserved.unnamed_data);
-    write_instruction_targets(out, &preserved.instruction_targets);
+    write_instruction_targets(out, preserved.packed_targets());
 }
 
-pub(super) fn read(reader: &mut Reader) -> Result<Preserved> {
+pub(super) fn read(reader: &mut Reader, purpose: Purpose) -> Result<Preserved> {
     let owners = reader.list(|reader| {
         Ok(Owner { name: String::from_utf8_lossy(reader.bytes()?).into_owned(), subsections: reader.number()? != 0 })
     })?;
     let atoms = read_atoms(reader, owners.len())?;
-    Ok(Preserved {
+    let mut preserved = Preserved {
         synthesized: read_ranges(reader)?,
         hints: read_hints(reader, &atoms)?,
         data_targets: read_data_targets(reader)?,
-        unnamed_data: read_ranges(reader)?,
-        instruction_targets: read_instruction_targets(reader)?,
-        rewrites: Vec::new(),
         owners,
         atoms,
-    })
+        ..Preserved::default()
+    };
+    if purpose == Purpose::Moving {
+        preserved.unnamed_data = read_ranges(reader)?;
+        preserved.instruction_targets = Some(read_instruction_targets(reader)?);
+    }
+    Ok(preserved)
 }
 
 /// Writes an address that cannot come before `last`.

@@ -6,8 +6,8 @@ mod lists;
 use twox_hash::XxHash3_128;
 
 use self::binding::Binding;
-use super::Preserved;
 use super::codec::{Reader, Writer};
+use super::{Preserved, Purpose};
 use crate::error::{Context, Result, bail};
 use crate::read::Image;
 
@@ -30,10 +30,11 @@ pub(super) fn write(image: &Image, preserved: &Preserved) -> Result<Vec<u8>> {
     Ok(out.0)
 }
 
-pub(super) fn read(image: &Image, file: &[u8]) -> Result<Preserved> {
+pub(super) fn read(image: &Image, file: &[u8], purpose: Purpose) -> Result<Preserved> {
     let mut reader = Reader(body(file)?);
     let binding = Binding::read(&mut reader).context(|| "the sidecar is damaged")?;
-    let (preserved, same_image) = rayon::join(|| lists::read(&mut reader), || binding.check_all_but_code(image));
+    let (preserved, same_image) =
+        rayon::join(|| lists::read(&mut reader, purpose), || binding.check_all_but_code(image));
     same_image?;
     let mut preserved = preserved.context(|| "the sidecar is damaged")?;
     preserved.rewrites = binding.check_code(image, &preserved.atoms)?;

@@ -20,6 +20,7 @@ use crate::preserve::link::{Derived, Layout, Link, Location, Placed, Pointee, Re
 use crate::read::input::Input;
 use crate::read::link_inputs::Relocation;
 use crate::read::link_map::LinkMap;
+use crate::read::runtime::Fixups;
 use crate::read::{Image, Section, fat};
 
 pub(super) fn compare(inputs: &[InputFile], image_path: &Path, map_path: &Path) -> Result<Comparison> {
@@ -33,7 +34,8 @@ pub(super) fn compare(inputs: &[InputFile], image_path: &Path, map_path: &Path) 
     let image = Image::parse(slice.data).in_file(image_path)?;
     let layout = Layout::new(&image, map).in_file(map_path)?;
     let (files, chosen) = inputs::open(inputs, &layout, map_path)?;
-    let link = Link::new(&layout, &files)?;
+    let fixups = Fixups::parse(&image).in_file(image_path)?;
+    let link = Link::new(&layout, &files, &fixups)?;
     let tables = Tables::new(&image).in_file(image_path)?;
     let objects: Vec<_> = link.placed().filter(|&(file, _)| chosen[file]).collect();
     let of_object = |&(file, placed): &(usize, _)| {

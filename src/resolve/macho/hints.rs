@@ -8,34 +8,56 @@ use super::layout::Layout;
 use super::reference::Reference;
 use super::unit::Fate;
 use crate::addr::Addr;
-use crate::apply::apply;
-use crate::error::{Context, Result};
-use crate::optimize::{self, Scope};
-use crate::plan::Edit;
+use crate::error::{Context, ErrorKind, Result, error};
+use crate::optimize::{self, Analysis, Options, Reason};
+use crate::plan::{Plan, Verdict};
 use crate::preserve::{DataTarget, Preserved};
+use crate::read::fat;
 use crate::read::link_inputs::Hint;
-use crate::read::runtime::Fixups;
-use crate::read::{Code, fat};
-use crate::verify;
 
-/// `bytes` is the finished image, not yet signed.
-pub fn apply_all(layout: &Layout, bytes: &mut [u8]) -> Result<()> {
-    let units = layout.link.units.par_iter().enumerate();
-    let mut hints = in_order(units.map(|(index, unit)| placed(layout, index).context(|| unit.origin)))?.concat();
-    if hints.is_empty() {
-        return Ok(());
-    }
-    // Quick, as each unit's are sorted, and units mostly lie in order.
-    hints.sort_by_key(|hint| hint.places[0]);
-    // The image is right as it stands, so code that cannot be analysed or verified is simply left so.
-    for edit in verified_edits(bytes, &hints, &differences(layout)).unwrap_or_default() {
-        bytes[layout.offset_of(edit.addr)..][..4].copy_from_slice(&edit.after.to_le_bytes());
-    }
-    Ok(())
+/// What became of the hints.
+#[derive(Default)]
+pub struct Applied {
+    /// Instructions that are now `nop`.
+    pub removed: usize,
+    /// Why some or all were left, beyond the planner's usual reasons.
+    pub note: Option<String>,
 }
 
-/// A difference, such as a jump table's entry, is a way into code that the image does not show.
-fn differences(layout: &Layout) -> Preserved {
+/// `bytes` is the finished image, not yet signed.
+pub fn apply_all(layout: &Layout, bytes: &mut [u8]) -> Result<Applied> {
+    let preserved = preserved(layout)?;
+    if preserved.hints.is_empty() {
+        return Ok(Applied::default());
+    }
+    // The image is right as it stands, so code that cannot be analysed is no reason to fail the link.
+    let plan = match verified_plan(bytes, preserved) {
+        Err(error) if error.kind() != ErrorKind::Verification => {
+            return Ok(Applied { removed: 0, note: Some(format!("no hint was applied: {error}")) });
+        }
+        plan => plan?,
+    };
+    for edit in &plan.edits {
+        bytes[layout.offset_of(edit.addr)..][..4].copy_from_slice(&edit.after.to_le_bytes());
+    }
+    let withdrawn = plan.outcomes().filter(|outcome| outcome.verdict == Verdict::Left(Reason::Unconfirmed)).count();
+    Ok(Applied {
+        removed: plan.outcomes().map(|outcome| usize::from(outcome.removed)).sum(),
+        note: (withdrawn > 0)
+            .then(|| format!("hinted sequences left because the verifier doubts their functions: {withdrawn}")),
+    })
+}
+
+fn verified_plan(bytes: &[u8], preserved: Preserved) -> Result<Plan> {
+    let image = optimize::open(fat::slices(bytes)?[0])?.map_err(|skip| error!(Refused, "{skip}"))?;
+    let options = Options { hints_only: true, ..Options::default() };
+    let mut analysis = Analysis::with(&image, &options, |_| Ok(Some(preserved)))?;
+    analysis.rewrite(&image, false)?;
+    Ok(analysis.plan)
+}
+
+/// The hints, and the differences: one, such as a jump table's entry, is a way into code that the image does not show.
+fn preserved(layout: &Layout) -> Result<Preserved> {
     let target = |&(unit, reference): &(u32, Reference)| DataTarget {
         place: layout.spot(unit, reference.place),
         size: reference.relocation.size,
@@ -44,23 +66,13 @@ fn differences(layout: &Layout) -> Preserved {
         subtrahend: reference.subtrahend.map(|subtrahend| layout.address(subtrahend)),
     };
     let mut preserved = Preserved::default();
+    let units = layout.link.units.par_iter().enumerate();
+    preserved.hints = in_order(units.map(|(index, unit)| placed(layout, index).context(|| unit.origin)))?.concat();
+    // Quick, as each unit's are sorted, and units mostly lie in order.
+    preserved.hints.sort_by_key(|hint| hint.places[0]);
     preserved.data_targets.extend(layout.needs.differences.iter().map(target));
     preserved.data_targets.sort_unstable_by_key(|target| target.place);
-    preserved
-}
-
-fn verified_edits(bytes: &[u8], hints: &[Hint], preserved: &Preserved) -> Result<Vec<Edit>> {
-    let Ok(image) = optimize::open(fat::slices(bytes)?[0])? else { return Ok(Vec::new()) };
-    let (code, fixups) = rayon::join(|| Code::new(&image), || Fixups::parse(&image));
-    let (code, fixups) = (code?, fixups?);
-    let plan = optimize::plan(
-        &image,
-        &code,
-        &fixups,
-        Scope { hints, preserved: Some(preserved), hints_only: true, ..Scope::default() },
-    )?;
-    verify::require(&image, &fixups, &apply(&image, &code, &plan.edits), false)?;
-    Ok(plan.edits)
+    Ok(preserved)
 }
 
 /// A unit's hints in the image's addresses, ascending. Each lies in one atom that was kept.

@@ -34,7 +34,7 @@ fn settle(layout: &mut Layout, dependencies: &Dependencies) -> Result<Vec<u8>> {
 }
 
 /// The finished image, but for its UUID and the signature, for which it leaves room.
-pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<MmapMut> {
+pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<(MmapMut, hints::Applied)> {
     let dependencies = Dependencies::of(layout.link)?;
     let unwind_info = settle(layout, &dependencies)?;
     let layout = &*layout;
@@ -69,9 +69,9 @@ pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<MmapMut> {
     fixups.words.iter().for_each(|&(place, word)| put(place, &word.to_le_bytes()));
     // The optimiser reads a whole image, but must not meet a signature that is still blank.
     write_header(&mut bytes, false)?;
-    hints::apply_all(layout, &mut bytes)?;
+    let applied = hints::apply_all(layout, &mut bytes)?;
     write_header(&mut bytes, true)?;
-    Ok(bytes)
+    Ok((bytes, applied))
 }
 
 fn linkedit<'a>(

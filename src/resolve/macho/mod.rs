@@ -75,7 +75,7 @@ pub(super) fn link(files: &[InputFile], out: &Path, options: &Options) -> Result
     };
     with_layout(files, options, product, |layout| {
         let signature = Fresh::linker(out.file_name().unwrap_or_default().as_bytes());
-        let image = image::build(layout, &signature)?;
+        let (image, hints) = image::build(layout, &signature)?;
 
         let mut outputs =
             vec![Staged::while_finishing(out, Like::Program, &image, || signature.sign_with_new_uuid(&image))?];
@@ -92,7 +92,9 @@ pub(super) fn link(files: &[InputFile], out: &Path, options: &Options) -> Result
             got_slots: layout.needs.got.entries.len(),
             stubs: layout.needs.stubs.entries.len(),
             thunks: layout.thunks.all.len(),
+            removed: hints.removed,
             bytes: image.len() as u64,
+            notes: hints.note.into_iter().collect(),
         })
     })
 }

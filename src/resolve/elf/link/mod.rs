@@ -224,6 +224,7 @@ impl<'a> Link<'a> {
             stubs: self.needs.plt.len(),
             thunks: self.layout.pools.iter().map(|pool| pool.sites.len()).sum(),
             bytes: bytes as u64,
+            ..Linked::default()
         }
     }
 }
