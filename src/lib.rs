@@ -1,7 +1,7 @@
 //! Improves arm64 Mach-O binaries after they are linked.
 //!
 //! Each command of `macho-opt` is a module here. [`optimize`], [`shrink`] and [`verify`] work on
-//! bytes, and [`release`] on files, folders and archives.
+//! bytes, and [`release`] on files, folders and archives. Work runs on rayon's current thread pool.
 //!
 //! ```
 //! use macho_opt::optimize::{Options, optimize};
@@ -12,9 +12,14 @@
 //!
 //! // `optimize` has verified its result already. Anyone else can too, from the two files alone.
 //! let after = optimized.result.to_vec();
-//! assert!(macho_opt::verify::files(&before, &after)?.counts().passes(true));
+//! assert!(macho_opt::verify::verify(&before, &after, &Default::default())?.passed);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! Options may gain fields, so end each literal with `..Default::default()`. The examples run from
+//! the crate's root, where `testdata` is.
+
+#![warn(missing_docs, unnameable_types)]
 
 pub mod audit;
 pub mod optimize;
@@ -24,32 +29,26 @@ pub mod resolve;
 pub mod shrink;
 pub mod verify;
 
-// The command and the tests reach into these, but they are not part of the API.
-#[doc(hidden)]
-pub mod arm64;
-#[doc(hidden)]
-pub mod emit;
-#[doc(hidden)]
-pub mod plan;
-#[doc(hidden)]
-pub mod read;
-#[doc(hidden)]
-pub mod remap;
-#[doc(hidden)]
-pub mod sign;
-#[doc(hidden)]
-pub mod write;
-
 mod addr;
 mod apply;
+mod arm64;
 mod candidates;
+mod emit;
 mod error;
 mod facts;
 mod patched;
+mod plan;
+mod read;
 mod reloc;
+mod remap;
+mod sign;
+#[cfg(test)]
+mod tests;
 mod text;
+mod write;
 
 pub use addr::Addr;
 pub use error::{Error, ErrorKind, Result};
 pub use patched::Patched;
+pub use read::input::Input;
 pub use text::printable;

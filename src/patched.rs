@@ -24,12 +24,12 @@ struct Run {
 
 impl<'a> Patched<'a> {
     /// A view of `base` with nothing replaced yet.
-    pub fn new(base: &'a [u8]) -> Self {
+    pub(crate) fn new(base: &'a [u8]) -> Self {
         Self { base, runs: Vec::new(), replacements: Vec::new() }
     }
 
     /// The original bytes.
-    pub fn base(&self) -> &'a [u8] {
+    pub(crate) fn base(&self) -> &'a [u8] {
         self.base
     }
 
@@ -42,7 +42,7 @@ impl<'a> Patched<'a> {
     ///
     /// # Panics
     /// If the bytes pass the end or were replaced already: either is a fault in the caller.
-    pub fn put(&mut self, offset: usize, bytes: &[u8]) {
+    pub(crate) fn put(&mut self, offset: usize, bytes: &[u8]) {
         let end = offset + bytes.len();
         let index = match self.runs.last() {
             Some(last) if last.offset + last.len > offset => self.first_run_past(offset),
@@ -55,7 +55,7 @@ impl<'a> Patched<'a> {
     }
 
     /// Takes over the replacements of `part`, a view of the bytes from `offset` on.
-    pub fn include(&mut self, offset: usize, part: &Patched<'_>) {
+    pub(crate) fn include(&mut self, offset: usize, part: &Patched<'_>) {
         for (at, bytes) in part.patches() {
             self.put(offset + at, bytes);
         }
@@ -67,7 +67,7 @@ impl<'a> Patched<'a> {
     }
 
     /// The replacements that overlap `range`, whole.
-    pub fn patches_in(&self, range: Range<usize>) -> impl Iterator<Item = (usize, &[u8])> {
+    pub(crate) fn patches_in(&self, range: Range<usize>) -> impl Iterator<Item = (usize, &[u8])> {
         self.runs[self.first_run_past(range.start)..]
             .iter()
             .take_while(move |run| run.offset < range.end)
@@ -75,7 +75,7 @@ impl<'a> Patched<'a> {
     }
 
     /// The resulting bytes of `range`, copied through `buffer` only if some were replaced.
-    pub fn read<'b>(&'b self, range: Range<usize>, buffer: &'b mut Vec<u8>) -> &'b [u8] {
+    pub(crate) fn read<'b>(&'b self, range: Range<usize>, buffer: &'b mut Vec<u8>) -> &'b [u8] {
         let mut patches = self.patches_in(range.clone()).peekable();
         if patches.peek().is_none() {
             return &self.base[range];

@@ -2,6 +2,18 @@
 //!
 //! Three sources make a [`Listing`]: the optimiser's plan, a trial run of `shrink`, and the
 //! difference between two images. The filters and the formats know only the listing.
+//!
+//! ```
+//! use macho_opt::Input;
+//! use macho_opt::audit::{Filter, Subject, audit};
+//!
+//! let image = Input::open("testdata/sample/lld-nohints".as_ref())?;
+//! let filter = Filter { symbols: vec!["main".into()], ..Filter::default() };
+//! let mut text = Vec::new();
+//! audit(&image, &Subject::Optimize(Default::default()), &filter)?.write_text(&mut text)?;
+//! assert!(String::from_utf8(text)?.contains("adrp"));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod builder;
 mod diff;
@@ -31,6 +43,7 @@ use crate::{optimize, shrink};
 
 /// The command whose work is to be shown.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Subject {
     /// Every candidate, rewritten or left.
     Optimize(optimize::Options),

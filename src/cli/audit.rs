@@ -6,8 +6,7 @@ use std::process::ExitCode;
 use anstyle::AnsiColor;
 use macho_opt::audit::{self, Change, Filter, Listing, Place, Snapshot, Subject};
 use macho_opt::optimize::{self, Exclusion};
-use macho_opt::read::input::Input;
-use macho_opt::{Error, ErrorKind, Result, printable, shrink};
+use macho_opt::{Error, ErrorKind, Input, Result, printable, shrink};
 
 use super::shrink::Passes;
 use super::targets::Targets;

@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use macho_opt::read::input::Input;
-use macho_opt::{Result, audit};
+use macho_opt::{Input, Result, audit};
 
 use super::DIFFERENT;
 use super::audit::Output;

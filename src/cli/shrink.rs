@@ -4,8 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use macho_opt::read::input::Input;
-use macho_opt::shrink::{Change, Dsym, HotList, Job, Options, Outcome, Report, shrink_file};
+use macho_opt::shrink::{Change, Dsym, HotList, Job, Options, Outcome, Report};
 use macho_opt::{Result, printable, release};
 
 use super::targets::Targets;
@@ -83,9 +82,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let source = targets.source();
     let options = Options { source, resign, compressed_size, ..passes.options()? };
     let dsym = dsym.map_or(if no_dsym { Dsym::Discard } else { Dsym::Unexpected }, Dsym::Rewrite);
-    let input = Input::open(&image)?;
-    release::refuse_sealed(&input, output.as_deref())?;
-    let outcome = shrink_file(&input, &Job { options, output, dsym, dry_run })?;
+    let outcome = release::shrink_path(&image, &Job { options, output, dsym, dry_run })?;
     if json { terminal::print_json(&outcome) } else { terminal::print(|out| write(out, &outcome, dry_run)) }?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,15 +1,11 @@
 //! `macho-opt verify`.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use macho_opt::preserve::{Preserved, Source};
-use macho_opt::read::input::Input;
-use macho_opt::read::{Image, fat};
-use macho_opt::verify::{self, Counts, Fault, Note, Problem, SliceReport};
-use macho_opt::{Error, ErrorKind, Result, printable};
-use serde::Serialize;
+use macho_opt::verify::{Counts, Note, Options, Outcome, SliceOutcome, verify_files};
+use macho_opt::{Result, printable};
 
 use super::targets::Targets;
 use super::{DIFFERENT, terminal};
@@ -35,95 +31,32 @@ pub struct Args {
     json: bool,
 }
 
-#[derive(Serialize)]
-struct Document<'a> {
-    version: u32,
-    passed: bool,
-    strict: bool,
-    #[serde(flatten)]
-    counts: Counts,
-    slices: Vec<Slice<'a>>,
+pub fn run(Args { before, after, targets, strict, json }: Args) -> Result<ExitCode> {
+    let outcome = verify_files(&before, &after, &Options { source: targets.source(), strict })?;
+    if json { terminal::print_json(&outcome) } else { terminal::print(|out| write(out, &outcome)) }?;
+    Ok(if outcome.passed { ExitCode::SUCCESS } else { ExitCode::from(DIFFERENT) })
 }
 
-#[derive(Serialize)]
-struct Slice<'a> {
-    arch: &'a str,
-    #[serde(flatten)]
-    counts: Counts,
-    changed_words: usize,
-    notes: &'a [Note],
-    faults: &'a [Fault],
-    problems: Vec<Problem>,
-}
-
-pub fn run(args: Args) -> Result<ExitCode> {
-    let (before, after) = (open(&args.before)?, open(&args.after)?);
-    // What is wrong with the other's tables is a finding, and no error.
-    let in_original = |error| in_file(&args.before, error);
-    let originals = fat::slices(&before)?;
-    let source = args.targets.source();
-    let preserved = source.map(|source| load(&originals, &source)).transpose().map_err(in_original)?;
-    let report = verify::files_with(&before, &after, preserved.as_ref()).map_err(in_original)?;
-    let list_assumed = args.strict || args.json;
-    let slices = report.slices.iter().zip(originals).map(|(slice, old)| Slice::new(slice, old.data, list_assumed));
-    let (counts, slices) = (report.counts(), slices.collect::<Result<_>>().map_err(in_original)?);
-    let document = Document { version: 1, passed: counts.passes(args.strict), strict: args.strict, counts, slices };
-    if args.json {
-        terminal::print_json(&document)?;
-    } else {
-        terminal::print(|out| document.write(out))?;
+fn write(out: &mut dyn Write, outcome: &Outcome) -> io::Result<()> {
+    outcome.slices.iter().try_for_each(|slice| write_slice(out, slice, outcome.strict))?;
+    match (outcome.passed, outcome.counts.assumed) {
+        (true, 0) => writeln!(out, "Passed."),
+        (true, _) => writeln!(out, "Passed, with assumptions that --strict lists."),
+        (false, _) => writeln!(out, "Failed."),
     }
-    Ok(if document.passed { ExitCode::SUCCESS } else { ExitCode::from(DIFFERENT) })
 }
 
-/// A file whose headers are sound.
-fn open(path: &Path) -> Result<Input> {
-    let input = Input::open(path)?;
-    verify::admit(&input).map_err(|error| in_file(path, error))?;
-    Ok(input)
-}
-
-fn load(slices: &[fat::Slice<'_>], source: &Source) -> Result<Preserved> {
-    let slice = slices.iter().find(|slice| slice.arch() == "arm64");
-    let slice = slice.ok_or_else(|| Error::new(ErrorKind::Refused, "it has no arm64 slice for the map or sidecar"))?;
-    Preserved::load(&Image::parse(slice.data)?, source)
-}
-
-fn in_file(path: &Path, error: Error) -> Error {
-    Error::new(error.kind(), format_args!("{}: {error}", path.display()))
-}
-
-impl<'a> Slice<'a> {
-    fn new(report: &'a SliceReport, original: &[u8], list_assumed: bool) -> Result<Self> {
-        let changed_words = report.regions.iter().map(|region| region.words.len()).sum();
-        let problems =
-            if changed_words > 0 { report.problems(&Image::parse(original)?, list_assumed)? } else { vec![] };
-        let SliceReport { arch, notes, faults, .. } = report;
-        Ok(Self { arch, counts: report.counts(), changed_words, notes, faults, problems })
-    }
-
-    fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        self.problems.iter().try_for_each(|problem| write!(out, "{problem}"))?;
-        self.faults.iter().try_for_each(|fault| writeln!(out, "wrong: {}", printable(&fault.message)))?;
-        self.notes.iter().try_for_each(|note| writeln!(out, "note: {note}"))?;
-        match self.counts {
-            Counts { proved: 0, assumed: 0, wrong: 0 } if !self.notes.contains(&Note::Shrunk) => {
-                writeln!(out, "{}: no change to the code", self.arch)
-            }
-            Counts { proved, assumed, wrong } => {
-                writeln!(out, "{}: {proved} proved, {assumed} assumed, {wrong} wrong", self.arch)
-            }
+fn write_slice(out: &mut dyn Write, slice: &SliceOutcome, strict: bool) -> io::Result<()> {
+    let mut failing = slice.problems.iter().filter(|problem| strict || problem.verdict == "wrong");
+    failing.try_for_each(|problem| write!(out, "{problem}"))?;
+    slice.faults.iter().try_for_each(|fault| writeln!(out, "wrong: {}", printable(&fault.message)))?;
+    slice.notes.iter().try_for_each(|note| writeln!(out, "note: {note}"))?;
+    match slice.counts {
+        Counts { proved: 0, assumed: 0, wrong: 0 } if !slice.notes.contains(&Note::Shrunk) => {
+            writeln!(out, "{}: no change to the code", slice.arch)
         }
-    }
-}
-
-impl Document<'_> {
-    fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        self.slices.iter().try_for_each(|slice| slice.write(out))?;
-        match (self.passed, self.counts.assumed) {
-            (true, 0) => writeln!(out, "Passed."),
-            (true, _) => writeln!(out, "Passed, with assumptions that --strict lists."),
-            (false, _) => writeln!(out, "Failed."),
+        Counts { proved, assumed, wrong } => {
+            writeln!(out, "{}: {proved} proved, {assumed} assumed, {wrong} wrong", slice.arch)
         }
     }
 }

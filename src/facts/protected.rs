@@ -19,9 +19,12 @@ const MODULE_STRINGS: [&[u8]; 2] = [b"FIPS integrity test", b"Module_Integrity\0
 
 /// A range of code that is left alone.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Protected {
+    /// Its addresses.
     #[serde(flatten)]
     pub range: Range<Addr>,
+    /// Why it is left alone.
     pub reason: Reason,
 }
 

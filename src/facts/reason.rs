@@ -6,6 +6,7 @@ macro_rules! reasons {
     ($($variant:ident $name:literal $explanation:literal,)*) => {
         /// Why a candidate, or a range of code, was left alone.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
         pub enum Reason {
             $(#[doc = $explanation] $variant,)*
         }

@@ -1,4 +1,15 @@
 //! The `optimize` pipeline, from a file's bytes to the verified and signed result.
+//!
+//! ```
+//! use macho_opt::optimize::{Options, optimize};
+//!
+//! let image = std::fs::read("testdata/sample/lld-nohints")?;
+//! let options = Options { exclude: vec!["_main".parse()?], ..Options::default() };
+//! let optimized = optimize(&image, &options)?;
+//! assert!(optimized.report.removed > 0);
+//! assert_eq!(optimized.result.to_vec().len(), image.len());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod exclusion;
 mod report;
@@ -10,7 +21,8 @@ use foldhash::HashSet;
 
 pub use self::exclusion::Exclusion;
 pub use self::report::{KindCount, ReasonCount, Report, SliceReport};
-pub use self::skip::{Skip, open};
+pub use self::skip::Skip;
+pub(crate) use self::skip::open;
 use crate::addr::Addr;
 use crate::apply::apply;
 use crate::candidates::{self, Claims};
@@ -24,6 +36,7 @@ use crate::preserve::{Hint, Preserved, Source};
 use crate::read::fat::{self, Slice};
 use crate::read::runtime::Fixups;
 use crate::read::signature::Signature;
+pub use crate::read::signature::Signer;
 use crate::read::{Code, Image};
 use crate::sign;
 use crate::verify::{self, Region};
@@ -42,6 +55,7 @@ pub struct Options {
 }
 
 /// An optimised file that has not been written anywhere yet.
+#[non_exhaustive]
 pub struct Optimized<'a> {
     /// The new bytes, verified and signed.
     pub result: Patched<'a>,
@@ -80,8 +94,7 @@ fn optimize_slice<'a>(slice: Slice<'a>, options: &Options) -> Result<(Patched<'a
 }
 
 /// What `optimize` would do to one image, and what it read to decide.
-#[doc(hidden)]
-pub struct Analysis<'a> {
+pub(crate) struct Analysis<'a> {
     pub code: Code<'a>,
     pub fixups: Fixups<'a>,
     pub preserved: Option<Preserved>,

@@ -9,6 +9,7 @@ use crate::read::signature::Signer;
 
 /// What `optimize` did to a file.
 #[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
 pub struct Report {
     /// Instructions that became `nop`s, in all slices.
     pub removed: usize,
@@ -18,6 +19,7 @@ pub struct Report {
 
 /// What `optimize` did to one architecture's part of a file.
 #[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
 pub struct SliceReport {
     /// As `lipo` names it.
     pub arch: &'static str,
@@ -43,6 +45,7 @@ pub struct SliceReport {
 
 /// The totals for one kind of sequence.
 #[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
 pub struct KindCount {
     /// The kind.
     pub kind: Kind,
@@ -58,6 +61,7 @@ pub struct KindCount {
 
 /// How many candidates were left alone for one reason.
 #[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
 pub struct ReasonCount {
     /// The reason.
     pub reason: Reason,

@@ -14,6 +14,7 @@ use crate::read::fat::Slice;
 /// Why a whole slice is left alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Skip {
     /// It is for another processor.
     OtherArchitecture,

@@ -61,6 +61,7 @@ pub struct Edit {
 
 /// The shape of a candidate. The first eight are those that hints can name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[non_exhaustive]
 pub enum Kind {
     /// An `adrp` of a page that a register already holds.
     AdrpAdrp,

@@ -16,6 +16,7 @@ use crate::write::{Like, Staged};
 
 /// What a sidecar holds.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
+#[non_exhaustive]
 pub struct Summary {
     /// Objects and archive members.
     pub objects: usize,

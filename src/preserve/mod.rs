@@ -1,4 +1,18 @@
 //! What a link throws away, recovered: atoms, relocation targets and hints, in image addresses.
+//!
+//! ```
+//! use macho_opt::optimize::{Options, optimize};
+//! use macho_opt::preserve::{Source, preserve};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! let sidecar = folder.path().join("program.relocs");
+//! preserve("testdata/sample/lld-nohints".as_ref(), "testdata/sample/lld-nohints.map".as_ref(), &sidecar)?;
+//!
+//! // Later, once the image is stripped and the objects are gone:
+//! let options = Options { source: Some(Source::Sidecar(sidecar)), hints_only: true, ..Options::default() };
+//! assert!(optimize(&std::fs::read("testdata/sample/stripped")?, &options)?.report.removed > 0);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod codec;
 mod command;
@@ -14,18 +28,19 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 pub use command::{Summary, preserve};
-pub use targets::{DataTarget, InstructionField, InstructionTarget};
+pub(crate) use targets::{DataTarget, InstructionField, InstructionTarget};
 
 use self::targets::PackedTargets;
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
 use crate::read::Image;
 use crate::read::input::Input;
-pub use crate::read::link_inputs::{Hint, HintKind};
+pub(crate) use crate::read::link_inputs::{Hint, HintKind};
 use crate::read::runtime::Fixups;
 
 /// Where the preserved targets come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Source {
     /// A link map, with the objects and archives that it names.
     Map(PathBuf),
@@ -35,7 +50,7 @@ pub enum Source {
 
 /// An input of the link.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Owner {
+pub(crate) struct Owner {
     /// As the map gives it: `dir/x.o` or `dir/lib.a(x.o)`.
     pub name: String,
     /// Whether the object has `MH_SUBSECTIONS_VIA_SYMBOLS`.
@@ -44,7 +59,7 @@ pub struct Owner {
 
 /// A piece of an object's code that the linker placed whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Atom {
+pub(crate) struct Atom {
     pub addr: Addr,
     pub size: u32,
     /// An index into [`Preserved::owners`].
@@ -67,7 +82,7 @@ impl Atom {
 
 /// An instruction that a linker's hint pass or `optimize` has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rewrite {
+pub(crate) struct Rewrite {
     pub place: Addr,
     /// What a link that applied no hints has there.
     pub original: u32,
@@ -76,7 +91,7 @@ pub struct Rewrite {
 /// The preserved targets of one arm64 image, checked against its bytes. Every list is sorted by
 /// address.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Preserved {
+pub(crate) struct Preserved {
     pub owners: Vec<Owner>,
     /// The atoms of the code sections: disjoint and not empty. Code outside them is padding, or
     /// is in [`Preserved::synthesized`], or has no object.

@@ -29,7 +29,7 @@ enum Bytes {
 }
 
 impl Input {
-    /// Opens a file, refusing folders, devices, pipes and anything over [`MAX_FILE_SIZE`].
+    /// Opens a file, refusing folders, devices, pipes and anything over 8 GiB.
     pub fn open(path: &Path) -> Result<Self> {
         Self::load(path).in_file(path)
     }
@@ -64,12 +64,12 @@ impl Input {
     }
 
     /// The file's mode, owner and times when it was opened.
-    pub fn metadata(&self) -> &Metadata {
+    pub(crate) fn metadata(&self) -> &Metadata {
         &self.metadata
     }
 
     /// Fails if the file was written to, replaced or removed since it was opened.
-    pub fn check_unchanged(&self) -> Result<()> {
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
         let stamp = |file: &Metadata| (file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec());
         if !fs::metadata(&self.path).is_ok_and(|now| stamp(&now) == stamp(&self.metadata)) {
             bail!(Mismatch, "{}: changed while it was being read, so nothing was written", self.path.display());

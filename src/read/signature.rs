@@ -31,6 +31,7 @@ const MAX_VERSION: u32 = 0x2_f000;
 /// Who made a signature.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Signer {
     /// The linker: ad hoc, and replaced by later tools without asking.
     Linker,

@@ -1,4 +1,14 @@
-//! The optimiser as a step of a release: on files, folders, bundles and archives, or around a link.
+//! Optimising and shrinking as a step of a release: on files, folders, bundles and archives, or around a link.
+//!
+//! ```
+//! use macho_opt::release::{Job, optimize_paths};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! std::fs::copy("testdata/sample/lld-nohints", folder.path().join("tool"))?;
+//! let summary = optimize_paths(&[folder.path().into()], &Job::default(), &|_progress| ())?;
+//! assert_eq!((summary.changed(), summary.errors().count()), (1, 0));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod archive;
 mod find;
@@ -11,12 +21,12 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 pub use link::{Link, implied_link_command};
-pub use seal::refuse_sealed;
 pub use summary::{Entry, Summary};
 
 use crate::error::{Context, Result, bail};
 use crate::optimize::{Options, optimize};
 use crate::read::input::Input;
+use crate::shrink;
 use crate::write::{Like, Staged};
 
 /// How to optimise, and where the results go.
@@ -62,13 +72,20 @@ pub fn optimize_paths(paths: &[PathBuf], job: &Job, progress: &(dyn Fn(Progress)
     Ok(Summary { dry_run: job.dry_run, entries: entries.collect() })
 }
 
+/// Shrinks the image at `path`. It and its dSYM are written together or not at all.
+pub fn shrink_path(path: &Path, job: &shrink::Job) -> Result<shrink::Outcome> {
+    let input = Input::open(path)?;
+    seal::refuse_sealed(&input, job.output.as_deref())?;
+    shrink::shrink_file(&input, job)
+}
+
 fn optimize_file(path: &Path, job: &Job, progress: &(dyn Fn(Progress) + Sync)) -> Result<Vec<Entry>> {
     let input = Input::open(path)?;
     if archive::is_archive(path) {
         seal::refuse_sealed_paths(&input, job.output.as_deref())?;
         return archive::optimize_members(&input, job, progress);
     }
-    refuse_sealed(&input, job.output.as_deref())?;
+    seal::refuse_sealed(&input, job.output.as_deref())?;
     Ok(vec![optimize_image(&input, job)?])
 }
 

@@ -12,7 +12,7 @@ use crate::read::{Image, fat};
 pub(super) const SEAL: &str = "_CodeSignature/CodeResources";
 
 /// Refuses an image that lies in a sealed bundle, or seals one, or would be written into one.
-pub fn refuse_sealed(input: &Input, output: Option<&Path>) -> Result<()> {
+pub(super) fn refuse_sealed(input: &Input, output: Option<&Path>) -> Result<()> {
     refuse_sealed_paths(input, output)?;
     refuse_sealing_image(input).in_file(input.path())
 }

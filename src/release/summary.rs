@@ -12,6 +12,7 @@ const JSON_VERSION: u32 = 1;
 
 /// The outcome of a run.
 #[derive(Debug, Default)]
+#[non_exhaustive]
 pub struct Summary {
     /// Whether nothing was written, whatever the entries say.
     pub dry_run: bool,
@@ -21,6 +22,7 @@ pub struct Summary {
 
 /// The outcome for one image, or for a path that could not be worked on.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Entry {
     /// The file or folder.
     pub path: PathBuf,

@@ -98,25 +98,10 @@ impl Kind {
         Ok(value)
     }
 
-    /// Whether the field at `offset` already holds what [`Kind::apply`] would write.
-    #[inline]
-    pub fn holds(&self, bytes: &[u8], offset: usize, operands: &Operands) -> bool {
-        let value = self.formula.evaluate(operands);
-        self.field.load(bytes, offset).is_ok_and(|word| self.field.encode(word, value) == Ok(word))
-    }
-
     /// The row that applies once a linker has bypassed the slot, for kinds that allow it.
     #[inline]
     pub fn relaxed(&self) -> Option<&'static Self> {
         Some(self.relaxation?.0)
-    }
-
-    /// Whether the instruction at `offset` is in its relaxed form (`add`, `lea`). `None` if the
-    /// instruction cannot tell, as with an `adrp`, or the kind is never relaxed.
-    #[inline]
-    pub fn is_relaxed(&self, bytes: &[u8], offset: usize) -> Option<bool> {
-        let rewrite = self.relaxation?.1?;
-        Some(rewrite.opcode.read(bytes, offset.wrapping_sub(rewrite.back)) == Ok(rewrite.to))
     }
 
     /// Turns the load at `offset` into its relaxed form, and returns the row to apply there.

@@ -74,10 +74,8 @@ fn relaxes_loads_and_nothing_else() {
     let operands = Operands { s: Addr(0x1234), p: Addr(0x1000), ..Operands::default() };
     let mut ldr = 0xf940_0041_u32.to_le_bytes(); // ldr x1, [x2]
     let kind = macho_arm64::lookup(6, 2, false, &ldr).unwrap();
-    assert_eq!(kind.is_relaxed(&ldr, 0), Some(false));
     kind.relax(&mut ldr, 0).unwrap().apply(&mut ldr, 0, &operands).unwrap();
     assert_eq!(u32::from_le_bytes(ldr), 0x9108_d041); // add x1, x2, #0x234
-    assert_eq!(kind.is_relaxed(&ldr, 0), Some(true));
     assert_eq!(kind.relax(&mut ldr, 0), Err(Misfit::Instruction { expected: "a 64-bit ldr" }));
 
     let mut mov = [0x48, 0x8b, 0x05, 0, 0, 0, 0]; // movq 0(%rip), %rax

@@ -66,6 +66,7 @@ impl MapBuilder {
     }
 
     /// The size of the new code so far.
+    #[cfg(test)]
     pub fn new_size(&self) -> u64 {
         self.new.into()
     }

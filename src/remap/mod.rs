@@ -8,9 +8,9 @@ mod frame_program;
 mod lsda;
 mod unwind;
 
-pub use address_map::{AddressMap, Fold, MapBuilder};
+pub use address_map::{AddressMap, MapBuilder};
 pub use dsym::rewrite_dsym;
-pub use unwind::{NewFunction, Rigid, Unwind, UnwindTables};
+pub use unwind::{NewFunction, Unwind, UnwindTables};
 
 type Reader<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
 

@@ -12,6 +12,7 @@ use crate::text::printable;
 
 /// What was compared, what was not, and what differed.
 #[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
 pub struct Comparison {
     /// Relocations checked against the image, mismatches included.
     pub compared: u64,
@@ -29,6 +30,7 @@ pub struct Comparison {
 
 /// A place where the image does not hold what we worked out.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Mismatch {
     /// The object.
     pub file: String,

@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use rayon::prelude::*;
 
 use super::render::{Rows, Style};
+use crate::addr::Addr;
 use crate::error::Result;
 use crate::reloc::{Kind, Operands};
 
@@ -21,7 +22,7 @@ pub struct Entry<'a> {
     /// The place, from the start of that section.
     pub offset: u64,
     /// The row that was applied, after any relaxation.
-    pub kind: &'static Kind,
+    pub(crate) kind: &'static Kind,
     /// The symbol or section referred to.
     pub referent: &'a [u8],
     /// The symbol that a subtractor takes away.
@@ -29,7 +30,7 @@ pub struct Entry<'a> {
     /// What stands between the place and the referent: a stub, thunk, veneer or dynamic fixup.
     pub through: Option<&'static str>,
     /// What the kind's formula was evaluated with; `p` is the place and `a` the addend.
-    pub operands: Operands,
+    pub(crate) operands: Operands,
     /// The bytes of the field in the object.
     pub before: &'a [u8],
     /// The same bytes once resolved.
@@ -37,6 +38,16 @@ pub struct Entry<'a> {
 }
 
 impl Entry<'_> {
+    /// The relocation's name, after any relaxation.
+    pub fn kind(&self) -> &'static str {
+        self.kind.name
+    }
+
+    /// The address of the field.
+    pub fn place(&self) -> Addr {
+        self.operands.p
+    }
+
     /// What the formula gives.
     pub fn value(&self) -> i64 {
         self.kind.formula.evaluate(&self.operands)

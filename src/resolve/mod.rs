@@ -2,7 +2,16 @@
 //! Factor code blocks.
 //!
 //! Each format lays its inputs out and finds each relocation's operands in its own way. The
-//! arithmetic and the encodings all come from the table in [`reloc`](crate::reloc).
+//! arithmetic and the encodings all come from the table in `src/reloc`.
+//!
+//! ```
+//! use macho_opt::resolve::compare;
+//!
+//! let inputs = ["main.o", "relative.o", "libparts.a"].map(|name| format!("testdata/preserve/obj/{name}").into());
+//! let comparison = compare(&inputs, "testdata/preserve/lld".as_ref(), "testdata/preserve/lld.map".as_ref())?;
+//! assert!(comparison.compared > 0 && comparison.mismatches.is_empty());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod against;
 mod comparison;
@@ -29,6 +38,7 @@ use crate::read::link_inputs;
 
 /// What [`link`] wrote.
 #[derive(Clone, Debug, Default, serde::Serialize)]
+#[non_exhaustive]
 pub struct Linked {
     /// Objects in the image, archive members included.
     pub objects: usize,

@@ -15,6 +15,7 @@ pub enum Fixups {
 
 /// The slice to take from universal inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
 pub enum Arch {
     /// Apple silicon.
     Arm64,

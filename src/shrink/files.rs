@@ -49,6 +49,7 @@ pub struct Job {
 
 /// What a [`Job`] did.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Outcome {
     /// The version of this document's format.
     pub version: u32,

@@ -7,6 +7,17 @@
 //!
 //! The passes (`fold`, `delete`, `outline`) only edit a `Program`, in old addresses. `layout` then
 //! makes the old-to-new map, and `assemble` has every holder of an address rewrite itself through it.
+//!
+//! ```
+//! use macho_opt::preserve::Source;
+//! use macho_opt::shrink::{Options, shrink};
+//!
+//! let image = std::fs::read("testdata/shrink/program")?;
+//! let source = Some(Source::Map("testdata/shrink/program.map".into()));
+//! let shrunk = shrink(&image, &Options { source, ..Options::default() })?;
+//! assert!(shrunk.report.folded > 0 && shrunk.bytes.len() < image.len());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod admit;
 mod assemble;
@@ -32,8 +43,8 @@ mod slices;
 mod symbols;
 
 use self::assemble::Parts;
-pub use self::files::{Dsym, Job, Outcome, shrink_file};
-pub(crate) use self::files::{dsym_beside, has_debug_map};
+pub use self::files::{Dsym, Job, Outcome};
+pub(crate) use self::files::{dsym_beside, has_debug_map, shrink_file};
 use self::holders::Holders;
 pub use self::hot::HotList;
 use self::program::Program;
@@ -75,7 +86,7 @@ pub struct Shrunk {
     /// What was done.
     pub report: Report,
     /// Where each address of the arm64 slice went.
-    pub map: AddressMap,
+    pub(crate) map: AddressMap,
     added_symbols: Vec<(&'static [u8], Addr)>,
 }
 

@@ -22,6 +22,7 @@ const MAX_COMPRESSED_BY_DEFAULT: usize = 16 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[allow(missing_docs, reason = "`explanation` says what each means")]
+#[non_exhaustive]
 pub enum Reason {
     Assembly,
     LinkerCode,
@@ -67,6 +68,7 @@ impl Change {
 
 /// The bytes of code that each pass saved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Savings {
     /// By folding equal functions, less their thunks.
     pub fold: i64,
@@ -78,6 +80,7 @@ pub struct Savings {
 
 /// A function, or a block of assembly, that changed or was held rigid.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Function {
     /// Its demangled name, if it has a symbol.
     pub name: Option<String>,
@@ -99,6 +102,7 @@ pub struct Function {
 
 /// The code held rigid for one reason.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Held {
     /// Functions, or blocks of assembly.
     pub pieces: usize,
@@ -108,6 +112,7 @@ pub struct Held {
 
 /// What was done to the arm64 slice of a file.
 #[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
 pub struct Report {
     /// The whole file, other slices included.
     pub file: Change,

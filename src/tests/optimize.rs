@@ -2,20 +2,14 @@
 
 use std::fmt::Write;
 use std::fs;
-use std::path::Path;
 
-use macho_opt::arm64::{NOP, disassemble};
-use macho_opt::optimize::{Analysis, Options, Skip, optimize};
-use macho_opt::plan::Verdict;
-use macho_opt::preserve::Source;
-use macho_opt::read::{Code, Image, Names, fat};
-use macho_opt::{Addr, ErrorKind};
-
-use crate::support::{assert_snapshot, run, testdata};
-
-fn read(name: &str) -> Vec<u8> {
-    fs::read(testdata(name)).unwrap()
-}
+use crate::arm64::{NOP, disassemble};
+use crate::optimize::{Analysis, Options, Skip, optimize};
+use crate::plan::Verdict;
+use crate::preserve::Source;
+use crate::read::{Code, Image, Names, fat};
+use crate::tests::support::{assert_snapshot, read, testdata};
+use crate::{Addr, ErrorKind};
 
 fn with_map(name: &str) -> Options {
     Options { source: Some(Source::Map(testdata(&format!("{name}.map")))), ..Options::default() }
@@ -259,24 +253,4 @@ fn damage_to_an_unsigned_image_never_panics() {
         refused += usize::from(optimize(&data, &Options::default()).is_err());
     }
     assert!((100..2900).contains(&refused), "{refused}");
-}
-
-#[test]
-fn damage_to_a_signed_image_is_never_signed_over() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("damaged");
-    let mut data = read("sample/lld-nohints");
-    let text = Image::parse(&data).unwrap().section("__TEXT", "__text").unwrap().offset;
-    data[text] ^= 1;
-    fs::write(&path, &data).unwrap();
-    let message = run(&[&"optimize", &path]).expect(2).stderr;
-    assert!(message.contains("damaged"), "{message}");
-    assert!(fs::read(&path).unwrap() == data);
-    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
-}
-
-#[test]
-fn an_object_is_refused() {
-    let message = run(&[&"optimize", &Path::new("testdata/rewrites/rewrites.o"), &"--dry-run"]).expect(2).stderr;
-    assert!(message.contains("rewrites.o") && message.contains("not a linked executable"), "{message}");
 }

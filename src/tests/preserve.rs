@@ -3,22 +3,19 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use macho_opt::arm64::NOP;
-use macho_opt::preserve::{DataTarget, InstructionField, Preserved, Source};
-use macho_opt::read::{Image, Symbols};
-use macho_opt::{Addr, ErrorKind, Result};
 use tempfile::TempDir;
 
-use crate::support::{run, testdata};
+use crate::arm64::NOP;
+use crate::optimize::optimize;
+use crate::preserve::{DataTarget, InstructionField, Preserved, Source, preserve};
+use crate::read::{Image, Symbols};
+use crate::tests::support::{read, testdata};
+use crate::{Addr, ErrorKind, Result};
 
 const EVERYWHERE: std::ops::Range<Addr> = Addr(0)..Addr(u64::MAX);
 
 fn load(image: &[u8], source: Source) -> Result<Preserved> {
     Preserved::load(&Image::parse(image)?, &source)
-}
-
-fn read(name: &str) -> Vec<u8> {
-    fs::read(testdata(name)).unwrap()
 }
 
 /// The sample's maps name objects from the project's root, which is where tests run.
@@ -267,7 +264,7 @@ fn a_sidecar_gives_what_its_map_gives() {
     let sidecar = folder.path().join("sidecar");
     for name in ["lld", "ld64", "lld-nohints", "chained", "chained-ld64", "library.dylib", "plugin.bundle", "ios"] {
         let name = format!("sample/{name}");
-        run(&[&"preserve", &testdata(&name), &"--map", &testdata(&format!("{name}.map")), &"-o", &sidecar]).expect(0);
+        preserve(&testdata(&name), &testdata(&format!("{name}.map")), &sidecar).unwrap();
         assert_eq!(load(&read(&name), Source::Sidecar(sidecar.clone())).unwrap(), from_map(&name), "{name}");
     }
 }
@@ -275,15 +272,14 @@ fn a_sidecar_gives_what_its_map_gives() {
 #[test]
 fn a_sidecar_matches_after_strip_and_optimize_and_nothing_else() {
     let folder = TempDir::new().unwrap();
-    let (sidecar, output) = (folder.path().join("sidecar"), folder.path().join("output"));
+    let sidecar = folder.path().join("sidecar");
     let map = testdata("sample/lld-nohints.map");
-    run(&[&"preserve", &testdata("sample/fat"), &"--map", &map, &"-o", &sidecar]).expect(0);
+    preserve(&testdata("sample/fat"), &map, &sidecar).unwrap();
     let open = |image: &[u8]| load(image, Source::Sidecar(sidecar.clone()));
     assert_eq!(open(&read("sample/stripped")).unwrap(), from_map("sample/lld-nohints"));
     assert_fails(open(&read("sample/lld")), "made for another image");
 
-    run(&[&"optimize", &testdata("sample/stripped"), &"-o", &output]).expect(0);
-    let optimized = fs::read(&output).unwrap();
+    let optimized = optimize(&read("sample/stripped"), &Default::default()).unwrap().result.to_vec();
     let preserved = open(&optimized).unwrap();
     assert!(!preserved.rewrites.is_empty());
     assert_eq!(preserved, load(&optimized, Source::Map(map)).unwrap());
@@ -328,19 +324,8 @@ fn a_version_1_sidecar_always_opens() {
     assert!(!preserved.hints.is_empty() && !preserved.rewrites.is_empty());
 }
 
-#[test]
-fn the_command_writes_nothing_when_it_fails() {
-    let copy = Copy::of("lld");
-    let (image, map) = (copy.write("image", &copy.image), copy.write("map", &copy.map));
-    run(&[&"preserve", &image, &"--map", &map, &"-o", &image]).expect(2);
-    assert_eq!(fs::read(&image).unwrap(), copy.image);
-    fs::remove_file(copy.path("obj/libparts.a")).unwrap();
-    let failed = run(&[&"preserve", &image, &"--map", &map, &"-o", &copy.path("sidecar")]).expect(2);
-    assert!(failed.stderr.contains("libparts.a(part.o)") && !copy.path("sidecar").exists(), "{}", failed.stderr);
-}
-
-fn against(inputs: &[PathBuf], image: &Path, map: &str) -> macho_opt::resolve::Comparison {
-    macho_opt::resolve::compare(inputs, image, &testdata(&format!("{map}.map"))).unwrap()
+fn against(inputs: &[PathBuf], image: &Path, map: &str) -> crate::resolve::Comparison {
+    crate::resolve::compare(inputs, image, &testdata(&format!("{map}.map"))).unwrap()
 }
 
 fn files_in(folder: &str) -> Vec<PathBuf> {

@@ -1,20 +1,19 @@
-//! `macho-opt verify` on shrunk images: it accepts what `shrink` writes, and rejects signed mutants of that.
+//! The verifier on shrunk images: it accepts what `shrink` writes, and rejects signed mutants of that.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::ops::Range;
 
 use goblin::mach::load_command::{LC_DATA_IN_CODE, LC_FUNCTION_STARTS, LC_MAIN, LC_SYMTAB, SymtabCommand};
-use macho_opt::arm64::{Flow, Insn, NOP, Reg};
-use macho_opt::preserve::{DataTarget, Preserved, Source};
-use macho_opt::read::runtime::{self, EhFrame, Lsda, UnwindInfo};
-use macho_opt::read::{Image, Symbols, function_starts};
-use macho_opt::shrink::{Options, shrink};
-use macho_opt::verify::{self, Note, SliceReport};
-use macho_opt::{Addr, Patched, sign};
-use tempfile::TempDir;
 
-use crate::support::{run, testdata};
+use crate::arm64::{Flow, Insn, NOP, Reg};
+use crate::preserve::{DataTarget, Preserved, Source};
+use crate::read::runtime::{self, EhFrame, Lsda, UnwindInfo};
+use crate::read::{Image, Symbols, function_starts};
+use crate::shrink::{Options, shrink};
+use crate::tests::support::testdata;
+use crate::verify::{self, Note, SliceReport};
+use crate::{Addr, Patched, sign};
 
 const PROGRAM: &str = "shrink/program";
 const IMAGES: [&str; 5] = [PROGRAM, "sample/lld-nohints", "sample/ld64", "sample/chained", "sample/library.dylib"];
@@ -88,7 +87,7 @@ fn any_byte(image: &Image<'_>) -> Vec<u8> {
     image.data.to_vec()
 }
 
-fn sections(image: &Image<'_>, wanted: impl Fn(&macho_opt::read::Section<'_>) -> bool) -> Vec<usize> {
+fn sections(image: &Image<'_>, wanted: impl Fn(&crate::read::Section<'_>) -> bool) -> Vec<usize> {
     let chosen = image.sections.iter().filter(|section| wanted(section));
     chosen.flat_map(|section| section.offset..section.offset + section.data.len()).collect()
 }
@@ -111,22 +110,6 @@ fn calls(image: &Image<'_>) -> impl Iterator<Item = Addr> {
 fn symbol(image: &Image<'_>, name: &str) -> Addr {
     let symbols = Symbols::parse(image).unwrap();
     symbols.iter().filter(|symbol| symbols.name(symbol) == name.as_bytes()).find_map(|symbol| symbol.addr()).unwrap()
-}
-
-#[test]
-fn accepts_shrunk_images_and_says_what_it_assumes() {
-    let (folder, image) = (TempDir::new().unwrap(), "testdata/sample/lld-nohints");
-    let (out, sidecar, map) = (folder.path().join("out"), folder.path().join("sidecar"), format!("{image}.map"));
-    run(&[&"shrink", &image, &"--map", &map, &"--outline", &"--no-dsym", &"-o", &out]).expect(0);
-    run(&[&"preserve", &image, &"--map", &map, &"-o", &sidecar]).expect(0);
-    let by_map = run(&[&"verify", &image, &out, &"--map", &map, &"--json"]).expect(0).json();
-    assert_eq!(by_map, run(&[&"verify", &image, &out, &"--relocs", &sidecar, &"--json"]).expect(0).json());
-    assert!(by_map["proved"].as_u64() > Some(0) && by_map["slices"][0]["notes"][0] == "shrunk");
-
-    let alone = run(&[&"verify", &image, &out, &"--json"]).expect(0).json();
-    assert_eq!(alone["assumed"].as_u64(), by_map["assumed"].as_u64().map(|count| count + 1));
-    assert!(run(&[&"verify", &image, &out, &"--strict"]).expect(1).stdout.contains("every pointer to code"));
-    run(&[&"verify", &image, &out, &"--map", &"testdata/shrink/program.map"]).expect(2);
 }
 
 #[test]

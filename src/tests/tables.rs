@@ -8,11 +8,11 @@ mod writing;
 use std::ops::Range;
 
 use fastrand::Rng;
-use macho_opt::Addr;
-use macho_opt::read::{Image, Symbols, function_starts};
-use macho_opt::remap::{AddressMap, MapBuilder};
 
-use crate::support::testdata;
+use crate::Addr;
+use crate::read::{Image, Symbols, function_starts};
+use crate::remap::{AddressMap, MapBuilder};
+use crate::tests::support::testdata;
 
 fn load(name: &str) -> Vec<u8> {
     std::fs::read(testdata(name)).unwrap()

@@ -1,4 +1,4 @@
-//! `macho-opt verify`, on the sample, on small listings and on mutants.
+//! The verifier, on the sample, on small listings and on mutants.
 
 mod listing;
 mod mutation;
@@ -9,14 +9,14 @@ use std::fs;
 
 use goblin::mach::load_command::{LC_CODE_SIGNATURE, LC_UUID};
 use goblin::mach::symbols::N_OSO;
-use macho_opt::arm64::{Insn, NOP};
-use macho_opt::read::runtime::Fixups;
-use macho_opt::read::signature::Signature;
-use macho_opt::read::{Image, Symbols, fat};
-use macho_opt::verify::{self, Cause, Note, SliceReport};
-use macho_opt::{Addr, ErrorKind, Patched, optimize, sign};
 
-use crate::support::{assert_snapshot, run, testdata};
+use crate::arm64::{Insn, NOP};
+use crate::read::runtime::Fixups;
+use crate::read::signature::Signature;
+use crate::read::{Image, Symbols, fat};
+use crate::tests::support::testdata;
+use crate::verify::{self, Cause, Note, SliceReport};
+use crate::{Addr, ErrorKind, Patched, optimize, sign};
 
 fn sample(name: &str) -> Vec<u8> {
     fs::read(testdata("sample").join(name)).unwrap()
@@ -60,44 +60,6 @@ fn proves_our_own_output() {
         let counts = verify::files(&before, &optimized(&before)).unwrap().counts();
         assert!(counts.passes(true) && counts.proved > 0, "{name}: {counts:?}");
     }
-}
-
-#[test]
-fn accepts_both_linkers_hint_passes() {
-    for linker in ["lld", "ld64"] {
-        let (before, after) = (testdata(&format!("sample/{linker}-nohints")), testdata(&format!("sample/{linker}")));
-        let report = run(&[&"verify", &before, &after, &"--json"]).expect(0).json();
-        assert!(report["passed"] == true && report["wrong"] == 0 && report["proved"].as_u64() > Some(10), "{report}");
-    }
-}
-
-#[test]
-fn rejects_each_hazard_that_a_linker_breaks() {
-    let names = fs::read_dir(testdata("sample/hazards")).unwrap().map(|entry| entry.unwrap().path());
-    let broken: Vec<_> = names.filter_map(|path| Some(path.to_str()?.strip_suffix("-hinted")?.to_owned())).collect();
-    assert!(broken.len() >= 5);
-    for case in broken {
-        let report = run(&[&"verify", &"--strict", &case, &format!("{case}-hinted"), &"--json"]).expect(1).json();
-        assert_eq!(report["slices"][0]["faults"], serde_json::json!([]), "{case}");
-    }
-}
-
-#[test]
-fn lists_problems_with_symbols_and_disassembly() {
-    let verify = |case: &str, flags: &[&str], status| {
-        let case = format!("testdata/sample/hazards/{case}");
-        let mut command = crate::support::command();
-        crate::support::finish(command.args(["verify", &case, &format!("{case}-hinted")]).args(flags))
-            .expect(status)
-            .stdout
-    };
-    let transcript = [
-        verify("hint-page-reg-used-later", &[], 1),
-        verify("flow-jump-table-into-pair", &[], 0),
-        verify("flow-jump-table-into-pair", &["--strict"], 1),
-        verify("flow-jump-table-into-pair", &["--json"], 0),
-    ];
-    assert_snapshot("verify", &transcript.join("\n"));
 }
 
 #[test]
@@ -189,15 +151,6 @@ fn a_self_hashed_module_may_not_change() {
         edited(&image, image.offset_of(add).unwrap() - 4, [NOP, adr].map(u32::to_le_bytes).as_flattened(), true);
     let causes: Vec<_> = report.regions[0].words.iter().map(|word| word.verdict.reason().unwrap().cause).collect();
     assert_eq!(causes, [Cause::SelfHashed; 2]);
-}
-
-#[test]
-fn bad_input_is_an_error_that_names_the_file() {
-    let (image, text) = (testdata("sample/lld"), testdata("sample/expected-output"));
-    for (before, after) in [(&image, &text), (&text, &image)] {
-        let stderr = run(&[&"verify", before, after]).expect(2).stderr;
-        assert!(stderr.contains("expected-output: not a Mach-O file"), "{stderr}");
-    }
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Phase 6: an independent check that a rewritten image behaves as the original.
+//! An independent check that a rewritten image behaves as the original.
 //!
 //! It sees only bytes, and shares only the readers and the instruction model with the optimiser.
 //! It errs towards alarm: a change that it does not understand is wrong. `docs/soundness.md` says
@@ -7,6 +7,18 @@
 //! `slice` finds the words that differ, and `program` scans the original once. Then `judge` takes
 //! each changed word, and asks `values` what registers hold before it and `reads` what becomes of
 //! them after it. Those two look only as far from a change as they must.
+//!
+//! ```
+//! use macho_opt::verify::{Options, verify};
+//!
+//! // lld's own hint pass breaks this program.
+//! let before = std::fs::read("testdata/sample/hazards/hint-page-reg-used-later")?;
+//! let after = std::fs::read("testdata/sample/hazards/hint-page-reg-used-later-hinted")?;
+//! let outcome = verify(&before, &after, &Options::default())?;
+//! assert!(!outcome.passed);
+//! println!("{}", outcome.slices[0].problems[0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod bitmap;
 mod bytes;
@@ -18,6 +30,7 @@ mod edges;
 mod hashes;
 mod judge;
 mod modules;
+mod outcome;
 mod program;
 mod reads;
 mod report;
@@ -31,9 +44,11 @@ mod values;
 
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 
-pub use report::{Cause, Counts, Fault, Note, Reason, Region, Report, SliceReport, Verdict, Word};
+pub use outcome::{Options, Outcome, SliceOutcome, verify, verify_files};
+pub use report::{Cause, Counts, Fault, Note};
+pub(crate) use report::{Region, Report, SliceReport, Verdict};
 pub use show::{Line, Problem};
-pub use shrunk::Moved;
+pub(crate) use shrunk::Moved;
 
 use self::judge::Wanted;
 use crate::error::Result;
@@ -46,13 +61,13 @@ use crate::read::runtime::Fixups;
 /// Decides whether the Mach-O file `after` behaves as `before`. Either may be fat.
 ///
 /// An error means that a file is damaged; all that is wrong with a change is in the report.
-pub fn files(before: &[u8], after: &[u8]) -> Result<Report> {
+pub(crate) fn files(before: &[u8], after: &[u8]) -> Result<Report> {
     files_with(before, after, None)
 }
 
 /// As [`files`], with the preserved targets of the arm64 slice of `before`. They tell of the
 /// pointers to code that a shrunk image must have moved.
-pub fn files_with(before: &[u8], after: &[u8], preserved: Option<&Preserved>) -> Result<Report> {
+pub(crate) fn files_with(before: &[u8], after: &[u8], preserved: Option<&Preserved>) -> Result<Report> {
     let old = fat::slices(before)?;
     let new = fat::slices(after)?;
     let architecture = |slice: &Slice<'_>| (slice.cpu_type, slice.cpu_subtype);
@@ -69,7 +84,7 @@ pub fn files_with(before: &[u8], after: &[u8], preserved: Option<&Preserved>) ->
 
 /// The same check of one arm64 slice that is not yet written: `after` is a signed view of `image`,
 /// and `fixups` are the image's. The original's own signature is taken to be valid.
-pub fn patched(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>) -> Result<SliceReport> {
+pub(crate) fn patched(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>) -> Result<SliceReport> {
     Ok(SliceReport { arch: "arm64", ..slice::check_patched(image, fixups, after, Wanted::Everything)? })
 }
 
@@ -77,18 +92,18 @@ pub fn patched(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>) -> R
 ///
 /// Fails with [`ErrorKind::Verification`](crate::ErrorKind), naming the first problems, if anything
 /// is wrong or, under `strict`, assumed.
-pub fn require(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>, strict: bool) -> Result<()> {
+pub(crate) fn require(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>, strict: bool) -> Result<()> {
     slice::check_patched(image, fixups, after, Wanted::Failures { strict })?.require(image, strict)
 }
 
 /// Fails as [`require`] does, unless `after` is a rightly shrunk `before`.
-pub fn require_shrunk(before: &Image<'_>, after: &Image<'_>, preserved: Option<&Preserved>) -> Result<()> {
+pub(crate) fn require_shrunk(before: &Image<'_>, after: &Image<'_>, preserved: Option<&Preserved>) -> Result<()> {
     shrunk::check(before, after, preserved, Wanted::Failures { strict: false })?.require(before, false)
 }
 
 /// Fails if the headers of a file are damaged. Once both files are admitted, an error from [`files`]
 /// is about the original.
-pub fn admit(file: &[u8]) -> Result<()> {
+fn admit(file: &[u8]) -> Result<()> {
     fat::slices(file)?.iter().try_for_each(|slice| arm64_image(slice).map(drop))
 }
 

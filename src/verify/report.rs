@@ -57,7 +57,7 @@ pub enum Verdict {
     Wrong(Reason),
 }
 
-/// Why a change is not proved.
+/// A [`Cause`], and where it shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Reason {
     pub cause: Cause,
@@ -67,54 +67,82 @@ pub struct Reason {
     pub at: Option<Addr>,
 }
 
-/// The kinds of [`Reason`].
+/// Why a change is not proved. `docs/verify.md` has the rule behind each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Cause {
+    /// It is not a change to how an address is built or used.
     NotUnderstood,
+    /// An access was added or dropped, or has another width or register.
     DifferentOperation,
+    /// An access is at another address.
     DifferentAddress,
+    /// A base register does not hold one known address on every way in.
     UnknownAddress,
+    /// The word is data.
     Data,
+    /// The word is in a module that hashes its own code.
     SelfHashed,
+    /// A register that differs is read.
     Read,
+    /// A register that differs is read, perhaps as a value left undefined.
     ReadAsFiller,
+    /// A register that differs is read after a call that may never return.
     ReadAfterCall,
+    /// A register that differs reaches code that cannot be seen.
     ReadByUnknownCode,
+    /// A register that differs reaches a return, and a caller may read it.
     ReadByCaller,
+    /// A register that differs reaches an indirect branch.
     ReadAfterBranch,
+    /// A register that differs was not followed to the end of its life.
     NotFollowed,
+    /// A register that differs is saved on the stack.
     Saved,
+    /// An address is carried across a call, in a register that the callee must preserve.
     KeptByCallee,
+    /// A computed branch may land inside the sequence.
     ComputedBranch,
+    /// The sequence may be entered in a way that is not seen.
     UnseenEntry,
 }
 
 /// Something wrong outside the code.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Fault {
     /// The first byte concerned, counted from the start of the slice.
     pub offset: Option<usize>,
+    /// What is wrong.
     pub message: String,
 }
 
 /// A difference that is reported and allowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Note {
+    /// The UUID is new.
     NewUuid,
+    /// The signature is new.
     NewSignature,
+    /// An object's time in the debug map is new.
     NewDebugMapTime,
+    /// The code has been shrunk.
     Shrunk,
-    /// It counts as one assumption.
+    /// With no map or sidecar, every pointer to code is assumed to have been found. It counts as one assumption.
     PointersAssumed,
 }
 
 /// How many regions have each verdict. Faults outside the code count as wrong.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Counts {
+    /// Shown to keep the behaviour.
     pub proved: usize,
+    /// Nothing was found against them, but their proofs have gaps.
     pub assumed: usize,
+    /// They change the behaviour, or are not understood.
     pub wrong: usize,
 }
 
@@ -165,11 +193,6 @@ impl Region {
     /// The address of its first word.
     pub fn addr(&self) -> Addr {
         self.words[0].addr
-    }
-
-    /// The address that it builds or accesses in the end.
-    pub fn target(&self) -> Option<Addr> {
-        self.words.iter().rev().find_map(|word| word.target)
     }
 
     /// The worst verdict among its words.

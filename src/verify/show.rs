@@ -13,28 +13,37 @@ use crate::text::printable;
 
 /// A region that is not proved. `Display` gives a heading and then one line for each word.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Problem {
     /// `assumed` or `wrong`.
     pub verdict: &'static str,
+    /// Of its first word, in the original.
     pub address: Addr,
     /// The symbol that covers the address, with the offset from it.
     pub symbol: Option<String>,
+    /// Why it is not proved.
     pub cause: Cause,
+    /// The same, as a sentence.
     pub reason: String,
+    /// The instructions that changed.
     pub words: Vec<Line>,
 }
 
 /// One changed word, disassembled.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Line {
+    /// Where it is.
     pub address: Addr,
+    /// The original instruction.
     pub before: String,
+    /// What replaced it.
     pub after: String,
 }
 
 impl Problem {
     /// `None` if the region is proved. `image` is the original, and `names` are its names.
-    pub fn new(region: &Region, image: &Image<'_>, names: &Names<'_>) -> Option<Self> {
+    pub(crate) fn new(region: &Region, image: &Image<'_>, names: &Names<'_>) -> Option<Self> {
         let verdict = region.verdict();
         let (reason, address) = (verdict.reason()?, region.addr());
         let place = |addr| match image.word_at(addr) {

@@ -14,8 +14,6 @@ const HEADER_SIZE: u64 = 60;
 #[derive(Clone, Copy)]
 pub struct Member<'a> {
     pub name: &'a [u8],
-    /// Seconds since 1970, as a debug map records them.
-    pub modified: u64,
     pub data: &'a [u8],
 }
 
@@ -54,7 +52,6 @@ fn stored_member(data: &[u8], offset: u64) -> Result<Member<'_>> {
     }
     Ok(Member {
         name: header[..16].trim_ascii_end(),
-        modified: decimal(&header[16..28]).unwrap_or(0),
         data: bytes_at(data, offset + HEADER_SIZE, decimal(&header[48..58])?, "its content")?,
     })
 }

@@ -5,7 +5,7 @@ mod hints;
 mod object;
 mod relocations;
 
-pub use archive::{Member, is_archive, members};
+pub use archive::{is_archive, members};
 pub(crate) use hints::uleb128;
 pub use hints::{Hint, HintKind};
 pub use object::{Object, is_bitcode, slice_for};

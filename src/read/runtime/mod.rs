@@ -18,7 +18,7 @@ pub use bound_targets::for_each_bound_target;
 pub use eh_frame::{Cie, EhFrame, Fde};
 pub use entry_points::{EntryField, EntryPoint, entry_points};
 pub use exports::{Export, ExportTarget, exports, for_each_export};
-pub use fixups::{Bind, BindKind, Fixup, Fixups, Import, Rebase, for_each_fixup};
+pub use fixups::{Bind, BindKind, Fixup, Fixups, Import, Rebase};
 pub use landing_pads::{LandingPads, LsdaUse, landing_pads, lsda_uses};
 pub use lsda::{CallSite, Lsda};
 pub use objc_methods::relative_methods;

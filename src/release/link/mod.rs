@@ -24,6 +24,7 @@ use crate::read::input::Input;
 
 /// A link that has run. Its map and LTO object last until this is dropped.
 pub struct Link {
+    /// How the command ended.
     pub status: ExitStatus,
     /// The output, if the link succeeded and wrote an arm64 Mach-O image.
     pub image: Option<PathBuf>,

@@ -3,11 +3,11 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use gimli::{AttributeValue, EndianSlice, LittleEndian, Operation, UnwindContext, UnwindSection};
 use goblin::mach::load_command::LC_UUID;
-use macho_opt::read::{Image, Symbols};
-use macho_opt::remap::{AddressMap, rewrite_dsym};
-use macho_opt::{Addr, ErrorKind, Result};
 
 use super::{damaged, instructions, load, random_map};
+use crate::read::{Image, Symbols};
+use crate::remap::{AddressMap, rewrite_dsym};
+use crate::{Addr, ErrorKind, Result};
 
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
 

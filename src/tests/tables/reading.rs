@@ -1,11 +1,11 @@
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
-use macho_opt::read::runtime::*;
-use macho_opt::read::{Image, function_starts};
-use macho_opt::{Addr, ErrorKind};
 
 use super::{damaged, function_named, load};
+use crate::read::runtime::*;
+use crate::read::{Image, function_starts};
+use crate::{Addr, ErrorKind};
 
 /// The rows of one of the tables that `llvm-objdump` printed for `compact`, split into words.
 fn objdump_rows(title: &str) -> Vec<Vec<String>> {

@@ -2,12 +2,12 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use gimli::{UnwindContext, UnwindSection};
-use macho_opt::Addr;
-use macho_opt::read::Image;
-use macho_opt::read::runtime::*;
-use macho_opt::remap::{AddressMap, MapBuilder, NewFunction, Unwind};
 
 use super::{damaged, function_named, functions, instructions, load, random_map};
+use crate::Addr;
+use crate::read::Image;
+use crate::read::runtime::*;
+use crate::remap::{AddressMap, MapBuilder, NewFunction, Unwind};
 
 const NEW_EH_FRAME: u64 = 0x0123_4560;
 

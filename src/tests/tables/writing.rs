@@ -2,12 +2,12 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use goblin::mach::constants::cputype::{CPU_TYPE_ARM64, CPU_TYPE_X86_64};
-use macho_opt::emit::{self, ChainLayout, FunctionUnwind, Linkedit, PointerFormat, SymbolTable, Table};
-use macho_opt::read::runtime::*;
-use macho_opt::read::{self, DataInCode, Image, Symbols};
-use macho_opt::{Addr, Patched};
 
 use super::load;
+use crate::emit::{self, ChainLayout, FunctionUnwind, Linkedit, PointerFormat, SymbolTable, Table};
+use crate::read::runtime::*;
+use crate::read::{self, DataInCode, Image, Symbols};
+use crate::{Addr, Patched};
 
 fn segments(image: &Image<'_>) -> Vec<Range<Addr>> {
     image.segments.iter().map(read::Segment::range).collect()

@@ -4,8 +4,9 @@ use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 use goblin::mach::constants::{S_ATTR_PURE_INSTRUCTIONS, S_NON_LAZY_SYMBOL_POINTERS};
 use goblin::mach::header::{MH_EXECUTE, MH_MAGIC_64};
 use goblin::mach::load_command::{LC_DATA_IN_CODE, LC_DYLD_INFO_ONLY, LC_FUNCTION_STARTS, LC_SEGMENT_64};
-use macho_opt::Addr;
-use macho_opt::arm64::{Insn, MemOp, Reg};
+
+use crate::Addr;
+use crate::arm64::{Insn, MemOp, Reg};
 
 /// The GOT's first slot is rebased to `A`, its second is also bound, and the others are the stack
 /// probe's and `objc_retain_x10`'s.

@@ -11,10 +11,11 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, Hash};
 
 use fastrand::Rng;
-use macho_opt::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, RegSet, disassemble};
-use macho_opt::read::runtime::Fixups;
-use macho_opt::read::{Image, function_starts};
-use macho_opt::{Addr, Patched, sign, verify};
+
+use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, RegSet, disassemble};
+use crate::read::runtime::Fixups;
+use crate::read::{Image, function_starts};
+use crate::{Addr, Patched, sign, verify};
 use rayon::prelude::*;
 
 const ARGUMENTS: RegSet = RegSet::span(0, 7);

@@ -1,11 +1,10 @@
 //! Each rule of `docs/soundness.md`, with a case on either side of it.
 
-use macho_opt::Patched;
-use macho_opt::read::Image;
-use macho_opt::read::runtime::Fixups;
-use macho_opt::verify::{self, Cause::*, Counts};
-
 use super::listing::{Line::*, *};
+use crate::Patched;
+use crate::read::Image;
+use crate::read::runtime::Fixups;
+use crate::verify::{self, Cause::*, Counts};
 
 #[derive(Debug, PartialEq)]
 enum Is {

@@ -12,9 +12,10 @@ use std::path::{Path, PathBuf};
 use crate::addr::Addr;
 use crate::read::{Image, Symbol, Symbols};
 use crate::resolve::{self, Options};
+use crate::tests::support::testdata;
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/resolve-macho").join(name)
+    testdata("resolve-macho").join(name)
 }
 
 #[track_caller]

@@ -4,11 +4,10 @@ use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use macho_opt::read::Image;
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
-use crate::support::{Run, assert_snapshot, command, finish, run, testdata};
+use crate::support::{Run, assert_snapshot, code_ranges, command, finish, run, testdata};
 
 const SAMPLE: &str = "testdata/sample/lld-nohints";
 const SAMPLE_MAP: &str = "--map=testdata/sample/lld-nohints.map";
@@ -214,12 +213,7 @@ fn diff_lists_every_changed_word_of_a_linker() {
         let paths = [format!("sample/{linker}-nohints"), format!("sample/{linker}")].map(|name| testdata(&name));
         let [old, new] = paths.each_ref().map(|path| {
             let data = fs::read(path).unwrap();
-            let sections = Image::parse(&data).unwrap().sections;
-            sections
-                .iter()
-                .filter(|section| section.is_code())
-                .flat_map(|section| section.data.to_vec())
-                .collect::<Vec<_>>()
+            code_ranges(&data).into_iter().flat_map(|range| data[range].to_vec()).collect::<Vec<_>>()
         });
         let found = diff(&paths[0], &paths[1], 1);
         assert_eq!(found["total"]["changed_words"], old.chunks(4).zip(new.chunks(4)).filter(|(a, b)| a != b).count());
@@ -231,7 +225,7 @@ fn diff_lists_every_changed_word_of_a_linker() {
 fn diff_lists_an_unknown_change_as_unexplained() {
     let folder = tempdir().unwrap();
     let after = edited(&folder, |data| {
-        let start = Image::parse(data).unwrap().sections[0].offset;
+        let start = code_ranges(data)[0].start;
         data[start..start + 4].copy_from_slice(&0xd420_0000u32.to_le_bytes()); // brk #0
     });
     let found = diff(SAMPLE, &after, 1);

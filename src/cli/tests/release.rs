@@ -7,8 +7,6 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
-use macho_opt::read::input::{Input, MAX_FILE_SIZE};
-use macho_opt::write::{Like, Staged, commit_all};
 use sha2::Digest;
 use tempfile::{TempDir, tempdir};
 use zip::write::SimpleFileOptions;
@@ -73,35 +71,12 @@ fn replacing_follows_a_symlink_and_keeps_mode_and_attributes() {
 fn what_is_no_regular_file_or_is_too_large_is_refused() {
     let folder = tempdir().unwrap();
     let (huge, pipe) = (folder.path().join("huge"), folder.path().join("pipe"));
-    fs::File::create(&huge).unwrap().set_len(MAX_FILE_SIZE + 1).unwrap();
+    fs::File::create(&huge).unwrap().set_len((8 << 30) + 1).unwrap();
     assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
     assert_refused(&[&"optimize", &huge], "over the limit of 8 GiB");
     assert_refused(&[&"optimize", &pipe], "not a regular file");
     assert_refused(&[&"optimize", &testdata("sample/lld-nohints"), &"-o", &pipe], "not a regular file");
     assert_refused(&[&"optimize", &folder.path(), &"-o", &huge], "exactly one input");
-}
-
-#[test]
-fn an_input_that_changed_is_not_overwritten() {
-    let folder = tempdir().unwrap();
-    let path = put(&folder, "file", b"old");
-    let input = Input::open(&path).unwrap();
-    let staged = Staged::bytes(&path, Like::Input(&input), b"ours").unwrap();
-    fs::write(&path, b"theirs").unwrap();
-    assert!(staged.commit().unwrap_err().to_string().contains("changed while"));
-    assert_holds(&path, b"theirs");
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
-}
-
-#[test]
-fn a_failed_commit_takes_back_the_outputs_before_it() {
-    let folder = tempdir().unwrap();
-    let paths = [put(&folder, "old", b"old"), folder.path().join("new"), folder.path().join("blocked")];
-    let outputs = paths.iter().map(|path| Staged::bytes(path, Like::Data, b"new").unwrap()).collect();
-    fs::create_dir(&paths[2]).unwrap();
-    commit_all(outputs).unwrap_err();
-    assert_holds(&paths[0], b"old");
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Tests of the whole product, through the command and the library, on the files in `testdata`.
+//! Tests that run the command. They see only the library's public API.
 
 mod audit;
 mod optimize;
@@ -6,8 +6,8 @@ mod preserve;
 mod release;
 mod resolve_elf;
 mod resolve_macho;
+#[path = "../../tests/support.rs"]
+mod shared;
 mod shrink;
-mod shrunk;
 mod support;
-mod tables;
 mod verify;

@@ -1,0 +1,112 @@
+//! `macho-opt shrink`: its report, and the files that it writes.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use object::Object;
+use object::read::macho::Nlist;
+use tempfile::TempDir;
+
+use crate::support::{Run, assert_snapshot, parse, read, run, testdata};
+
+const PROGRAM: &str = "testdata/shrink/program";
+const MAP: &str = "testdata/shrink/program.map";
+
+fn uuid(path: &Path) -> [u8; 16] {
+    parse(&fs::read(path).unwrap()).mach_uuid().unwrap().unwrap()
+}
+
+/// A copy of the program, with its dSYM beside it.
+struct Release {
+    folder: TempDir,
+    image: PathBuf,
+    dsym: PathBuf,
+    dwarf: PathBuf,
+}
+
+impl Release {
+    fn new() -> Self {
+        let folder = TempDir::new().unwrap();
+        let (image, dsym) = (folder.path().join("program"), folder.path().join("program.dSYM"));
+        let dwarf = dsym.join("Contents/Resources/DWARF/program");
+        fs::create_dir_all(dwarf.parent().unwrap()).unwrap();
+        fs::write(dsym.join("Contents/Info.plist"), "plist").unwrap();
+        fs::copy(testdata("shrink/program"), &image).unwrap();
+        fs::copy(testdata("shrink/program.dwarf"), &dwarf).unwrap();
+        Self { folder, image, dsym, dwarf }
+    }
+
+    fn shrink(&self, flags: &[&dyn AsRef<std::ffi::OsStr>]) -> Run {
+        run(&[&[&"shrink" as &dyn AsRef<_>, &self.image, &"--map", &MAP], flags].concat())
+    }
+
+    fn is_untouched(&self) -> bool {
+        fs::read(&self.image).unwrap() == read("shrink/program")
+            && fs::read(&self.dwarf).unwrap() == read("shrink/program.dwarf")
+    }
+}
+
+#[test]
+fn the_report_gives_each_pass_and_section() {
+    let report = run(&[&"shrink", &PROGRAM, &"--map", &MAP, &"--outline", &"--dry-run"]).expect(0).stdout;
+    // The compressor's output may change with its version.
+    let (deflated, rest): (Vec<_>, Vec<_>) = report.lines().partition(|line| line.contains("deflated"));
+    assert_eq!(deflated.len(), 1);
+    assert_snapshot("shrink-report", &rest.join("\n"));
+}
+
+#[test]
+fn debugging_information_is_not_stranded() {
+    let release = Release::new();
+    assert!(release.shrink(&[]).expect(2).stderr.contains("program.dSYM would no longer match"));
+    let other = testdata("tables/compact.dwarf");
+    assert!(release.shrink(&[&"--dsym", &other]).expect(2).stderr.contains("UUIDs differ"));
+    release.shrink(&[&"--dsym", &release.dsym, &"--dry-run"]).expect(0);
+    let (link, other_name) = (release.folder.path().join("link"), release.folder.path().join("other-name"));
+    std::os::unix::fs::symlink(&release.image, &link).unwrap();
+    assert!(run(&[&"shrink", &link, &"--map", &MAP]).expect(2).stderr.contains("program.dSYM would no longer match"));
+    fs::hard_link(&release.image, other_name).unwrap();
+    assert!(release.shrink(&[&"--dsym", &release.dsym]).expect(2).stderr.contains("under another name"));
+    assert!(release.is_untouched());
+
+    fs::remove_dir_all(&release.dsym).unwrap();
+    assert!(release.shrink(&[]).expect(2).stderr.contains("debug map"));
+    release.shrink(&[&"--no-dsym"]).expect(0);
+    let data = fs::read(&release.image).unwrap();
+    assert!(!parse(&data).macho_symbol_table().iter().any(|symbol| symbol.is_stab()));
+}
+
+#[test]
+fn the_image_and_its_dsym_are_replaced_together() {
+    let release = Release::new();
+    let (old, output) = (uuid(&release.image), release.folder.path().join("small"));
+    release.shrink(&[&"--dsym", &release.dsym, &"-o", &output]).expect(0);
+    assert!(release.is_untouched());
+    assert_eq!(uuid(&output), uuid(&output.with_extension("dSYM").join("Contents/Resources/DWARF/small")));
+    assert_eq!(fs::read(output.with_extension("dSYM").join("Contents/Info.plist")).unwrap(), b"plist");
+
+    let blocked = release.folder.path().join("blocked");
+    fs::write(blocked.with_extension("dSYM"), "a file, where a folder has to go").unwrap();
+    release.shrink(&[&"--dsym", &release.dsym, &"-o", &blocked]).expect(2);
+    assert!(!blocked.exists());
+
+    release.shrink(&[&"--dsym", &release.dsym]).expect(0);
+    assert!(uuid(&release.image) == uuid(&release.dwarf) && uuid(&release.image) != old);
+}
+
+#[test]
+fn if_no_page_is_saved_the_input_stays_but_an_output_is_written() {
+    let release = Release::new();
+    let kept = release.shrink(&[&"--no-fold", &"--dsym", &release.dsym]).expect(0).stdout;
+    assert!(kept.contains("No page of 16 KiB is saved.") && release.is_untouched());
+    let output = release.folder.path().join("small");
+    let report = release.shrink(&[&"--no-fold", &"--no-dsym", &"-o", &output, &"--json"]).expect(0).json();
+    assert_eq!(report["pages_saved"], 0);
+    assert_eq!(report["file"]["after"], fs::metadata(output).unwrap().len());
+}
+
+#[test]
+fn the_passes_of_link_need_shrink() {
+    assert!(run(&[&"link", &"--outline", &"--", &"true"]).expect(2).stderr.contains("--shrink"));
+    run(&[&"link", &"--shrink", &"--outline", &"--", &"true"]).expect(0);
+}

@@ -1,0 +1,10 @@
+//! Tests of whole pipelines on the files in `testdata`. Those that run the command are in `cli/tests`.
+
+mod optimize;
+mod preserve;
+mod shrink;
+mod shrunk;
+pub mod support;
+mod tables;
+mod verify;
+mod write;

@@ -1,0 +1,101 @@
+//! The verdict on two whole files, as callers and `--json` see it.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::{Counts, Fault, Note, Problem, SliceReport, admit, files_with};
+use crate::error::{Context, Result, error};
+use crate::preserve::{Preserved, Source};
+use crate::read::input::Input;
+use crate::read::{Image, fat};
+
+/// How to verify.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The original's map or sidecar. It tells of every pointer to code that shrinking must have moved.
+    pub source: Option<Source>,
+    /// Fail on assumed changes too.
+    pub strict: bool,
+}
+
+/// Whether one file behaves as another.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The version of this document's format.
+    pub version: u32,
+    /// Whether nothing is wrong and, if `strict`, nothing is assumed.
+    pub passed: bool,
+    /// As in the options.
+    pub strict: bool,
+    /// The totals of all slices.
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// One for each slice of the original, in header order.
+    pub slices: Vec<SliceOutcome>,
+}
+
+/// The findings for one architecture.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct SliceOutcome {
+    /// As `lipo` names it.
+    pub arch: &'static str,
+    /// The totals of this slice.
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// The instructions that differ.
+    pub changed_words: usize,
+    /// Differences that do not change behaviour.
+    pub notes: Vec<Note>,
+    /// What is wrong outside the code.
+    pub faults: Vec<Fault>,
+    /// The changes to code that are wrong or assumed, ascending.
+    pub problems: Vec<Problem>,
+}
+
+/// Decides whether the Mach-O file `after` behaves as `before`. Either may be fat.
+///
+/// An error means that a file is damaged; all that is wrong with a change is in the outcome.
+pub fn verify(before: &[u8], after: &[u8], options: &Options) -> Result<Outcome> {
+    verify_named((before, "the original".as_ref()), (after, "the rewritten image".as_ref()), options)
+}
+
+/// As [`verify`], for files on disk.
+pub fn verify_files(before: &Path, after: &Path, options: &Options) -> Result<Outcome> {
+    verify_named((&Input::open(before)?, before), (&Input::open(after)?, after), options)
+}
+
+fn verify_named(before: (&[u8], &Path), after: (&[u8], &Path), options: &Options) -> Result<Outcome> {
+    [before, after].into_iter().try_for_each(|(data, name)| admit(data).in_file(name))?;
+    // What is wrong with the other's tables is a finding, so any error is about the original.
+    Outcome::new(before.0, after.0, options).in_file(before.1)
+}
+
+impl Outcome {
+    fn new(before: &[u8], after: &[u8], &Options { ref source, strict }: &Options) -> Result<Self> {
+        let originals = fat::slices(before)?;
+        let preserved = source.as_ref().map(|source| load(&originals, source)).transpose()?;
+        let report = files_with(before, after, preserved.as_ref())?;
+        let counts = report.counts();
+        let slices = report.slices.into_iter().zip(originals).map(|(slice, old)| SliceOutcome::new(slice, old.data));
+        Ok(Self { version: 1, passed: counts.passes(strict), strict, counts, slices: slices.collect::<Result<_>>()? })
+    }
+}
+
+fn load(slices: &[fat::Slice<'_>], source: &Source) -> Result<Preserved> {
+    let slice = slices.iter().find(|slice| slice.arch() == "arm64");
+    let slice = slice.ok_or_else(|| error!(Refused, "it has no arm64 slice for the map or sidecar"))?;
+    Preserved::load(&Image::parse(slice.data)?, source)
+}
+
+impl SliceOutcome {
+    fn new(report: SliceReport, original: &[u8]) -> Result<Self> {
+        let changed_words = report.regions.iter().map(|region| region.words.len()).sum();
+        let problems = if changed_words > 0 { report.problems(&Image::parse(original)?, true)? } else { vec![] };
+        let counts = report.counts();
+        let SliceReport { arch, notes, faults, .. } = report;
+        Ok(Self { arch, counts, changed_words, notes, faults, problems })
+    }
+}
