@@ -50,7 +50,11 @@ impl<'a> Patched<'a> {
         };
         let limit = self.runs.get(index).map_or(self.base.len(), |next| next.offset);
         assert!(end <= limit, "patch at {offset:#x} overlaps another or passes the end");
-        self.runs.insert(index, Run { offset, len: bytes.len(), source: self.replacements.len() });
+        let source = self.replacements.len();
+        match self.runs[..index].last_mut() {
+            Some(run) if (run.offset + run.len, run.source + run.len) == (offset, source) => run.len += bytes.len(),
+            _ => self.runs.insert(index, Run { offset, len: bytes.len(), source }),
+        }
         self.replacements.extend_from_slice(bytes);
     }
 

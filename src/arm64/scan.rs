@@ -1,7 +1,6 @@
 //! The parts of [`Flow::of`] that scans over all the code need, with no branch to mispredict.
 
 use super::Flow;
-use crate::reloc::arm64::{BRANCH14, BRANCH26, OFFSET19};
 
 impl Flow {
     /// Whether `word` is a [`Flow::Call`].
@@ -22,13 +21,32 @@ impl Flow {
         (word >> 24 == 0x54) | (word & 0x7c00_0000 == 0x3400_0000)
     }
 
+    /// Whether `word` may be a [`Flow::JumpTo`] or a [`Flow::Unknown`]. No call or direct branch passes.
+    #[inline]
+    pub const fn may_jump_indirectly(word: u32) -> bool {
+        const RET: u32 = 0xd65f_03c0;
+        let is_system = word >> 25 == 0x6a;
+        (word & 0x5c00_0000 == 0x5400_0000) & (word >> 24 != 0x54) & !is_system & (word != RET)
+    }
+
     /// The distance of a call or direct branch.
     #[inline]
     pub fn distance(word: u32) -> i64 {
-        use std::hint::select_unpredictable as select;
-        let wide = word.into();
-        let conditional = select(word >> 25 & 1 == 1, BRANCH14.decode(wide), OFFSET19.decode(wide));
-        select(word & 0x6000_0000 == 0, BRANCH26.decode(wide), conditional)
+        // For each top seven bits, how many bits lie above the field, and how many outside it.
+        const SHIFTS: [(u8, u8); 128] = {
+            let (mut shifts, mut top) = ([(0, 0); 128], 0);
+            while top < shifts.len() {
+                shifts[top] = match (top >> 4 & 0b11, top & 1) {
+                    (0, _) => (6, 6),  // b, bl: imm26
+                    (_, 0) => (8, 13), // b.cond, cbz: imm19
+                    _ => (13, 18),     // tbz: imm14
+                };
+                top += 1;
+            }
+            shifts
+        };
+        let (above, outside) = SHIFTS[word as usize >> 25];
+        i64::from((word << above) as i32 >> outside) * 4
     }
 }
 
@@ -41,9 +59,11 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(2);
         for word in std::iter::repeat_with(|| random.u32(..)).take(1_000_000) {
             let quick = (Flow::is_call(word), Flow::is_direct_branch(word), Flow::distance(word));
+            assert!(!(Flow::may_jump_indirectly(word) && (quick.0 || quick.1)));
             match Flow::of(word) {
                 Flow::Call(distance) => assert_eq!(quick, (true, false, distance)),
                 Flow::Jump(distance) | Flow::Branch(distance) => assert_eq!(quick, (false, true, distance)),
+                Flow::JumpTo(_) | Flow::Unknown => assert!(Flow::may_jump_indirectly(word) && !quick.0 && !quick.1),
                 _ => assert!(!quick.0 && !quick.1),
             }
         }

@@ -21,25 +21,27 @@ pub struct Piece {
 pub fn find(code: &Code<'_>) -> Vec<Piece> {
     let is_pc_relative = |word| Insn::is_adr_or_adrp(word) | Insn::is_literal(word);
     let code_pages: Vec<_> = code.sections().map(|s| code.addr_of(s.start).page()..=code.addr_of(s.end - 1)).collect();
-    let scan = |range: Range<Pos>| {
-        let mut piece = Piece { range: range.clone(), pages: Vec::new(), code_references: Vec::new() };
+    let scan = |sites: &mut Vec<u32>, range: Range<Pos>| {
+        sites.clear();
+        code.select(range.clone(), is_pc_relative, sites);
         let (start, addr) = (range.start, code.addr_of(range.start));
-        code.for_each(range, is_pc_relative, |pos, word| {
-            let target = match Insn::decode(word, addr + (pos - start) as u64 * 4) {
+        let mut piece = Piece { range, pages: Vec::with_capacity(sites.len()), code_references: Vec::new() };
+        for &site in &*sites {
+            let target = match Insn::decode(code.word(site as Pos), addr + (site as Pos - start) as u64 * 4) {
                 Insn::Adrp { page, .. } => {
-                    piece.pages.push(pos as u32);
+                    piece.pages.push(site);
                     page
                 }
                 Insn::Adr { target, .. } | Insn::Literal { target, .. } => target,
-                _ => return,
+                _ => continue,
             };
             if code_pages.iter().any(|pages| pages.contains(&target.page())) {
-                piece.code_references.push(pos as u32);
+                piece.code_references.push(site);
             }
-        });
+        }
         piece
     };
-    code.pieces().into_par_iter().map(scan).collect()
+    code.pieces().into_par_iter().map_init(Vec::new, scan).collect()
 }
 
 /// What the hints say about one `adrp`.

@@ -25,52 +25,55 @@ pub struct Branches {
 }
 
 impl Branches {
-    /// Marks function starts, and targets of calls and of branches between functions, among `entries`.
+    /// Marks the targets of calls and of branches between functions among `entries`.
     /// Words that are really data are scanned too: a false branch only makes the result cautious.
     pub fn scan(code: &Code<'_>, entries: &Marks) -> Self {
         let marks = || Marks::new(code.end());
         let mut found = Self { joins: marks(), indirect: marks(), edges: Vec::new() };
-        found.edges = code.pieces().into_par_iter().map(|piece| found.scan_piece(code, piece, entries)).collect();
+        let scan = |sites: &mut Vec<u32>, piece: Range<Pos>| {
+            sites.clear();
+            code.select(piece.clone(), Flow::is_direct_branch, sites);
+            found.take_joins(code, &piece, sites);
+            code.select(piece, |word| Flow::is_call(word) | Flow::may_jump_indirectly(word), sites);
+            found.edges_from(code, sites, entries)
+        };
+        found.edges = code.pieces().into_par_iter().map_init(Vec::new, scan).collect();
         found
     }
 
-    fn scan_piece(&self, code: &Code<'_>, piece: Range<Pos>, entries: &Marks) -> Vec<Edge> {
-        let mut edges = Vec::with_capacity(piece.len() / 16);
-        let mut enter = |from: Pos, to: Pos| {
-            entries.set(to);
-            edges.push(Edge { from: from as u32, function: code.function_of(to) as u32 });
-        };
-        // Calls get a pass of their own, since telling them apart from the rest would be mispredicted.
-        code.for_each(piece.clone(), Flow::is_call, |pos, word| {
-            code.target(pos, Flow::distance(word)).into_iter().for_each(|to| enter(pos, to));
-        });
+    /// Marks the targets of the branches that stay in their function, and leaves the rest in `sites`.
+    fn take_joins(&self, code: &Code<'_>, piece: &Range<Pos>, sites: &mut Vec<u32>) {
         let mut joins = vec![0u64; piece.end / 64 - piece.start / 64 + 1];
         let mut function = piece.start..piece.start;
-        code.for_each(
-            piece.clone(),
-            |word| Flow::in_branch_group(word) & !Flow::is_call(word),
-            |pos, word| {
-                if !Flow::is_direct_branch(word) {
-                    if matches!(Flow::of(word), Flow::JumpTo(_) | Flow::Unknown) {
-                        self.indirect.set(pos);
-                    }
-                    return;
+        sites.retain(|&site| {
+            let pos = site as Pos;
+            if pos >= function.end {
+                function = code.function_around(pos);
+            }
+            let near = pos.wrapping_add_signed(Flow::distance(code.word(pos)) as isize / 4);
+            let stays = function.contains(&near);
+            if stays {
+                joins[near / 64 - piece.start / 64] |= 1 << (near % 64);
+            }
+            !stays
+        });
+        self.joins.fill(piece.start / 64, &joins);
+    }
+
+    fn edges_from(&self, code: &Code<'_>, sites: &[u32], entries: &Marks) -> Vec<Edge> {
+        let mut edges = Vec::with_capacity(sites.len());
+        for &from in sites {
+            let (pos, word) = (from as Pos, code.word(from as Pos));
+            if Flow::may_jump_indirectly(word) {
+                if matches!(Flow::of(word), Flow::JumpTo(_) | Flow::Unknown) {
+                    self.indirect.set(pos);
                 }
-                if pos >= function.end {
-                    function = code.function_around(pos);
+            } else if let Some(to) = code.target(pos, Flow::distance(word)) {
+                if !code.is_bound(to) {
+                    entries.set(to);
                 }
-                let distance = Flow::distance(word);
-                let near = pos.wrapping_add_signed(distance as isize / 4);
-                if function.contains(&near) {
-                    joins[near / 64 - piece.start / 64] |= 1 << (near % 64);
-                } else if let Some(to) = code.target(pos, distance) {
-                    enter(pos, to);
-                }
-            },
-        );
-        self.joins.set_all(piece.start / 64, &joins);
-        for number in code.function_of(piece.start)..=code.function_of(piece.end - 1) {
-            entries.set(code.function(number).start);
+                edges.push(Edge { from, function: code.function_of(to) as u32 });
+            }
         }
         edges
     }

@@ -13,6 +13,11 @@ impl Marks {
         Self(std::iter::repeat_with(AtomicU64::default).take(last / 64 + 1).collect())
     }
 
+    /// Starts with these marks, 64 at a time.
+    pub fn of(blocks: impl Iterator<Item = u64>) -> Self {
+        Self(blocks.map(AtomicU64::new).collect())
+    }
+
     #[inline]
     pub fn set(&self, pos: Pos) {
         if !self.get(pos) {
@@ -20,10 +25,14 @@ impl Marks {
         }
     }
 
-    /// Sets 64 positions at a time, from position `64 * first_block` on.
-    pub fn set_all(&self, first_block: usize, blocks: &[u64]) {
-        for (marks, &block) in self.0[first_block..].iter().zip(blocks) {
-            marks.fetch_or(block, Relaxed);
+    /// Fills a run that has no marks yet, 64 positions at a time, from position `64 * first_block` on.
+    pub fn fill(&self, first_block: usize, blocks: &[u64]) {
+        // Only the two ends are shared with other threads.
+        for (index, (marks, &block)) in self.0[first_block..].iter().zip(blocks).enumerate() {
+            match index == 0 || index == blocks.len() - 1 {
+                true => drop(marks.fetch_or(block, Relaxed)),
+                false => marks.store(block, Relaxed),
+            }
         }
     }
 

@@ -79,7 +79,7 @@ pub struct Sources<'a> {
 impl<'a> Facts<'a> {
     pub fn gather(sources: Sources<'a>, candidates: &[Piece]) -> Result<Self> {
         let Sources { image, code, fixups, preserved, excluded } = sources;
-        let (entries, imports) = (Marks::new(code.end()), Imports::new(image, fixups));
+        let (entries, imports) = (Marks::of(code.bound_bits()), Imports::new(image, fixups));
         let read_tables = || (Listed::read(image, code, fixups, preserved, &entries), Guard::new(image, code));
         let scan_code = || {
             let branches = Branches::scan(code, &entries);

@@ -65,28 +65,55 @@ pub struct Optimized<'a> {
 
 /// Optimises each arm64 slice of a Mach-O file, thin or fat.
 pub fn optimize<'a>(data: &'a [u8], options: &Options) -> Result<Optimized<'a>> {
-    let mut optimized = Optimized { result: Patched::new(data), report: Report::default() };
-    for slice in fat::slices(data)? {
-        let outcome = optimize_slice(slice, options);
-        let (result, report) = if fat::is_fat(data) { outcome.context(|| slice.arch())? } else { outcome? };
-        optimized.result.include(slice.offset, &result);
-        optimized.report.add(report);
-    }
-    Ok(optimized)
+    Ok(optimize_and_stage(data, options, |_| ())?.0)
 }
 
-fn optimize_slice<'a>(slice: Slice<'a>, options: &Options) -> Result<(Patched<'a>, SliceReport)> {
+/// As [`optimize`], and also what `stage` made of the result while that was being verified.
+///
+/// `stage` may see results that are later rejected, so it must commit nothing.
+pub(crate) fn optimize_and_stage<'a, T: Send>(
+    data: &'a [u8],
+    options: &Options,
+    stage: impl Fn(&Patched<'a>) -> T + Sync,
+) -> Result<(Optimized<'a>, T)> {
+    let (mut whole, mut report, mut staged) = (Patched::new(data), Report::default(), None);
+    for slice in fat::slices(data)? {
+        let image = || {
+            let stage_whole = |part: &Patched<'_>| {
+                let mut whole = whole.clone();
+                whole.include(slice.offset, part);
+                let staged = stage(&whole);
+                (whole, staged)
+            };
+            optimize_slice(slice, options, stage_whole)
+        };
+        let (rewritten, slice_report) = if fat::is_fat(data) { image().context(|| slice.arch())? } else { image()? };
+        if let Some((result, result_staged)) = rewritten {
+            (whole, staged) = (result, Some(result_staged));
+        }
+        report.add(slice_report);
+    }
+    let staged = staged.unwrap_or_else(|| stage(&whole));
+    Ok((Optimized { result: whole, report }, staged))
+}
+
+/// What `stage` made of the slice's verified result, unless the slice is passed through.
+fn optimize_slice<T: Send>(
+    slice: Slice<'_>,
+    options: &Options,
+    stage: impl Fn(&Patched<'_>) -> T + Sync,
+) -> Result<(Option<T>, SliceReport)> {
     let image = match open(slice)? {
         Ok(image) => image,
-        Err(skip) => return Ok((Patched::new(slice.data), SliceReport::skipped(slice.arch(), skip))),
+        Err(skip) => return Ok((None, SliceReport::skipped(slice.arch(), skip))),
     };
     let signature = Signature::read(&image)?;
     signature.iter().try_for_each(|signature| sign::admit(signature, options.resign))?;
     let check_input = || signature.iter().try_for_each(|signature| sign::check(image.data, signature));
     let rewrite = || -> Result<_> {
         let mut analysis = Analysis::new(&image, options)?;
-        let result = analysis.rewrite(&image, options.resign)?;
-        Ok((result, SliceReport::new(slice.arch(), &analysis.plan, signature.as_ref().map(Signature::signer))))
+        let (_, staged) = analysis.rewrite_and_stage(&image, options.resign, &stage)?;
+        Ok((Some(staged), SliceReport::new(slice.arch(), &analysis.plan, signature.as_ref().map(Signature::signer))))
     };
     // Damage explains any other failure, so it is reported first.
     let (rewritten, intact) = rayon::join(rewrite, check_input);
@@ -134,27 +161,41 @@ impl<'a> Analysis<'a> {
     /// limits, so a function in which the verifier can only assume a change is withdrawn from the
     /// plan. So is one in which it contradicts a hint. Any other change that it finds wrong is an error.
     pub fn rewrite(&mut self, image: &Image<'a>, resign: bool) -> Result<Patched<'a>> {
+        Ok(self.rewrite_and_stage(image, resign, |_| ())?.0)
+    }
+
+    /// As [`Analysis::rewrite`], calling `stage` with each attempt while it is verified.
+    fn rewrite_and_stage<T: Send>(
+        &mut self,
+        image: &Image<'a>,
+        resign: bool,
+        stage: impl Fn(&Patched<'_>) -> T + Sync,
+    ) -> Result<(Patched<'a>, T)> {
         const WITHDRAWALS: usize = 4;
-        let (strict, mut attempt) = (self.preserved.is_none(), 0);
+        let (strict, mut withdrawals) = (self.preserved.is_none(), 0);
         loop {
             let mut result = apply(image, &self.code, &self.plan.edits);
             sign::update(image, &mut result, resign)?;
-            let Err(failure) = verify::require(image, &self.fixups, &result, strict) else {
-                return Ok(result);
-            };
-            let report = verify::patched(image, &self.fixups, &result)?;
-            attempt += 1;
-            let vouched = self.plan.outcomes().filter(|outcome| outcome.verdict == Verdict::Vouched);
-            let vouched: HashSet<_> = vouched.map(|outcome| self.code.function_at(outcome.addr)).collect();
-            let failed = || report.regions.iter().filter(|region| !region.verdict().passes(strict));
-            let is_excusable = |region: &Region| {
-                region.verdict().passes(false) || vouched.contains(&self.code.function_at(region.addr()))
-            };
-            if attempt > WITHDRAWALS || failed().next().is_none() || !failed().all(is_excusable) {
-                return Err(failure);
+            let (objections, staged) =
+                rayon::join(|| verify::objections(image, &self.fixups, &result, strict), || stage(&result));
+            let objections = objections?;
+            if withdrawals == WITHDRAWALS || !self.can_withdraw(&objections) {
+                return objections.require(image, strict).map(|()| (result, staged));
             }
-            self.plan.withdraw(&self.code, failed().map(Region::addr));
+            self.plan.withdraw(&self.code, objections.regions.iter().map(Region::addr));
+            withdrawals += 1;
         }
+    }
+
+    /// Whether there are objections, and each is only a doubt or concerns a function that rests on a hint.
+    fn can_withdraw(&self, objections: &verify::SliceReport) -> bool {
+        if objections.regions.is_empty() || !objections.faults.is_empty() {
+            return false;
+        }
+        let vouched = self.plan.outcomes().filter(|outcome| outcome.verdict == Verdict::Vouched);
+        let vouched: HashSet<_> = vouched.map(|outcome| self.code.function_at(outcome.addr)).collect();
+        let is_vouched = |region: &Region| vouched.contains(&self.code.function_at(region.addr()));
+        objections.regions.iter().all(|region| region.verdict().passes(false) || is_vouched(region))
     }
 }
 

@@ -16,6 +16,8 @@ pub struct Code<'a> {
     words: &'a [[u8; 4]],
     /// Ascending and disjoint.
     sections: Vec<(Range<Pos>, Addr)>,
+    /// The largest section, in which nearly every branch starts and lands.
+    main: (Range<Pos>, Addr),
     /// Every function start and both ends of every section, ascending. Function `i` runs from
     /// bound `i` to bound `i + 1`; those between sections hold no position that is code.
     bounds: Vec<u32>,
@@ -53,7 +55,8 @@ impl<'a> Code<'a> {
         if sections.windows(2).any(|pair| pair[0].0.end > pair[1].0.start) {
             bail!(Malformed, "two code sections overlap");
         }
-        let mut code = Self { words: image.data.as_chunks().0, sections, bounds: Vec::new(), ranks: Vec::new() };
+        let main = sections.iter().max_by_key(|(range, _)| range.len()).cloned().unwrap_or_default();
+        let mut code = Self { words: image.data.as_chunks().0, sections, main, bounds: Vec::new(), ranks: Vec::new() };
         let mut ranks = vec![(0, 0u64); code.end() / 64 + 1];
         let starts = function_starts(image)?.into_iter().filter_map(|addr| code.pos_of(addr));
         let mut bounds: Vec<_> =
@@ -98,7 +101,8 @@ impl<'a> Code<'a> {
     /// The address of a position in code, or at the end of a section.
     #[inline]
     pub fn addr_of(&self, pos: Pos) -> Addr {
-        let section = self.sections.iter().rfind(|(range, _)| range.start <= pos);
+        let main = Some(&self.main).filter(|(range, _)| range.contains(&pos));
+        let section = main.or_else(|| self.sections.iter().rfind(|(range, _)| range.start <= pos));
         section.map_or(Addr(0), |(range, addr)| *addr + (pos - range.start) as u64 * 4)
     }
 
@@ -120,7 +124,11 @@ impl<'a> Code<'a> {
     /// Where a branch at `from` lands, unless that is not code.
     #[inline]
     pub fn target(&self, from: Pos, distance: i64) -> Option<Pos> {
-        self.pos_of(self.addr_of(from).offset(distance))
+        let near = from.wrapping_add_signed(distance as isize >> 2);
+        match self.main.0.contains(&from) && self.main.0.contains(&near) {
+            true => Some(near),
+            false => self.pos_of(self.addr_of(from).offset(distance)),
+        }
     }
 
     /// One more than the highest function number.
@@ -157,6 +165,11 @@ impl<'a> Code<'a> {
         self.ranks[pos / 64].1 >> (pos % 64) & 1 == 1
     }
 
+    /// [`Code::is_bound`] for every position up to the end, 64 at a time.
+    pub fn bound_bits(&self) -> impl Iterator<Item = u64> {
+        self.ranks.iter().map(|&(_, bits)| bits)
+    }
+
     /// All the code, cut between functions into pieces of a size to share among threads.
     pub fn pieces(&self) -> Vec<Range<Pos>> {
         const WORDS: usize = 1 << 14;
@@ -174,19 +187,58 @@ impl<'a> Code<'a> {
     /// Calls `visit` with each word of `range` that is `wanted`, in order.
     #[inline]
     pub fn for_each(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool, mut visit: impl FnMut(Pos, u32)) {
-        // Testing a block at a time, with no branch on each word, lets the compiler vectorise.
         for (block, start) in self.words(range.clone()).chunks(64).zip(range.step_by(64)) {
-            let mut flags = [0u8; 64];
-            for (flag, word) in flags.iter_mut().zip(block) {
-                *flag = wanted(u32::from_le_bytes(*word)).into();
-            }
-            let gather = |eight: &[u8; 8]| u64::from_le_bytes(*eight).wrapping_mul(0x0102_0408_1020_4080) >> 56;
-            let mut mask = flags.as_chunks().0.iter().rfold(0, |mask, eight| mask << 8 | gather(eight));
+            let mut mask = test_block(block, &wanted);
             while mask != 0 {
                 let index = mask.trailing_zeros() as usize;
                 visit(start + index, u32::from_le_bytes(block[index]));
                 mask &= mask - 1;
             }
         }
+    }
+
+    /// Appends the positions in `range` whose words are `wanted`, in order.
+    ///
+    /// For a pass over all the code this beats [`Code::for_each`]: no branch depends on how many
+    /// words match, so the processor can overlap the cache misses of the loop that follows.
+    #[inline]
+    pub fn select(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool, found: &mut Vec<u32>) {
+        for (block, start) in self.words(range.clone()).chunks(64).zip(range.step_by(64)) {
+            let mut mask = test_block(block, &wanted);
+            let len = found.len() + mask.count_ones() as usize;
+            loop {
+                found.extend_from_slice(&[(); 8].map(|()| {
+                    let pos = start as u32 + mask.trailing_zeros();
+                    mask &= mask.wrapping_sub(1);
+                    pos
+                }));
+                if mask == 0 {
+                    break;
+                }
+            }
+            found.truncate(len);
+        }
+    }
+}
+
+/// One bit for each of up to 64 words. With no branch on each word, the compiler vectorises it.
+#[inline]
+fn test_block(block: &[[u8; 4]], wanted: impl Fn(u32) -> bool) -> u64 {
+    const BITS: [u32; 32] = {
+        let (mut bits, mut index) = ([0; 32], 0);
+        while index < 32 {
+            bits[index] = 1 << index;
+            index += 1;
+        }
+        bits
+    };
+    let test = |half: &[[u8; 4]]| {
+        let bits = half.iter().zip(BITS).map(|(word, bit)| if wanted(u32::from_le_bytes(*word)) { bit } else { 0 });
+        u64::from(bits.fold(0, |mask, bit| mask | bit))
+    };
+    match block.as_chunks::<32>() {
+        ([low, high], _) => test(low) | test(high) << 32,
+        ([low], high) => test(low) | test(high) << 32,
+        _ => test(block),
     }
 }

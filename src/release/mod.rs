@@ -24,7 +24,8 @@ pub use link::{Link, implied_link_command};
 pub use summary::{Entry, Summary};
 
 use crate::error::{Context, Result, bail};
-use crate::optimize::{Options, optimize};
+use crate::optimize::{Options, optimize_and_stage};
+use crate::patched::Patched;
 use crate::read::input::Input;
 use crate::shrink;
 use crate::write::{Like, Staged};
@@ -90,13 +91,14 @@ fn optimize_file(path: &Path, job: &Job, progress: &(dyn Fn(Progress) + Sync)) -
 }
 
 fn optimize_image(input: &Input, job: &Job) -> Result<Entry> {
+    let stage = |result: &Patched<'_>| {
+        job.target(input, !result.is_unchanged()).map(|target| Staged::patched(target, Like::Input(input), result))
+    };
+    let outcome = optimize_and_stage(input, &job.options, stage).in_file(input.path());
     // A file that changes under the reader looks damaged, or fails verification: name the cause.
-    let optimized = optimize(input, &job.options).in_file(input.path());
     input.check_unchanged()?;
-    let optimized = optimized?;
-    if let Some(target) = job.target(input, !optimized.result.is_unchanged()) {
-        Staged::patched(target, Like::Input(input), &optimized.result)?.commit()?;
-    }
+    let (optimized, staged) = outcome?;
+    staged.into_iter().try_for_each(|staged| staged?.commit())?;
     Ok(Entry::optimized(input.path(), optimized))
 }
 

@@ -22,6 +22,12 @@ impl Bitmap {
         self.0[pos as usize / 64] |= 1 << (pos % 64);
     }
 
+    /// Whether every block that `range` touches has all its bits set.
+    pub fn is_full(&self, range: Range<Pos>) -> bool {
+        let blocks = self.0.get(range.start as usize / 64..range.end.div_ceil(64) as usize);
+        blocks.is_some_and(|blocks| blocks.iter().all(|&block| block == u64::MAX))
+    }
+
     pub fn fill(&mut self, range: Range<Pos>, value: bool) {
         let mut pos = range.start;
         while pos < range.end {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use foldhash::{HashMap, HashMapExt};
+use foldhash::HashMap;
 
 use super::bitmap::Bitmap;
 use crate::addr::Addr;
@@ -23,12 +23,13 @@ pub struct Code<'a> {
     original: read::Code<'a>,
     /// The words of code sections, less the marked data.
     instructions: Bitmap,
-    /// The largest section, in which nearly every branch starts and lands.
-    main: Range<Pos>,
     /// From the lowest address of code to the highest.
     hull: Range<Addr>,
     changed: Bitmap,
-    new_words: HashMap<Pos, u32>,
+    /// In the order of their places.
+    new_words: Vec<u32>,
+    /// For each 64 words that hold a change, how many changes come before them.
+    earlier_changes: Vec<u32>,
     /// The targets of changed words that reach them only from their place in a shrunk image.
     far_targets: HashMap<Pos, Addr>,
 }
@@ -38,8 +39,8 @@ fn narrow(range: Range<read::Pos>) -> Range<Pos> {
 }
 
 impl<'a> Code<'a> {
-    /// The code of `image`, with room for a number of changes.
-    pub fn new(image: &Image<'a>, changes: usize) -> Result<Self> {
+    /// The code of `image`, with nothing changed yet.
+    pub fn new(image: &Image<'a>) -> Result<Self> {
         let original = read::Code::with_stubs(image)?;
         if original.end() > Pos::MAX as usize / 2 {
             bail!(Refused, "its code ends past 8 GiB");
@@ -47,11 +48,11 @@ impl<'a> Code<'a> {
         let (len, addresses) = (original.end() as Pos, original.sections().map(|section| original.addresses(section)));
         let mut code = Self {
             instructions: Bitmap::new(len),
-            main: original.sections().max_by_key(Range::len).map_or(0..0, narrow),
             hull: addresses.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or_default(),
             changed: Bitmap::new(len),
-            new_words: HashMap::with_capacity(changes),
-            far_targets: HashMap::new(),
+            new_words: Vec::new(),
+            earlier_changes: vec![0; len.div_ceil(64) as usize],
+            far_targets: HashMap::default(),
             original,
         };
         for section in code.original.sections() {
@@ -72,10 +73,19 @@ impl<'a> Code<'a> {
         self.original.section_of(pos as usize).is_some()
     }
 
-    /// Records a word of the new version. It must lie in a code section.
-    pub fn change(&mut self, pos: Pos, word: u32) {
-        self.changed.set(pos);
-        self.new_words.insert(pos, word);
+    /// Takes all the words of the new version, which lie in code sections. Returns their places, ascending.
+    pub fn change(&mut self, mut words: Vec<(Pos, u32)>) -> Result<Vec<Pos>> {
+        words.sort_unstable();
+        for (count, &(pos, _)) in words.iter().enumerate().rev() {
+            if self.changed.get(pos) {
+                bail!(Verification, "the word at {} has two new versions", self.addr(pos));
+            }
+            self.changed.set(pos);
+            self.earlier_changes[pos as usize / 64] = count as u32;
+        }
+        let places;
+        (places, self.new_words) = words.into_iter().unzip();
+        Ok(places)
     }
 
     /// Gives a changed `adr` or literal load, whose distance is zero, a target that it cannot hold.
@@ -96,7 +106,8 @@ impl<'a> Code<'a> {
     #[inline]
     pub fn word(&self, side: Side, pos: Pos) -> u32 {
         if side == Side::After && self.is_changed(pos) {
-            self.new_words[&pos]
+            let in_block = (self.changed.0[pos as usize / 64] & !(u64::MAX << (pos % 64))).count_ones();
+            self.new_words[(self.earlier_changes[pos as usize / 64] + in_block) as usize]
         } else {
             self.original.word(pos as usize)
         }
@@ -104,7 +115,7 @@ impl<'a> Code<'a> {
 
     #[inline]
     pub fn insn(&self, side: Side, pos: Pos) -> Insn {
-        let far = (side == Side::After && self.is_changed(pos)).then(|| self.far_targets.get(&pos)).flatten();
+        let far = (side == Side::After && !self.far_targets.is_empty()).then(|| self.far_targets.get(&pos)).flatten();
         Insn::decode(self.word(side, pos), far.copied().unwrap_or_else(|| self.addr(pos)))
     }
 
@@ -147,11 +158,7 @@ impl<'a> Code<'a> {
     /// The instruction `distance` bytes from `site`, if there is one.
     #[inline]
     pub fn reach(&self, site: Pos, distance: i64) -> Option<Pos> {
-        let near = site.wrapping_add((distance >> 2) as Pos);
-        let target = match self.main.contains(&site) && self.main.contains(&near) {
-            true => near,
-            false => self.original.target(site as usize, distance)? as Pos,
-        };
+        let target = self.original.target(site as usize, distance)? as Pos;
         self.is_instruction(target).then_some(target)
     }
 
@@ -161,23 +168,38 @@ impl<'a> Code<'a> {
         narrow(self.original.function_around(pos as usize))
     }
 
-    pub fn function_starts(&self) -> impl Iterator<Item = Pos> {
-        (0..self.original.function_count()).map(|number| self.original.function(number).start as Pos)
+    pub fn function_starts(&self) -> Bitmap {
+        Bitmap(self.original.bound_bits().collect())
+    }
+
+    /// The parts of `range` that lie in code sections.
+    fn in_sections(&self, range: Range<Pos>) -> impl Iterator<Item = Range<read::Pos>> {
+        let clip = move |section: Range<read::Pos>| {
+            section.start.max(range.start as usize)..section.end.min(range.end as usize)
+        };
+        self.original.sections().map(clip).filter(|words| !words.is_empty())
+    }
+
+    /// The original's instructions in `range` whose words are `wanted`, in order.
+    #[inline]
+    pub fn select<'b>(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool, found: &'b mut Vec<Pos>) -> &'b [Pos] {
+        found.clear();
+        self.in_sections(range.clone()).for_each(|words| self.original.select(words, &wanted, found));
+        if !self.instructions.is_full(range) {
+            found.retain(|&pos| self.is_instruction(pos));
+        }
+        found
     }
 
     /// Visits the original's instructions in `range` whose words are `wanted`, in order.
     #[inline]
     pub fn for_each(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool, mut visit: impl FnMut(Pos, u32)) {
-        for section in self.original.sections() {
-            let start = section.start.max(range.start as usize);
-            let words = start..section.end.min(range.end as usize).max(start);
-            if !words.is_empty() {
-                self.original.for_each(words, &wanted, |pos, word| {
-                    if self.is_instruction(pos as Pos) {
-                        visit(pos as Pos, word);
-                    }
-                });
-            }
+        for words in self.in_sections(range) {
+            self.original.for_each(words, &wanted, |pos, word| {
+                if self.is_instruction(pos as Pos) {
+                    visit(pos as Pos, word);
+                }
+            });
         }
     }
 }

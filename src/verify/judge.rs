@@ -4,6 +4,8 @@
 //! changed word can start a difference. So the versions behave alike if each changed word makes the
 //! same memory access in both, and leaves each register that it writes equal or never read.
 
+use rayon::prelude::*;
+
 use super::code::{Pos, Side};
 use super::program::Program;
 use super::reads::{Reads, Subject};
@@ -23,27 +25,30 @@ pub enum Wanted {
 
 /// Judges the changed words, which ascend.
 pub fn judge(program: &Program<'_>, changes: &[Pos], wanted: Wanted) -> Vec<Region> {
+    // Each share has its own answers. A fixed number of them keeps the work linear, and the same on any threads.
+    const SHARES: usize = 32;
+    const SMALLEST_SHARE: usize = 512;
     let hasty = wanted == Wanted::Failures { strict: false };
-    let mut judge = Judge { program, values: Values::new(program), reads: Reads::new(program), hasty };
-    let Wanted::Failures { strict } = wanted else { return regions(&mut judge, changes) };
-    let failures = changes.iter().map(|&pos| judge.word(pos).0).filter(|word| !word.verdict.passes(strict));
-    failures.map(|word| Region { words: vec![word] }).collect()
+    let shares = changes.par_chunks(changes.len().div_ceil(SHARES).max(SMALLEST_SHARE)).with_max_len(1);
+    let judged = shares.flat_map_iter(|share| {
+        let mut judge = Judge { program, values: Values::new(program), reads: Reads::new(program), hasty };
+        share.iter().map(move |&pos| judge.word(pos))
+    });
+    let Wanted::Failures { strict } = wanted else { return regions(judged.collect(), changes) };
+    judged.filter(|(word, _)| !word.verdict.passes(strict)).map(|(word, _)| Region { words: vec![word] }).collect()
 }
 
-/// Judges every word, and groups those that feed one another.
-fn regions(judge: &mut Judge<'_>, changes: &[Pos]) -> Vec<Region> {
+/// Groups the words that feed one another.
+fn regions(judged: Vec<(Word, Option<Pos>)>, changes: &[Pos]) -> Vec<Region> {
     let mut groups = Groups((0..changes.len()).collect());
-    let mut words = Vec::with_capacity(changes.len());
-    for (index, &pos) in changes.iter().enumerate() {
-        let (word, source) = judge.word(pos);
-        words.push(word);
+    for (index, &(_, source)) in judged.iter().enumerate() {
         if let Some(source) = source {
             let is_previous = index > 0 && changes[index - 1] == source;
             groups.merge(index, if is_previous { index - 1 } else { changes.partition_point(|&pos| pos < source) });
         }
     }
-    let (mut regions, mut region_of) = (Vec::<Region>::new(), vec![0; words.len()]);
-    for (index, word) in words.into_iter().enumerate() {
+    let (mut regions, mut region_of) = (Vec::<Region>::new(), vec![0; judged.len()]);
+    for (index, (word, _)) in judged.into_iter().enumerate() {
         let first = groups.first(index);
         if first == index {
             region_of[first] = regions.len();

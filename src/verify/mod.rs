@@ -88,15 +88,18 @@ pub(crate) fn patched(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_
     Ok(SliceReport { arch: "arm64", ..slice::check_patched(image, fixups, after, Wanted::Everything)? })
 }
 
-/// The same as [`patched`], but quicker, for a caller that needs no report.
-///
-/// Fails with [`ErrorKind::Verification`](crate::ErrorKind), naming the first problems, if anything
-/// is wrong or, under `strict`, assumed.
-pub(crate) fn require(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>, strict: bool) -> Result<()> {
-    slice::check_patched(image, fixups, after, Wanted::Failures { strict })?.require(image, strict)
+/// The same as [`patched`], but quicker: it reports only what is wrong or, under `strict`, assumed.
+pub(crate) fn objections(
+    image: &Image<'_>,
+    fixups: &Fixups<'_>,
+    after: &Patched<'_>,
+    strict: bool,
+) -> Result<SliceReport> {
+    slice::check_patched(image, fixups, after, Wanted::Failures { strict })
 }
 
-/// Fails as [`require`] does, unless `after` is a rightly shrunk `before`.
+/// Fails with [`ErrorKind::Verification`](crate::ErrorKind), naming the first problems, unless
+/// `after` is a rightly shrunk `before`.
 pub(crate) fn require_shrunk(before: &Image<'_>, after: &Image<'_>, preserved: Option<&Preserved>) -> Result<()> {
     shrunk::check(before, after, preserved, Wanted::Failures { strict: false })?.require(before, false)
 }

@@ -133,8 +133,7 @@ struct Tables {
 
 impl Tables {
     fn read(image: &Image<'_>, fixups: &Fixups<'_>, code: &Code<'_>) -> Result<Self> {
-        let mut entries = Bitmap::new(code.end());
-        code.function_starts().for_each(|start| entries.set(start));
+        let mut entries = code.function_starts();
         let mut enter = |addr: Addr| code.pos(addr).into_iter().for_each(|pos| entries.set(pos));
         let symbols = Symbols::parse(image)?;
         symbols.iter().filter_map(|symbol| symbol.addr()).for_each(&mut enter);

@@ -38,12 +38,12 @@ pub struct Findings {
 /// The targets of branches within a function, and the findings of each part in order.
 pub fn scan(code: &Code<'_>) -> (Bitmap, Vec<Findings>) {
     let mut labels = Bitmap::new(code.end());
-    let scan_part = |(index, labels)| {
+    let scan_part = |sites: &mut Vec<Pos>, (index, labels)| {
         let mut part = Part { code, first: (index * LIST) as Pos, labels, found: Findings::default() };
-        part.scan();
+        part.scan(sites);
         part.found
     };
-    let findings = labels.0.par_chunks_mut(LIST / 64).enumerate().map(scan_part).collect();
+    let findings = labels.0.par_chunks_mut(LIST / 64).enumerate().map_init(Vec::new, scan_part).collect();
     (labels, findings)
 }
 
@@ -56,25 +56,29 @@ struct Part<'a> {
 }
 
 impl Part<'_> {
-    fn scan(&mut self) {
+    fn scan(&mut self, sites: &mut Vec<Pos>) {
         let (code, words) = (self.code, self.first..self.first + LIST as Pos);
-        let edge = |site, word| Some(Edge { site, target: code.reach(site, Flow::distance(word))? });
-        self.found.crossings.reserve(LIST / 8);
-        code.for_each(words.clone(), Flow::is_call, |site, word| self.found.crossings.extend(edge(site, word)));
+        let distance = |site| Flow::distance(code.word(Side::Before, site));
+        let edge = |site| Some(Edge { site, target: code.reach(site, distance(site))? });
+        let calls = code.select(words.clone(), Flow::is_call, sites);
+        self.found.crossings.reserve(calls.len() * 5 / 4);
+        self.found.crossings.extend(calls.iter().filter_map(|&site| edge(site)));
         let mut function = 0..0;
-        code.for_each(words.clone(), Flow::is_direct_branch, |site, word| {
+        for &site in code.select(words.clone(), Flow::is_direct_branch, sites) {
             if site >= function.end {
                 function = code.function(site);
             }
-            match edge(site, word) {
-                Some(edge) if function.contains(&edge.target) => self.note_label(edge.target),
-                crossing => self.found.crossings.extend(crossing),
+            let near = site.wrapping_add((distance(site) >> 2) as Pos);
+            if !function.contains(&near) {
+                self.found.crossings.extend(edge(site));
+            } else if code.is_instruction(near) {
+                self.note_label(near);
             }
-        });
+        }
         self.found.crossings.shrink_to_fit();
         // The last test takes in every `br`.
         let rare = |word| Insn::is_adr_or_adrp(word) | Insn::is_literal(word) | (word >> 25 == 0x6b) & (word != RET);
-        code.for_each(words, rare, |site, _| self.note_rare(site));
+        code.select(words, rare, sites).iter().for_each(|&site| self.note_rare(site));
     }
 
     #[inline]

@@ -101,12 +101,11 @@ fn check_differences(
     if differences.is_empty() {
         return Ok(report);
     }
-    let mut code = Code::new(image, differences.len())?;
+    let mut code = Code::new(image)?;
     let (mut changes, mut strays) = (Vec::with_capacity(differences.len()), Vec::new());
     for &Difference { offset, word } in differences {
         if let Some(pos) = Pos::try_from(offset / 4).ok().filter(|&pos| code.in_section(pos)) {
-            code.change(pos, word);
-            changes.push(pos);
+            changes.push((pos, word));
         } else if let Some(note) = allowance.note_for(offset) {
             report.note(note);
         } else {
@@ -115,6 +114,7 @@ fn check_differences(
     }
     report.faults = bytes::faults(image, &strays);
     if !changes.is_empty() {
+        let changes = code.change(changes)?;
         report.regions = judge(&Program::new(image, fixups, &code)?, &changes, wanted);
     }
     Ok(report)

@@ -12,21 +12,21 @@ use crate::verify::values::{Values, base_of};
 
 pub fn judge_all(pair: &Pair<'_>, moves: &Correspondence<'_>, wanted: Wanted) -> Check<Vec<Region>> {
     let count = moves.matches().map(|found| found.edits.len()).sum();
-    let (mut code, mut changes, mut based) = (Code::new(pair.before, count)?, Vec::with_capacity(count), Vec::new());
+    let (mut code, mut changes, mut based) = (Code::new(pair.before)?, Vec::with_capacity(count), Vec::new());
     for found in moves.matches() {
         for edit in found.edits.iter().filter(|edit| edit.proof != Proof::Page) {
             let at = found.old.start + 4 * edit.index as u64;
             let unknown = || wrong(at, "the new instruction is not understood");
             let (pos, (word, far_target)) = code.pos(at).zip(edit.encode(at)).ok_or_else(unknown)?;
-            code.change(pos, word);
             far_target.into_iter().for_each(|target| code.aim(pos, target));
-            changes.push(pos);
+            changes.push((pos, word));
             based.extend(base_of(edit.insn).filter(|_| edit.proof == Proof::JudgeAndBase).map(|base| (pos, base)));
         }
     }
     if changes.is_empty() {
         return Ok(Vec::new());
     }
+    let changes = code.change(changes)?;
     let program = Program::new(pair.before, pair.fixups, &code)?;
     // A distance from one address to another is right in the new layout only if both moved alike.
     let check_bases = || {
