@@ -39,7 +39,8 @@ fn edited(image: &Image<'_>, offset: usize, bytes: &[u8], signed: bool) -> Slice
         sign::update(image, &mut after, false).unwrap();
     }
     let whole = verify::files(image.data, &after.to_vec()).unwrap().slices.remove(0);
-    let refusal = verify::require(image, &Fixups::parse(image).unwrap(), &after, false).err();
+    let refusal =
+        verify::objections(image, &Fixups::parse(image).unwrap(), &after, false).unwrap().require(image, false).err();
     assert_eq!(
         refusal.as_ref().map(|error| error.kind()),
         (whole.counts().wrong > 0).then_some(ErrorKind::Verification)

@@ -84,11 +84,8 @@ pub(crate) fn files_with(before: &[u8], after: &[u8], preserved: Option<&Preserv
 
 /// The same check of one arm64 slice that is not yet written: `after` is a signed view of `image`,
 /// and `fixups` are the image's. The original's own signature is taken to be valid.
-pub(crate) fn patched(image: &Image<'_>, fixups: &Fixups<'_>, after: &Patched<'_>) -> Result<SliceReport> {
-    Ok(SliceReport { arch: "arm64", ..slice::check_patched(image, fixups, after, Wanted::Everything)? })
-}
-
-/// The same as [`patched`], but quicker: it reports only what is wrong or, under `strict`, assumed.
+///
+/// The report holds only what is wrong or, under `strict`, assumed.
 pub(crate) fn objections(
     image: &Image<'_>,
     fixups: &Fixups<'_>,

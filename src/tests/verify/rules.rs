@@ -30,7 +30,8 @@ fn check(parts: &[&[Line]], expected: Is) {
     let (image, mut view) = (Image::parse(&before).unwrap(), Patched::new(&before));
     view.put(0, &after);
     for strict in [false, true] {
-        let required = verify::require(&image, &Fixups::parse(&image).unwrap(), &view, strict);
+        let required =
+            verify::objections(&image, &Fixups::parse(&image).unwrap(), &view, strict).unwrap().require(&image, strict);
         assert_eq!(required.is_ok(), report.counts().passes(strict), "{required:?}");
     }
 }
