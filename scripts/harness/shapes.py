@@ -21,8 +21,9 @@ def one_function(size: int) -> Iterator[str]:
 
 
 def tiny_functions(size: int) -> Iterator[str]:
+    """Each has one twin, so there is something to fold and something left."""
     for index in range(size):
-        yield f"ret\n_f{index}:"
+        yield f"ret\n_f{index}:\nmov w1, #{index // 2}"
         yield from pair(index)
 
 
@@ -37,11 +38,18 @@ def hints_on_one_instruction(size: int) -> Iterator[str]:
     return pair(0, hints=size)
 
 
+def users_of_one_instruction(size: int) -> Iterator[str]:
+    yield "Lpage: adrp x9, _data@PAGE"
+    for index in range(size):
+        yield f"Luse{index}: add x0, x9, _data@PAGEOFF\nstr x0, [sp]\n.loh AdrpAdd Lpage, Luse{index}"
+
+
 SHAPES: dict[str, tuple[Callable[[int], Iterator[str]], int]] = {
     "one function of 20,000 pairs": (one_function, 20_000),
     "100,000 tiny functions": (tiny_functions, 100_000),
     "a chain of 20,000 calls": (call_chain, 20_000),
     "100,000 hints on one pair": (hints_on_one_instruction, 100_000),
+    "20,000 hinted users of one adrp": (users_of_one_instruction, 20_000),
 }
 
 

@@ -1,4 +1,4 @@
-"""Wall time and peak memory of commands."""
+"""Wall time and peak memory of commands, and of the library calls behind them."""
 
 import os
 import shlex
@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from .checks import Word, require
+from .checks import MACHO_OPT, Word, require, run
 
 Command = tuple[Word, ...]
+LIBRARY = MACHO_OPT.parent / "examples/time-library"
+"""Built from library.rs."""
 SECONDS_PER_JOB = 0.4
 TIME_LIMIT = ("timeout", "30")
 """For a job's first run. Exit status 124 says that it was reached."""
@@ -58,3 +60,9 @@ def seconds(job: Job, threads: int = 2) -> float:
     while times[0] < 2 and (len(times) < 3 or sum(times) < SECONDS_PER_JOB):
         times.append(run_once(job, threads))
     return statistics.median(times)
+
+
+def library_seconds(job: Job) -> float:
+    """The same work as a job of ours, as a call in a running process, on two threads."""
+    (_, *arguments), *_ = job.commands
+    return float(run(LIBRARY, *arguments, env={"RAYON_NUM_THREADS": "2"}).stdout)
