@@ -18,6 +18,12 @@ impl Addr {
     pub const fn offset(self, bytes: i64) -> Self {
         Self(self.0.wrapping_add_signed(bytes))
     }
+
+    /// From hexadecimal digits, with or without `0x`.
+    pub(crate) fn from_hex(text: &str) -> Option<Self> {
+        let digits = text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text);
+        u64::from_str_radix(digits, 16).ok().map(Self)
+    }
 }
 
 impl Add<u64> for Addr {

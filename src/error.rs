@@ -7,7 +7,8 @@ use std::path::Path;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What a caller can do about an [`Error`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An input is truncated, damaged or not of the expected format.
@@ -53,23 +54,25 @@ impl Display for Error {
 
 impl std::error::Error for Error {}
 
-macro_rules! errors_from {
-    ($($source:ty => $kind:ident),* $(,)?) => {$(
+impl From<std::io::Error> for Error {
+    fn from(source: std::io::Error) -> Self {
+        Self::new(ErrorKind::Io, source)
+    }
+}
+
+/// The parsers that the library builds on are no part of its API.
+macro_rules! malformed_from {
+    ($($source:ty),*) => {$(
+        #[doc(hidden)]
         impl From<$source> for Error {
             fn from(source: $source) -> Self {
-                Self::new(ErrorKind::$kind, source)
+                Self::new(ErrorKind::Malformed, source)
             }
         }
     )*};
 }
 
-errors_from! {
-    std::io::Error => Io,
-    goblin::error::Error => Malformed,
-    scroll::Error => Malformed,
-    object::Error => Malformed,
-    gimli::Error => Malformed,
-}
+malformed_from!(goblin::error::Error, scroll::Error, object::Error, gimli::Error);
 
 /// Builds an [`Error`]: `error!(Malformed, "section {name} is truncated")`.
 macro_rules! error {

@@ -51,4 +51,4 @@ pub use addr::Addr;
 pub use error::{Error, ErrorKind, Result};
 pub use patched::Patched;
 pub use read::input::Input;
-pub use text::printable;
+pub use text::{JSON_VERSION, printable};

@@ -1,6 +1,9 @@
-//! Names from a binary, made fit for people to read.
+//! What every report shares: names from a binary made fit for people to read, and the version of JSON.
 
 use std::borrow::Cow;
+
+/// The `version` of every JSON document. It rises only if a field changes its meaning or goes.
+pub const JSON_VERSION: u32 = 1;
 
 /// Escapes whatever a terminal would act on or reorder, so that untrusted text stays text.
 pub fn printable(text: &str) -> Cow<'_, str> {

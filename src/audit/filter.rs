@@ -37,10 +37,9 @@ impl FromStr for Place {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let hex = |digits: &str| u64::from_str_radix(digits.to_lowercase().trim_start_matches("0x"), 16).ok().map(Addr);
         let range = match text.split_once('-') {
-            Some((start, end)) => hex(start).zip(hex(end)).map(|(start, end)| start..end),
-            None => hex(text).map(|addr| addr..addr + 1),
+            Some((start, end)) => Addr::from_hex(start).zip(Addr::from_hex(end)).map(|(start, end)| start..end),
+            None => Addr::from_hex(text).map(|addr| addr..addr + 1),
         };
         match range {
             Some(range) if !range.is_empty() => Ok(Self(range)),

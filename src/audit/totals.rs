@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::listing::{Listing, Verdict};
 use crate::facts::Protected;
 use crate::shrink::Change;
+use crate::text::JSON_VERSION;
 
 /// All of a listing but its functions and entries.
 #[derive(Serialize)]
@@ -87,6 +88,18 @@ impl Listing<'_> {
         reasons.sort_by_key(|row| (row.verdict, Reverse(row.count)));
         let Self { title, protected, unexplained, notes, .. } = self;
         let (same_code, code) = (self.same_code, self.code);
-        Totals { version: 1, title, same_code, code, total, verdicts, kinds, reasons, protected, unexplained, notes }
+        Totals {
+            version: JSON_VERSION,
+            title,
+            same_code,
+            code,
+            total,
+            verdicts,
+            kinds,
+            reasons,
+            protected,
+            unexplained,
+            notes,
+        }
     }
 }

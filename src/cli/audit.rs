@@ -12,7 +12,7 @@ use super::shrink::Passes;
 use super::targets::Targets;
 use super::{DIFFERENT, terminal};
 
-/// Shows what `optimize` or `shrink` would do to an image, and why the rest is left alone
+/// Show what `optimize` or `shrink` would do to an image, and why the rest is left alone
 ///
 /// It never changes the image. Each filter may be repeated; an entry must match one value of each.
 #[derive(clap::Args)]
@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(long, requires = "snapshot")]
     update: bool,
     #[command(flatten)]
-    output: Output,
+    pub output: Output,
     #[command(flatten, next_help_heading = "Filters")]
     filters: Filters,
     /// Show what `shrink` would do; with no map or sidecar, as with --image-only
@@ -87,6 +87,10 @@ enum Format {
 }
 
 impl Output {
+    pub fn is_json(&self) -> bool {
+        self.format == Format::Json
+    }
+
     pub fn print(&self, listing: &Listing<'_>) -> Result<()> {
         terminal::print(|out| match self.format {
             Format::Text => listing.write_text(out),
@@ -120,14 +124,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if output.format == Format::Html {
         return Err(Error::new(ErrorKind::Refused, "--snapshot prints text or JSON, not HTML"));
     }
-    let (snapshot, json) = (audit::snapshot(&input, &subject, &filter)?, output.format == Format::Json);
+    let (snapshot, json) = (audit::snapshot(&input, &subject, &filter)?, output.is_json());
     if update { store(&snapshot, &path, json) } else { compare(&snapshot, &path, json) }
 }
 
 fn store(snapshot: &Snapshot, path: &Path, json: bool) -> Result<ExitCode> {
     let (written, name) = (snapshot.update(path)?, path.to_string_lossy());
     match (json, written) {
-        (true, _) => terminal::print_json(&serde_json::json!({ "version": 1, "written": written })),
+        (true, _) => terminal::print_json(&serde_json::json!({ "written": written })),
         (false, true) => terminal::print(|out| writeln!(out, "Wrote {}", printable(&name))),
         (false, false) => terminal::print(|out| writeln!(out, "{} is up to date.", printable(&name))),
     }?;
@@ -138,7 +142,7 @@ fn compare(snapshot: &Snapshot, path: &Path, json: bool) -> Result<ExitCode> {
     let (stored, name) = (Snapshot::read(path)?, path.to_string_lossy());
     let changes = snapshot.changes_from(&stored);
     if json {
-        terminal::print_json(&serde_json::json!({ "version": 1, "equal": changes.is_empty(), "changes": changes }))?;
+        terminal::print_json(&serde_json::json!({ "equal": changes.is_empty(), "changes": changes }))?;
     } else {
         let [red, green] = [AnsiColor::Red, AnsiColor::Green].map(|colour| terminal::styled(colour.on_default()));
         terminal::print(|out| {

@@ -7,7 +7,7 @@ use macho_opt::Result;
 
 use super::{Cli, terminal};
 
-/// Prints a completion script for a shell
+/// Print a completion script for a shell
 #[derive(clap::Args)]
 pub struct Args {
     /// The shell

@@ -9,7 +9,7 @@ use super::DIFFERENT;
 use super::audit::Output;
 use super::targets::Targets;
 
-/// Explains how two images of one link differ, whoever rewrote it
+/// Explain how two images of one link differ, whoever rewrote it
 ///
 /// Whatever is not a known rewrite is listed as unexplained. The exit status is 0 if the code is
 /// the same, and 1 if it is not.
@@ -22,7 +22,7 @@ pub struct Args {
     #[command(flatten)]
     targets: Targets,
     #[command(flatten)]
-    output: Output,
+    pub output: Output,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {

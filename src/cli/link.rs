@@ -12,7 +12,7 @@ use macho_opt::release::{Link, implied_link_command};
 
 use super::{shrink, summary, terminal};
 
-/// Runs a link command, and optimises its output while the objects still exist
+/// Run a link command, and optimise its output while the objects still exist
 ///
 /// The command's diagnostics and exit status are passed on. A link that does not give an arm64
 /// Mach-O image is left as it is.
@@ -41,7 +41,7 @@ pub struct Args {
     verbose: bool,
     /// Print the report as JSON, and send the command's own output to standard error
     #[arg(long, conflicts_with = "verbose")]
-    json: bool,
+    pub json: bool,
     /// A linker or a compiler driver, with its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "LINK-COMMAND")]
     command: Vec<OsString>,

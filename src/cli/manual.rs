@@ -9,7 +9,7 @@ use macho_opt::Result;
 
 use super::{Cli, terminal};
 
-/// Prints the manual page, for `man`
+/// Print the manual page, for `man`
 #[derive(clap::Args)]
 pub struct Args {}
 

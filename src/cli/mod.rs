@@ -29,7 +29,8 @@ const REFUSED: u8 = 2;
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Exit status: 0 for success or nothing to gain, 1 for a difference or a failed verification, \
+    after_help = "Start with `macho-opt optimize --dry-run PATH`, which writes nothing.\n\n\
+                  Exit status: 0 for success or nothing to gain, 1 for a difference or a failed verification, \
                   2 for bad input or a refusal."
 )]
 struct Cli {
@@ -51,9 +52,26 @@ enum Command {
     Manual(manual::Args),
 }
 
+impl Command {
+    fn wants_json(&self) -> bool {
+        match self {
+            Self::Optimize(args) => args.json,
+            Self::Shrink(args) => args.json,
+            Self::Preserve(args) => args.json,
+            Self::Verify(args) => args.json,
+            Self::Audit(args) => args.output.is_json(),
+            Self::Diff(args) => args.output.is_json(),
+            Self::Link(args) => args.json,
+            Self::Resolve(args) => args.json,
+            Self::Completions(_) | Self::Manual(_) => false,
+        }
+    }
+}
+
 pub fn run() -> ExitCode {
     signals::install();
     let command = link::Args::implied().map_or_else(|| Cli::parse().command, Command::Link);
+    let json = command.wants_json();
     let outcome = match command {
         Command::Optimize(args) => optimize::run(args),
         Command::Shrink(args) => shrink::run(args),
@@ -68,6 +86,10 @@ pub fn run() -> ExitCode {
     };
     outcome.unwrap_or_else(|error| {
         terminal::print_error(&error);
+        if json {
+            // The status tells of the failure even if this cannot be written.
+            let _ = terminal::print_json(&serde_json::json!({ "error": error.to_string(), "kind": error.kind() }));
+        }
         ExitCode::from(status_of(error.kind()))
     })
 }

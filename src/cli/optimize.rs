@@ -11,7 +11,7 @@ use macho_opt::release::{self, Job, Progress};
 use super::targets::Targets;
 use super::{summary, terminal};
 
-/// Removes instructions from linked images, then verifies and signs the results
+/// Remove instructions from linked images, then verify and sign the results
 ///
 /// With only the image, it applies the rewrites that it can prove. A link map or a sidecar adds
 /// the compiler's hints. No address moves and the UUID stays, so an existing dSYM stays valid.
@@ -39,7 +39,7 @@ pub struct Args {
     dry_run: bool,
     /// Print the report as JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {

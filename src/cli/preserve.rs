@@ -22,9 +22,9 @@ pub struct Args {
     /// Where to write the sidecar
     #[arg(short, long, value_name = "SIDECAR")]
     output: PathBuf,
-    /// Print the counts as one JSON document
+    /// Print the report as JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {

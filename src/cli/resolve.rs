@@ -24,9 +24,9 @@ pub struct Args {
     /// Write an image that loads and runs
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
-    /// Print one JSON document
+    /// Print the report as JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
     #[command(flatten)]
     layout: Layout,
 }

@@ -13,7 +13,7 @@ use super::terminal;
 /// The rigid functions that are named for each reason.
 const EXAMPLES: usize = 3;
 
-/// Makes an image smaller, by deleting code and moving everything that refers to it
+/// Make an image smaller, by deleting code and moving everything that refers to it
 ///
 /// It deletes the instructions that `optimize` removes, and folds equal functions. Addresses change,
 /// so the result has a new UUID: run dsymutil first, and give its output to --dsym.
@@ -49,7 +49,7 @@ pub struct Args {
     dry_run: bool,
     /// Print the report as JSON, with an entry for each function
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 /// The choice of passes.

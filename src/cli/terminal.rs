@@ -4,7 +4,8 @@ use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 
 use anstyle::{AnsiColor, Style};
-use macho_opt::{Error, ErrorKind, Result, printable};
+use macho_opt::{Error, ErrorKind, JSON_VERSION, Result, printable};
+use serde::Serialize;
 
 /// Writes to standard output through a buffer. A reader that has gone away is not an error.
 pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
@@ -17,10 +18,16 @@ pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()>
     }
 }
 
-/// Writes one JSON document to standard output.
-pub fn print_json(document: &impl serde::Serialize) -> Result<()> {
+/// Writes one JSON document to standard output: the format's version, and then `fields`.
+pub fn print_json(fields: &impl Serialize) -> Result<()> {
+    #[derive(Serialize)]
+    struct Document<T> {
+        version: u32,
+        #[serde(flatten)]
+        fields: T,
+    }
     print(|out| {
-        serde_json::to_writer_pretty(&mut *out, document)?;
+        serde_json::to_writer_pretty(&mut *out, &Document { version: JSON_VERSION, fields })?;
         writeln!(out)
     })
 }

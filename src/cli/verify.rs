@@ -26,9 +26,9 @@ pub struct Args {
     /// Also fail on assumed changes, and list them
     #[arg(long)]
     strict: bool,
-    /// Print one JSON document
+    /// Print the report as JSON
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 pub fn run(Args { before, after, targets, strict, json }: Args) -> Result<ExitCode> {

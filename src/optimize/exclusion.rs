@@ -21,8 +21,7 @@ impl FromStr for Exclusion {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let hex = |digits: &str| u64::from_str_radix(digits.to_lowercase().trim_start_matches("0x"), 16).ok().map(Addr);
-        match text.split_once('-').and_then(|(start, end)| Some(hex(start)?..hex(end)?)) {
+        match text.split_once('-').and_then(|(start, end)| Some(Addr::from_hex(start)?..Addr::from_hex(end)?)) {
             Some(range) if range.is_empty() => bail!(Malformed, "the range {text} does not end after it starts"),
             Some(range) => Ok(Self::Range(range)),
             None => Ok(Self::Symbol(text.to_owned())),

@@ -8,8 +8,6 @@ use serde::ser::{SerializeMap, Serializer};
 use crate::error::{Error, Result};
 use crate::optimize::{Optimized, Report};
 
-const JSON_VERSION: u32 = 1;
-
 /// The outcome of a run.
 #[derive(Debug, Default)]
 #[non_exhaustive]
@@ -73,7 +71,6 @@ impl Entry {
 impl Serialize for Summary {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut map = serializer.serialize_map(None)?;
-        map.serialize_entry("version", &JSON_VERSION)?;
         map.serialize_entry("dry_run", &self.dry_run)?;
         map.serialize_entry("removed", &self.removed())?;
         map.serialize_entry("changed", &self.changed())?;

@@ -11,6 +11,7 @@ use super::render::{Rows, Style};
 use crate::addr::Addr;
 use crate::error::Result;
 use crate::reloc::{Kind, Operands};
+use crate::text::JSON_VERSION;
 
 /// One resolved relocation.
 #[derive(Clone, Copy, Debug)]
@@ -95,7 +96,7 @@ impl<'a> Listing<'a> {
 
     /// Writes one JSON document, with a line for each relocation.
     pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
-        write!(out, "{{\"count\":{},\"relocations\":[", self.count)?;
+        write!(out, "{{\"version\":{JSON_VERSION},\"count\":{},\"relocations\":[", self.count)?;
         self.write_rows(out, Style::Json)?;
         writeln!(out, "\n]}}")
     }

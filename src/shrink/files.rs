@@ -51,8 +51,6 @@ pub struct Job {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The version of this document's format.
-    pub version: u32,
     /// The image and the dSYM that were written, if any were.
     pub written: Vec<String>,
     /// What was done, or would be.
@@ -100,7 +98,7 @@ pub fn shrink_file(input: &Input, job: &Job) -> Result<Outcome> {
             let _ = fs::remove_dir_all(bundle.join(RELOCATIONS_FOLDER));
         }
     }
-    Ok(Outcome { version: 1, written, report: shrunk.report })
+    Ok(Outcome { written, report: shrunk.report })
 }
 
 fn is_same_file(one: &Path, other: &Path) -> bool {

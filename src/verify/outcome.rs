@@ -23,8 +23,6 @@ pub struct Options {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The version of this document's format.
-    pub version: u32,
     /// Whether nothing is wrong and, if `strict`, nothing is assumed.
     pub passed: bool,
     /// As in the options.
@@ -80,7 +78,7 @@ impl Outcome {
         let report = files_with(before, after, preserved.as_ref())?;
         let counts = report.counts();
         let slices = report.slices.into_iter().zip(originals).map(|(slice, old)| SliceOutcome::new(slice, old.data));
-        Ok(Self { version: 1, passed: counts.passes(strict), strict, counts, slices: slices.collect::<Result<_>>()? })
+        Ok(Self { passed: counts.passes(strict), strict, counts, slices: slices.collect::<Result<_>>()? })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Tests that run the command. They see only the library's public API.
 
 mod audit;
+mod conventions;
 mod optimize;
 mod preserve;
 mod release;
