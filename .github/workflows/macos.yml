@@ -21,4 +21,6 @@ jobs:
           init-shell: none
       - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
       - run: cargo test --locked
+      # macOS has bash 3.2 and BSD tools; the scripts need those that this installs.
+      - run: scripts/install-toolchain >> "$GITHUB_PATH"
       - run: scripts/conformance

@@ -31,6 +31,11 @@ def linker_program(linker: str) -> str:
     return _words('"${darwin_ld[0]}"' if linker == "lld" else '"$(apple_linker)"')[0]
 
 
+def darwin_rust() -> Path:
+    """The bin folder of a Rust that can compile for Apple silicon."""
+    return Path(_words('"$(darwin_rust)"')[0])
+
+
 def ld(linker: str) -> list[str]:
     """The start of a command that links against libSystem with "lld" or "ld64", and signs."""
     return [linker_program(linker), *_words('"${darwin_ld[@]:1}"'), "-w", "-adhoc_codesign"]
