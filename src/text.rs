@@ -1,9 +1,10 @@
-//! What every report shares: names from a binary made fit for people to read, and the version of JSON.
+//! Text in and out: files as editors save them, and names and numbers as reports show them.
 
 use std::borrow::Cow;
 
 /// The `version` of every JSON document. It rises only if a field changes its meaning or goes.
 pub const JSON_VERSION: u32 = 1;
+pub(crate) const HEX_DIGITS: &[u8; 16] = b"0123456789abcdef";
 
 /// Escapes whatever a terminal would act on or reorder, so that untrusted text stays text.
 pub fn printable(text: &str) -> Cow<'_, str> {
@@ -18,6 +19,18 @@ pub fn printable(text: &str) -> Cow<'_, str> {
         if acts(c) { escaped.extend(c.escape_default()) } else { escaped.push(c) }
     }
     escaped.into()
+}
+
+/// A text file without the byte-order mark that some editors put first.
+pub(crate) fn without_bom(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+}
+
+/// Appends what `{:#x}` gives, far faster.
+#[inline]
+pub(crate) fn push_hex(out: &mut Vec<u8>, number: u64) {
+    out.extend_from_slice(b"0x");
+    out.extend((0..=(number | 1).ilog2() / 4).rev().map(|digit| HEX_DIGITS[(number >> (4 * digit) & 15) as usize]));
 }
 
 /// The source-level form of a Rust or C++ symbol; any other name comes back as it is.

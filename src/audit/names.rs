@@ -51,13 +51,8 @@ impl<'a> Table<'a> {
     pub fn new(image: &Image<'a>, naming: Naming) -> Result<Self> {
         let symbols = Symbols::parse(image)?;
         let name = |index| {
-            let entry = symbols.get(index)?;
-            let (addr, symbol) = (entry.addr()?, symbols.name(&entry));
-            (!symbol.is_empty() && !symbol.starts_with(b"ltmp")).then(|| Name {
-                addr,
-                text: naming.name(symbol),
-                symbol,
-            })
+            let (addr, symbol) = symbols.label(&symbols.get(index)?)?;
+            Some(Name { addr, text: naming.name(symbol), symbol })
         };
         let mut sorted: Vec<_> = (0..symbols.entries.len()).into_par_iter().filter_map(name).collect();
         sorted.par_sort();

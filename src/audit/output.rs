@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use super::listing::{Entry, Function, Listing};
 use crate::addr::Addr;
 use crate::arm64::{Insn, disassemble};
+use crate::text::push_hex;
 
 /// The functions that one task formats.
 const FUNCTIONS_PER_TASK: usize = 64;
@@ -30,8 +31,7 @@ impl Buffer {
     }
 
     pub fn addr(&mut self, Addr(addr): Addr) -> &mut Self {
-        let digit = |index: u32| b"0123456789abcdef"[(addr >> (index * 4)) as usize & 15];
-        self.text("0x").0.extend((0..=(addr | 1).ilog2() / 4).rev().map(digit));
+        push_hex(&mut self.0, addr);
         self
     }
 

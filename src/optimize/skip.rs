@@ -3,7 +3,7 @@
 use std::fmt;
 
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
-use goblin::mach::header::{MH_BUNDLE, MH_DYLIB, MH_EXECUTE, filetype_to_str};
+use goblin::mach::header::filetype_to_str;
 use goblin::mach::load_command::{EncryptionInfoCommand64, LC_ENCRYPTION_INFO_64, LC_SEGMENT_SPLIT_INFO};
 use serde::Serialize;
 
@@ -46,7 +46,7 @@ pub fn open(slice: Slice<'_>) -> Result<Result<Image<'_>, Skip>> {
         return Ok(Err(Skip::OtherArchitecture));
     }
     let image = Image::parse(slice.data)?;
-    if !matches!(image.header.filetype, MH_EXECUTE | MH_DYLIB | MH_BUNDLE) {
+    if !image.is_linked() {
         let kind = filetype_to_str(image.header.filetype);
         bail!(Refused, "not a linked executable, dylib or bundle (its type is {kind})");
     }

@@ -7,6 +7,7 @@ use flate2::bufread::DeflateDecoder;
 use flate2::write::DeflateEncoder;
 
 use crate::addr::Addr;
+use crate::emit::leb128::push_unsigned;
 use crate::error::{Result, bail, error};
 use crate::read::link_inputs::uleb128;
 
@@ -19,12 +20,8 @@ pub(super) struct Writer(pub Vec<u8>);
 impl Writer {
     /// Unsigned LEB128.
     #[inline]
-    pub fn number(&mut self, mut value: u64) {
-        while value >= 0x80 {
-            self.0.push(value as u8 | 0x80);
-            value >>= 7;
-        }
-        self.0.push(value as u8);
+    pub fn number(&mut self, value: u64) {
+        push_unsigned(&mut self.0, value);
     }
 
     /// 0, -1, 1, -2 become the numbers 0, 1, 2, 3.

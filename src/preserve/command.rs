@@ -1,10 +1,8 @@
 //! From an image and its map to a sidecar on disk.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
-use goblin::mach::header::{MH_BUNDLE, MH_DYLIB, MH_EXECUTE};
 
 use super::{Preserved, Source};
 use crate::addr::Addr;
@@ -12,7 +10,7 @@ use crate::error::{Context, Result, bail};
 use crate::read::Image;
 use crate::read::input::Input;
 use crate::read::link_inputs::slice_for;
-use crate::write::{Like, Staged};
+use crate::write::{Like, Staged, is_same_file};
 
 /// What a sidecar holds.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
@@ -34,8 +32,7 @@ pub struct Summary {
 pub fn preserve(image: &Path, map: &Path, sidecar: &Path) -> Result<Summary> {
     let input = Input::open(image)?;
     let slice = arm64_image(&input).in_file(image)?;
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    if identity(sidecar).is_some() && [identity(image), identity(map)].contains(&identity(sidecar)) {
+    if is_same_file(sidecar, image) || is_same_file(sidecar, map) {
         bail!(Refused, "{}: the sidecar would replace the image or its map", sidecar.display());
     }
     let preserved = Preserved::load(&slice, &Source::Map(map.into()))?;
@@ -53,7 +50,7 @@ pub fn preserve(image: &Path, map: &Path, sidecar: &Path) -> Result<Summary> {
 
 fn arm64_image(file: &[u8]) -> Result<Image<'_>> {
     let image = Image::parse(slice_for(file, CPU_TYPE_ARM64)?)?;
-    if !image.is_arm64() || !matches!(image.header.filetype, MH_EXECUTE | MH_DYLIB | MH_BUNDLE) {
+    if !image.is_arm64() || !image.is_linked() {
         bail!(Refused, "not an arm64 executable, dylib or bundle");
     }
     Ok(image)

@@ -7,7 +7,7 @@ use goblin::mach::constants::{
     S_ATTR_PURE_INSTRUCTIONS, S_ATTR_SOME_INSTRUCTIONS, S_GB_ZEROFILL, S_THREAD_LOCAL_ZEROFILL, S_ZEROFILL,
     SECTION_TYPE,
 };
-use goblin::mach::header::{Header64, MH_DSYM, MH_MAGIC_64, SIZEOF_HEADER_64};
+use goblin::mach::header::{Header64, MH_BUNDLE, MH_DSYM, MH_DYLIB, MH_EXECUTE, MH_MAGIC_64, SIZEOF_HEADER_64};
 use goblin::mach::load_command::{
     LC_SEGMENT_64, LC_UUID, LinkeditDataCommand, SIZEOF_SECTION_64, SIZEOF_SEGMENT_COMMAND_64, Section64,
     SegmentCommand64, cmd_to_str,
@@ -177,6 +177,11 @@ impl<'a> Image<'a> {
     /// Plain arm64, and not arm64e.
     pub fn is_arm64(&self) -> bool {
         self.header.cputype == CPU_TYPE_ARM64 && self.header.cpusubtype & !CPU_SUBTYPE_MASK != CPU_SUBTYPE_ARM64_E
+    }
+
+    /// Whether it is an executable, a dylib or a bundle, unlike an object or a dSYM.
+    pub fn is_linked(&self) -> bool {
+        matches!(self.header.filetype, MH_EXECUTE | MH_DYLIB | MH_BUNDLE)
     }
 
     /// The first load command of a kind.

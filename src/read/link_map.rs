@@ -18,6 +18,7 @@ use rayon::prelude::*;
 
 use crate::addr::Addr;
 use crate::error::{Error, Result, bail, error};
+use crate::text::without_bom;
 
 /// About how much of the symbol list one thread takes at a time.
 const CHUNK_SIZE: usize = 1 << 19;
@@ -53,7 +54,7 @@ pub struct Row<'a> {
 
 impl<'a> LinkMap<'a> {
     pub fn parse(text: &'a [u8]) -> Result<Self> {
-        let text = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text).trim_ascii_start();
+        let text = without_bom(text).trim_ascii_start();
         if !text.starts_with(b"# Path:") {
             bail!(Malformed, "not a link map in UTF-8: a linker's `-map` option writes one, starting with `# Path:`");
         }

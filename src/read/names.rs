@@ -17,8 +17,7 @@ pub struct Names<'a> {
 impl<'a> Names<'a> {
     pub fn new(image: &'a Image<'a>) -> Result<Self> {
         let symbols = Symbols::parse(image)?;
-        let named = symbols.iter().filter_map(|symbol| Some((symbol.addr()?, symbols.name(&symbol))));
-        let mut sorted: Vec<_> = named.filter(|(_, name)| !name.is_empty() && !name.starts_with(b"ltmp")).collect();
+        let mut sorted: Vec<_> = symbols.iter().filter_map(|symbol| symbols.label(&symbol)).collect();
         sorted.par_sort_unstable();
         sorted.dedup_by_key(|entry| entry.0);
         Ok(Self { image, sorted })

@@ -72,6 +72,11 @@ impl<'a> Symbols<'a> {
         self.entries.iter().map(Symbol::decode)
     }
 
+    /// The address and name of a defined symbol that people know it by, unlike an assembler's `ltmp0`.
+    pub fn label(&self, symbol: &Symbol) -> Option<(Addr, &'a [u8])> {
+        Some((symbol.addr()?, self.name(symbol))).filter(|(_, name)| !name.is_empty() && !name.starts_with(b"ltmp"))
+    }
+
     /// Empty if the name lies outside the string table.
     pub fn name(&self, symbol: &Symbol) -> &'a [u8] {
         let rest = self.strings.get(symbol.name_offset as usize..).unwrap_or_default();

@@ -22,8 +22,6 @@ mod macho;
 mod options;
 mod render;
 
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
@@ -35,6 +33,7 @@ pub use options::{Arch, Fixups, Options, parse_address};
 use crate::error::{Context, Result, bail};
 use crate::read::input::Input;
 use crate::read::link_inputs;
+use crate::write::is_same_file;
 
 /// What [`link`] wrote.
 #[derive(Clone, Debug, Default, serde::Serialize)]
@@ -103,9 +102,7 @@ fn open(inputs: &[PathBuf]) -> Result<Vec<InputFile<'_>>> {
 }
 
 fn refuse_to_replace(files: &[InputFile], output: &Path) -> Result<()> {
-    let identity = |file: &Metadata| (file.dev(), file.ino());
-    let existing = output.metadata().ok().map(|file| identity(&file));
-    if files.iter().any(|file| Some(identity(file.data.metadata())) == existing) {
+    if output.exists() && files.iter().any(|file| is_same_file(output, file.path)) {
         bail!(Refused, "{}: is one of the inputs, so it cannot be written", output.display());
     }
     Ok(())

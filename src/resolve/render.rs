@@ -5,9 +5,7 @@ use std::ptr;
 
 use super::Entry;
 use crate::reloc::Kind;
-use crate::text::printable;
-
-const DIGITS: &[u8; 16] = b"0123456789abcdef";
+use crate::text::{HEX_DIGITS, printable, push_hex};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Style {
@@ -135,8 +133,7 @@ impl Text {
 
     #[inline]
     fn hex(&mut self, number: u64) -> &mut Self {
-        let digits = (number | 1).ilog2() / 4 + 1;
-        self.put("0x").bytes.extend((0..digits).rev().map(|digit| DIGITS[(number >> (4 * digit) & 15) as usize]));
+        push_hex(&mut self.bytes, number);
         self
     }
 
@@ -150,7 +147,8 @@ impl Text {
     /// Bytes in the order of the file.
     #[inline]
     fn dump(&mut self, bytes: &[u8]) -> &mut Self {
-        self.bytes.extend(bytes.iter().flat_map(|&byte| [byte >> 4, byte & 15].map(|half| DIGITS[usize::from(half)])));
+        self.bytes
+            .extend(bytes.iter().flat_map(|&byte| [byte >> 4, byte & 15].map(|half| HEX_DIGITS[usize::from(half)])));
         self
     }
 }

@@ -7,6 +7,7 @@ use foldhash::{HashMap, HashMapExt};
 use super::pieces::Pieces;
 use crate::error::{Context, Result, bail};
 use crate::read::{Image, Symbols};
+use crate::text::without_bom;
 
 /// Names of functions, one a line, as in a linker's order file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,8 +24,7 @@ impl HotList {
         if text.contains(&0) {
             bail!(Malformed, "it holds zero bytes, as UTF-16 does; save it as UTF-8");
         }
-        let lines =
-            text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).split(|byte| matches!(byte, b'\n' | b'\r'));
+        let lines = without_bom(text).split(|byte| matches!(byte, b'\n' | b'\r'));
         Ok(Self(lines.filter_map(symbol_of).map(<[u8]>::to_vec).collect()))
     }
 

@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
+use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 use serde::Serialize;
 
 use super::{Counts, Fault, Note, Problem, SliceReport, admit, files_with};
-use crate::error::{Context, Result, error};
+use crate::error::{Context, Result};
 use crate::preserve::{Preserved, Source};
 use crate::read::input::Input;
+use crate::read::link_inputs::slice_for;
 use crate::read::{Image, fat};
 
 /// How to verify.
@@ -74,18 +76,13 @@ fn verify_named(before: (&[u8], &Path), after: (&[u8], &Path), options: &Options
 impl Outcome {
     fn new(before: &[u8], after: &[u8], &Options { ref source, strict }: &Options) -> Result<Self> {
         let originals = fat::slices(before)?;
-        let preserved = source.as_ref().map(|source| load(&originals, source)).transpose()?;
+        let load = |source| Preserved::load(&Image::parse(slice_for(before, CPU_TYPE_ARM64)?)?, source);
+        let preserved = source.as_ref().map(load).transpose()?;
         let report = files_with(before, after, preserved.as_ref())?;
         let counts = report.counts();
         let slices = report.slices.into_iter().zip(originals).map(|(slice, old)| SliceOutcome::new(slice, old.data));
         Ok(Self { passed: counts.passes(strict), strict, counts, slices: slices.collect::<Result<_>>()? })
     }
-}
-
-fn load(slices: &[fat::Slice<'_>], source: &Source) -> Result<Preserved> {
-    let slice = slices.iter().find(|slice| slice.arch() == "arm64");
-    let slice = slice.ok_or_else(|| error!(Refused, "it has no arm64 slice for the map or sidecar"))?;
-    Preserved::load(&Image::parse(slice.data)?, source)
 }
 
 impl SliceOutcome {

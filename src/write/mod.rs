@@ -9,7 +9,7 @@ mod draft;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use self::draft::Draft;
@@ -116,6 +116,12 @@ pub fn commit_all(outputs: Vec<Staged>) -> Result<()> {
         undo.extend(previous);
     }
     Ok(())
+}
+
+/// Whether both paths exist and reach one file, by any kind of link.
+pub fn is_same_file(one: &Path, other: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino()));
+    identity(one).is_ok_and(|one| identity(other).is_ok_and(|other| one == other))
 }
 
 /// Hands over the whole of a patched file, piece by piece.

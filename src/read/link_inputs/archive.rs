@@ -62,7 +62,7 @@ fn with_full_name<'a>(stored: Member<'a>, long_names: &'a [u8]) -> Result<Member
     let until = |end, text: &'a [u8]| &text[..memchr::memchr(end, text).unwrap_or(text.len())];
     if let Some(length) = stored.name.strip_prefix(b"#1/") {
         let (name, data) = stored.data.split_at_checked(decimal(length)? as usize).ok_or_else(damaged)?;
-        return Ok(Member { name: until(0, name), data, ..stored });
+        return Ok(Member { name: until(0, name), data });
     }
     let name = match stored.name.strip_prefix(b"/") {
         Some(start) => until(b'\n', long_names.get(decimal(start)? as usize..).ok_or_else(damaged)?),

@@ -8,6 +8,7 @@ use crate::error::{Context, Result, error};
 
 /// The sequences that a hint can name, numbered as in the file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[expect(clippy::enum_variant_names, reason = "they are the names of the `.loh` directive")]
 pub enum HintKind {
     AdrpAdrp = 1,
     AdrpLdr,

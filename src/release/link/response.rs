@@ -6,6 +6,7 @@ use std::path::Path;
 
 use crate::error::{Result, bail};
 use crate::read::input::Input;
+use crate::text::without_bom;
 
 /// Also ends a file that names itself.
 const MAX_FILES: usize = 1000;
@@ -33,7 +34,7 @@ pub(super) fn expand(arguments: &[OsString]) -> Result<Vec<OsString>> {
 /// Splits as clang and lld do. Unlike a shell's, their backslash also escapes inside single
 /// quotes, `#` starts no comment, and a carriage return is white space.
 pub(super) fn words(text: &[u8]) -> Vec<OsString> {
-    let mut bytes = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text).iter().copied();
+    let mut bytes = without_bom(text).iter().copied();
     let (mut words, mut word, mut quote) = (Vec::new(), Vec::new(), None);
     while let Some(byte) = bytes.next() {
         match (byte, quote) {

@@ -4,9 +4,9 @@ use super::{Class, CodeBlock, Cpu, Literal, Relocation, Symbols, Type};
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail, error};
 use crate::resolve::parse_address;
+use crate::text::without_bom;
 
 const MAGIC: &str = "factor-code-block";
-const BYTE_ORDER_MARK: &str = "\u{feff}";
 
 pub(super) struct BlockFile {
     pub block: CodeBlock,
@@ -16,15 +16,15 @@ pub(super) struct BlockFile {
 
 /// Whether the first line that is not blank or a comment opens a code block.
 pub(in crate::resolve) fn is_block_file(data: &[u8]) -> bool {
-    let mut lines = data.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(data).split(|&byte| byte == b'\n');
+    let mut lines = without_bom(data).split(|&byte| byte == b'\n');
     let first = lines.find(|line| !matches!(line.trim_ascii(), [] | [b'#', ..]));
     first.is_some_and(|line| line.trim_ascii().starts_with(MAGIC.as_bytes()))
 }
 
 impl BlockFile {
     pub fn parse(data: &[u8]) -> Result<Self> {
-        let text = str::from_utf8(data).map_err(|cause| error!(Malformed, "not UTF-8 text: {cause}"))?;
-        let lines = text.trim_start_matches(BYTE_ORDER_MARK).lines().map(words);
+        let text = str::from_utf8(without_bom(data)).map_err(|cause| error!(Malformed, "not UTF-8 text: {cause}"))?;
+        let lines = text.lines().map(words);
         let mut lines = (1..).zip(lines).filter(|(_, words)| !words.is_empty());
         let cpu = match lines.next().unwrap_or_default().1[..] {
             [MAGIC, "1", cpu] => named(Cpu::ALL, Cpu::name, cpu)?,

@@ -6,10 +6,8 @@ use crate::addr::Addr;
 use crate::emit::{self, FunctionUnwind};
 use crate::error::{Context, Result};
 use crate::read::link_inputs::Referent;
+use crate::read::runtime::encoding::FDE_OFFSET_MASK;
 use crate::read::{self, DataInCode};
-
-/// The bits of a DWARF-mode encoding that say where the FDE is. Zero makes the unwinder search.
-const FDE_OFFSET_MASK: u32 = 0x00ff_ffff;
 
 pub fn unwind_info(layout: &Layout) -> Result<Vec<u8>> {
     let count = layout.link.units.iter().map(|unit| unit.frames.all.len()).sum();
@@ -39,6 +37,7 @@ fn unwind_entries(layout: &Layout, run: &Run, eh_frame: Addr, entries: &mut Vec<
             let mut entry = FunctionUnwind { start, encoding: frame.encoding, personality: None, lsda };
             if let Some(fde) = frame.fde {
                 let offset = addrs[unit.frames.fdes[fde as usize].atom as usize] - eh_frame;
+                // Zero makes the unwinder search.
                 entry.encoding |= if offset <= FDE_OFFSET_MASK.into() { offset as u32 } else { 0 };
             } else if let Some(symbol) = frame.personality {
                 entry.personality =

@@ -10,6 +10,7 @@ use super::dylib::{Dylib, Export};
 use super::target::{Target, Version};
 use crate::error::{Error, Result, bail, error};
 use crate::resolve::Arch;
+use crate::text::without_bom;
 
 /// Real stubs nest four deep.
 const MAX_DEPTH: usize = 16;
@@ -28,10 +29,6 @@ const LISTS: [(&str, &str, &[&str], Export); 7] = [
     ("objc-eh-types", "objc_eh_type", &["_OBJC_EHTYPE_$_"], PLAIN),
     ("objc-ivars", "objc_ivar", &["_OBJC_IVAR_$_"], PLAIN),
 ];
-
-fn without_bom(data: &[u8]) -> &[u8] {
-    data.strip_prefix(b"\xef\xbb\xbf").unwrap_or(data)
-}
 
 pub fn is_tbd(data: &[u8]) -> bool {
     let head = without_bom(&data[..data.len().min(4096)]);

@@ -8,6 +8,7 @@ use memchr::memmem;
 
 use crate::addr::Addr;
 use crate::error::{Result, bail, error};
+use crate::text::without_bom;
 
 const INDENT: usize = 8;
 
@@ -38,7 +39,7 @@ pub(super) struct InputRow<'a> {
 
 impl<'a> Map<'a> {
     pub fn parse(text: &'a [u8]) -> Result<Self> {
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+        let text = without_bom(text);
         let lines = text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
         let mut lines = (1..).zip(lines).filter(|(_, line)| !line.is_empty());
         if !lines.next().is_some_and(|(_, line)| line.starts_with(b"VMA") && line.ends_with(b"Symbol")) {
