@@ -58,19 +58,27 @@ pub struct Outcome {
     pub report: Report,
 }
 
-/// Shrinks `input`. The image and its dSYM are written together or not at all.
+/// Shrinks `input`. If the image or its dSYM cannot be written, neither is.
+///
+/// A kill can still come between the two. The image goes last, so the same job can then be run again.
 pub fn shrink_file(input: &Input, job: &Job) -> Result<Outcome> {
     let path = input.path();
     let (_, old) = arm64_slice(input).in_file(path)?;
     let dwarf = match &job.dsym {
-        Dsym::Rewrite(dsym) => Some(Dwarf::find(dsym, &old)?),
+        Dsym::Rewrite(dsym) => Some((dsym, Dwarf::find(dsym, &old))),
         Dsym::Unexpected if !job.dry_run => refuse_stranding(path, &old).map(|()| None).in_file(path)?,
         _ => None,
     };
-    let shrunk = shrink(input, &job.options).in_file(path)?;
-    let new_dwarf = dwarf.as_ref().map(|dwarf| dwarf.rewrite(&old, &shrunk).in_file(dwarf.input.path())).transpose()?;
-
+    let shrunk = input.unless_changed(shrink(input, &job.options))?;
     let elsewhere = job.output.as_deref().filter(|output| !is_same_file(output, path));
+    let (_, new) = arm64_slice(&shrunk.bytes)?;
+    let dwarf = match dwarf {
+        // An interrupted run has rewritten it already.
+        Some((dsym, Err(_))) if elsewhere.is_none() && Dwarf::find(dsym, &new).is_ok() => None,
+        found => found.map(|(_, dwarf)| dwarf).transpose()?,
+    };
+    let new_dwarf = dwarf.as_ref().map(|dwarf| dwarf.input.unless_changed(dwarf.rewrite(&old, &shrunk))).transpose()?;
+
     let mut written = Vec::new();
     if !job.dry_run && (job.output.is_some() || shrunk.report.pages_saved > 0) {
         let output = job.output.as_deref().unwrap_or(path);
@@ -92,8 +100,9 @@ pub fn shrink_file(input: &Input, job: &Job) -> Result<Outcome> {
             staged.push(Staged::bytes(&target, Like::Input(&dwarf.input), &bytes)?);
             written.push(target.display().to_string());
         }
+        staged.rotate_left(1);
         commit_all(staged)?;
-        if let Some(bundle) = dwarf.as_ref().and_then(|dwarf| dwarf.bundle.as_ref()).filter(|_| elsewhere.is_none()) {
+        if let (Dsym::Rewrite(bundle), None) = (&job.dsym, elsewhere) {
             // Most bundles have no such folder.
             let _ = fs::remove_dir_all(bundle.join(RELOCATIONS_FOLDER));
         }
