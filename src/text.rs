@@ -1,6 +1,10 @@
 //! Text in and out: files as editors save them, and names and numbers as reports show them.
 
 use std::borrow::Cow;
+use std::fmt::{self, Write};
+
+/// A mangled name can refer back to its own parts, and so double its length with every few bytes.
+const MAX_DEMANGLED_LEN: usize = 64 << 10;
 
 /// The `version` of every JSON document. It rises only if a field changes its meaning or goes.
 pub const JSON_VERSION: u32 = 1;
@@ -33,18 +37,29 @@ pub(crate) fn push_hex(out: &mut Vec<u8>, number: u64) {
     out.extend((0..=(number | 1).ilog2() / 4).rev().map(|digit| HEX_DIGITS[(number >> (4 * digit) & 15) as usize]));
 }
 
-/// The source-level form of a Rust or C++ symbol; any other name comes back as it is.
+/// The source-level form of a Rust or C++ symbol; any other name, or too long a one, comes back as it is.
 pub(crate) fn demangle(symbol: &[u8]) -> Cow<'_, str> {
     let name = String::from_utf8_lossy(symbol);
-    if let Ok(rust) = rustc_demangle::try_demangle(&name) {
-        return format!("{rust:#}").into();
-    }
-    if name.starts_with("__Z")
-        && let Ok(Ok(cpp)) = cpp_demangle::Symbol::new(symbol).map(|cpp| cpp.demangle())
+    let mut demangled = Bounded(String::new());
+    let outcome = if let Ok(rust) = rustc_demangle::try_demangle(&name) {
+        write!(demangled, "{rust:#}")
+    } else if name.starts_with("__Z")
+        && let Ok(cpp) = cpp_demangle::Symbol::new(symbol)
     {
-        return cpp.into();
+        cpp.structured_demangle(&mut demangled, &Default::default())
+    } else {
+        return name;
+    };
+    outcome.map_or(name, |()| demangled.0.into())
+}
+
+struct Bounded(String);
+
+impl Write for Bounded {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.0.push_str(text);
+        if self.0.len() > MAX_DEMANGLED_LEN { Err(fmt::Error) } else { Ok(()) }
     }
-    name
 }
 
 #[cfg(test)]
@@ -61,5 +76,18 @@ mod tests {
         assert_eq!(demangle(b"__ZN4core3fmt5write17h0123456789abcdefE"), "core::fmt::write");
         assert_eq!(demangle(b"__Z3addii"), "add(int, int)");
         assert_eq!(demangle(b"_i"), "_i");
+    }
+
+    #[test]
+    fn leaves_a_name_that_doubles_itself_mangled() {
+        // Each argument is `A<T, T>`, where T is the argument before it.
+        let name = |count| {
+            (0..count).fold("__Z1f1AIiiE".to_owned(), |name, n: u32| {
+                let last = char::from_digit(n, 36).unwrap().to_ascii_uppercase();
+                format!("{name}S_IS{last}_S{last}_E")
+            })
+        };
+        assert_eq!(demangle(name(1).as_bytes()), "f(A<int, int>, A<A<int, int>, A<int, int> >)");
+        assert_eq!(demangle(name(36).as_bytes()), name(36));
     }
 }

@@ -10,6 +10,7 @@ use super::listing::{Listing, Word, name_of};
 use crate::arm64::Insn;
 use crate::error::{Context, Result, bail};
 use crate::read::input::Input;
+use crate::read::limits;
 use crate::text::printable;
 use crate::write::{Like, Staged};
 
@@ -70,6 +71,7 @@ impl Snapshot {
 
     /// Line endings, a byte-order mark, blank lines, space around a line and the order of lines do not matter.
     fn parse(bytes: &[u8]) -> Result<Self> {
+        limits::TEXT.admit(bytes.len())?;
         let Some(text) = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')) else {
             bail!(Malformed, "it is not UTF-8 text, as a snapshot is");
         };
@@ -92,6 +94,7 @@ impl Snapshot {
             return Ok(false);
         }
         let text = self.lines.iter().fold(format!("{HEADER}{VERSION}\n"), |text, line| text + line + "\n");
+        limits::TEXT.admit(text.len()).in_file(path)?;
         Staged::bytes(path, Like::Data, text.as_bytes())?.commit()?;
         Ok(true)
     }

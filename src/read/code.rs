@@ -52,9 +52,6 @@ impl<'a> Code<'a> {
             sections.push((range, section.addr + skipped as u64));
         }
         sections.sort_by_key(|(range, _)| range.start);
-        if sections.windows(2).any(|pair| pair[0].0.end > pair[1].0.start) {
-            bail!(Malformed, "two code sections overlap");
-        }
         let main = sections.iter().max_by_key(|(range, _)| range.len()).cloned().unwrap_or_default();
         let mut code = Self { words: image.data.as_chunks().0, sections, main, bounds: Vec::new(), ranks: Vec::new() };
         let mut ranks = vec![(0, 0u64); code.end() / 64 + 1];

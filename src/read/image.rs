@@ -15,11 +15,12 @@ use goblin::mach::load_command::{
 use scroll::ctx::TryFromCtx;
 use scroll::{Endian, LE, Pread};
 
+use super::{limits, structure};
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail, error};
 
 /// A parsed Mach-O file: a linked image, an object or a dSYM. Every segment and section that
-/// it lists lies inside [`Image::data`].
+/// it lists lies inside [`Image::data`], and apart from the others.
 pub struct Image<'a> {
     /// The whole slice; file offsets count from its start.
     pub data: &'a [u8],
@@ -109,6 +110,8 @@ impl<'a> Image<'a> {
             bail!(Malformed, "not a 64-bit Mach-O file");
         }
         let header: Header64 = bytes_at(data, 0, SIZEOF_HEADER_64 as u64, "the header")?.pread_with(0, LE)?;
+        limits::SLICE.admit(data.len())?;
+        limits::LOAD_COMMANDS.admit(header.ncmds as usize)?;
         let mut image = Self { data, header, commands: Vec::new(), segments: Vec::new(), sections: Vec::new() };
         let mut rest = image.bytes(SIZEOF_HEADER_64 as u64, header.sizeofcmds.into(), "the load command table")?;
         let mut offset = SIZEOF_HEADER_64;
@@ -124,12 +127,15 @@ impl<'a> Image<'a> {
             image.commands.push(command);
             (rest, offset) = (after, offset + size);
         }
+        structure::check(&image)?;
         Ok(image)
     }
 
     fn add_segment(&mut self, command: Command<'a>) -> Result<()> {
         let raw: SegmentCommand64 = command.parse()?;
         let name = fixed_name(&command.bytes[8..]);
+        limits::SEGMENTS.admit(self.segments.len() + 1)?;
+        limits::SECTIONS.admit(self.sections.len() + raw.nsects as usize)?;
         let place = || format!("segment {}", name.escape_ascii());
         let data = self.bytes(raw.fileoff, raw.filesize, "its content").context(place)?;
         let headers = command.bytes[SIZEOF_SEGMENT_COMMAND_64..].chunks_exact(SIZEOF_SECTION_64);

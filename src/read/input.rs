@@ -9,10 +9,9 @@ use std::path::{Path, PathBuf};
 use memmap2::Mmap;
 use rustix::fs::OFlags;
 
+use super::limits;
 use crate::error::{Context, Result, bail};
 
-/// The largest file that is read. A Mach-O slice cannot pass 4 GiB.
-pub const MAX_FILE_SIZE: u64 = 8 << 30;
 /// Below this, one `read` costs less than mapping, faulting and unmapping.
 const MIN_MAPPED_SIZE: u64 = 32 << 10;
 
@@ -43,9 +42,8 @@ impl Input {
             bail!(Refused, "is a folder, not a file");
         } else if !metadata.is_file() {
             bail!(Refused, "is not a regular file");
-        } else if len > MAX_FILE_SIZE {
-            bail!(Refused, "has {len} bytes, over the limit of {} GiB", MAX_FILE_SIZE >> 30);
         }
+        limits::FILE.admit(len as usize)?;
         let bytes = if len < MIN_MAPPED_SIZE {
             let mut bytes = Vec::with_capacity(len as usize);
             file.take(len).read_to_end(&mut bytes)?;
@@ -75,6 +73,12 @@ impl Input {
             bail!(Mismatch, "{}: changed while it was being read, so nothing was written", self.path.display());
         }
         Ok(())
+    }
+
+    /// Passes on the outcome of work on these bytes. A file that changes under its reader looks
+    /// damaged, or fails verification, so a change is reported in place of any other error.
+    pub(crate) fn unless_changed<T>(&self, outcome: Result<T>) -> Result<T> {
+        self.check_unchanged().and(outcome.in_file(&self.path))
     }
 }
 

@@ -16,6 +16,7 @@
 use memchr::memmem;
 use rayon::prelude::*;
 
+use super::limits;
 use crate::addr::Addr;
 use crate::error::{Error, Result, bail, error};
 use crate::text::without_bom;
@@ -54,6 +55,7 @@ pub struct Row<'a> {
 
 impl<'a> LinkMap<'a> {
     pub fn parse(text: &'a [u8]) -> Result<Self> {
+        limits::LINK_MAP.admit(text.len())?;
         let text = without_bom(text).trim_ascii_start();
         if !text.starts_with(b"# Path:") {
             bail!(Malformed, "not a link map in UTF-8: a linker's `-map` option writes one, starting with `# Path:`");

@@ -5,11 +5,13 @@ mod code_tables;
 pub mod fat;
 mod image;
 pub mod input;
+pub mod limits;
 pub mod link_inputs;
 pub mod link_map;
 mod names;
 pub mod runtime;
 pub mod signature;
+mod structure;
 mod symbols;
 
 pub use code::{Code, Pos};

@@ -4,8 +4,12 @@ use goblin::mach::load_command::{DysymtabCommand, LC_DYSYMTAB, LC_SYMTAB, Symtab
 use goblin::mach::symbols::{N_EXT, N_SECT, N_STAB, N_TYPE, SIZEOF_NLIST_64};
 
 use super::Image;
+use super::limits::Allowance;
 use crate::addr::Addr;
-use crate::error::Result;
+use crate::error::{Context, Result};
+
+/// A string table with a zero in each piece of this size holds only short names.
+const PROBED_SIZE: usize = 16 << 10;
 
 #[derive(Clone, Copy, Default)]
 pub struct Symbols<'a> {
@@ -58,10 +62,18 @@ impl<'a> Symbols<'a> {
         let Some(command) = image.command(LC_SYMTAB) else { return Ok(Self::default()) };
         let table: SymtabCommand = command.parse()?;
         let size = u64::from(table.nsyms) * SIZEOF_NLIST_64 as u64;
-        Ok(Self {
+        let symbols = Self {
             entries: image.bytes(table.symoff.into(), size, "the symbol table")?.as_chunks().0,
             strings: image.bytes(table.stroff.into(), table.strsize.into(), "the string table")?,
-        })
+        };
+        if symbols.strings.chunks_exact(PROBED_SIZE).any(|piece| memchr::memchr(0, piece).is_none()) {
+            let mut names = Allowance::of_name_bytes(image.data);
+            symbols
+                .iter()
+                .try_for_each(|symbol| names.spend(symbols.name(&symbol).len()))
+                .context(|| "the symbol table")?;
+        }
+        Ok(symbols)
     }
 
     pub fn get(&self, index: usize) -> Option<Symbol> {

@@ -23,7 +23,7 @@ use rayon::prelude::*;
 pub use link::{Link, implied_link_command};
 pub use summary::{Entry, Summary};
 
-use crate::error::{Context, Result, bail};
+use crate::error::{Result, bail};
 use crate::optimize::{Options, optimize_and_stage};
 use crate::patched::Patched;
 use crate::read::input::Input;
@@ -94,10 +94,7 @@ fn optimize_image(input: &Input, job: &Job) -> Result<Entry> {
     let stage = |result: &Patched<'_>| {
         job.target(input, !result.is_unchanged()).map(|target| Staged::patched(target, Like::Input(input), result))
     };
-    let outcome = optimize_and_stage(input, &job.options, stage).in_file(input.path());
-    // A file that changes under the reader looks damaged, or fails verification: name the cause.
-    input.check_unchanged()?;
-    let (optimized, staged) = outcome?;
+    let (optimized, staged) = input.unless_changed(optimize_and_stage(input, &job.options, stage))?;
     staged.into_iter().try_for_each(|staged| staged?.commit())?;
     Ok(Entry::optimized(input.path(), optimized))
 }

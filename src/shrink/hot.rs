@@ -6,7 +6,8 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::pieces::Pieces;
 use crate::error::{Context, Result, bail};
-use crate::read::{Image, Symbols};
+use crate::read::input::Input;
+use crate::read::{Image, Symbols, limits};
 use crate::text::without_bom;
 
 /// Names of functions, one a line, as in a linker's order file.
@@ -16,11 +17,12 @@ pub struct HotList(Vec<Vec<u8>>);
 impl HotList {
     /// Reads a list from a file.
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&std::fs::read(path).in_file(path)?).in_file(path)
+        Self::parse(&Input::open(path)?).in_file(path)
     }
 
     /// Each line is `[ARCH:][OBJECT.o:]SYMBOL`, and `#` starts a comment.
     pub fn parse(text: &[u8]) -> Result<Self> {
+        limits::TEXT.admit(text.len())?;
         if text.contains(&0) {
             bail!(Malformed, "it holds zero bytes, as UTF-16 does; save it as UTF-8");
         }

@@ -9,7 +9,7 @@ use self::binding::Binding;
 use super::codec::{Reader, Writer};
 use super::{Preserved, Purpose};
 use crate::error::{Context, Result, bail};
-use crate::read::Image;
+use crate::read::{Image, limits};
 
 const MAGIC: &[u8; 12] = b"macho-opt\0rl";
 const VERSION: u32 = 1;
@@ -46,6 +46,7 @@ fn body(file: &[u8]) -> Result<&[u8]> {
     let Some((version, rest)) = file.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk) else {
         bail!(Malformed, "not a sidecar: `macho-opt preserve` writes one");
     };
+    limits::SIDECAR.admit(file.len())?;
     let version = u32::from_le_bytes(*version);
     if version != VERSION {
         bail!(Refused, "the sidecar has version {version}, and this program reads version {VERSION}");

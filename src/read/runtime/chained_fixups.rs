@@ -9,6 +9,7 @@ use super::{Bind, BindKind, Fixup, Import, Rebase};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::read::Image;
+use crate::read::limits::Allowance;
 
 pub(super) fn read<'a>(image: &Image<'a>, visit: &mut impl FnMut(Fixup<'a>)) -> Result<()> {
     let data = image.linkedit_data(LC_DYLD_CHAINED_FIXUPS)?;
@@ -16,10 +17,14 @@ pub(super) fn read<'a>(image: &Image<'a>, visit: &mut impl FnMut(Fixup<'a>)) -> 
         return Ok(());
     }
     let table = DyldChainedFixups::parse(LE, data)?;
-    let imports = table.imports(LE)?.collect::<Result<Vec<_>, _>>()?;
+    let (mut pointers, mut names) = (Allowance::of_pointers(image.data), Allowance::of_name_bytes(image.data));
+    let mut imports = Vec::new();
+    for import in table.imports(LE)? {
+        let import = import?;
+        names.spend(import.name.len())?;
+        imports.push(import);
+    }
     let base = image.base();
-    // Damaged chains can run into each other, and so be walked many times over.
-    let mut left = image.data.len() / 8;
     for starts in table.segments(LE)? {
         let starts = starts?;
         let Some(segment) = image.segments.get(starts.index() as usize) else {
@@ -33,12 +38,14 @@ pub(super) fn read<'a>(image: &Image<'a>, visit: &mut impl FnMut(Fixup<'a>)) -> 
         for link in starts.fixups(LE, 0, segment.data) {
             let (offset, link) = link?;
             let place = segment.addr + offset;
-            let Some(fewer) = left.checked_sub(1) else { bail!(Malformed, "more fixups than the file has pointers") };
-            left = fewer;
+            pointers.spend(1)?;
             visit(match link {
                 Link::Rebase(rebase) => Fixup::Rebase(Rebase::new(place, rebase.target_offset.wrapping_add(origin))),
                 Link::Bind(link) => match imports.get(link.ordinal as usize) {
-                    Some(import) => Fixup::Bind(bind(place, import, link.addend)),
+                    Some(import) => {
+                        names.spend(import.name.len())?;
+                        Fixup::Bind(bind(place, import, link.addend))
+                    }
                     None => bail!(Malformed, "the pointer at {place} names import {}, past the last", link.ordinal),
                 },
                 _ => bail!(Refused, "the pointer at {place} is of a kind that only kernels use"),

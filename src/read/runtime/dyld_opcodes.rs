@@ -6,6 +6,7 @@ use object::macho::{self, DyldInfoCommand};
 use super::{Bind, BindKind, Fixup, Import, Rebase, as_struct};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
+use crate::read::limits::Allowance;
 use crate::read::{Command, Image};
 
 pub(super) fn read<'a>(image: &Image<'a>, command: Command<'a>, visit: &mut impl FnMut(Fixup<'a>)) -> Result<()> {
@@ -19,6 +20,7 @@ pub(super) fn read<'a>(image: &Image<'a>, command: Command<'a>, visit: &mut impl
         let (place, pointer) = slots.read(rebase.segment_index, rebase.segment_offset)?;
         visit(Fixup::Rebase(Rebase::new(place, pointer)));
     }
+    let mut names = Allowance::of_name_bytes(image.data);
     for (kind, stream) in [
         (BindKind::Eager, info.binds(LE, image.data, 8)?),
         (BindKind::Lazy, info.lazy_binds(LE, image.data, 8)?),
@@ -31,6 +33,7 @@ pub(super) fn read<'a>(image: &Image<'a>, command: Command<'a>, visit: &mut impl
                 bail!(Refused, "bind type {} is not a pointer", bind.kind.0);
             }
             let (place, _) = slots.read(bind.segment_index, bind.segment_offset)?;
+            names.spend(bind.symbol.len())?;
             let weak_import = bind.flags.contains(macho::BIND_SYMBOL_FLAGS_WEAK_IMPORT);
             let import = Import { library: bind.dylib.0, name: bind.symbol, weak_import };
             visit(Fixup::Bind(Bind { place, import, addend: bind.addend, kind }));
@@ -39,15 +42,15 @@ pub(super) fn read<'a>(image: &Image<'a>, command: Command<'a>, visit: &mut impl
     Ok(())
 }
 
-/// The slots that one stream names. A few opcodes can repeat one slot 2^64 times, so they are counted.
+/// The slots that one stream names.
 struct Slots<'i, 'a> {
     image: &'i Image<'a>,
-    left: usize,
+    pointers: Allowance,
 }
 
 impl<'i, 'a> Slots<'i, 'a> {
     fn new(image: &'i Image<'a>) -> Self {
-        Self { image, left: image.data.len() / 8 }
+        Self { image, pointers: Allowance::of_pointers(image.data) }
     }
 
     #[inline]
@@ -56,8 +59,7 @@ impl<'i, 'a> Slots<'i, 'a> {
             Some((segment.addr + offset, u64::from_le_bytes(*segment.data.get(offset as usize..)?.first_chunk()?)))
         });
         let Some(slot) = slot else { bail!(Malformed, "offset {offset:#x} lies outside segment {segment}") };
-        let Some(left) = self.left.checked_sub(1) else { bail!(Malformed, "more fixups than the file has pointers") };
-        self.left = left;
+        self.pointers.spend(1)?;
         Ok(slot)
     }
 }

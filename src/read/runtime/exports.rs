@@ -11,9 +11,7 @@ use super::as_struct;
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
 use crate::read::Image;
-
-/// Names share their prefixes, so a small trie can spell out a vast amount of text.
-const MAX_NAME_BYTES_PER_FILE_BYTE: usize = 64;
+use crate::read::limits::Allowance;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Export<'a> {
@@ -74,14 +72,11 @@ fn walk<'a>(image: &Image<'a>, mut visit: impl FnMut(Export<'a>)) -> Result<()> 
         return Ok(());
     };
     let base = image.base();
-    let mut name_bytes = 0;
+    let mut names = Allowance::of_name_bytes(image.data);
     for symbol in trie {
         let symbol = symbol?;
         let flags = symbol.flags().0;
-        name_bytes += symbol.name().len();
-        if name_bytes / MAX_NAME_BYTES_PER_FILE_BYTE > image.data.len() {
-            bail!(Refused, "its names are more than {MAX_NAME_BYTES_PER_FILE_BYTE} times the size of the file");
-        }
+        names.spend(symbol.name().len())?;
         if flags & Export::FUNCTION_VARIANT != 0 {
             bail!(Refused, "{} has function variants", symbol.name().escape_ascii());
         }

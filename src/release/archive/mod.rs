@@ -52,12 +52,11 @@ struct Outcome {
 pub(super) fn optimize_members(input: &Input, job: &Job, progress: &(dyn Fn(Progress) + Sync)) -> Result<Vec<Entry>> {
     let members = Members::parse(input).in_file(input.path())?;
     let archive = Archive::new(input.path(), &members).in_file(input.path())?;
-    let outcomes = archive.optimize(job, progress).in_file(input.path());
-    input.check_unchanged()?;
+    let outcomes = input.unless_changed(archive.optimize(job, progress))?;
 
     let mut entries: Vec<_> = archive.sealed.iter().map(|folder| archive.sealed_entry(folder)).collect();
     let (mut replacements, mut hashes) = (BTreeMap::new(), Vec::new());
-    for Outcome { index, entry, replacement, hash } in outcomes? {
+    for Outcome { index, entry, replacement, hash } in outcomes {
         entries.push(entry);
         replacements.extend(replacement.map(|replacement| (index, replacement)));
         hashes.extend(hash);

@@ -4,8 +4,9 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-use crate::error::{Result, bail};
+use crate::error::{Context, Result, bail};
 use crate::read::input::Input;
+use crate::read::limits;
 use crate::text::without_bom;
 
 /// Also ends a file that names itself.
@@ -15,7 +16,7 @@ const MAX_FILES: usize = 1000;
 /// `@rpath/libz.dylib`, stays as it is.
 pub(super) fn expand(arguments: &[OsString]) -> Result<Vec<OsString>> {
     let mut pending: Vec<OsString> = arguments.iter().rev().cloned().collect();
-    let (mut expanded, mut files) = (Vec::new(), 0);
+    let (mut expanded, mut files, mut bytes) = (Vec::new(), 0, 0);
     while let Some(argument) = pending.pop() {
         let path = argument.as_bytes().strip_prefix(b"@").map(|name| Path::new(OsStr::from_bytes(name)));
         let Some(path) = path.filter(|path| path.is_file()) else {
@@ -26,7 +27,10 @@ pub(super) fn expand(arguments: &[OsString]) -> Result<Vec<OsString>> {
         if files > MAX_FILES {
             bail!(Refused, "{}: the command reads more than {MAX_FILES} response files", path.display());
         }
-        pending.extend(words(&Input::open(path)?).into_iter().rev());
+        let text = Input::open(path)?;
+        bytes += text.len();
+        limits::TEXT.admit(bytes).context(|| "with the command's other response files").in_file(path)?;
+        pending.extend(words(&text).into_iter().rev());
     }
     Ok(expanded)
 }

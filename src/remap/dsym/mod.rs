@@ -38,9 +38,6 @@ pub fn rewrite_dsym(
     if dsym.uuid().is_none() || dsym.uuid() != old.uuid() {
         bail!(Mismatch, "the dSYM is for another build: its UUID is not the image's");
     }
-    if dsym.sections.iter().map(|section| section.data.len()).sum::<usize>() > dsym.data.len() {
-        bail!(Malformed, "its sections overlap");
-    }
     let rewritten = rewrite_dwarf(dsym, map, &function_starts(old)?)?;
     let sections = dsym.sections.iter().map(|section| {
         rewritten.iter().find(|&&(id, _)| has_name(section, id)).map_or(section.data, |(_, bytes)| bytes)

@@ -3,6 +3,7 @@
 use super::{Class, CodeBlock, Cpu, Literal, Relocation, Symbols, Type};
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail, error};
+use crate::read::limits;
 use crate::resolve::parse_address;
 use crate::text::without_bom;
 
@@ -23,6 +24,7 @@ pub(in crate::resolve) fn is_block_file(data: &[u8]) -> bool {
 
 impl BlockFile {
     pub fn parse(data: &[u8]) -> Result<Self> {
+        limits::TEXT.admit(data.len())?;
         let text = str::from_utf8(without_bom(data)).map_err(|cause| error!(Malformed, "not UTF-8 text: {cause}"))?;
         let lines = text.lines().map(words);
         let mut lines = (1..).zip(lines).filter(|(_, words)| !words.is_empty());

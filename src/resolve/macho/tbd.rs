@@ -9,6 +9,7 @@ use yaml_rust2::parser::{Event, Parser};
 use super::dylib::{Dylib, Export};
 use super::target::{Target, Version};
 use crate::error::{Error, Result, bail, error};
+use crate::read::limits;
 use crate::resolve::Arch;
 use crate::text::without_bom;
 
@@ -42,6 +43,7 @@ pub fn is_tbd(data: &[u8]) -> bool {
 
 /// The library that the file describes, followed by those it inlines.
 pub fn parse(data: &[u8], target: &Target) -> Result<Vec<Dylib>> {
+    limits::TEXT.admit(data.len())?;
     let text = str::from_utf8(without_bom(data)).map_err(not_a_stub)?;
     let libraries: Vec<_> = if text.trim_start().starts_with('{') {
         let root: Value = serde_json::from_str(text).map_err(not_a_stub)?;

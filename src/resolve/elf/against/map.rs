@@ -8,6 +8,7 @@ use memchr::memmem;
 
 use crate::addr::Addr;
 use crate::error::{Result, bail, error};
+use crate::read::limits;
 use crate::text::without_bom;
 
 const INDENT: usize = 8;
@@ -39,6 +40,7 @@ pub(super) struct InputRow<'a> {
 
 impl<'a> Map<'a> {
     pub fn parse(text: &'a [u8]) -> Result<Self> {
+        limits::LINK_MAP.admit(text.len())?;
         let text = without_bom(text);
         let lines = text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
         let mut lines = (1..).zip(lines).filter(|(_, line)| !line.is_empty());
