@@ -4,7 +4,7 @@
 //! several mispredicted branches. The common classes fall through, and touch only registers that
 //! their four register fields name, so one table look-up and one comparison settle them.
 
-use super::{Reg, bits};
+use super::{Reg, RegSet, bits};
 
 /// Whether every word with these top 11 bits is of such a class.
 const fn is_plain_class(word: u32) -> bool {
@@ -35,8 +35,19 @@ const PLAIN: [bool; 1 << 11] = {
 /// True only if `word` goes on to the next instruction, and neither reads nor changes `reg`.
 #[inline]
 pub fn is_bystander(word: u32, reg: Reg) -> bool {
+    is_plain_without(word, 1 << reg.index())
+}
+
+/// As [`is_bystander`], for several registers at once.
+#[inline]
+pub fn leaves_alone(word: u32, regs: RegSet) -> bool {
+    is_plain_without(word, regs.bits())
+}
+
+#[inline]
+fn is_plain_without(word: u32, registers: u32) -> bool {
     let field = |low| 1u32 << bits(word, low, 5);
-    PLAIN[word as usize >> 21] & ((field(0) | field(5) | field(10) | field(16)) >> reg.index() & 1 == 0)
+    PLAIN[word as usize >> 21] & ((field(0) | field(5) | field(10) | field(16)) & registers == 0)
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ mod show;
 #[cfg(test)]
 mod tests;
 
-pub use bystander::is_bystander;
+pub use bystander::{is_bystander, leaves_alone};
 pub use computed::Computed;
 pub use effects::Effects;
 pub use flow::Flow;

@@ -18,6 +18,8 @@ pub struct Body<'a> {
     words: Cow<'a, [[u8; 4]]>,
     code: &'a Code<'a>,
     joins: &'a Marks,
+    /// For each block of 64 positions, the words that are or once were [landmarks](is_landmark).
+    landmarks: Vec<u64>,
     /// Built on the first walk back to a join: most functions never need it.
     sources: OnceCell<Sources>,
 }
@@ -27,6 +29,13 @@ struct Sources {
     first: Vec<u32>,
     /// A branch's position, and the next link.
     links: Vec<(u32, u32)>,
+}
+
+/// Whether a look back for nearby addresses must stop at `word`: it builds one, or is a call, or
+/// may not fall through.
+#[inline]
+fn is_landmark(word: u32) -> bool {
+    Insn::is_adr_or_adrp(word) | Flow::in_branch_group(word) & !Flow::is_conditional(word)
 }
 
 /// What a walk does after an instruction.
@@ -73,7 +82,8 @@ impl Seen {
 impl<'a> Body<'a> {
     pub(super) fn new(code: &'a Code<'a>, joins: &'a Marks, range: Range<Pos>) -> Self {
         let (addr, words) = (code.addr_of(range.start), code.words(range.clone()).into());
-        Self { range, addr, words, code, joins, sources: OnceCell::new() }
+        let landmarks = code.test_blocks(range.clone(), is_landmark).collect();
+        Self { range, addr, words, code, joins, landmarks, sources: OnceCell::new() }
     }
 
     /// The present word at any position in code, in this function or not.
@@ -88,6 +98,21 @@ impl<'a> Body<'a> {
     /// Replaces an instruction that is not a branch by another.
     pub fn set(&mut self, pos: Pos, word: u32) {
         self.words.to_mut()[pos - self.range.start] = word.to_le_bytes();
+        self.landmarks[pos / 64 - self.range.start / 64] |= u64::from(is_landmark(word)) << (pos % 64);
+    }
+
+    /// The nearest position before `pos` that holds a landmark or is among `entries`, as the function's start
+    /// is. It is never below `floor`.
+    #[inline]
+    pub(super) fn landmark_before(&self, pos: Pos, entries: &Marks, floor: Pos) -> Pos {
+        let (mut block, mut wanted) = ((pos - 1) / 64, u64::MAX >> (63 - (pos - 1) % 64));
+        loop {
+            let found = (self.landmarks[block - self.range.start / 64] | entries.block(block)) & wanted;
+            if found != 0 || block * 64 <= floor {
+                return floor.max(block * 64 + (found | 1).ilog2() as usize);
+            }
+            (block, wanted) = (block - 1, u64::MAX);
+        }
     }
 
     /// Whether any word of `range`, as far as it lies in this function, differs from the image's.

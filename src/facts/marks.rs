@@ -38,13 +38,19 @@ impl Marks {
 
     #[inline]
     pub fn get(&self, pos: Pos) -> bool {
-        self.0[pos / 64].load(Relaxed) >> (pos % 64) & 1 == 1
+        self.block(pos / 64) >> (pos % 64) & 1 == 1
+    }
+
+    /// The marks from position `64 * index` on.
+    #[inline]
+    pub fn block(&self, index: usize) -> u64 {
+        self.0[index].load(Relaxed)
     }
 
     /// The marked positions in `range`, ascending.
     pub fn within(&self, range: Range<Pos>) -> impl Iterator<Item = Pos> {
         let blocks = (range.start / 64..range.end.div_ceil(64)).flat_map(|block| {
-            let mut rest = self.0[block].load(Relaxed);
+            let mut rest = self.block(block);
             std::iter::from_fn(move || {
                 let lowest = (rest != 0).then(|| block * 64 + rest.trailing_zeros() as usize);
                 rest &= rest.wrapping_sub(1);

@@ -1,12 +1,12 @@
 //! Which address a register holds, by a search back along every path to its definitions.
 
 use std::cell::Cell;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 
 use super::body::{Body, Seen, Step};
 use super::{Facts, Reason, StrayPages};
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, RegSet};
+use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, RegSet, leaves_alone};
 use crate::read::Pos;
 
 /// Instructions searched for one answer.
@@ -157,25 +157,25 @@ impl<'a> Values<'a> {
         false
     }
 
-    /// Visits one path back from `pos`, as far as the nearest call or entry.
+    /// Visits one path back from `pos`, as far as the nearest call or entry. It comes in straight
+    /// runs, in which only the first instruction, whose word is given too, can be an `adr` or `adrp`.
     #[inline]
-    fn one_path_back(&self, mut pos: Pos, mut visit: impl FnMut(Pos, u32)) {
-        for _ in 0..NEARBY {
-            if self.facts.entries.get(pos) {
-                return;
-            }
-            pos -= 1;
-            let mut word = self.body.word(pos);
-            if Flow::in_branch_group(word) & !Flow::is_conditional(word) {
-                let before = match Flow::of(word) {
-                    Flow::Call(_) | Flow::CallTo(_) => None,
-                    flow if flow.falls_through() => Some(pos),
-                    _ => self.body.branches_to(pos + 1).next(),
-                };
-                let Some(before) = before else { return };
-                (pos, word) = (before, self.body.word(before));
-            }
-            visit(pos, word);
+    fn one_path_back(&self, mut pos: Pos, mut visit: impl FnMut(Range<Pos>, u32)) {
+        let (entries, mut steps) = (&self.facts.entries, NEARBY);
+        while steps > 0 && !entries.get(pos) {
+            let start = self.body.landmark_before(pos, entries, pos.saturating_sub(steps));
+            let word = self.body.word(start);
+            visit(start..pos, word);
+            steps -= pos - start;
+            pos = match Flow::of(word) {
+                Flow::Call(_) | Flow::CallTo(_) => return,
+                flow if flow.falls_through() || !Flow::in_branch_group(word) => start,
+                _ => {
+                    let Some(branch) = self.body.branches_to(start + 1).next() else { return };
+                    visit(branch..branch + 1, self.body.word(branch));
+                    branch
+                }
+            };
         }
     }
 
@@ -194,8 +194,8 @@ impl<'a> Values<'a> {
         if self.facts.has_computed_branch(self.body.range.start) {
             return Neighbours { highest: 0, ..found };
         }
-        self.one_path_back(pos, |before, word| {
-            found.highest = found.highest.max(before);
+        self.one_path_back(pos, |Range { start: before, end }, word| {
+            found.highest = found.highest.max(end - 1);
             if before != except && self.builds_address_near(before, word, page) {
                 found.any = true;
                 found.same_page |= self.body.insn(before) == self.body.insn(except);
@@ -207,21 +207,23 @@ impl<'a> Values<'a> {
     /// The registers that hold an address about as near as `target` on one path to `pos`. What
     /// is known on every path is known on that one; [`Values::before`] has the last word.
     pub fn likely_near(&self, pos: Pos, target: Addr) -> impl Iterator<Item = (Reg, Known)> + use<> {
-        let mut path = [0; NEARBY];
-        let (mut steps, mut len) = (0, 0);
-        self.one_path_back(pos, |before, word| {
-            path[steps] = before as u32;
-            steps += 1;
-            if self.builds_address_near(before, word, target) {
-                len = steps;
+        let (mut path, mut len) = (Vec::with_capacity(32), 0);
+        self.one_path_back(pos, |run, word| {
+            if self.builds_address_near(run.start, word, target) {
+                len = path.len() + 1;
             }
+            path.push(run);
         });
         let mut values = [Known { addr: Addr(0), is_page: false }; 32];
         let mut known = RegSet::NONE;
-        for &pos in path[..len].iter().rev() {
+        for pos in path.drain(..len).rev().flatten() {
+            let word = self.body.word(pos);
+            if !Insn::is_adr_or_adrp(word) && leaves_alone(word, known) {
+                continue;
+            }
             let operand = |reg: Reg| if known.contains(reg) { Ok(values[reg.index()]) } else { Err(Reason::Entered) };
-            let result = self.evaluate(self.body.insn(pos as Pos), operand);
-            let effects = Effects::of(self.body.word(pos as Pos));
+            let result = self.evaluate(self.body.insn(pos), operand);
+            let effects = Effects::of(word);
             known = known - effects.clobbers;
             if let (Ok(value), Some(reg)) = (result, effects.writes.iter().next()) {
                 values[reg.index()] = value;

@@ -194,6 +194,13 @@ impl<'a> Code<'a> {
         }
     }
 
+    /// One bit for each word that is `wanted`, in the blocks of 64 positions that `range` touches.
+    #[inline]
+    pub fn test_blocks(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool) -> impl Iterator<Item = u64> {
+        let blocks = self.words[range.start / 64 * 64..].chunks(64).take(range.end.div_ceil(64) - range.start / 64);
+        blocks.map(move |block| test_block(block, &wanted))
+    }
+
     /// Appends the positions in `range` whose words are `wanted`, in order.
     ///
     /// For a pass over all the code this beats [`Code::for_each`]: no branch depends on how many
