@@ -129,9 +129,10 @@ impl Liveness {
         Ok(doubt.or(answer?))
     }
 
-    /// Drops the answers that an edit may have changed: a function can be its own caller.
+    /// Drops the answers that an edit may have changed: a function can be its own caller. A search
+    /// that reached its limit is not worth making again.
     pub fn forget(&mut self) {
-        self.after_return.clear();
+        self.after_return.retain(|known| known.2 == Err(Reason::SearchLimit));
     }
 }
 

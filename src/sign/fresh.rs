@@ -115,7 +115,7 @@ impl Fresh {
             for Directory { hash, page_size, page_hashes_offset, .. } in directories {
                 let hashes =
                     &mut signature[page_hashes_offset - start..][..(at + 16).div_ceil(page_size) * hash.size()];
-                hash_pages(&result, hash, |index| index * page_size..start.min((index + 1) * page_size), hashes);
+                hash_pages(&result, hash, pages(page_size, start), hashes);
             }
         }
         result.put(start, &signature);
@@ -127,16 +127,23 @@ impl Fresh {
         let Some(command) = image.command(LC_CODE_SIGNATURE) else { bail!(Malformed, "no space for a signature") };
         let start = command.parse::<LinkeditDataCommand>()?.dataoff as usize;
         let space = start..start + image.linkedit_data(LC_CODE_SIGNATURE)?.len();
-        Ok((start, self.build(image, &Patched::new(image.data), space)?))
-    }
-
-    /// The bytes for `space`, signing all of `contents` before it.
-    pub(super) fn build(&self, image: &Image, contents: &Patched, space: Range<usize>) -> Result<Vec<u8>> {
+        let hash_all = |&Recipe { hash, page_size, .. }: &Recipe| {
+            let mut hashes = vec![0; start.div_ceil(page_size) * hash.size()];
+            hash_pages(&Patched::new(image.data), hash, pages(page_size, start), &mut hashes);
+            hashes
+        };
         if space.is_empty() {
             bail!(Malformed, "no space for a signature");
         }
-        let directory = |recipe: &Recipe| (recipe.slot, self.directory(recipe, image, contents, space.start));
-        let mut blobs: Vec<_> = self.directories.iter().map(directory).chain(self.blobs.iter().cloned()).collect();
+        Ok((start, self.build(image, space, &self.directories.iter().map(hash_all).collect::<Vec<_>>())?))
+    }
+
+    /// The bytes for `space`, given each directory's hashes of all that comes before it.
+    pub(super) fn build(&self, image: &Image, space: Range<usize>, hashes: &[Vec<u8>]) -> Result<Vec<u8>> {
+        let directory =
+            |(recipe, hashes): (&Recipe, &Vec<u8>)| (recipe.slot, self.directory(recipe, image, hashes, space.start));
+        let directories = self.directories.iter().zip(hashes).map(directory);
+        let mut blobs: Vec<_> = directories.chain(self.blobs.iter().cloned()).collect();
         blobs.sort_by_key(|(slot, _)| slot.0);
         let mut offset = 12 + 8 * blobs.len();
         let length = offset + blobs.iter().map(|(_, bytes)| bytes.len()).sum::<usize>();
@@ -166,7 +173,7 @@ impl Fresh {
         self.page_hashes_offset(recipe) + code_limit.div_ceil(recipe.page_size) * recipe.hash.size()
     }
 
-    fn directory(&self, recipe: &Recipe, image: &Image, contents: &Patched, code_limit: usize) -> Vec<u8> {
+    fn directory(&self, recipe: &Recipe, image: &Image, hashes: &[u8], code_limit: usize) -> Vec<u8> {
         let &Recipe { hash, page_size, .. } = recipe;
         let (version, fixed_size) = self.version();
         let (size, page_hashes) = (self.directory_size(recipe, code_limit), self.page_hashes_offset(recipe));
@@ -184,9 +191,7 @@ impl Fresh {
         out.extend(big_endian([self.runtime, 0]));
         out.truncate(fixed_size);
         out.extend(self.identifier.iter().chain(&[0]).chain(&recipe.special_hashes));
-        out.resize(size, 0);
-        let page = |index| index * page_size..code_limit.min((index + 1) * page_size);
-        hash_pages(contents, hash, page, &mut out[page_hashes..]);
+        out.extend_from_slice(hashes);
         out
     }
 }
@@ -208,6 +213,11 @@ impl Recipe {
         }
         Self { slot: old.slot, hash: old.hash, page_size: old.page_size, special_hashes }
     }
+}
+
+/// Each page of the bytes before `limit`, by its number.
+fn pages(page_size: usize, limit: usize) -> impl Fn(usize) -> Option<Range<usize>> + Sync {
+    move |index| Some(index * page_size..limit.min((index + 1) * page_size))
 }
 
 fn big_endian<const N: usize>(words: [u32; N]) -> Vec<u8> {

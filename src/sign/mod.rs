@@ -65,38 +65,37 @@ pub fn update(image: &Image, result: &mut Patched, resign: bool) -> Result<()> {
     if result.patches_in(signature.space.clone()).next().is_some() {
         bail!(Malformed, "the code signature overlaps the image's contents");
     }
+    let hashes: Vec<_> = signature.directories.iter().map(|directory| updated_hashes(directory, result)).collect();
     if needs_replacing(&signature) {
-        let space = Fresh::replacing(&signature, resign)?.build(image, result, signature.space.clone())?;
+        let space = Fresh::replacing(&signature, resign)?.build(image, signature.space.clone(), &hashes)?;
         result.put(signature.space.start, &space);
         return Ok(());
     }
-    for directory in &signature.directories {
-        rehash_changed_pages(directory, result);
+    for (directory, hashes) in signature.directories.iter().zip(hashes) {
+        result.put(directory.page_hashes_offset, &hashes);
     }
     Ok(())
 }
 
-fn rehash_changed_pages(directory: &Directory, result: &mut Patched) {
-    let changed = |&page: &usize| result.patches_in(directory.page(page)).next().is_some();
-    let pages: Vec<usize> = (0..directory.page_count()).filter(changed).collect();
-    let size = directory.hash.size();
-    let mut hashes = vec![0; pages.len() * size];
-    hash_pages(result, directory.hash, |index| directory.page(pages[index]), &mut hashes);
-    for (page, hash) in pages.iter().zip(hashes.chunks(size)) {
-        result.put(directory.page_hashes_offset + page * size, hash);
-    }
+/// A directory's page hashes, with new ones for the pages that `result` changes.
+fn updated_hashes(directory: &Directory, result: &Patched) -> Vec<u8> {
+    let mut hashes = directory.page_hashes.to_vec();
+    let changed = |index| Some(directory.page(index)).filter(|page| result.patches_in(page.clone()).next().is_some());
+    hash_pages(result, directory.hash, changed, &mut hashes);
+    hashes
 }
 
-/// Fills `hashes` with those of `page(0)`, `page(1)` and so on.
+/// Fills `hashes` with those of `page(0)`, `page(1)` and so on, where there is one.
 fn hash_pages(
     contents: &Patched,
     kind: HashKind,
-    page: impl Fn(usize) -> std::ops::Range<usize> + Sync,
+    page: impl Fn(usize) -> Option<std::ops::Range<usize>> + Sync,
     hashes: &mut [u8],
 ) {
-    hashes
-        .par_chunks_mut(kind.size())
-        .enumerate()
-        .with_min_len(PAGES_PER_TASK)
-        .for_each_init(Vec::new, |buffer, (index, hash)| kind.write(contents.read(page(index), buffer), hash));
+    hashes.par_chunks_mut(kind.size()).enumerate().with_min_len(PAGES_PER_TASK).for_each_init(
+        Vec::new,
+        |buffer, (index, hash)| {
+            page(index).into_iter().for_each(|page| kind.write(contents.read(page, buffer), hash));
+        },
+    );
 }
