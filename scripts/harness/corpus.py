@@ -53,10 +53,13 @@ def build(program: str, variant: str = "corpus") -> Path:
     return CACHE / variant / program
 
 
+def programs(variant: str) -> list[str]:
+    return [name for name in PROGRAMS if name != "ripgrep" or "CORPUS_CFLAGS" not in VARIANTS[variant]]
+
+
 def images(variant: str = "corpus", hinted: bool = False, filters: Sequence[str] = ()) -> list[Image]:
     """Every program of a variant from both linkers, built, or those whose names the filters select."""
-    programs = [name for name in PROGRAMS if name != "ripgrep" or "CORPUS_CFLAGS" not in VARIANTS[variant]]
-    every = [Image(variant, program, linker, hinted) for program in programs for linker in LINKERS]
+    every = [Image(variant, program, linker, hinted) for program in programs(variant) for linker in LINKERS]
     chosen = [image for image in every if selected(str(image), filters)]
     for program in dict.fromkeys(image.program for image in chosen):
         build(program, variant)

@@ -69,23 +69,23 @@ pub struct Claims<'a> {
 
 impl<'a> Claims<'a> {
     pub fn new(hints: &'a [Hint]) -> Self {
-        let pairs = hints.iter().filter(|hint| hint.kind == HintKind::AdrpAdrp);
-        let mut repeats: Vec<_> = pairs.filter_map(|hint| hint.places().get(1).copied()).collect();
+        let pairs = hints.iter().filter(|hint| hint.kind() == HintKind::AdrpAdrp);
+        let mut repeats: Vec<_> = pairs.filter_map(|hint| hint.places().nth(1)).collect();
         repeats.sort();
         Self { hints, repeats }
     }
 
     /// Answers for ascending addresses from `start` on, in constant time each.
     pub fn reader(&self, start: Addr) -> impl FnMut(Addr) -> Claim {
-        let mut hints = &self.hints[self.hints.partition_point(|hint| hint.places()[0] < start)..];
+        let mut hints = &self.hints[self.hints.partition_point(|hint| hint.first() < start)..];
         let mut repeats = &self.repeats[self.repeats.partition_point(|&place| place < start)..];
         move |adrp| {
             let mut claim = Claim::default();
             while let [hint, rest @ ..] = hints
-                && hint.places()[0] <= adrp
+                && hint.first() <= adrp
             {
-                if hint.places()[0] == adrp && hint.kind != HintKind::AdrpAdrp {
-                    claim.users = [1, 2].map(|index| hint.places().get(index).copied());
+                if hint.first() == adrp && hint.kind() != HintKind::AdrpAdrp {
+                    claim.users = [1, 2].map(|index| hint.places().nth(index));
                 }
                 hints = rest;
             }

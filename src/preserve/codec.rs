@@ -94,7 +94,7 @@ impl<'a> Reader<'a> {
 }
 
 pub(super) fn deflate(bytes: &[u8]) -> Result<Vec<u8>> {
-    let mut encoder = DeflateEncoder::new(Vec::new(), Compression::new(4));
+    let mut encoder = DeflateEncoder::new(Vec::new(), Compression::new(2));
     encoder.write_all(bytes)?;
     Ok(encoder.finish()?)
 }

@@ -5,7 +5,6 @@ use std::path::Path;
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 
 use super::{Preserved, Source};
-use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
 use crate::read::Image;
 use crate::read::input::Input;
@@ -41,7 +40,7 @@ pub fn preserve(image: &Path, map: &Path, sidecar: &Path) -> Result<Summary> {
     Ok(Summary {
         objects: preserved.owners.len(),
         atoms: preserved.atoms.len(),
-        targets: preserved.instruction_targets_in(Addr(0)..Addr(u64::MAX)).count() + preserved.data_targets.len(),
+        targets: preserved.packed_targets().count() + preserved.data_targets.len(),
         hints: preserved.hints.len(),
         bytes: bytes.len(),
     })

@@ -34,31 +34,48 @@ struct Share {
 
 pub(super) fn load(image: &Image, fixups: &Fixups, path: &Path, purpose: Purpose) -> Result<Preserved> {
     let text = Input::open(path)?;
-    let layout = LinkMap::parse(&text).and_then(|map| Layout::new(image, map)).in_file(path)?;
+    let map = LinkMap::parse(&text).in_file(path)?;
+    let layout = Layout::new(image, &map).in_file(path)?;
     let files = Files::open(&layout, |object| beside_map(path, object), true)?;
-    let link = Link::new(&layout, &files, fixups)?;
+    let (mut preserved, shares) = replay(&Link::new(&layout, &files, fixups)?, path, purpose)?;
+    // Unmapping the objects takes about as long as merging.
+    let merged = || {
+        preserved.take_in(shares, purpose);
+        check_coverage(image, &preserved)
+    };
+    rayon::join(merged, || drop(files)).0.in_file(path)?;
+    Ok(preserved)
+}
+
+/// Checks every object. Returns the lists that concern the whole link, and each object's share of the others.
+fn replay(link: &Link, map: &Path, purpose: Purpose) -> Result<(Preserved, Vec<Share>)> {
     let objects: Vec<_> = link.placed().collect();
-    let share = |(owner, &(file, placed))| Share::of(&link, placed, owner as u32, purpose).context(|| link.name(file));
-    let shares: Vec<_> = objects.par_iter().with_max_len(4).enumerate().map(share).collect();
-    let mut shares = shares.into_iter().collect::<Result<Vec<_>>>()?;
-    shares.sort_by_key(|share| share.atoms.first().map(|atom| atom.addr));
+    let share = |(owner, &(file, placed))| Share::of(link, placed, owner as u32, purpose).context(|| link.name(file));
+    let shares = || objects.par_iter().with_max_len(4).enumerate().map(share).collect::<Vec<_>>();
     let owner = |&(file, placed): &(usize, &Placed)| Owner {
         name: link.name(file),
         subsections: placed.object.has_subsections(),
     };
-    let preserved = Preserved {
-        owners: objects.iter().map(owner).collect(),
-        atoms: merge(&shares, |share| &share.atoms, |atom| (atom.addr, atom.size)),
-        synthesized: link.synthesized.clone(),
-        hints: merge(&shares, |share| &share.hints, |&hint| hint),
-        data_targets: merge(&shares, |share| &share.data_targets, |target| target.place),
-        rewrites: merge(&shares, |share| &share.rewrites, |rewrite| rewrite.place),
-        unnamed_data: unnamed::unshared(&link, merge(&shares, |share| &share.unnamed_data, |range| range.start)),
-        instruction_targets: (purpose == Purpose::Moving)
-            .then(|| PackedTargets::merge(shares.iter().map(|share| &share.targets))),
-    };
-    check_coverage(image, &preserved).and_then(|()| check_twins(&link)).in_file(path)?;
-    Ok(preserved)
+    let (shares, (owners, twins)) = rayon::join(shares, || (objects.iter().map(owner).collect(), check_twins(link)));
+    let shares = shares.into_iter().collect::<Result<Vec<_>>>()?;
+    twins.in_file(map)?;
+    let unnamed_data = unnamed::unshared(link, merge(&shares, |share| &share.unnamed_data, |range| range.start));
+    Ok((Preserved { owners, synthesized: link.synthesized.clone(), unnamed_data, ..Preserved::default() }, shares))
+}
+
+impl Preserved {
+    fn take_in(&mut self, mut shares: Vec<Share>, purpose: Purpose) {
+        shares.sort_by_cached_key(|share| share.atoms.first().map(|atom| atom.addr));
+        let shares = &shares[..];
+        rayon::scope(|scope| {
+            scope.spawn(|_| self.atoms = merge(shares, |share| &share.atoms, |atom| (atom.addr, atom.size)));
+            scope.spawn(|_| self.hints = merge(shares, |share| &share.hints, |&hint| hint));
+            scope.spawn(|_| self.data_targets = merge(shares, |share| &share.data_targets, |target| target.place));
+            scope.spawn(|_| self.rewrites = merge(shares, |share| &share.rewrites, |rewrite| rewrite.place));
+            let targets = || PackedTargets::merge(shares.iter().map(|share| &share.targets));
+            self.instruction_targets = (purpose == Purpose::Moving).then(targets);
+        });
+    }
 }
 
 /// One list from all shares, sorted and without repeats.
@@ -121,30 +138,23 @@ impl Share {
         let sections = &placed.object.image.sections;
         let mut hinted_sections = vec![false; sections.len()];
         // Hints come function by function, so the last one's piece is usually the next one's.
-        let (mut bounds, mut slide) = (Addr(0)..Addr(0), None);
+        let (mut bounds, mut slide, mut near, mut sorted) = (Addr(0)..Addr(0), None, 0, 0);
         for hint in placed.object.hints()? {
-            let Hint { places, kind } = hint?;
-            if !bounds.contains(&places[0]) {
-                let Some(number) = sections.iter().position(|section| section.range().contains(&places[0])) else {
-                    continue;
-                };
-                let section = &sections[number];
-                let Some(piece) = placed.piece_at(number, places[0] - section.addr).filter(|_| section.is_code())
-                else {
-                    continue;
-                };
-                hinted_sections[number] = true;
-                bounds = section.addr + piece.range.start..section.addr + piece.range.end;
+            let hint = hint?;
+            if !bounds.contains(&hint.first()) {
+                let piece = placed.piece_near(hint.first(), &mut near);
+                let Some(piece) = piece.filter(|piece| sections[piece.section].is_code()) else { continue };
+                hinted_sections[piece.section] = true;
+                bounds = placed.own_addresses(piece);
                 slide = piece.live_addr().map(|addr| addr - bounds.start);
+                // Many short sorts are quicker than one, and mostly leave it nothing to do.
+                self.hints[sorted..].sort_unstable();
+                sorted = self.hints.len();
             }
-            let Some(slide) = slide else { continue };
-            let is_word = |&place: &Addr| {
-                bounds.contains(&place) && place + 4 <= bounds.end && place.offset(slide).0.is_multiple_of(4)
-            };
-            if places.iter().all(is_word) {
-                self.hints.push(Hint { places: places.map(|place| place.offset(slide)), kind });
-            }
+            let moved = slide.filter(|_| hint.is_inside(&bounds)).map(|slide| hint.moved(slide));
+            self.hints.extend(moved.filter(|hint| hint.first().0.is_multiple_of(4)));
         }
+        self.hints[sorted..].sort_unstable();
         self.hints.sort_unstable();
         Ok(hinted_sections)
     }
@@ -188,7 +198,7 @@ fn check_match(placed: &Placed, replayed: &Replayed, hints: &[Hint]) -> Result<(
     let describe =
         |place: Addr| placed.describe(replayed.piece, replayed.piece.range.start + (place - replayed.addr) as u64);
     if let Some(&place) = replayed.strays.first() {
-        let is_hinted = hints.iter().any(|hint| hint.places.contains(&place));
+        let is_hinted = hints.iter().any(|hint| hint.places().any(|own| own == place));
         let advice = if is_hinted { "; if the object is unchanged, the linker applied a false hint there" } else { "" };
         bail!(Mismatch, "{STALE}: {} differs, at {place}{advice}", describe(place));
     }

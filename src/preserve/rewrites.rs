@@ -55,16 +55,17 @@ pub(super) fn explain(
     others
 }
 
-/// The instructions of an atom that may be rewritten, ascending.
-pub(super) fn rewritable(addr: Addr, original: &[u8], slots: &FixedSlots) -> Vec<Rewrite> {
-    let (code, mut found) = (Words::new(addr, original), Vec::new());
-    trace([code], slots, |index, [step]| {
-        if step != Step::default() {
-            found.push(Rewrite { place: code.place(index), original: code.word(index) });
-        }
-    });
-    found.sort_unstable_by_key(|rewrite| rewrite.place);
-    found
+/// Adds the instructions of an atom that may be rewritten to `found`, ascending.
+pub(super) fn rewritable(addr: Addr, original: &[u8], slots: &FixedSlots, found: &mut Vec<Rewrite>) {
+    let (code, first) = (Words::new(addr, original), found.len());
+    if code.has_addresses() {
+        trace([code], slots, |index, [step]| {
+            if step != Step::default() {
+                found.push(Rewrite { place: code.place(index), original: code.word(index) });
+            }
+        });
+        found[first..].sort_unstable_by_key(|rewrite| rewrite.place);
+    }
 }
 
 fn is_restated(old: Insn, new: Insn, before: Step, after: Step) -> bool {

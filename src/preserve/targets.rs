@@ -85,6 +85,11 @@ impl PackedTargets {
         self.bytes = out.0;
     }
 
+    pub fn count(&self) -> usize {
+        // Each is two numbers, and only a number's last byte is this small.
+        self.bytes.iter().filter(|&&byte| byte < 0x80).count() / 2
+    }
+
     /// Joins parts whose blocks are in any order.
     pub fn merge<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
         let mut all: Vec<_> = parts.flat_map(|part| part.blocks_from(0)).collect();

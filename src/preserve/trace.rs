@@ -39,6 +39,7 @@ impl<'a> Words<'a> {
         self.words.len()
     }
 
+    #[inline]
     pub fn word(&self, index: usize) -> u32 {
         u32::from_le_bytes(self.words[index])
     }
@@ -47,19 +48,25 @@ impl<'a> Words<'a> {
         Insn::decode(self.word(index), self.place(index))
     }
 
+    #[inline]
     pub fn place(&self, index: usize) -> Addr {
         self.start + index as u64 * 4
     }
 
+    #[inline]
     pub fn index(&self, place: Addr) -> Option<usize> {
         Some((place - self.start) as usize / 4).filter(|&index| index < self.len())
     }
 
+    /// Whether any word builds or uses an address from its own. If none does, no register is ever known.
+    pub fn has_addresses(&self) -> bool {
+        self.words.iter().fold(false, |any, &word| any | is_pc_relative(u32::from_le_bytes(word)))
+    }
+
+    #[inline]
     fn branch_target(&self, index: usize) -> Option<usize> {
-        match Flow::of(self.word(index)) {
-            Flow::Jump(distance) | Flow::Branch(distance) => self.index(self.place(index).offset(distance)),
-            _ => None,
-        }
+        let word = Some(self.word(index)).filter(|&word| Flow::is_direct_branch(word))?;
+        Some(index.wrapping_add_signed(Flow::distance(word) as isize / 4)).filter(|&target| target < self.len())
     }
 
     /// Whether the branch at `index` is a jump table's: just before it, an `add` makes its target.
@@ -78,25 +85,48 @@ pub(super) struct Step {
     pub result: Option<Addr>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Registers {
     known: RegSet,
     values: [Addr; 32],
+    /// What each change of `values` replaced. Undoing those costs less than a copy at every branch.
+    replaced: Vec<(Reg, Addr)>,
 }
 
+/// An earlier state of some [`Registers`]: what was known, and how many values had been replaced.
+type Mark = (RegSet, usize);
+
 impl Registers {
+    #[inline]
     fn get(&self, reg: Reg) -> Option<Addr> {
         self.known.contains(reg).then_some(self.values[reg.index()])
     }
 
+    #[inline]
     fn set(&mut self, reg: Reg, value: Addr) {
         self.known |= RegSet::of(reg);
-        self.values[reg.index()] = value;
+        self.replaced.push((reg, std::mem::replace(&mut self.values[reg.index()], value)));
+    }
+
+    #[inline]
+    fn mark(&self) -> Mark {
+        (self.known, self.replaced.len())
+    }
+
+    #[inline]
+    fn rewind(&mut self, (known, changes): Mark) {
+        self.known = known;
+        while self.replaced.len() > changes
+            && let Some((reg, value)) = self.replaced.pop()
+        {
+            self.values[reg.index()] = value;
+        }
     }
 
     /// Takes from `other` the registers that are unknown here.
     fn fill(&mut self, other: &Self) {
-        (other.known - self.known).iter().for_each(|reg| self.set(reg, other.values[reg.index()]));
+        (other.known - self.known).iter().for_each(|reg| self.values[reg.index()] = other.values[reg.index()]);
+        self.known |= other.known;
     }
 
     #[inline]
@@ -123,43 +153,126 @@ impl Registers {
     }
 }
 
-/// Walks `N` versions of one atom in step, following the first one's branches. `visit` gets each
-/// index once.
-pub(super) fn trace<const N: usize>(versions: [Words; N], slots: &FixedSlots, mut visit: impl FnMut(usize, [Step; N])) {
+/// Whether `word` may build an address, or use or replace one of the `known` registers.
+/// Most words do neither, and this tells them without a branch.
+#[inline]
+fn matters(word: u32, known: RegSet) -> bool {
+    let field = |low: u32| 1u32 << (word >> low & 31);
+    let all_if = |condition: bool| u32::from(condition).wrapping_neg();
+    // Pairs, exclusives and `mov` name further registers. Other classes only read theirs.
+    let has_more = (word & 0x1a00_0000 == 0x0800_0000) | (word >> 24 == 0xaa);
+    let named = field(0) | field(5) | (field(10) | field(16)) & all_if(has_more);
+    let named = std::hint::select_unpredictable(Flow::is_call(word), RegSet::of(Reg::LR).bits(), named);
+    (named & known.bits() != 0) | is_pc_relative(word)
+}
+
+#[inline]
+fn is_pc_relative(word: u32) -> bool {
+    Insn::is_adr_or_adrp(word) | Insn::is_literal(word)
+}
+
+/// Whether control may do anything but go on to the next word, perhaps after a call.
+#[inline]
+fn may_branch(word: u32) -> bool {
+    Flow::in_branch_group(word) & !Flow::is_call(word) | (word >> 16 == 0)
+}
+
+/// Walks `N` versions of one atom in step, following the first one's branches. `visit` gets, once
+/// each, at least the indices where the versions differ or one has a step.
+pub(super) fn trace<const N: usize>(versions: [Words; N], slots: &FixedSlots, visit: impl FnMut(usize, [Step; N])) {
     let code = versions[0];
-    let mut seen = vec![false; code.len()];
-    let mut at_indirect = [Registers::default(); N];
-    let mut dispatch_seen = false;
-    let mut pending = Vec::new();
-    let mut walk_from = |root: usize, seen: &mut [bool]| {
-        // What no direct branch reaches may be a case of a jump table.
-        pending.push((root, at_indirect));
-        while let Some((mut index, mut states)) = pending.pop() {
-            while seen.get(index) == Some(&false) {
-                seen[index] = true;
-                visit(index, step_all(&versions, &mut states, index, slots));
-                let flow = Flow::of(code.word(index));
-                if let Flow::JumpTo(target) = flow {
-                    if !dispatch_seen && code.dispatches(index, target) {
-                        (at_indirect, dispatch_seen) = (states, true);
-                    }
-                    at_indirect.iter_mut().zip(&states).for_each(|(merged, state)| merged.fill(state));
-                } else if flow != Flow::Next
-                    && let Some(target) = code.branch_target(index).filter(|&target| !seen[target])
-                {
-                    pending.push((target, states));
-                }
-                index = if flow.falls_through() { index + 1 } else { usize::MAX };
-            }
-        }
+    let registers = || std::array::from_fn(|_| Registers::default());
+    let (seen, pending) = (vec![false; code.len()], Vec::new());
+    let mut walk = Walk {
+        versions,
+        slots,
+        visit,
+        seen,
+        pending,
+        states: registers(),
+        at_indirect: registers(),
+        dispatch_seen: false,
     };
-    walk_from(0, &mut seen);
-    if seen.contains(&false) {
-        for root in roots(code, &seen) {
-            if !seen[root] {
-                walk_from(root, &mut seen);
+    walk.start_at(0);
+    if walk.seen.iter().fold(false, |any, &seen| any | !seen) {
+        roots(code, &walk.seen).into_iter().for_each(|root| walk.start_at(root));
+    }
+}
+
+struct Walk<'w, V, const N: usize> {
+    versions: [Words<'w>; N],
+    slots: &'w FixedSlots,
+    visit: V,
+    seen: Vec<bool>,
+    /// The targets of branches, each with the state at its branch.
+    pending: Vec<(usize, [Mark; N])>,
+    states: [Registers; N],
+    /// What no direct branch reaches may be a case of a jump table, so it starts from this.
+    at_indirect: [Registers; N],
+    dispatch_seen: bool,
+}
+
+impl<V: FnMut(usize, [Step; N]), const N: usize> Walk<'_, V, N> {
+    fn start_at(&mut self, root: usize) {
+        if self.seen.get(root) != Some(&false) {
+            return;
+        }
+        for (state, at_indirect) in self.states.iter_mut().zip(&self.at_indirect) {
+            (state.known, state.values) = (at_indirect.known, at_indirect.values);
+            state.replaced.clear();
+        }
+        self.follow(root);
+        while let Some((index, marks)) = self.pending.pop() {
+            if !self.seen[index] {
+                self.states.iter_mut().zip(marks).for_each(|(state, mark)| state.rewind(mark));
+                self.follow(index);
             }
         }
+    }
+
+    /// Goes straight on from `start`, as far as control does and the words are new.
+    #[inline]
+    fn follow(&mut self, start: usize) {
+        let (versions, mut known) = (self.versions, self.known());
+        for index in start..versions[0].len() {
+            if std::mem::replace(&mut self.seen[index], true) {
+                return;
+            }
+            let word = versions[0].word(index);
+            if versions[1..].iter().fold(matters(word, known), |any, other| any | (other.word(index) != word)) {
+                (self.visit)(index, step_all(&versions, &mut self.states, index, self.slots));
+                known = self.known();
+            }
+            if may_branch(word) && !self.branch(index, word) {
+                return;
+            }
+        }
+    }
+
+    #[inline]
+    fn known(&self) -> RegSet {
+        self.states.iter().fold(RegSet::NONE, |known, state| known | state.known)
+    }
+
+    /// Notes where else control may go, and returns whether it may also fall through.
+    #[inline]
+    fn branch(&mut self, index: usize, word: u32) -> bool {
+        let code = self.versions[0];
+        if Flow::is_direct_branch(word) {
+            if let Some(target) = code.branch_target(index) {
+                self.pending.push((target, self.states.each_ref().map(Registers::mark)));
+            }
+            return Flow::is_conditional(word);
+        }
+        let flow = Flow::of(word);
+        if let Flow::JumpTo(target) = flow {
+            if !self.dispatch_seen && code.dispatches(index, target) {
+                self.dispatch_seen = true;
+                self.at_indirect.iter_mut().for_each(|merged| merged.known = RegSet::NONE);
+            }
+            self.at_indirect.iter_mut().zip(&self.states).for_each(|(merged, state)| merged.fill(state));
+        }
+        flow.falls_through()
     }
 }
 
@@ -186,10 +299,13 @@ fn step_all<const N: usize>(
 
 /// The unseen starts of blocks. Those that a branch reaches come last, to be walked from there.
 fn roots(code: Words, seen: &[bool]) -> Vec<usize> {
-    let unseen = || (1..code.len()).filter(|&index| !seen[index]);
+    let mut roots: Vec<_> = (1..code.len()).filter(|&index| !seen[index]).collect();
     let mut is_target = vec![false; code.len()];
-    unseen().filter_map(|index| code.branch_target(index)).for_each(|target| is_target[target] = true);
-    let mut roots: Vec<_> = unseen().filter(|&index| !Flow::of(code.word(index - 1)).falls_through()).collect();
+    roots.retain(|&index| {
+        let before = code.word(index - 1);
+        code.branch_target(index).into_iter().for_each(|target| is_target[target] = true);
+        may_branch(before) && !Flow::of(before).falls_through()
+    });
     roots.sort_by_key(|&root| is_target[root]);
     roots
 }

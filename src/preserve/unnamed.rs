@@ -32,7 +32,9 @@ impl<'p, 'a> Constants<'p, 'a> {
 
     /// The used constants that have no name and hold no relocation, in image addresses.
     pub fn unnamed(mut self) -> Result<Vec<Range<Addr>>> {
-        let (Some(number), object) = (self.section, &self.placed.object) else { return Ok(Vec::new()) };
+        let (Some(number), object) = (self.section.filter(|_| !self.used.is_empty()), &self.placed.object) else {
+            return Ok(Vec::new());
+        };
         let section = &object.image.sections[number];
         let (mut named, mut bounds) = (Vec::new(), vec![section.size]);
         for (index, symbol) in object.symbols.iter().enumerate() {
@@ -64,13 +66,16 @@ impl<'p, 'a> Constants<'p, 'a> {
         Ok(self.used.iter().filter_map(extent).collect())
     }
 
-    /// Every offset that the object refers to, from dead code too.
+    /// The offsets between symbols that the object refers to, from dead code too.
     fn all_targets(&self) -> Result<Vec<u64>> {
         let mut targets = Vec::new();
         for (section, &treatment) in self.placed.object.image.sections.iter().zip(&self.placed.treatments) {
             if !matches!(treatment, Treatment::Dropped | Treatment::Unwind) {
-                for relocation in self.placed.object.relocations(section)? {
-                    let Relocation { referent, addend, .. } = relocation?;
+                let mut relocations = self.placed.object.relocations(section)?;
+                loop {
+                    // Those lead to a symbol, which is a bound already.
+                    relocations.take_common(|_| true);
+                    let Some(Relocation { referent, addend, .. }) = relocations.next().transpose()? else { break };
                     targets.extend(self.offset(referent, addend));
                 }
             }
@@ -94,6 +99,9 @@ impl<'p, 'a> Constants<'p, 'a> {
 
 /// Drops the ranges whose bytes also stand in for a folded twin.
 pub(super) fn unshared(link: &Link, mut ranges: Vec<Range<Addr>>) -> Vec<Range<Addr>> {
+    if ranges.is_empty() {
+        return ranges;
+    }
     let folded =
         link.placed().flat_map(|(_, placed)| &placed.pieces).filter(|piece| !piece.is_live && piece.size() > 0);
     let mut shared: Vec<_> = folded.filter_map(|piece| Some((piece.addr?, piece.addr? + piece.size()))).collect();

@@ -92,3 +92,10 @@ impl Deref for Input {
         }
     }
 }
+
+/// Brings `items` into the processor's cache. Reading them in order is several times as quick as
+/// the reads at random that are to follow.
+pub(crate) fn warm<T: Copy>(items: &[T]) {
+    const CACHE_LINE: usize = 64;
+    items.iter().step_by((CACHE_LINE / size_of::<T>()).max(1)).for_each(|&item| _ = std::hint::black_box(item));
+}

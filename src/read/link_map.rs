@@ -29,8 +29,8 @@ pub struct LinkMap<'a> {
     /// The inputs, by the number that rows give them.
     pub files: Vec<&'a [u8]>,
     pub sections: Vec<MapSection<'a>>,
-    /// The live atoms and symbols, but for C strings.
-    pub rows: Vec<Row<'a>>,
+    /// The live atoms and symbols, but for C strings, in order and cut into parts anywhere.
+    pub rows: Vec<Vec<Row<'a>>>,
     /// Whether the link dropped unused atoms. If not, every symbol has a row.
     pub dead_stripped: bool,
 }
@@ -66,19 +66,25 @@ impl<'a> LinkMap<'a> {
         if !text.ends_with(b"\n") {
             bail!(Malformed, "the map's last line has no end: it is truncated");
         }
-        let dead = memmem::find(rest, b"\n# Dead Stripped Symbols:");
         let damaged = |line| damaged_line(text, line);
         let file = |(index, line)| numbered(line).filter(|file| file.0 == index).ok_or_else(|| damaged(line));
         let files: Vec<_> = entries(files).enumerate().map(|entry| Ok(file(entry)?.1)).collect::<Result<_>>()?;
-        let chunks = row_chunks(&rest[..dead.unwrap_or(rest.len())]);
-        let rows: Vec<_> = chunks.into_par_iter().map(|chunk| rows(chunk, files.len())).collect();
+        let parts: Vec<_> = row_chunks(rest).into_par_iter().map(|chunk| Part::parse(chunk, files.len())).collect();
+        let (mut rows, mut dead_stripped) = (Vec::new(), false);
+        for part in parts {
+            if !dead_stripped {
+                let part = part.map_err(damaged)?;
+                dead_stripped = part.is_last;
+                rows.push(part.rows);
+            }
+        }
         Ok(Self {
             arch: lines(head).find_map(|line| line.strip_prefix(b"# Arch:")).unwrap_or_default().trim_ascii(),
             sections: entries(sections)
                 .map(|line| section(line).ok_or_else(|| damaged(line)))
                 .collect::<Result<_>>()?,
-            rows: rows.into_iter().collect::<Result<Vec<_>, _>>().map_err(damaged)?.concat(),
-            dead_stripped: dead.is_some(),
+            rows,
+            dead_stripped,
             files,
         })
     }
@@ -99,9 +105,13 @@ fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// The lines that are neither blank nor headings.
+/// Whether a line is neither blank nor a heading.
+fn is_entry(line: &[u8]) -> bool {
+    line.first().is_some_and(|&first| first != b'#')
+}
+
 fn entries(text: &[u8]) -> impl Iterator<Item = &[u8]> {
-    lines(text).filter(|line| line.first().is_some_and(|&first| first != b'#'))
+    lines(text).filter(|line| is_entry(line))
 }
 
 /// Cuts the symbol list before rows.
@@ -114,24 +124,35 @@ fn row_chunks(mut rest: &[u8]) -> Vec<&[u8]> {
     chunks
 }
 
-/// Fails with the line that is no row.
-fn rows(text: &[u8], files: usize) -> Result<Vec<Row<'_>>, &[u8]> {
-    let mut rows = Vec::with_capacity(text.len() / 64);
-    let mut in_string = false;
-    for line in entries(text) {
-        match row(line).filter(|row| row.file < files) {
-            Some(row) => {
-                in_string = row.name.starts_with(b"literal string:");
-                rows.extend((!in_string).then_some(row));
-            }
-            // Some linkers leave the line breaks in a string as they are.
-            None if in_string => {}
-            None => return Err(line),
-        }
-    }
-    Ok(rows)
+/// The rows of one chunk.
+struct Part<'a> {
+    rows: Vec<Row<'a>>,
+    /// Whether the list of dead symbols starts in it.
+    is_last: bool,
 }
 
+impl<'a> Part<'a> {
+    /// Fails with the line that is no row.
+    fn parse(text: &'a [u8], files: usize) -> Result<Self, &'a [u8]> {
+        let mut rows = Vec::with_capacity(text.len().min(2 * CHUNK_SIZE) / 40);
+        let mut in_string = false;
+        for line in lines(text) {
+            match row(line).filter(|row| row.file < files) {
+                Some(row) => {
+                    in_string = row.name.starts_with(b"literal string:");
+                    rows.extend((!in_string).then_some(row));
+                }
+                None if line.starts_with(b"# Dead Stripped Symbols:") => return Ok(Self { rows, is_last: true }),
+                // Some linkers leave the line breaks in a string as they are.
+                None if in_string || !is_entry(line) => {}
+                None => return Err(line),
+            }
+        }
+        Ok(Self { rows, is_last: false })
+    }
+}
+
+#[inline]
 fn row(mut line: &[u8]) -> Option<Row<'_>> {
     let (addr, size) = address_and_size(&mut line)?;
     let (file, name) = numbered(line)?;
@@ -144,18 +165,21 @@ fn section(mut line: &[u8]) -> Option<MapSection<'_>> {
     Some(MapSection { addr, size, segment_name: &line[..gap], name: line[gap..].trim_ascii_start() })
 }
 
+#[inline]
 fn address_and_size(line: &mut &[u8]) -> Option<(Addr, u64)> {
     let (addr, size) = (hexadecimal(line)?, hexadecimal(line)?);
     addr.checked_add(size).map(|_| (Addr(addr), size))
 }
 
 /// `[ 12] text`.
+#[inline]
 fn numbered(line: &[u8]) -> Option<(usize, &[u8])> {
     let mut rest = line.strip_prefix(b"[")?.trim_ascii_start();
     let number = digits::<10>(&mut rest)?;
     Some((number as usize, rest.strip_prefix(b"]")?.trim_ascii_start()))
 }
 
+#[inline]
 fn hexadecimal(line: &mut &[u8]) -> Option<u64> {
     *line = line.strip_prefix(b"0x")?;
     digits::<16>(line)
@@ -163,8 +187,19 @@ fn hexadecimal(line: &mut &[u8]) -> Option<u64> {
 
 /// Takes a number, and the space after it, from the front of `line`.
 #[inline]
-fn digits<const RADIX: u32>(line: &mut &[u8]) -> Option<u64> {
-    let digits = line.iter().take(16).map_while(|&byte| char::from(byte).to_digit(RADIX));
+fn digits<const RADIX: u8>(line: &mut &[u8]) -> Option<u64> {
+    // A table, since a branch between digits and letters would be mispredicted in most addresses.
+    const VALUES: [u8; 256] = {
+        let (mut values, mut byte) = ([u8::MAX; 256], 0);
+        while byte < values.len() {
+            if let Some(value) = (byte as u8 as char).to_digit(16) {
+                values[byte] = value as u8;
+            }
+            byte += 1;
+        }
+        values
+    };
+    let digits = line.iter().take(16).map(|&byte| VALUES[usize::from(byte)]).take_while(|&digit| digit < RADIX);
     let (count, value) =
         digits.fold((0, 0), |(count, value), digit| (count + 1, value * u64::from(RADIX) + u64::from(digit)));
     *line = line[count..].trim_ascii_start();

@@ -147,7 +147,7 @@ impl Field {
     }
 
     /// `word` with `value` in the field.
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, word: u64, value: i64) -> Result<u64, Misfit> {
         let legal = self.range();
         if !legal.contains(&value) {
@@ -221,7 +221,7 @@ impl Field {
     }
 
     /// Puts `value` in the field at `offset`. On failure nothing is written.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, bytes: &mut [u8], offset: usize, value: i64) -> Result<(), Misfit> {
         let word = self.encode(self.load(bytes, offset)?, value)?;
         self.store(bytes, offset, word)

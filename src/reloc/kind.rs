@@ -91,7 +91,7 @@ impl Kind {
     }
 
     /// Works out the value, writes it to the field at `offset` and returns it.
-    #[inline]
+    #[inline(always)]
     pub fn apply(&self, bytes: &mut [u8], offset: usize, operands: &Operands) -> Result<i64, Misfit> {
         let value = self.formula.evaluate(operands);
         self.field.write(bytes, offset, value)?;

@@ -8,7 +8,7 @@ use goblin::mach::relocation as r;
 use super::Origin::{Named, OwnPage, Page, Place, Zero};
 use super::Target::{Slot, Symbol};
 use super::kind::Rewrite;
-use super::{Bits, Check, Field, Kind, Target, Via, arm64};
+use super::{Bits, Check, Field, Kind, Operands, Target, Via, arm64};
 
 const QUAD: Field = Field::word(8, Check::Truncate);
 const SIGNED32: Field = Field::word(4, Check::Signed);
@@ -86,6 +86,20 @@ pub fn lookup(r_type: u8, r_length: u8, r_pcrel: bool, at: &[u8]) -> Option<&'st
         (r::ARM64_RELOC_TLVP_LOAD_PAGE21, 2, true) => Some(&TLVP_LOAD_PAGE21),
         (r::ARM64_RELOC_TLVP_LOAD_PAGEOFF12, 2, false) => scaled(&TLVP_LOAD_PAGEOFF12),
         _ => None,
+    }
+}
+
+/// Looks up and applies the row of a `BRANCH26`, `PAGE21` or `PAGEOFF12` record, and returns it if the value fits.
+/// Naming each row lets the compiler specialise its encoding.
+#[inline(always)]
+pub fn apply_common(r_type: u8, instruction: &mut [u8; 4], operands: &Operands) -> Option<&'static Kind> {
+    match r_type {
+        r::ARM64_RELOC_BRANCH26 => BRANCH26.apply(instruction, 0, operands).ok().map(|_| &BRANCH26),
+        r::ARM64_RELOC_PAGE21 => PAGE21.apply(instruction, 0, operands).ok().map(|_| &PAGE21),
+        _ => {
+            let row = &PAGEOFF12[scale(u32::from_le_bytes(*instruction))];
+            row.apply(instruction, 0, operands).ok().map(|_| row)
+        }
     }
 }
 

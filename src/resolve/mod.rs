@@ -83,7 +83,7 @@ pub fn link(inputs: &[PathBuf], out: &Path, options: &Options) -> Result<Linked>
     let files = open(inputs)?;
     [out].into_iter().chain(options.map.as_deref()).try_for_each(|output| refuse_to_replace(&files, output))?;
     match format_of(&files, options)? {
-        Format::MachO => macho::link(&files, out, options),
+        Format::MachO => macho::link(files, out, options),
         Format::Elf => elf::link(&files, out, options),
         Format::Factor => factor::link(&files, out, options),
     }

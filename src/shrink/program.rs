@@ -245,7 +245,7 @@ impl<'a> Program<'a> {
         let undescribed = |piece: &Piece| unwind.encoding_at(piece.range.start).is_none();
         let hints = preserved.map_or(&[][..], |preserved| &preserved.hints);
         let row_of = |piece: &Piece| {
-            let is_slot = within(hints, &piece.range, |hint| hint.places[0]).is_empty() && undescribed(piece);
+            let is_slot = within(hints, &piece.range, |hint| hint.first()).is_empty() && undescribed(piece);
             is_slot.then(|| preserved.and_then(|preserved| input_section(preserved, piece.range.start)))
         };
         let rows: Vec<_> = self.pieces.par_iter().map(row_of).collect();

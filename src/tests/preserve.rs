@@ -182,6 +182,62 @@ fn ld64_may_credit_functions_to_the_bitcode_that_they_came_from() {
 }
 
 #[test]
+fn a_load_that_took_over_from_a_pair_shows_which_copy_of_a_literal_it_meant() {
+    let targets = |preserved: Preserved| preserved.instruction_targets_in(EVERYWHERE).collect::<Vec<_>>();
+    let (plain, map) = (read("preserve/twice-nohints"), Source::Map(testdata("preserve/twice-nohints.map")));
+    let expected = targets(from_map("preserve/twice-nohints"));
+    assert_eq!(from_map("preserve/twice").rewrites.len(), 6);
+    assert_eq!(targets(from_map("preserve/twice")), expected);
+    let optimized = optimize(&plain, &Default::default()).unwrap().result.to_vec();
+    assert_eq!(targets(load(&optimized, map).unwrap()), expected);
+    assert!(
+        against(&files_in("preserve/obj/twice"), &testdata("preserve/twice"), "preserve/twice").mismatches.is_empty()
+    );
+}
+
+/// `twice-nohints`, with each row of its map passed through `edit`.
+fn twice_with_rows(image: &[u8], edit: impl Fn(&str) -> String) -> Result<Preserved> {
+    let (folder, text) = (TempDir::new().unwrap(), String::from_utf8(read("preserve/twice-nohints.map")).unwrap());
+    let text = text.replace("obj/", &format!("{}/", testdata("preserve/obj").display()));
+    fs::write(folder.path().join("map"), text.split_inclusive('\n').map(edit).collect::<String>()).unwrap();
+    load(image, Source::Map(folder.path().join("map")))
+}
+
+#[test]
+fn the_current_linker_may_list_an_atom_as_its_own_or_not_at_all() {
+    let (image, expected) = (read("preserve/twice-nohints"), from_map("preserve/twice-nohints"));
+    let as_linkers = |row: &str| row.replace("[  2]", "[  0]").replace("[  3]", "[  0]");
+    for folded_row_stays in [true, false] {
+        let edit = |row: &str| match row {
+            _ if row.ends_with("] ltmp5\n") => as_linkers(row).replace("ltmp5", "_count"),
+            _ if row.ends_with("[  3] _helper\n") && folded_row_stays => as_linkers(row),
+            _ if row.ends_with("[  3] _helper\n") || row.ends_with("] _count\n") => String::new(),
+            _ => row.into(),
+        };
+        let found = twice_with_rows(&image, edit).unwrap();
+        assert_eq!(found.atoms, expected.atoms);
+        assert!(found.instruction_targets_in(EVERYWHERE).eq(expected.instruction_targets_in(EVERYWHERE)));
+
+        let mut calls =
+            expected.instruction_targets_in(EVERYWHERE).filter(|one| one.field == InstructionField::Branch26);
+        let mut changed = image.clone();
+        changed[offset(&image, calls.nth(1).unwrap().place)] ^= 1;
+        assert_fails(twice_with_rows(&changed, edit), "refers to _helper");
+    }
+}
+
+#[test]
+fn the_current_linker_may_build_a_class_address_instead_of_loading_it() {
+    let mut image = read("preserve/twice-nohints");
+    let (class, place) = (address(&image, "_class"), address(&image, "_main") + 32);
+    let add = 0x9100_0042 | ((class - class.page()) as u32) << 10; // add x2, x2, _class@PAGEOFF
+    let at = offset(&image, place);
+    image[at..][..4].copy_from_slice(&add.to_le_bytes());
+    let found = twice_with_rows(&image, str::to_owned).unwrap();
+    assert_eq!(found.instruction_targets_in(place..place + 4).next().unwrap().target, class);
+}
+
+#[test]
 fn a_map_of_another_link_is_refused() {
     let copy = Copy::of("lld");
     assert_fails(copy.with_map(&read("preserve/ld64.map")), "the map is of another link");

@@ -1,13 +1,15 @@
 //! Works out one relocated field.
 
 use goblin::mach::constants::{S_THREAD_LOCAL_REGULAR, S_THREAD_LOCAL_VARIABLES, S_THREAD_LOCAL_ZEROFILL};
+use goblin::mach::relocation::ARM64_RELOC_BRANCH26;
 
+use super::indirect::holds_slots;
 use super::replay::Replay;
 use super::{Link, Location, Pointee};
 use crate::addr::Addr;
 use crate::error::{Result, error};
 use crate::read::Section;
-use crate::read::link_inputs::{Referent, Relocation};
+use crate::read::link_inputs::{Common, Referent, Relocation};
 use crate::reloc::{Kind, Operands, Origin, Target, Via, macho_arm64, macho_x86_64};
 
 /// How a field of the image compares with what its relocation asks for.
@@ -35,11 +37,18 @@ pub(crate) struct Derived {
     pub verdict: Verdict,
 }
 
+impl Derived {
+    #[inline(always)]
+    pub(super) fn new(relocation: Relocation, kind: &'static Kind, place: Addr, referent: Option<Addr>) -> Self {
+        Self { relocation, kind, place, referent, addend: 0, origin: None, verdict: Verdict::Agrees }
+    }
+}
+
 const UNLISTED: Verdict = Verdict::Assumed("the map does not place the referent");
 
 impl Link<'_> {
     /// The table's row for a relocation.
-    #[inline]
+    #[inline(always)]
     pub fn kind(&self, section: &Section, relocation: &Relocation) -> Result<&'static Kind> {
         let &Relocation { offset, r_type, size, pcrel, .. } = relocation;
         let length = size.trailing_zeros() as u8;
@@ -54,6 +63,23 @@ impl Link<'_> {
 }
 
 impl<'a> Replay<'_, 'a> {
+    /// The short way through [`Replay::derive`], for an instruction that goes straight to a symbol in the
+    /// map. If this is one, fills it in and returns the row and the symbol's address.
+    #[inline(always)]
+    pub(super) fn derive_direct(
+        &mut self,
+        Common { r_type, symbol, .. }: Common,
+        place: Addr,
+        ours: &mut [u8],
+        linked: &[u8],
+    ) -> Option<(&'static Kind, Addr)> {
+        let &Location::Known(Pointee::Local(s)) = self.locate_symbol(symbol) else { return None };
+        let word = ours.first_chunk_mut()?;
+        let kind = macho_arm64::apply_common(r_type, word, &Operands { s, p: place, ..Operands::default() })?;
+        // A branch that differs may go through a stub or a thunk.
+        (r_type != ARM64_RELOC_BRANCH26 || linked.first_chunk() == Some(word)).then_some((kind, s))
+    }
+
     /// Fills in `field` and its bytes at `at` in `ours`. `linked` is the same piece in the image.
     /// A pointer or an assumed field takes the image's bytes, so that only the verdict counts.
     #[inline]
@@ -84,6 +110,9 @@ impl<'a> Replay<'_, 'a> {
             (Location::Known(Pointee::Absolute(value)), _) => Some(Addr(value)),
             _ => self.take_choice(field, location, seen),
         };
+        if location == Location::Unlisted && self.bypasses_class_reference(field) {
+            field.kind = macho_arm64::GOT_LOAD_PAGEOFF12[3].relax(ours, at).unwrap_or(kind);
+        }
         let operands = field.referent.map(|s| Operands { s, g: s, a: field.addend, p: place, origin, t: false });
         let filled = operands.is_some_and(|operands| field.kind.apply(ours, at, &operands).is_ok());
         if !filled || field.verdict == Verdict::Differs {
@@ -100,14 +129,29 @@ impl<'a> Replay<'_, 'a> {
         }
     }
 
+    /// Apple's current linker treats a reference to an Objective-C class as a GOT slot, so a load
+    /// from it may have become an `add` that builds the class's address.
+    fn bypasses_class_reference(&self, field: &Derived) -> bool {
+        let is_references = |section: &Section| section.name == b"__objc_classrefs";
+        let (object, Referent::Symbol(index)) = (&self.placed.object, field.relocation.referent) else { return false };
+        let home = object
+            .symbols
+            .get(index as usize)
+            .and_then(|symbol| object.image.sections.get(usize::from(symbol.section).wrapping_sub(1)));
+        let reached = || self.link.image.section_at(field.referent?);
+        field.kind.formula.origin == Origin::OwnPage
+            && home.is_some_and(is_references)
+            && reached().is_some_and(|section| !is_references(section) && !holds_slots(section))
+    }
+
     /// A thread-local descriptor points to its variable by an offset into the threads' template.
     fn is_thread_offset(&self, section: &Section, location: Location) -> bool {
         section.kind() == S_THREAD_LOCAL_VARIABLES
             && matches!(location, Location::Known(Pointee::Local(addr)) if self.link.image.section_at(addr).is_some_and(is_thread_template))
     }
 
-    fn derive_pointer(&self, field: &mut Derived, location: Location<'a>) {
-        let found = self.link.pointee(field.place);
+    fn derive_pointer(&mut self, field: &mut Derived, location: Location<'a>) {
+        let found = self.link.pointee_near(field.place, &mut self.next_rebase);
         let addend = field.addend;
         field.referent = match found {
             Some(Pointee::Local(addr)) => Some(addr.offset(addend.wrapping_neg())),
@@ -135,25 +179,31 @@ impl<'a> Replay<'_, 'a> {
             Location::Known(Pointee::Local(addr)) => field.origin = Some(addr),
             Location::Known(Pointee::Absolute(value)) => field.origin = Some(Addr(value)),
             Location::Known(Pointee::Import(..)) | Location::Missing => field.verdict = Verdict::Differs,
-            Location::Literal(_) | Location::Unlisted => field.verdict = UNLISTED,
+            Location::Literal(_) | Location::Namesake(_) | Location::Unlisted => field.verdict = UNLISTED,
         }
     }
 
     /// `seen` is where the image's branch goes, less the addend.
     #[inline]
     fn derive_branch(&mut self, field: &mut Derived, location: Location<'a>, seen: Addr) -> Option<Addr> {
-        let wanted = match location {
+        match location {
             Location::Known(Pointee::Local(addr)) if addr == seen => return Some(addr),
-            Location::Known(Pointee::Local(addr)) => Pointee::Local(addr.offset(field.addend)),
-            Location::Known(pointee) => pointee,
+            Location::Namesake(_) if self.link.admits(location, seen) => return Some(seen),
+            Location::Known(_) | Location::Namesake(_) => {}
             Location::Missing if self.is_probe(field.relocation.referent) => {
                 field.verdict = Verdict::Assumed("the linker replaces a DTrace probe");
                 return None;
             }
             _ => return self.take_choice(field, location, || seen),
+        }
+        let (link, addend) = (self.link, field.addend);
+        let wanted = |end: Pointee| match end {
+            Pointee::Local(addr) => link.admits(location, addr.offset(addend.wrapping_neg())),
+            _ => location == Location::Known(end),
         };
-        let first_hop = seen.offset(field.addend);
-        if self.leads_to(first_hop, wanted) {
+        let first_hop = seen.offset(addend);
+        let route = (first_hop, field.relocation.referent, field.relocation.addend);
+        if self.followed.contains(&route) || link.leads_to(first_hop, wanted) && self.followed.insert(route) {
             field.addend = 0;
             return Some(first_hop);
         }
@@ -178,7 +228,7 @@ impl<'a> Replay<'_, 'a> {
     ) -> Option<Addr> {
         let Location::Known(pointee) = location else {
             let addr = self.take_choice(field, Location::Unlisted, seen).filter(|_| location != Location::Missing)?;
-            if self.link.image.section_at(addr).is_none_or(|section| !super::indirect::holds_slots(section)) {
+            if self.link.image.section_at(addr).is_none_or(|section| !holds_slots(section)) {
                 field.kind = field.kind.relax(ours, at).ok()?;
             }
             return Some(addr);

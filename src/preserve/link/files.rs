@@ -69,24 +69,30 @@ impl<'a> Files<'a> {
     /// For each of the map's files, the objects that it may be: an archive can have several
     /// members of one name.
     pub fn candidates(&self, cpu_type: u32) -> Result<Vec<Vec<&[u8]>>> {
-        let mut by_name: HashMap<_, Vec<&[u8]>> = HashMap::default();
-        for (number, input) in self.inputs.iter().enumerate() {
-            let data = slice_for(input, cpu_type).in_file(input.path())?;
-            by_name.insert((number, None), vec![data]);
-            if is_archive(data) {
-                for member in members(data).in_file(input.path())? {
-                    by_name.entry((number, Some(member.name))).or_default().push(member.data);
-                }
-            }
-        }
+        let contents: Vec<_> =
+            self.inputs.par_iter().map(|input| contents(input, cpu_type).in_file(input.path())).collect();
+        let contents = contents.into_iter().collect::<Result<Vec<_>>>()?;
         let of_entry = |Entry { input, member }| {
-            by_name.get(&(input, member)).cloned().ok_or_else(|| {
-                let (path, member) = (self.inputs[input].path().display(), member.unwrap_or_default().escape_ascii());
+            let (whole, members) = &contents[input];
+            let Some(member) = member else { return Ok(vec![*whole]) };
+            members.get(member).cloned().ok_or_else(|| {
+                let (path, member) = (self.inputs[input].path().display(), member.escape_ascii());
                 error!(Mismatch, "{path}: has no member {member}, which the map names: it has changed since the link")
             })
         };
         self.entries.iter().map(|entry| entry.map_or(Ok(Vec::new()), of_entry)).collect()
     }
+}
+
+type MembersByName<'a> = HashMap<&'a [u8], Vec<&'a [u8]>>;
+
+/// The slice of a file that was linked, and its members if it is an archive.
+fn contents(file: &[u8], cpu_type: u32) -> Result<(&[u8], MembersByName<'_>)> {
+    let (data, mut by_name) = (slice_for(file, cpu_type)?, MembersByName::default());
+    if is_archive(data) {
+        members(data)?.into_iter().for_each(|member| by_name.entry(member.name).or_default().push(member.data));
+    }
+    Ok((data, by_name))
 }
 
 /// Each way to read a name as a path and an archive member, since both may hold brackets:

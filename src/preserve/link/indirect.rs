@@ -65,7 +65,19 @@ impl<'a> Link<'a> {
 
     /// `None` if the place is not in the file, or its bytes and fixups disagree.
     pub fn pointee(&self, place: Addr) -> Option<Pointee<'a>> {
-        let rebased = self.fixups.rebase_at(place).map(|rebase| Pointee::Local(Addr(rebase.pointer())));
+        self.pointee_near(place, &mut 0)
+    }
+
+    /// The same, but quick if the place has the rebase of index `next`, which moves on.
+    #[inline]
+    pub(super) fn pointee_near(&self, place: Addr, next: &mut usize) -> Option<Pointee<'a>> {
+        let rebases = &self.fixups.rebases;
+        if rebases.get(*next).is_none_or(|rebase| rebase.place != place) {
+            *next = rebases.partition_point(|rebase| rebase.place < place);
+        }
+        let rebase = rebases.get(*next).filter(|rebase| rebase.place == place);
+        *next += usize::from(rebase.is_some());
+        let rebased = rebase.map(|rebase| Pointee::Local(Addr(rebase.pointer())));
         let stored = || self.image.bytes_from(place)?.pread_with::<u64>(0, LE).ok();
         let Some(bind) = self.fixups.binds_at(place).first() else {
             return rebased.or_else(|| stored().map(Pointee::Absolute));
@@ -89,15 +101,15 @@ impl<'a> Link<'a> {
         agrees.then_some(bound)
     }
 
-    /// Whether a branch to `addr` ends up at `wanted`, through nothing but the linker's own code.
-    pub fn leads_to(&self, mut addr: Addr, wanted: Pointee) -> bool {
+    /// Whether a branch to `addr` ends up at what is `wanted`, through nothing but the linker's own code.
+    pub fn leads_to(&self, mut addr: Addr, wanted: impl Fn(Pointee) -> bool) -> bool {
         for _ in 0..MAX_HOPS {
-            if wanted == Pointee::Local(addr) {
+            if wanted(Pointee::Local(addr)) {
                 return true;
             }
             match self.hop(addr).filter(|_| self.is_stub(addr) || self.is_synthesized(addr)) {
                 Some(Hop::To(next)) => addr = next,
-                Some(Hop::Through(slot)) => return self.pointee(slot) == Some(wanted),
+                Some(Hop::Through(slot)) => return self.pointee(slot).is_some_and(wanted),
                 None => break,
             }
         }

@@ -7,6 +7,7 @@ use goblin::mach::constants::{
     S_CSTRING_LITERALS, S_LAZY_SYMBOL_POINTERS, S_NON_LAZY_SYMBOL_POINTERS, S_SYMBOL_STUBS,
     S_THREAD_LOCAL_VARIABLE_POINTERS,
 };
+use rayon::prelude::*;
 
 use crate::addr::Addr;
 use crate::error::{Result, bail};
@@ -15,30 +16,45 @@ use crate::read::{Image, Section};
 
 pub(crate) struct Layout<'a> {
     pub image: &'a Image<'a>,
-    /// Its rows have moved to the two lists below.
-    pub map: LinkMap<'a>,
+    pub map: &'a LinkMap<'a>,
     /// For each of the map's files, its rows in sections that objects fill.
-    pub rows: Vec<Vec<Row<'a>>>,
+    pub rows: Vec<Rows<'a>>,
     /// Where ld64 has put a merged number among other constants.
     pub literals: Vec<Range<Addr>>,
 }
 
+/// Some of a map's rows, as the runs in which it lists them.
+#[derive(Clone, Default)]
+pub(crate) struct Rows<'a>(Vec<&'a [Row<'a>]>);
+
+impl<'a> Rows<'a> {
+    pub fn iter(&self) -> impl Iterator<Item = &'a Row<'a>> {
+        self.0.iter().copied().flatten()
+    }
+
+    pub fn push(&mut self, row: &'a Row<'a>) {
+        self.0.push(std::slice::from_ref(row));
+    }
+}
+
+/// Which of a layout's lists a row belongs in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum List {
+    File(usize),
+    Literals,
+    Neither,
+}
+
 impl<'a> Layout<'a> {
-    pub fn new(image: &'a Image<'a>, mut map: LinkMap<'a>) -> Result<Self> {
-        check_same_link(image, &map)?;
-        let (mut rows, mut literals) = (vec![Vec::new(); map.files.len()], Vec::new());
-        let (mut section, mut from_linker) = (Addr(0)..Addr(0), false);
-        for row in std::mem::take(&mut map.rows) {
-            if !section.contains(&row.addr) {
-                // The header's symbols, and labels at the end of a section, lie in none.
-                let found = image.section_at(row.addr);
-                section = found.map_or(row.addr..row.addr, Section::range);
-                from_linker = found.is_some_and(is_made_by_linker);
-            }
-            if row.name.ends_with(b"-byte-literal") {
-                literals.push(row.addr..row.addr + row.size);
-            } else if !from_linker || row.size == 0 {
-                rows[row.file].push(row);
+    pub fn new(image: &'a Image<'a>, map: &'a LinkMap<'a>) -> Result<Self> {
+        check_same_link(image, map)?;
+        let (mut rows, mut literals) = (vec![Rows::default(); map.files.len()], Vec::new());
+        let parts: Vec<_> = map.rows.par_iter().map(|part| runs(image, part)).collect();
+        for (list, run) in parts.into_iter().flatten() {
+            match list {
+                List::File(file) => rows[file].0.push(run),
+                List::Literals => literals.extend(run.iter().map(|row| row.addr..row.addr + row.size)),
+                List::Neither => {}
             }
         }
         Ok(Self { image, map, rows, literals })
@@ -48,11 +64,40 @@ impl<'a> Layout<'a> {
     /// hand, raw section contents, and names for the linker's own work.
     pub fn is_object(&self, file: usize) -> bool {
         let name = self.map.files[file];
-        let is_linker = name == b"linker synthesized" || name.ends_with(b"-file") && !name.contains(&b'/');
         let is_raw = |row: &Row| row.name == b"opaque_section" || row.name.starts_with(b"l<sect-create>");
-        let has_atoms = self.rows[file].iter().any(|row| row.size > 0 && !is_raw(row));
-        !is_linker && (has_atoms || name.ends_with(b".o") || name.ends_with(b")"))
+        let has_atoms = || self.rows[file].iter().any(|row| row.size > 0 && !is_raw(row));
+        !self.is_linker(file) && (name.ends_with(b".o") || name.ends_with(b")") || has_atoms())
     }
+
+    /// Whether one of the map's files stands for the linker's own work.
+    pub fn is_linker(&self, file: usize) -> bool {
+        let name = self.map.files[file];
+        matches!(name, b"linker synthesized" | b"(null)") || name.ends_with(b"-file") && !name.contains(&b'/')
+    }
+}
+
+/// Cuts `rows` wherever the list that they belong in changes.
+fn runs<'a>(image: &Image, rows: &'a [Row<'a>]) -> Vec<(List, &'a [Row<'a>])> {
+    let (mut section, mut from_linker) = (Addr(0)..Addr(0), false);
+    let mut runs: Vec<(List, &[Row])> = Vec::new();
+    for (index, row) in rows.iter().enumerate() {
+        if !section.contains(&row.addr) {
+            // The header's symbols, and labels at the end of a section, lie in none.
+            let found = image.section_at(row.addr);
+            section = found.map_or(row.addr..row.addr, Section::range);
+            from_linker = found.is_some_and(is_made_by_linker);
+        }
+        let list = match row.size {
+            4 | 8 | 16 if row.name.ends_with(b"-byte-literal") => List::Literals,
+            1.. if from_linker => List::Neither,
+            _ => List::File(row.file),
+        };
+        match runs.last_mut() {
+            Some((last, run)) if *last == list => *run = &rows[index - run.len()..=index],
+            _ => runs.push((list, &rows[index..=index])),
+        }
+    }
+    runs
 }
 
 /// Whether the linker writes a section itself, or merges it so that no atom is left to place.

@@ -11,16 +11,19 @@ mod files;
 mod indirect;
 mod layout;
 mod literals;
+mod namesakes;
 mod objects;
 mod place;
 mod referents;
 mod replay;
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use foldhash::HashMap;
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 use goblin::mach::symbols::{N_ABS, N_TYPE};
+use rayon::prelude::*;
 
 pub(crate) use self::fields::{Derived, Verdict};
 pub(crate) use self::files::{Files, beside_map};
@@ -35,7 +38,6 @@ use super::trace::{FixedSlots, fixed_slots};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::read::Image;
-use crate::read::link_map::Row;
 use crate::read::runtime::Fixups;
 
 pub(crate) struct Link<'a> {
@@ -44,15 +46,23 @@ pub(crate) struct Link<'a> {
     pub objects: Vec<Option<Placed<'a>>>,
     /// Thunks and islands, ascending.
     pub synthesized: Vec<Range<Addr>>,
-    names: &'a [&'a [u8]],
+    layout: &'a Layout<'a>,
     is_arm64: bool,
     globals: HashMap<&'a [u8], Pointee<'a>>,
     /// External symbols in sections that the linker merges.
     merged_globals: HashMap<&'a [u8], Location<'a>>,
+    namesakes: OnceLock<namesakes::Index<'a>>,
     fixups: &'a Fixups<'a>,
     fixed_slots: FixedSlots,
     indirections: Indirections<'a>,
     literals: Literals<'a>,
+}
+
+/// The external symbols of one object that the link used.
+#[derive(Default)]
+struct Definitions<'a> {
+    placed: Vec<(&'a [u8], Pointee<'a>)>,
+    merged: Vec<(&'a [u8], Location<'a>)>,
 }
 
 impl<'a> Link<'a> {
@@ -64,7 +74,8 @@ impl<'a> Link<'a> {
             image,
             objects: objects?,
             synthesized: Vec::new(),
-            names: &layout.map.files,
+            layout,
+            namesakes: OnceLock::new(),
             is_arm64: image.header.cputype == CPU_TYPE_ARM64,
             globals: HashMap::default(),
             merged_globals: HashMap::default(),
@@ -74,14 +85,13 @@ impl<'a> Link<'a> {
             literals,
         };
         link.define_globals();
-        link.adopt_strangers(layout)?;
-        for placed in link.objects.iter_mut().flatten().filter(|placed| placed.pieces.iter().any(|piece| piece.is_weak))
-        {
-            placed.follow_winners(|name| match link.globals.get(name) {
-                Some(&Pointee::Local(addr)) => Some(addr),
-                _ => None,
-            });
-        }
+        link.adopt_strangers()?;
+        let winner = |name: &[u8]| match link.globals.get(name) {
+            Some(&Pointee::Local(addr)) => Some(addr),
+            _ => None,
+        };
+        let has_weak = |placed: &&mut Placed| placed.pieces.iter().any(|piece| piece.is_weak);
+        link.objects.par_iter_mut().flatten().filter(has_weak).for_each(|placed| placed.follow_winners(winner));
         if !layout.map.dead_stripped {
             link.check_all_listed()?;
         }
@@ -91,7 +101,7 @@ impl<'a> Link<'a> {
 
     /// What the map calls one of its files.
     pub fn name(&self, file: usize) -> String {
-        String::from_utf8_lossy(self.names[file]).into_owned()
+        String::from_utf8_lossy(self.layout.map.files[file]).into_owned()
     }
 
     /// Each object at hand, with its number in the map.
@@ -100,43 +110,46 @@ impl<'a> Link<'a> {
     }
 
     fn define_globals(&mut self) {
-        for placed in self.objects.iter().flatten() {
-            let symbols = placed.object.symbols;
-            for (index, symbol) in symbols.iter().enumerate().filter(|(_, symbol)| symbol.is_external()) {
-                let pointee = match placed.piece_of(index, &symbol) {
-                    Some((piece, offset)) if placed.defines(index, &symbol) => {
-                        piece.addr_of(offset).map(Pointee::Local)
-                    }
-                    None if symbol.kind & N_TYPE == N_ABS => Some(Pointee::Absolute(symbol.value)),
-                    Some((piece, _)) if placed.treatments[piece.section] == Treatment::Copied && piece.size() > 0 => {
-                        None
-                    }
-                    _ => {
-                        let location = symbol.addr().map(|_| self.locate_definition(placed, index, &symbol));
-                        self.merged_globals.extend(location.map(|location| (symbols.name(&symbol), location)));
-                        None
-                    }
-                };
-                self.globals.extend(pointee.map(|pointee| (symbols.name(&symbol), pointee)));
+        let found: Vec<_> = self.objects.par_iter().flatten().map(|placed| self.definitions(placed)).collect();
+        self.globals.reserve(found.iter().map(|found| found.placed.len()).sum());
+        for Definitions { placed, merged } in found {
+            self.globals.extend(placed);
+            self.merged_globals.extend(merged);
+        }
+    }
+
+    fn definitions(&self, placed: &Placed<'a>) -> Definitions<'a> {
+        let (symbols, mut found) = (placed.object.symbols, Definitions::default());
+        for (index, symbol) in symbols.iter().enumerate().filter(|(_, symbol)| symbol.is_external()) {
+            let name = || symbols.name(&symbol);
+            match placed.piece_of(index, &symbol) {
+                Some((piece, offset)) if placed.defines(index, &symbol) => {
+                    found.placed.extend(piece.addr_of(offset).map(|addr| (name(), Pointee::Local(addr))));
+                }
+                None if symbol.kind & N_TYPE == N_ABS => found.placed.push((name(), Pointee::Absolute(symbol.value))),
+                Some((piece, _)) if placed.treatments[piece.section] == Treatment::Copied && piece.size() > 0 => {}
+                _ if symbol.addr().is_some() => {
+                    found.merged.push((name(), self.locate_definition(placed, index, &symbol)))
+                }
+                _ => {}
             }
         }
+        found
     }
 
     /// Takes in the rows that name nothing in an object: common symbols, aliases, the linker's
     /// own code, and the symbols of objects that are not at hand.
-    fn adopt_strangers(&mut self, layout: &Layout<'a>) -> Result<()> {
+    fn adopt_strangers(&mut self) -> Result<()> {
+        let layout = self.layout;
         for (file, placed) in self.objects.iter().enumerate() {
-            let rows: &[Row] = match placed {
-                Some(placed) => &placed.strangers,
-                None => &layout.rows[file],
-            };
             self.synthesized.extend(placed.iter().flat_map(|placed| placed.thunks.iter().cloned()));
-            for row in rows {
+            let is_object = layout.is_object(file);
+            for row in placed.as_ref().map_or(&layout.rows[file], |placed| &placed.strangers).iter() {
                 self.globals.entry(row.name).or_insert(Pointee::Local(row.addr));
                 let is_code = row.size > 0 && self.image.section_at(row.addr).is_some_and(|section| section.is_code());
                 let is_veneer =
-                    [&b".island"[..], b".thunk"].iter().any(|mark| memchr::memmem::find(row.name, mark).is_some());
-                if is_code && (is_veneer || !layout.is_object(file)) {
+                    || [&b".island"[..], b".thunk"].iter().any(|mark| memchr::memmem::find(row.name, mark).is_some());
+                if is_code && (!is_object || is_veneer()) {
                     self.synthesized.push(row.addr..row.addr + row.size);
                 } else if is_code && placed.as_ref().is_some_and(|placed| !placed.covers(row.addr)) {
                     let (object, symbol) = (self.name(file), row.name.escape_ascii());
@@ -158,7 +171,12 @@ impl<'a> Link<'a> {
                     && piece.size() > 0
                     && placed.treatments[piece.section] == Treatment::Copied
             };
-            if let Some(piece) = placed.pieces.iter().find(lost) {
+            let mut with_namesakes = None;
+            let has_none = |piece: &&Piece| {
+                let found = with_namesakes.get_or_insert_with(|| self.pieces_with_namesakes(placed));
+                !found.contains(&(piece.section, piece.range.start))
+            };
+            if let Some(piece) = placed.pieces.iter().filter(lost).find(has_none) {
                 let (object, symbol) = (self.name(file), placed.describe(piece, piece.range.start));
                 bail!(
                     Mismatch,

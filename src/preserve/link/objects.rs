@@ -3,11 +3,11 @@
 use foldhash::HashMap;
 use rayon::prelude::*;
 
+use super::layout::Rows;
 use super::{Files, Layout, Placed, STALE};
 use crate::error::{Context, ErrorKind, Result, bail};
 use crate::read::Image;
 use crate::read::link_inputs::{Object, is_bitcode};
-use crate::read::link_map::Row;
 
 pub(super) fn place_all<'a>(layout: &'a Layout<'a>, files: &'a Files) -> Result<Vec<Option<Placed<'a>>>> {
     let mut candidates = files.candidates(layout.image.header.cputype)?;
@@ -20,12 +20,12 @@ pub(super) fn place_all<'a>(layout: &'a Layout<'a>, files: &'a Files) -> Result<
         };
         placed.context(|| String::from_utf8_lossy(layout.map.files[file]))
     };
-    let placed: Vec<_> = candidates.par_iter().enumerate().map(place).collect();
+    let placed: Vec<_> = candidates.par_iter().with_max_len(8).enumerate().map(place).collect();
     placed.into_iter().collect()
 }
 
 /// Of several archive members of one name, the one that the rows describe.
-fn best_fit<'a>(image: &Image, candidates: &[&'a [u8]], rows: &[Row<'a>]) -> Result<Option<Placed<'a>>> {
+fn best_fit<'a>(image: &Image, candidates: &[&'a [u8]], rows: &Rows<'a>) -> Result<Option<Placed<'a>>> {
     let attempts = candidates.iter().map(|data| Placed::new(image, data, rows));
     let fit = |attempt: &Result<Placed>| {
         attempt.as_ref().ok().filter(|_| candidates.len() > 1).map(|placed| placed.fit(image))
@@ -35,10 +35,7 @@ fn best_fit<'a>(image: &Image, candidates: &[&'a [u8]], rows: &[Row<'a>]) -> Res
 
 /// ld64 credits a function that link-time optimisation made to the bitcode file that it came from.
 /// Drops those files, and returns the full rows of each object that really holds such functions.
-fn move_bitcode_rows<'a>(
-    layout: &Layout<'a>,
-    candidates: &mut [Vec<&'a [u8]>],
-) -> Result<HashMap<usize, Vec<Row<'a>>>> {
+fn move_bitcode_rows<'a>(layout: &Layout<'a>, candidates: &mut [Vec<&'a [u8]>]) -> Result<HashMap<usize, Rows<'a>>> {
     let mut moved = HashMap::default();
     let is_source = |candidates: &Vec<&[u8]>| !candidates.is_empty() && candidates.iter().all(|data| is_bitcode(data));
     let sources: Vec<usize> =
@@ -55,9 +52,9 @@ fn move_bitcode_rows<'a>(
             homes.extend(defined.map(|symbol| (object.symbols.name(&symbol), file)));
         }
     }
-    for row in sources.iter().flat_map(|&file| &layout.rows[file]) {
+    for row in sources.iter().flat_map(|&file| layout.rows[file].iter()) {
         match homes.get(row.name) {
-            Some(&home) => moved.entry(home).or_insert_with(|| layout.rows[home].clone()).push(*row),
+            Some(&home) => moved.entry(home).or_insert_with(|| layout.rows[home].clone()).push(row),
             None if layout.image.section_at(row.addr).is_some_and(|section| section.is_code()) => {
                 let (source, symbol) = (String::from_utf8_lossy(layout.map.files[row.file]), row.name.escape_ascii());
                 bail!(

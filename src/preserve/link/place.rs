@@ -9,8 +9,10 @@ use goblin::mach::constants::{
 };
 use goblin::mach::symbols::N_WEAK_DEF;
 
+use super::layout::Rows;
 use crate::addr::Addr;
 use crate::error::{Result, bail};
+use crate::read::input::warm;
 use crate::read::link_inputs::{Object, Referent};
 use crate::read::link_map::Row;
 use crate::read::{Image, Section, Symbol};
@@ -99,18 +101,20 @@ pub(crate) struct Placed<'a> {
     pub treatments: Vec<Treatment>,
     /// By section and offset. Only copied and edited sections have any.
     pub pieces: Vec<Piece>,
+    /// For each section, where its pieces start; then their count.
+    first_pieces: Vec<u32>,
     /// For each symbol, an index into `pieces`.
     piece_of: Vec<u32>,
     /// For each symbol, whether the map lists it under this object.
     listed: Vec<bool>,
     /// The rows that name nothing in the object.
-    pub strangers: Vec<Row<'a>>,
+    pub strangers: Rows<'a>,
     /// Functions that the linker folded, leaving a branch to the twin.
     pub thunks: Vec<Range<Addr>>,
 }
 
 impl<'a> Placed<'a> {
-    pub fn new(image: &Image, data: &'a [u8], rows: &[Row<'a>]) -> Result<Self> {
+    pub fn new(image: &Image, data: &'a [u8], rows: &Rows<'a>) -> Result<Self> {
         let object = Object::parse(data)?;
         if object.image.header.cputype != image.header.cputype || object.image.sections.len() > 255 {
             bail!(Mismatch, "it is for another architecture, or has too many sections");
@@ -124,9 +128,11 @@ impl<'a> Placed<'a> {
             treatments,
             piece_of,
             pieces: Vec::new(),
-            strangers: Vec::new(),
+            first_pieces: Vec::new(),
+            strangers: Rows::default(),
             thunks: Vec::new(),
         };
+        warm(placed.object.symbols.strings);
         let labels = placed.labels()?;
         placed.cut(&labels);
         placed.place_named(image, &labels, rows)?;
@@ -160,14 +166,47 @@ impl<'a> Placed<'a> {
     }
 
     pub fn pieces_in(&self, section: usize) -> &[Piece] {
-        let rest = &self.pieces[self.pieces.partition_point(|piece| piece.section < section)..];
-        &rest[..rest.partition_point(|piece| piece.section == section)]
+        &self.pieces[self.first_pieces[section] as usize..self.first_pieces[section + 1] as usize]
     }
 
     /// The piece that holds an offset of a section, or the nearest one.
     pub fn piece_at(&self, section: usize, offset: i64) -> Option<&Piece> {
         let pieces = self.pieces_in(section);
         pieces.get(pieces.partition_point(|piece| piece.range.start as i64 <= offset).saturating_sub(1))
+    }
+
+    /// The piece at one of the object's own addresses. It is quick if that follows the piece of index `near`,
+    /// which it updates.
+    #[inline]
+    pub fn piece_near(&self, addr: Addr, near: &mut usize) -> Option<&Piece> {
+        let holds =
+            |index: &usize| self.pieces.get(*index).is_some_and(|piece| self.own_addresses(piece).contains(&addr));
+        let search = || {
+            let sections = &self.object.image.sections;
+            let section = sections.iter().position(|section| section.range().contains(&addr))?;
+            let before = self.pieces_in(section).partition_point(|piece| self.own_addresses(piece).start <= addr);
+            Some(self.first_pieces[section] as usize + before.checked_sub(1)?)
+        };
+        *near = (*near..*near + 8).find(holds).or_else(search)?;
+        Some(&self.pieces[*near])
+    }
+
+    /// Where a piece lies in its object.
+    #[inline]
+    pub fn own_addresses(&self, piece: &Piece) -> Range<Addr> {
+        let start = self.object.image.sections[piece.section].addr;
+        start + piece.range.start..start + piece.range.end
+    }
+
+    /// Brings into the cache what relocations will read at random.
+    pub(super) fn warm(&self) {
+        let sections = self.object.image.sections.iter().zip(&self.treatments);
+        let literals = sections.filter(|(_, treatment)| matches!(treatment, Treatment::Literals(_)));
+        literals.for_each(|(section, _)| warm(section.data));
+        warm(self.object.symbols.entries);
+        warm(self.object.symbols.strings);
+        warm(&self.piece_of);
+        self.pieces.iter().for_each(|piece| _ = std::hint::black_box(piece.is_live));
     }
 
     /// The address of `referent + addend`, if that lies in a live piece of this object.
@@ -203,12 +242,12 @@ impl<'a> Placed<'a> {
     pub fn fit(&self, image: &Image) -> (isize, isize) {
         let differences =
             self.pieces.iter().filter_map(|piece| Some(self.differences(image, piece, piece.live_addr()?)));
-        (-(self.strangers.len() as isize), -(differences.sum::<usize>() as isize))
+        (-(self.strangers.iter().count() as isize), -(differences.sum::<usize>() as isize))
     }
 
     /// The symbols of the sections that have pieces, in order of section and offset.
     fn labels(&self) -> Result<Vec<Label<'a>>> {
-        let mut labels = Vec::new();
+        let mut labels = Vec::with_capacity(self.object.symbols.entries.len());
         for (index, symbol) in self.object.symbols.iter().enumerate() {
             let Some(addr) = symbol.addr() else { continue };
             let number = usize::from(symbol.section).wrapping_sub(1);
@@ -231,7 +270,9 @@ impl<'a> Placed<'a> {
 
     fn cut(&mut self, mut labels: &[Label]) {
         let subsections = self.object.has_subsections();
+        self.pieces.reserve_exact(if subsections { labels.len() } else { 0 } + self.treatments.len());
         for (section, header) in self.object.image.sections.iter().enumerate() {
+            self.first_pieces.push(self.pieces.len() as u32);
             if !matches!(self.treatments[section], Treatment::Copied | Treatment::Edited) {
                 continue;
             }
@@ -251,17 +292,18 @@ impl<'a> Placed<'a> {
             }
             self.pieces.push(piece);
         }
+        self.first_pieces.push(self.pieces.len() as u32);
     }
 
-    fn place_named(&mut self, image: &Image, labels: &[Label], rows: &[Row<'a>]) -> Result<()> {
+    fn place_named(&mut self, image: &Image, labels: &[Label], rows: &Rows<'a>) -> Result<()> {
         // After `ld -r` several local symbols may share a name, so each name has a chain.
         let (mut first, mut next) = (HashMap::with_capacity(labels.len()), vec![NONE; labels.len()]);
         for (index, label) in labels.iter().enumerate().rev() {
             next[index] = first.insert(label.name, index as u32).unwrap_or(NONE);
         }
-        for row in rows {
+        for row in rows.iter() {
             let Some(head) = first.get_mut(row.name).filter(|head| **head != NONE) else {
-                self.strangers.push(*row);
+                self.strangers.push(row);
                 continue;
             };
             let mut chosen = *head;
@@ -311,12 +353,12 @@ impl<'a> Placed<'a> {
         piece.has_external_row |= label.symbol.is_external();
         let is_branch = |word: Option<u32>| word.is_some_and(|word| word >> 26 == 0b101); // b
         let section = &self.object.image.sections[label.section];
-        let own_word = section
-            .data
-            .get(label.offset as usize..)
-            .and_then(<[u8]>::first_chunk)
-            .map(|&word| u32::from_le_bytes(word));
-        if row.size == 4 && size > 4 && section.is_code() && is_branch(image.word_at(row.addr)) && !is_branch(own_word)
+        let own_word = || Some(u32::from_le_bytes(*section.data.get(label.offset as usize..)?.first_chunk()?));
+        if row.size == 4
+            && size > 4
+            && section.is_code()
+            && is_branch(image.word_at(row.addr))
+            && !is_branch(own_word())
         {
             self.thunks.push(row.addr..row.addr + 4);
         } else {
@@ -327,7 +369,7 @@ impl<'a> Placed<'a> {
 
     /// Apple's linkers list a piece with no name as `anon`, so it is known by its size and bytes.
     fn place_unnamed(&mut self, image: &Image) {
-        if self.strangers.is_empty() {
+        if !self.strangers.iter().any(|row| row.name.starts_with(b"anon")) {
             return;
         }
         let mut unplaced: HashMap<_, Vec<usize>> = HashMap::new();
@@ -336,7 +378,7 @@ impl<'a> Placed<'a> {
                 unplaced.entry((self.object.image.sections[piece.section].name, piece.size())).or_default().push(index);
             }
         }
-        for row in std::mem::take(&mut self.strangers) {
+        for row in std::mem::take(&mut self.strangers).iter() {
             let rivals = image.section_at(row.addr).and_then(|section| unplaced.get_mut(&(section.name, row.size)));
             let best = rivals.filter(|_| row.name.starts_with(b"anon")).and_then(|rivals| {
                 let misfit = |&at: &usize| self.differences(image, &self.pieces[rivals[at]], row.addr);

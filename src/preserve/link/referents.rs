@@ -17,6 +17,8 @@ pub(crate) enum Location<'a> {
     /// A literal with several copies, or with none where literals are expected. Only the
     /// reference itself can say which is meant.
     Literal(Literal<'a>),
+    /// One of several functions or thread-local descriptors of this name.
+    Namesake(&'a [u8]),
     /// It is merged or made by the linker, and the map does not say where.
     Unlisted,
     /// It is not in this link.
@@ -55,7 +57,10 @@ impl<'a> Link<'a> {
         let piece = placed.piece_of(index, symbol).map(|found| found.0);
         let Some(addr) = symbol.addr() else { return Location::Missing };
         let section = usize::from(symbol.section) - 1;
-        self.locate_offset(placed, section, piece, addr - placed.object.image.sections[section].addr)
+        match (self.locate_offset(placed, section, piece, addr - placed.object.image.sections[section].addr), piece) {
+            (Location::Missing, Some(piece)) => self.locate_namesake(placed, piece, placed.object.symbols.name(symbol)),
+            (location, _) => location,
+        }
     }
 
     fn locate_offset(&self, placed: &Placed<'a>, section: usize, piece: Option<&Piece>, offset: i64) -> Location<'a> {
@@ -109,6 +114,7 @@ impl<'a> Link<'a> {
         match location {
             Location::Known(pointee) => pointee == Pointee::Local(addr),
             Location::Literal(literal) => literal.is_at(self.image, addr),
+            Location::Namesake(name) => self.namesakes(name).binary_search(&addr).is_ok(),
             Location::Unlisted => {
                 self.image.segments.iter().any(|segment| {
                     segment.initial_protection != 0 && (segment.addr..=segment.range().end).contains(&addr)

@@ -1,15 +1,16 @@
 //! Relocates each live piece of one object, and compares it with the image.
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 
-use super::choices::Key;
-use super::{Derived, Link, Location, Piece, Placed, Pointee, Treatment, Verdict};
+use super::choices::Choices;
+use super::{Derived, Link, Location, Piece, Placed, Treatment, Verdict};
 use crate::addr::Addr;
-use crate::error::{Result, bail, error};
+use crate::error::{Result, bail};
 use crate::preserve::Rewrite;
 use crate::preserve::rewrites::explain;
 use crate::read::Section;
-use crate::read::link_inputs::{Referent, Relocation};
+use crate::read::input::warm;
+use crate::read::link_inputs::{Ascending, Referent, Relocation};
 
 /// One live piece, compared.
 pub(crate) struct Replayed<'r> {
@@ -31,11 +32,13 @@ pub(crate) struct Replayed<'r> {
 pub(super) struct Replay<'l, 'a> {
     pub link: &'l Link<'a>,
     pub placed: &'l Placed<'a>,
-    pub choices: HashMap<Key, Addr>,
+    pub choices: Choices,
     /// Each symbol's location, once it has been asked for.
     locations: Vec<Option<Location<'a>>>,
-    /// The stubs and thunks that have been followed, each with where it leads.
-    followed: HashSet<(Addr, Pointee<'a>)>,
+    /// The stubs and thunks that have been followed, each with the referent and addend that it leads to.
+    pub followed: HashSet<(Addr, Referent, i64)>,
+    /// Where the next pointer is likely to be among the image's rebases.
+    pub next_rebase: usize,
 }
 
 /// Reused from piece to piece.
@@ -43,58 +46,47 @@ pub(super) struct Replay<'l, 'a> {
 struct Buffers {
     ours: Vec<u8>,
     fields: Vec<Derived>,
+    /// The indices of the fields that need more than [`Replay::derive_direct`].
+    indirect: Vec<usize>,
     rewrites: Vec<Rewrite>,
 }
 
 impl<'a> Link<'a> {
     /// Gives `visit` each live piece of an object, in the object's order.
     pub fn replay(&self, placed: &Placed<'a>, mut visit: impl FnMut(&Replayed) -> Result<()>) -> Result<()> {
+        placed.warm();
         let locations = vec![None; placed.object.symbols.entries.len()];
-        let mut replay =
-            Replay { link: self, placed, locations, choices: HashMap::default(), followed: HashSet::default() };
-        let mut buffers = Buffers::default();
+        let (choices, followed, mut buffers) = Default::default();
+        let mut replay = Replay { link: self, placed, locations, choices, followed, next_rebase: 0 };
         for (number, section) in placed.object.image.sections.iter().enumerate() {
             let pieces = placed.pieces_in(number);
             if section.data.is_empty() || !pieces.iter().any(|piece| piece.is_live) {
                 continue;
             }
-            let relocations = placed.sorted_relocations(section)?;
-            let pieces = with_relocations(pieces, &relocations);
-            if self.is_arm64 {
-                replay.read_choices(section, &pieces)?;
-            }
-            for &(piece, relocations) in &pieces {
-                replay.compare(section, piece, relocations, &mut buffers, &mut visit)?;
+            let mut relocations = placed.object.ascending_relocations(section)?;
+            for piece in pieces {
+                if let Some((addr, linked)) = replay.linked(piece)? {
+                    replay.relocate(piece, addr, linked, &mut relocations, &mut buffers)?;
+                    replay.compare(piece, addr, linked, &mut buffers, &mut visit)?;
+                }
             }
         }
         Ok(())
     }
 }
 
-/// Deals a section's sorted relocations out to its pieces.
-fn with_relocations<'p>(pieces: &'p [Piece], mut rest: &'p [Relocation]) -> Vec<(&'p Piece, &'p [Relocation])> {
-    let deal = |piece: &'p Piece| {
-        let count = rest.iter().take_while(|relocation| u64::from(relocation.offset) < piece.range.end).count();
-        (piece, rest.split_off(..count).unwrap_or_default())
-    };
-    pieces.iter().map(deal).collect()
-}
-
 impl<'a> Replay<'_, 'a> {
     #[inline]
     pub fn locate(&mut self, referent: Referent, addend: i64) -> (Location<'a>, i64) {
         match referent {
-            Referent::Symbol(index) => {
-                let locate = || self.link.locate_symbol(self.placed, index as usize);
-                (*self.locations[index as usize].get_or_insert_with(locate), addend)
-            }
+            Referent::Symbol(index) => (*self.locate_symbol(index), addend),
             Referent::Section(_) => self.link.locate(self.placed, referent, addend),
         }
     }
 
-    pub fn leads_to(&mut self, addr: Addr, wanted: Pointee<'a>) -> bool {
-        self.followed.contains(&(addr, wanted))
-            || self.link.leads_to(addr, wanted) && self.followed.insert((addr, wanted))
+    #[inline(always)]
+    pub fn locate_symbol(&mut self, index: u32) -> &Location<'a> {
+        self.locations[index as usize].get_or_insert_with(|| self.link.locate_symbol(self.placed, index as usize))
     }
 
     /// A live piece's address, and its bytes in the image.
@@ -115,35 +107,63 @@ impl<'a> Replay<'_, 'a> {
         }
     }
 
-    fn compare(
+    /// Fills the buffers with a piece's bytes and fields, as they should be at `addr`.
+    fn relocate(
         &mut self,
-        section: &Section,
         piece: &Piece,
-        relocations: &[Relocation],
-        Buffers { ours, fields, rewrites }: &mut Buffers,
-        visit: &mut impl FnMut(&Replayed) -> Result<()>,
+        addr: Addr,
+        linked: &[u8],
+        relocations: &mut Ascending,
+        Buffers { ours, fields, indirect, .. }: &mut Buffers,
     ) -> Result<()> {
-        let Some((addr, linked)) = self.linked(piece)? else { return Ok(()) };
+        let section = &self.placed.object.image.sections[piece.section];
         ours.clear();
+        warm(linked);
         ours.extend_from_slice(self.placed.bytes(piece));
         fields.clear();
-        rewrites.clear();
-        for &relocation in relocations {
-            let at = (u64::from(relocation.offset) - piece.range.start) as usize;
+        indirect.clear();
+        relocations.skip_to(piece.range.start);
+        let offset_in_piece = |offset: u32| (u64::from(offset) - piece.range.start) as usize;
+        loop {
+            let relocation = if let Some(common) = relocations.next_common_before(piece.range.end) {
+                let at = offset_in_piece(common.offset);
+                let place = addr + at as u64;
+                if let Some((kind, referent)) = self.derive_direct(common, place, &mut ours[at..], &linked[at..]) {
+                    fields.extend(std::iter::once_with(|| Derived::new(common.into(), kind, place, Some(referent))));
+                    continue;
+                }
+                common.into()
+            } else if let Some(relocation) = relocations.next_before(piece.range.end) {
+                relocation?
+            } else {
+                break;
+            };
+            let at = offset_in_piece(relocation.offset);
             if at + usize::from(relocation.size) > ours.len() {
-                return Err(error!(
-                    Malformed,
-                    "the relocation at {}+{:#x} spans two atoms",
-                    section.full_name(),
-                    relocation.offset
-                ));
+                bail!(Malformed, "the relocation at {}+{:#x} spans two atoms", section.full_name(), relocation.offset);
             }
-            let (kind, place) = (self.link.kind(section, &relocation)?, addr + at as u64);
-            let mut field =
-                Derived { relocation, kind, place, referent: None, addend: 0, origin: None, verdict: Verdict::Agrees };
-            self.derive(&mut field, section, ours, linked, at);
-            fields.push(field);
+            indirect.push(fields.len());
+            fields.push(Derived::new(relocation, self.link.kind(section, &relocation)?, addr + at as u64, None));
         }
+        if self.link.is_arm64 && !indirect.is_empty() {
+            self.read_choices(piece, addr, linked, indirect.iter().map(|&index| &fields[index]))?;
+        }
+        for &index in indirect.iter() {
+            let at = (fields[index].place - addr) as usize;
+            self.derive(&mut fields[index], section, ours, linked, at);
+        }
+        Ok(())
+    }
+
+    fn compare(
+        &self,
+        piece: &Piece,
+        addr: Addr,
+        linked: &[u8],
+        Buffers { ours, fields, rewrites, .. }: &mut Buffers,
+        visit: &mut impl FnMut(&Replayed) -> Result<()>,
+    ) -> Result<()> {
+        rewrites.clear();
         let is_code = self.link.image.section_at(addr).is_some_and(Section::is_code);
         let mut strays = match ours == linked {
             true => Vec::new(),
@@ -169,14 +189,7 @@ fn blame(fields: &mut [Derived], place: Addr) -> bool {
 
 impl<'a> Placed<'a> {
     pub fn sorted_relocations(&self, section: &Section) -> Result<Vec<Relocation>> {
-        let all = self.object.relocations(section)?;
-        let mut relocations = Vec::with_capacity(section.header.nreloc as usize);
-        for relocation in all {
-            relocations.push(relocation?);
-        }
-        // They usually descend, which the sort sees at once.
-        relocations.sort_unstable_by_key(|relocation| relocation.offset);
-        Ok(relocations)
+        self.object.ascending_relocations(section)?.collect()
     }
 
     /// The name of a symbol or a section.

@@ -5,6 +5,7 @@
 //! linked, and store the few instructions that a rewrite could touch. Code that hashes otherwise
 //! gets those back, must then hash the same, and must differ only by true rewrites.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -109,8 +110,10 @@ impl Run<'_> {
     fn bind(&self, rewrites: &[Rewrite], slots: &FixedSlots) -> Result<(Digest, Vec<u8>)> {
         let from = |addr| rewrites.partition_point(|rewrite| rewrite.place < addr);
         let original = self.restored(&rewrites[from(self.addr)..from(self.addr + self.bytes.len() as u64)]);
-        let of_part = |(part, _): (Range<usize>, _)| rewritable(self.addr + part.start as u64, &original[part], slots);
-        let words: Vec<_> = self.parts().into_iter().flat_map(of_part).collect();
+        let mut words = Vec::new();
+        for (part, _) in self.parts() {
+            rewritable(self.addr + part.start as u64, &original[part], slots, &mut words);
+        }
         // Like bytes compress better together, so the words are stored one byte position at a time.
         let (mut out, mut last) = (Writer::default(), self.addr.page());
         out.list(&words, |out, word| out.number((word.place - std::mem::replace(&mut last, word.place)) as u64 / 4));
@@ -148,10 +151,12 @@ impl Run<'_> {
         Ok(in_atoms)
     }
 
-    fn restored(&self, words: &[Rewrite]) -> Vec<u8> {
-        let mut bytes = self.bytes.to_vec();
+    fn restored(&self, words: &[Rewrite]) -> Cow<'_, [u8]> {
+        let mut bytes = Cow::from(self.bytes);
         for word in words {
-            if let Some(stored) = bytes.get_mut((word.place - self.addr) as usize..).and_then(<[u8]>::first_chunk_mut) {
+            if let Some(stored) =
+                bytes.to_mut().get_mut((word.place - self.addr) as usize..).and_then(<[u8]>::first_chunk_mut)
+            {
                 *stored = word.original.to_le_bytes();
             }
         }

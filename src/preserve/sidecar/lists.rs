@@ -105,9 +105,9 @@ fn write_hints(out: &mut Writer, hints: &[Hint]) {
     let mut last = Addr(0);
     out.list(hints, |out, hint| {
         out.number(
-            ((hint.places[0] - std::mem::replace(&mut last, hint.places[0])) as u64) << 1 | (hint.kind as u64 - 1),
+            ((hint.first() - std::mem::replace(&mut last, hint.first())) as u64) << 1 | (hint.kind() as u64 - 1),
         );
-        hint.places()[1..].iter().for_each(|&place| out.signed((place - last) / 4));
+        hint.places().skip(1).for_each(|place| out.signed((place - last) / 4));
     });
 }
 
@@ -123,10 +123,9 @@ fn read_hints(reader: &mut Reader, mut atoms: &[Atom]) -> Result<Vec<Hint>> {
         while atoms.first().is_some_and(|atom| atom.range().end <= last) {
             atoms = &atoms[1..];
         }
-        if !atoms.first().is_some_and(|atom| places.iter().all(|place| atom.range().contains(place))) {
-            bail!(Malformed, "the hint at {last} is not inside one atom");
-        }
-        Ok(Hint { places, kind })
+        let hint =
+            Hint::new(kind, places).filter(|hint| atoms.first().is_some_and(|atom| hint.is_inside(&atom.range())));
+        hint.ok_or_else(|| error!(Malformed, "the hint at {last} is not inside one atom"))
     })
 }
 

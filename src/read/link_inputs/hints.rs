@@ -1,5 +1,7 @@
 //! `LC_LINKER_OPTIMIZATION_HINT`: the compiler's notes on which instructions build one address.
 
+use std::ops::Range;
+
 use goblin::mach::load_command::LC_LINKER_OPTIMIZATION_HINT;
 
 use super::Object;
@@ -41,32 +43,80 @@ impl HintKind {
 }
 
 /// A claim that some instructions form a sequence. It may be false.
+///
+/// A large program has hundreds of thousands, so it is packed. They sort by their places.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Hint {
-    /// In the sequence's order, which need not ascend. A hint of two repeats its last place.
-    pub places: [Addr; 3],
-    pub kind: HintKind,
+    first: Addr,
+    /// For each other place, its distance from the first in words, above three bits that hold the kind.
+    others: [i32; 2],
 }
 
 impl Hint {
-    /// The two or three places.
-    pub fn places(&self) -> &[Addr] {
-        &self.places[..self.kind.arity()]
+    /// `None` unless the places are whole words apart, and within 1 GiB. A hint of two repeats its last.
+    #[inline]
+    pub fn new(kind: HintKind, [first, second, third]: [Addr; 3]) -> Option<Self> {
+        let pack = |place: Addr| {
+            let distance = i32::try_from(place - first).ok().filter(|distance| distance % 4 == 0)?;
+            Some(distance.checked_mul(2)? | (kind as i32 - 1))
+        };
+        Some(Self { first, others: [pack(second)?, pack(third)?] })
+    }
+
+    #[inline]
+    pub fn kind(&self) -> HintKind {
+        HintKind::ALL[self.others[0] as usize & 7]
+    }
+
+    #[inline]
+    pub fn first(&self) -> Addr {
+        self.first
+    }
+
+    /// The two or three places, in the sequence's order, which need not ascend.
+    #[inline]
+    pub fn places(&self) -> impl Iterator<Item = Addr> + use<> {
+        self.padded_places().into_iter().take(self.kind().arity())
+    }
+
+    #[inline]
+    fn padded_places(&self) -> [Addr; 3] {
+        let [second, third] = self.others.map(|packed| self.first.offset(i64::from(packed >> 3) * 4));
+        [self.first, second, third]
+    }
+
+    /// Whether all its instructions lie in `range`.
+    #[inline]
+    pub fn is_inside(&self, range: &Range<Addr>) -> bool {
+        self.padded_places().iter().all(|&place| range.contains(&place) && range.end - place >= 4)
+    }
+
+    /// The same hint, for code that has moved by `slide` bytes.
+    #[inline]
+    pub fn moved(self, slide: i64) -> Self {
+        Self { first: self.first.offset(slide), ..self }
     }
 }
 
 impl<'a> Object<'a> {
-    /// The hints, in the object's own addresses. One of an unknown kind, or with the wrong number
-    /// of places, is skipped. The iterator ends after an error.
+    /// The hints, in the object's own addresses. One of an unknown kind, or with impossible
+    /// places, is skipped. The iterator ends after an error.
     pub fn hints(&self) -> Result<impl Iterator<Item = Result<Hint>> + use<'a>> {
         let mut rest = self.image.linkedit_data(LC_LINKER_OPTIMIZATION_HINT)?;
-        Ok(std::iter::from_fn(move || {
-            next_hint(&mut rest).inspect_err(|_| rest = &[]).context(|| "LC_LINKER_OPTIMIZATION_HINT").transpose()
-        }))
+        Ok(std::iter::from_fn(
+            #[inline(always)]
+            move || match next_hint(&mut rest) {
+                Ok(hint) => hint.map(Ok),
+                Err(error) => {
+                    rest = &[];
+                    Some(Err(error).context(|| "LC_LINKER_OPTIMIZATION_HINT"))
+                }
+            },
+        ))
     }
 }
 
-#[inline]
+#[inline(always)]
 fn next_hint(rest: &mut &[u8]) -> Result<Option<Hint>> {
     // Zeros pad the table to a multiple of eight bytes.
     while rest.first().is_some_and(|&byte| byte != 0) {
@@ -77,7 +127,9 @@ fn next_hint(rest: &mut &[u8]) -> Result<Option<Hint>> {
         }
         if let Some(kind) = kind.filter(|kind| kind.arity() as u64 == count) {
             places[2] = places[kind.arity() - 1];
-            return Ok(Some(Hint { kind, places }));
+            if let Some(hint) = Hint::new(kind, places) {
+                return Ok(Some(hint));
+            }
         }
     }
     Ok(None)
@@ -95,4 +147,24 @@ pub(crate) fn uleb128(rest: &mut &[u8]) -> Result<u64> {
         }
     }
     Err(error!(Malformed, "a number is truncated or too long"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hint_gives_back_its_kind_and_places() {
+        let first = Addr(1 << 32);
+        for kind in HintKind::ALL {
+            for distance in [-(1 << 30), -4, 0, 8, (1 << 30) - 4] {
+                let places = [first, first.offset(distance), first + 12];
+                let hint = Hint::new(kind, places).unwrap();
+                assert_eq!((hint.kind(), &hint.places().collect::<Vec<_>>()[..]), (kind, &places[..kind.arity()]));
+            }
+            for distance in [2, 1 << 30, 1 << 32] {
+                assert_eq!(Hint::new(kind, [first, first + 4, first + distance]), None);
+            }
+        }
+    }
 }

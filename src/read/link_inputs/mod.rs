@@ -9,4 +9,4 @@ pub use archive::{is_archive, members};
 pub(crate) use hints::uleb128;
 pub use hints::{Hint, HintKind};
 pub use object::{Object, is_bitcode, slice_for};
-pub use relocations::{Referent, Relocation};
+pub use relocations::{Ascending, Common, Referent, Relocation};

@@ -4,6 +4,9 @@
 //! one, and a difference takes a `SUBTRACTOR` record and an `UNSIGNED` one. A record that names a
 //! section instead of a symbol leaves the target's old address in the bytes.
 
+use std::borrow::Cow;
+use std::cmp::Reverse;
+
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 use goblin::mach::relocation::{
     ARM64_RELOC_ADDEND, ARM64_RELOC_BRANCH26, ARM64_RELOC_PAGE21, ARM64_RELOC_PAGEOFF12, ARM64_RELOC_SUBTRACTOR,
@@ -12,7 +15,7 @@ use goblin::mach::relocation::{
 };
 
 use super::Object;
-use crate::error::{Context, Result, bail, error};
+use crate::error::{Error, Result, error};
 use crate::read::Section;
 use crate::reloc::macho_arm64::explicit_addend;
 
@@ -43,6 +46,25 @@ pub struct Relocation {
     /// For `SIGNED_1`, `_2` and `_4` too, `referent + addend` is the address that is meant: the
     /// field holds its distance from the end of the instruction.
     pub addend: i64,
+}
+
+/// A relocation of the kinds that make up nine tenths of an arm64 link: a call, an `adrp` or its
+/// partner, to a symbol and with no addend. Passes that care for speed take these by a shorter way.
+#[derive(Clone, Copy)]
+pub struct Common {
+    /// The whole instruction lies inside the section.
+    pub offset: u32,
+    pub r_type: u8,
+    /// An index into [`Object::symbols`].
+    pub symbol: u32,
+}
+
+impl From<Common> for Relocation {
+    #[inline(always)]
+    fn from(Common { offset, r_type, symbol }: Common) -> Self {
+        let (pcrel, referent) = (r_type != ARM64_RELOC_PAGEOFF12, Referent::Symbol(symbol));
+        Self { offset, r_type, size: 4, pcrel, referent, subtrahend: None, addend: 0 }
+    }
 }
 
 /// A `relocation_info`.
@@ -80,65 +102,204 @@ impl Record {
     }
 }
 
-impl Object<'_> {
-    /// The relocations of one of this object's sections, in file order, which usually descends.
+/// Why a record cannot be read. It is small, so that the usual case need not make room for a message.
+#[derive(Clone, Copy)]
+enum Fault {
+    Unpaired,
+    Outside { size: u8 },
+    NeedsSymbol,
+    NoReferent { number: u32 },
+}
+
+impl Fault {
+    #[cold]
+    fn at(self, section: &Section, record: Record) -> Error {
+        let cause = match self {
+            Self::Unpaired => "the second record of its pair is missing".into(),
+            Self::Outside { size } => format!("its field of {size} bytes is too small, or lies outside the section"),
+            Self::NeedsSymbol => "its type must name a symbol, but it names a section".into(),
+            Self::NoReferent { number } => format!("it names symbol or section {number}, which does not exist"),
+        };
+        error!(Malformed, "the relocation at {}+{:#x}: {cause}", section.full_name(), record.offset)
+    }
+}
+
+/// The relocations of one section, to be taken in the order of their offsets.
+pub struct Ascending<'s> {
+    object: &'s Object<'s>,
+    section: &'s Section<'s>,
+    /// Descending, as assemblers write them, so they are taken from the end.
+    records: Cow<'s, [[u8; 8]]>,
+    left: usize,
+}
+
+impl Ascending<'_> {
+    /// The next one, if its offset is less than `end`.
+    #[inline(always)]
+    pub fn next_before(&mut self, end: u64) -> Option<Result<Relocation>> {
+        let (last, before) = self.records[..self.left].split_last()?;
+        let last = Some(Record::decode(last)).filter(|last| u64::from(last.offset) < end)?;
+        let prefix = before.last().map(Record::decode).filter(|&record| self.object.is_prefix(record));
+        self.left -= 1 + usize::from(prefix.is_some());
+        let first = prefix.unwrap_or(last);
+        let folded = self.object.fold(self.section, first, || prefix.and(Some(last)));
+        Some(folded.map_err(|fault| fault.at(self.section, first)))
+    }
+
+    /// The same, but only if it is a common one.
+    #[inline(always)]
+    pub fn next_common_before(&mut self, end: u64) -> Option<Common> {
+        let (last, before) = self.records[..self.left].split_last()?;
+        let common = self.object.common(self.section, Record::decode(last))?;
+        if u64::from(common.offset) + 4 > end
+            || before.last().is_some_and(|record| self.object.is_prefix(Record::decode(record)))
+        {
+            return None;
+        }
+        self.left -= 1;
+        Some(common)
+    }
+
+    /// Passes over those whose offsets are less than `start`.
     #[inline]
-    pub fn relocations<'s>(&'s self, section: &'s Section) -> Result<impl Iterator<Item = Result<Relocation>> + 's> {
+    pub fn skip_to(&mut self, start: u64) {
+        let is_before = |record: &&[u8; 8]| u64::from(Record::decode(record).offset) < start;
+        self.left -= self.records[..self.left].iter().rev().take_while(is_before).count();
+    }
+}
+
+impl Iterator for Ascending<'_> {
+    type Item = Result<Relocation>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        self.next_before(u64::MAX)
+    }
+}
+
+/// The relocations of one section, in file order, which usually descends.
+pub struct Relocations<'s> {
+    object: &'s Object<'s>,
+    section: &'s Section<'s>,
+    records: std::slice::Iter<'s, [u8; 8]>,
+}
+
+impl Relocations<'_> {
+    /// Passes over common ones for as long as `take` accepts them.
+    #[inline(always)]
+    pub fn take_common(&mut self, mut take: impl FnMut(Common) -> bool) {
+        while let [record, rest @ ..] = self.records.as_slice()
+            && self.object.common(self.section, Record::decode(record)).is_some_and(&mut take)
+        {
+            self.records = rest.iter();
+        }
+    }
+}
+
+impl Iterator for Relocations<'_> {
+    type Item = Result<Relocation>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let first = Record::decode(self.records.next()?);
+        let folded = self.object.fold(self.section, first, || self.records.next().map(Record::decode));
+        Some(folded.map_err(|fault| fault.at(self.section, first)))
+    }
+}
+
+impl Object<'_> {
+    /// The relocations of one of this object's sections.
+    pub fn relocations<'s>(&'s self, section: &'s Section) -> Result<Relocations<'s>> {
+        Ok(Relocations { object: self, section, records: self.records(section)?.iter() })
+    }
+
+    /// The same, by offset.
+    pub fn ascending_relocations<'s>(&'s self, section: &'s Section) -> Result<Ascending<'s>> {
+        let (mut records, key) =
+            (Cow::from(self.records(section)?), |record: &_| Reverse(Record::decode(record).offset));
+        if !records.is_sorted_by_key(key) {
+            // The sort is stable, which keeps each pair together.
+            records.to_mut().sort_by_key(key);
+        }
+        Ok(Ascending { object: self, section, left: records.len(), records })
+    }
+
+    fn records(&self, section: &Section) -> Result<&[[u8; 8]]> {
         let size = u64::from(section.header.nreloc) * 8;
-        let table = self.image.bytes(section.header.reloff.into(), size, "a relocation table")?;
-        let mut records = table.as_chunks().0.iter().map(Record::decode);
-        Ok(std::iter::from_fn(
-            #[inline(always)]
-            move || {
-                let first = records.next()?;
-                let place = || format!("the relocation at {}+{:#x}", section.full_name(), first.offset);
-                Some(self.fold(section, first, &mut records).context(place))
-            },
-        ))
+        Ok(self.image.bytes(section.header.reloff.into(), size, "a relocation table")?.as_chunks().0)
     }
 
     #[inline(always)]
-    fn fold(&self, section: &Section, first: Record, rest: &mut impl Iterator<Item = Record>) -> Result<Relocation> {
-        let arm64 = self.image.header.cputype == CPU_TYPE_ARM64;
-        let mut partner = |types: &[u8]| {
-            let fits = |next: &Record| next.offset == first.offset && types.contains(&next.r_type());
-            rest.next().filter(fits).ok_or_else(|| error!(Malformed, "the second record of its pair is missing"))
-        };
+    fn is_arm64(&self) -> bool {
+        self.image.header.cputype == CPU_TYPE_ARM64
+    }
+
+    #[inline(always)]
+    fn common(&self, section: &Section, record: Record) -> Option<Common> {
+        let (offset, r_type, symbol) = (record.offset, record.r_type(), record.number());
+        let is_common = matches!(r_type, ARM64_RELOC_BRANCH26 | ARM64_RELOC_PAGE21 | ARM64_RELOC_PAGEOFF12)
+            & (record.pcrel() == (r_type != ARM64_RELOC_PAGEOFF12))
+            & (record.size() == 4)
+            & record.names_symbol();
+        let is_in_range = (symbol as usize) < self.symbols.entries.len() && offset as usize + 4 <= section.data.len();
+        (is_common && is_in_range && self.is_arm64()).then_some(Common { offset, r_type, symbol })
+    }
+
+    /// Whether a record only modifies the next one.
+    #[inline(always)]
+    fn is_prefix(&self, record: Record) -> bool {
+        match self.is_arm64() {
+            true => matches!(record.r_type(), ARM64_RELOC_ADDEND | ARM64_RELOC_SUBTRACTOR),
+            false => record.r_type() == X86_64_RELOC_SUBTRACTOR,
+        }
+    }
+
+    #[inline(always)]
+    fn fold(
+        &self,
+        section: &Section,
+        first: Record,
+        next: impl FnOnce() -> Option<Record>,
+    ) -> Result<Relocation, Fault> {
+        let arm64 = self.is_arm64();
         let (mut record, mut r_type, mut subtrahend, mut addend) = (first, first.r_type(), None, 0);
-        if arm64 && r_type == ARM64_RELOC_ADDEND {
-            record = partner(&[ARM64_RELOC_BRANCH26, ARM64_RELOC_PAGE21, ARM64_RELOC_PAGEOFF12])?;
-            (r_type, addend) = (record.r_type(), explicit_addend(first.number()));
-        } else if r_type == if arm64 { ARM64_RELOC_SUBTRACTOR } else { X86_64_RELOC_SUBTRACTOR } {
-            record = partner(&[UNSIGNED])?;
-            subtrahend = Some(self.referent(first)?);
+        if self.is_prefix(first) {
+            record = next().filter(|next| next.offset == first.offset).ok_or(Fault::Unpaired)?;
+            match (r_type, record.r_type()) {
+                (ARM64_RELOC_ADDEND, ARM64_RELOC_BRANCH26 | ARM64_RELOC_PAGE21 | ARM64_RELOC_PAGEOFF12) => {
+                    (r_type, addend) = (record.r_type(), explicit_addend(first.number()));
+                }
+                (ARM64_RELOC_ADDEND, _) => return Err(Fault::Unpaired),
+                (_, UNSIGNED) => subtrahend = Some(self.referent(first)?),
+                _ => return Err(Fault::Unpaired),
+            }
         }
         let (offset, size, pcrel) = (record.offset, record.size(), record.pcrel());
         let is_legal_size = size >= 4 || !arm64 && size == 1 && r_type == X86_64_RELOC_BRANCH;
-        let Some(field) = section.data.get(offset as usize..offset as usize + size as usize).filter(|_| is_legal_size)
-        else {
-            bail!(Malformed, "its field of {size} bytes is too small, or lies outside the section");
-        };
+        let field = section.data.get(offset as usize..offset as usize + size as usize);
+        let field = field.filter(|_| is_legal_size).ok_or(Fault::Outside { size })?;
         let mut relocation =
             Relocation { offset, r_type, size, pcrel, referent: self.referent(record)?, subtrahend, addend };
         if !arm64 || record.r_type() == UNSIGNED {
             relocation.addend = self.stored_addend(section, &relocation, field);
         } else if !record.names_symbol() {
-            bail!(Malformed, "its type must name a symbol, but it names a section");
+            return Err(Fault::NeedsSymbol);
         }
         Ok(relocation)
     }
 
-    #[inline]
-    fn referent(&self, record: Record) -> Result<Referent> {
+    #[inline(always)]
+    fn referent(&self, record: Record) -> Result<Referent, Fault> {
         let number = record.number();
         match record.names_symbol() {
             true if (number as usize) < self.symbols.entries.len() => Ok(Referent::Symbol(number)),
             false if (1..=self.image.sections.len()).contains(&(number as usize)) => Ok(Referent::Section(number - 1)),
-            _ => Err(error!(Malformed, "it names symbol or section {number}, which does not exist")),
+            _ => Err(Fault::NoReferent { number }),
         }
     }
 
     /// The addend that `field` holds, with the object's own section addresses taken out.
+    #[inline(always)]
     fn stored_addend(&self, section: &Section, relocation: &Relocation, field: &[u8]) -> i64 {
         let stored = match *field {
             [byte] => (byte as i8).into(),

@@ -32,7 +32,7 @@ pub(super) fn compare(inputs: &[InputFile], image_path: &Path, map_path: &Path) 
         bail!(Refused, "{}: is for {}, not arm64 or x86_64", image_path.display(), slice.arch());
     }
     let image = Image::parse(slice.data).in_file(image_path)?;
-    let layout = Layout::new(&image, map).in_file(map_path)?;
+    let layout = Layout::new(&image, &map).in_file(map_path)?;
     let (files, chosen) = inputs::open(inputs, &layout, map_path)?;
     let fixups = Fixups::parse(&image).in_file(image_path)?;
     let link = Link::new(&layout, &files, &fixups)?;

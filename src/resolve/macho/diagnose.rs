@@ -63,12 +63,18 @@ fn mentions_of(link: &Link, global: u32) -> Vec<Mention> {
         if own.meanings.iter().any(|meaning| matches!(meaning, Meaning::Global(id) if *id == global)) {
             for section in 0..own.pieces.len() {
                 // The duplicate is the error to report, even if a relocation is damaged too.
-                let _ = link.for_each_reference(unit, section, |reference| {
-                    if reference.referee == Referee::Global(global) {
-                        mentions.push(Mention { global, unit, place: reference.place });
-                    }
-                    Ok(())
-                });
+                let _ = link.for_each_reference(
+                    unit,
+                    section,
+                    &mut (),
+                    |(), _| false,
+                    |(), reference| {
+                        if reference.referee == Referee::Global(global) {
+                            mentions.push(Mention { global, unit, place: reference.place });
+                        }
+                        Ok(())
+                    },
+                );
             }
         }
     }

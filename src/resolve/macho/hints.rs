@@ -7,7 +7,6 @@ use super::inputs::in_order;
 use super::layout::Layout;
 use super::reference::Reference;
 use super::unit::Fate;
-use crate::addr::Addr;
 use crate::error::{Context, ErrorKind, Result, error};
 use crate::optimize::{self, Analysis, Options, Reason};
 use crate::plan::{Plan, Verdict};
@@ -25,20 +24,19 @@ pub struct Applied {
 }
 
 /// `bytes` is the finished image, not yet signed.
-pub fn apply_all(layout: &Layout, bytes: &mut [u8]) -> Result<Applied> {
-    let preserved = preserved(layout)?;
+pub fn apply_all(preserved: Preserved, bytes: &mut [u8]) -> Result<Applied> {
     if preserved.hints.is_empty() {
         return Ok(Applied::default());
     }
     // The image is right as it stands, so code that cannot be analysed is no reason to fail the link.
-    let plan = match verified_plan(bytes, preserved) {
+    let (plan, patches) = match verified_plan(bytes, preserved) {
         Err(error) if error.kind() != ErrorKind::Verification => {
             return Ok(Applied { removed: 0, note: Some(format!("no hint was applied: {error}")) });
         }
-        plan => plan?,
+        verified => verified?,
     };
-    for edit in &plan.edits {
-        bytes[layout.offset_of(edit.addr)..][..4].copy_from_slice(&edit.after.to_le_bytes());
+    for (offset, word) in patches {
+        bytes[offset..][..4].copy_from_slice(&word.to_le_bytes());
     }
     let withdrawn = plan.outcomes().filter(|outcome| outcome.verdict == Verdict::Left(Reason::Unconfirmed)).count();
     Ok(Applied {
@@ -48,16 +46,19 @@ pub fn apply_all(layout: &Layout, bytes: &mut [u8]) -> Result<Applied> {
     })
 }
 
-fn verified_plan(bytes: &[u8], preserved: Preserved) -> Result<Plan> {
+/// The plan, and the file offset and new word of each of its edits.
+fn verified_plan(bytes: &[u8], preserved: Preserved) -> Result<(Plan, Vec<(usize, u32)>)> {
     let image = optimize::open(fat::slices(bytes)?[0])?.map_err(|skip| error!(Refused, "{skip}"))?;
     let options = Options { hints_only: true, ..Options::default() };
     let mut analysis = Analysis::with(&image, &options, |_| Ok(Some(preserved)))?;
     analysis.rewrite(&image, false)?;
-    Ok(analysis.plan)
+    let patches =
+        analysis.plan.edits.iter().filter_map(|edit| Some((image.offset_of(edit.addr)?, edit.after))).collect();
+    Ok((analysis.plan, patches))
 }
 
 /// The hints, and the differences: one, such as a jump table's entry, is a way into code that the image does not show.
-fn preserved(layout: &Layout) -> Result<Preserved> {
+pub fn preserved(layout: &Layout) -> Result<Preserved> {
     let target = |&(unit, reference): &(u32, Reference)| DataTarget {
         place: layout.spot(unit, reference.place),
         size: reference.relocation.size,
@@ -69,7 +70,7 @@ fn preserved(layout: &Layout) -> Result<Preserved> {
     let units = layout.link.units.par_iter().enumerate();
     preserved.hints = in_order(units.map(|(index, unit)| placed(layout, index).context(|| unit.origin)))?.concat();
     // Quick, as each unit's are sorted, and units mostly lie in order.
-    preserved.hints.sort_by_key(|hint| hint.places[0]);
+    preserved.hints.sort_by_key(Hint::first);
     preserved.data_targets.extend(layout.needs.differences.iter().map(target));
     preserved.data_targets.sort_unstable_by_key(|target| target.place);
     Ok(preserved)
@@ -81,14 +82,16 @@ fn placed(layout: &Layout, index: usize) -> Result<Vec<Hint>> {
     let (mut hints, mut near) = (Vec::new(), 0);
     for hint in unit.object.hints()? {
         let hint = hint?;
-        let Some(spot) = unit.spot_at(hint.places[0], &mut near) else { continue };
+        let Some(spot) = unit.spot_at(hint.first(), &mut near) else { continue };
         let (atom, start) = (&unit.atoms[spot.atom as usize], layout.atoms[index][spot.atom as usize]);
-        let places = hint.places.map(|place| start.offset(place - hint.places[0]) + spot.offset.into());
-        let is_inside = |place: &Addr| (start..start + atom.size.into()).contains(place);
-        if atom.fate == Fate::Kept && unit.section_of(spot.atom).is_code() && places.iter().all(is_inside) {
-            hints.push(Hint { places, ..hint });
+        let hint = hint.moved(start + spot.offset.into() - hint.first());
+        if atom.fate == Fate::Kept
+            && unit.section_of(spot.atom).is_code()
+            && hint.is_inside(&(start..start + atom.size.into()))
+        {
+            hints.push(hint);
         }
     }
-    hints.sort_unstable_by_key(|hint| hint.places[0]);
+    hints.sort_by_key(Hint::first);
     Ok(hints)
 }

@@ -12,6 +12,7 @@ use super::sections::Made;
 use super::{code_tables, hints, relocate, stubs, symtab, thunks};
 use crate::emit::{Linkedit, Table};
 use crate::error::{Result, bail};
+use crate::preserve::Preserved;
 use crate::sign::Fresh;
 
 /// Room for `codesign` or `install_name_tool` to add a load command.
@@ -33,12 +34,30 @@ fn settle(layout: &mut Layout, dependencies: &Dependencies) -> Result<Vec<u8>> {
     }
 }
 
-/// The finished image, but for its UUID and the signature, for which it leaves room.
-pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<(MmapMut, hints::Applied)> {
+/// An image that needs no more from its inputs.
+pub struct Relocated {
+    /// Its header names no signature, since the optimiser must not meet one that is still blank.
+    bytes: MmapMut,
+    signed_header: Vec<u8>,
+    preserved: Preserved,
+}
+
+impl Relocated {
+    /// The image with its hints applied: finished, but for its UUID and the signature, for which it leaves room.
+    pub fn finish(self) -> Result<(MmapMut, hints::Applied)> {
+        let Self { mut bytes, signed_header, preserved } = self;
+        let applied = hints::apply_all(preserved, &mut bytes)?;
+        bytes[..signed_header.len()].copy_from_slice(&signed_header);
+        Ok((bytes, applied))
+    }
+}
+
+pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<Relocated> {
     let dependencies = Dependencies::of(layout.link)?;
     let unwind_info = settle(layout, &dependencies)?;
     let layout = &*layout;
-    let (linkedit, fixups, mut totals) = linkedit(layout, &dependencies)?;
+    let (tables, preserved) = rayon::join(|| linkedit(layout, &dependencies), || hints::preserved(layout));
+    let (linkedit, fixups, mut totals) = tables?;
     let linkedit_offset = layout.end().1 as usize;
     let signature_offset = (linkedit_offset + linkedit.size()).next_multiple_of(16);
     totals.signature = signature_offset..signature_offset + signature.size(signature_offset);
@@ -67,11 +86,10 @@ pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<(MmapMut, hints::
         put(layout.made(Made::InitOffsets) + 4 * index, &(offset as u32).to_le_bytes());
     }
     fixups.words.iter().for_each(|&(place, word)| put(place, &word.to_le_bytes()));
-    // The optimiser reads a whole image, but must not meet a signature that is still blank.
-    write_header(&mut bytes, false)?;
-    let applied = hints::apply_all(layout, &mut bytes)?;
     write_header(&mut bytes, true)?;
-    Ok((bytes, applied))
+    let signed_header = bytes[..layout.header_size as usize].to_vec();
+    write_header(&mut bytes, false)?;
+    Ok(Relocated { bytes, signed_header, preserved: preserved? })
 }
 
 fn linkedit<'a>(
@@ -111,5 +129,6 @@ fn write_runs(layout: &Layout, image: &mut [u8]) -> Result<()> {
         (rest, rest_offset) = (after, offset + own.len());
         jobs.push((run, own));
     }
-    in_order(jobs.into_par_iter().map(|(run, bytes)| relocate::write_run(layout, run, bytes, |_, _| {}))).map(drop)
+    in_order(jobs.into_par_iter().with_max_len(16).map(|(run, bytes)| relocate::write_run(layout, run, bytes, None)))
+        .map(drop)
 }

@@ -17,7 +17,12 @@ pub fn entries(layout: &Layout, index: usize, visit: &mut dyn FnMut(&Entry)) -> 
     }
     let mut bytes = vec![0; (run.range.end - run.range.start) as usize];
     let mut resolved = Vec::new();
-    relocate::write_run(layout, run, &mut bytes, |reference, resolution| resolved.push((*reference, *resolution)))?;
+    relocate::write_run(
+        layout,
+        run,
+        &mut bytes,
+        Some(&mut |reference, resolution| resolved.push((*reference, *resolution))),
+    )?;
     resolved.sort_by_key(|(reference, _)| reference.relocation.offset);
     let (file, section_name) = (unit.origin.to_string(), section.full_name());
     let section_names: Vec<_> = unit.object.image.sections.iter().map(|section| section.full_name()).collect();

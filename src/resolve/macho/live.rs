@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use super::globals::Definition;
 use super::inputs::in_order;
 use super::link::{Link, Product};
-use super::reference::Referee;
+use super::reference::{Direct, Referee};
 use super::unit::{Fate, Role, Spot, Unit};
 use crate::error::Result;
 use crate::read::link_inputs::Referent;
@@ -162,7 +162,11 @@ fn edges(link: &Link, index: u32) -> Result<Edges> {
     let mut edges = Vec::new();
     for section in (0..unit.pieces.len()).filter(|&section| unit.pieces[section].role != Role::EhFrame) {
         let first = edges.len();
-        link.for_each_reference(index, section, |reference| {
+        let direct = |edges: &mut Edges, Direct { place, referee, .. }| {
+            edges.push((place.atom, referee));
+            true
+        };
+        link.for_each_reference(index, section, &mut edges, direct, |edges, reference| {
             edges.push((reference.place.atom, reference.referee));
             edges.extend(reference.subtrahend.map(|subtrahend| (reference.place.atom, subtrahend)));
             Ok(())
@@ -191,28 +195,26 @@ fn keep_frames_of_kept_functions(unit: &mut Unit) {
     }
 }
 
-/// Marks each literal that an earlier one equals, and returns the pairs (merged, kept).
-pub fn merge_literals(units: &mut [Unit]) -> Vec<(AtomId, AtomId)> {
+/// Each literal that an earlier one equals, with that one.
+pub fn equal_literals(units: &[Unit]) -> Vec<(AtomId, AtomId)> {
     let mut by_section = HashMap::<_, HashMap<_, AtomId>>::default();
-    let mut merged = Vec::new();
+    let mut equal = Vec::new();
     for (index, unit) in (0..).zip(units) {
         for (section, piece) in unit.object.image.sections.iter().zip(&unit.pieces) {
             if piece.role != Role::Literals {
                 continue;
             }
             let seen = by_section.entry((section.segment_name, section.name)).or_default();
-            for atom in piece.atoms.clone() {
-                let literal = unit.atoms[atom];
-                if literal.fate == Fate::Kept {
-                    let id = (index, atom as u32);
-                    let first = *seen.entry((unit.bytes_of(&literal), literal.natural_align(section))).or_insert(id);
-                    if first != id {
-                        unit.atoms[atom].fate = Fate::Merged;
-                        merged.push((id, first));
-                    }
-                }
+            for atom in piece.atoms.clone().filter(|&atom| unit.atoms[atom].fate == Fate::Kept) {
+                let (id, literal) = ((index, atom as u32), &unit.atoms[atom]);
+                let first = *seen.entry((unit.bytes_of(literal), literal.natural_align(section))).or_insert(id);
+                equal.extend((first != id).then_some((id, first)));
             }
         }
     }
-    merged
+    equal
+}
+
+pub fn mark_merged(units: &mut [Unit], equal: &[(AtomId, AtomId)]) {
+    equal.iter().for_each(|&((unit, atom), _)| units[unit as usize].atoms[atom as usize].fate = Fate::Merged);
 }

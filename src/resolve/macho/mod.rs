@@ -40,8 +40,6 @@ mod unit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rayon::prelude::*;
-
 use self::inputs::Inputs;
 use self::layout::Layout;
 use self::link::{Link, Product, Settings};
@@ -65,7 +63,7 @@ pub(super) fn list(files: &[InputFile], options: &Options, show: impl FnOnce(&Li
     })
 }
 
-pub(super) fn link(files: &[InputFile], out: &Path, options: &Options) -> Result<Linked> {
+pub(super) fn link(files: Vec<InputFile>, out: &Path, options: &Options) -> Result<Linked> {
     let product = if options.dylib {
         Product::Dylib {
             install_name: options.install_name.as_ref().map_or(out.as_os_str().as_bytes(), String::as_bytes),
@@ -73,30 +71,37 @@ pub(super) fn link(files: &[InputFile], out: &Path, options: &Options) -> Result
     } else {
         Product::Executable { entry: options.entry.as_deref().unwrap_or("_main").as_bytes() }
     };
-    with_layout(files, options, product, |layout| {
-        let signature = Fresh::linker(out.file_name().unwrap_or_default().as_bytes());
-        let (image, hints) = image::build(layout, &signature)?;
-
-        let mut outputs =
-            vec![Staged::while_finishing(out, Like::Program, &image, || signature.sign_with_new_uuid(&image))?];
-        if let Some(path) = &options.map {
-            let mut text = Vec::new();
-            map::write(layout, out, &mut text)?;
-            outputs.push(Staged::bytes(path, Like::Data, &text)?);
+    let signature = Fresh::linker(out.file_name().unwrap_or_default().as_bytes());
+    let (relocated, map, linked) = with_layout(&files, options, product, |layout| {
+        let (relocated, mut map) = (image::build(layout, &signature)?, Vec::new());
+        if options.map.is_some() {
+            map::write(layout, out, &mut map)?;
         }
-        files.par_iter().try_for_each(|file| file.data.check_unchanged())?;
-        write::commit_all(outputs)?;
-        Ok(Linked {
-            objects: layout.link.units.len(),
-            relocations: layout.needs.relocations,
-            got_slots: layout.needs.got.entries.len(),
-            stubs: layout.needs.stubs.entries.len(),
-            thunks: layout.thunks.all.len(),
-            removed: hints.removed,
-            bytes: image.len() as u64,
-            notes: hints.note.into_iter().collect(),
-        })
-    })
+        Ok((relocated, map, summary(layout)))
+    })?;
+    // The inputs' memory is given back as the optimiser starts to need its own.
+    let close = || files.into_iter().try_for_each(|file| file.data.check_unchanged());
+    let (unchanged, finished) = rayon::join(close, || relocated.finish());
+    let (image, hints) = unchanged.and(finished)?;
+    let mut outputs =
+        vec![Staged::while_finishing(out, Like::Program, &image, || signature.sign_with_new_uuid(&image))?];
+    if let Some(path) = &options.map {
+        outputs.push(Staged::bytes(path, Like::Data, &map)?);
+    }
+    let bytes = image.len() as u64;
+    rayon::join(|| write::commit_all(outputs), || drop(image)).0?;
+    Ok(Linked { bytes, removed: hints.removed, notes: hints.note.into_iter().collect(), ..linked })
+}
+
+fn summary(layout: &Layout) -> Linked {
+    Linked {
+        objects: layout.link.units.len(),
+        relocations: layout.needs.relocations,
+        got_slots: layout.needs.got.entries.len(),
+        stubs: layout.needs.stubs.entries.len(),
+        thunks: layout.thunks.all.len(),
+        ..Linked::default()
+    }
 }
 
 /// Runs the phases that both forms share, and lends `finish` a layout that is ready to be placed.
@@ -113,8 +118,9 @@ fn with_layout<T>(
     if link.settings.is_image() {
         live::drop_unneeded(&mut link)?;
     }
-    let merged = live::merge_literals(&mut link.units);
-    let needs = Needs::scan(&link)?;
+    let (merged, needs) = rayon::join(|| live::equal_literals(&link.units), || Needs::scan(&link));
+    let needs = needs?;
+    live::mark_merged(&mut link.units, &merged);
     if options.fixups.is_none() && link.settings.is_chained && !needs.pointers_are_aligned(&link) {
         return with_layout(files, &Options { fixups: Some(Fixups::Opcodes), ..options.clone() }, product, finish);
     }

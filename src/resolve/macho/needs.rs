@@ -120,7 +120,11 @@ impl Needs {
         let (mut needs, mut pointers) = (Self::default(), Vec::new());
         for (number, (section, piece)) in unit.object.image.sections.iter().zip(&unit.pieces).enumerate() {
             let mut own = Vec::new();
-            link.for_each_reference(index, number, |reference| {
+            let count = |needs: &mut Self, _| {
+                needs.relocations += 1;
+                true
+            };
+            link.for_each_reference(index, number, &mut needs, count, |needs, reference| {
                 let Some(pointer) = needs.note(link, index, section, reference)? else { return Ok(()) };
                 if piece.role == Role::Initializers && link.home(pointer.referee).is_none() {
                     return Err(link.refusal(index, reference, "an initialiser must be a function in the image"));

@@ -10,7 +10,7 @@ use super::link::Link;
 use super::unit::{Fate, Meaning, Role, Spot};
 use crate::error::{Context, Error, Result, bail, error};
 use crate::read::Section;
-use crate::read::link_inputs::{Referent, Relocation};
+use crate::read::link_inputs::{Common, Referent, Relocation};
 use crate::reloc::{Kind, Origin, Via, macho_arm64, macho_x86_64};
 use crate::resolve::Arch;
 
@@ -65,14 +65,25 @@ pub struct Reference {
     pub subtrahend: Option<Referee>,
 }
 
+/// A [`Common`] relocation whose route is [`Route::Direct`], and to which there is no objection.
+#[derive(Clone, Copy)]
+pub struct Direct {
+    pub r_type: u8,
+    pub place: Spot,
+    pub referee: Referee,
+}
+
 impl Link<'_> {
-    /// Visits the relocations of one input section whose atoms are kept.
-    #[inline]
-    pub fn for_each_reference(
+    /// Visits the relocations of one input section whose atoms are kept. Each that is [`Direct`] is first offered
+    /// to `shortcut`, which says whether it has dealt with it. Both get `state`.
+    #[inline(always)]
+    pub fn for_each_reference<S: ?Sized>(
         &self,
         unit_index: u32,
         section_index: usize,
-        mut visit: impl FnMut(&Reference) -> Result<()>,
+        state: &mut S,
+        shortcut: impl Fn(&mut S, Direct) -> bool,
+        mut visit: impl FnMut(&mut S, &Reference) -> Result<()>,
     ) -> Result<()> {
         let unit = &self.units[unit_index as usize];
         let (section, piece) = (&unit.object.image.sections[section_index], &unit.pieces[section_index]);
@@ -80,23 +91,42 @@ impl Link<'_> {
             return Ok(());
         }
         let mut index = piece.atoms.end - 1;
-        for relocation in unit.object.relocations(section).context(|| unit.origin)? {
-            let relocation = relocation.context(|| unit.origin)?;
-            let offset = relocation.offset;
+        let mut kept_place = |offset: u32| {
             if offset.wrapping_sub(unit.atoms[index].offset) >= unit.atoms[index].size {
                 index = unit
                     .spot_near(section_index, offset.into(), &mut (index as u32))
                     .map_or(index, |s| s.atom as usize);
             }
             let atom = &unit.atoms[index];
-            if atom.fate != Fate::Kept || piece.role == Role::EhFrame && relocation.subtrahend.is_some() {
-                continue;
+            (atom.fate == Fate::Kept).then(|| Spot { atom: index as u32, offset: offset - atom.offset })
+        };
+        let mut relocations = unit.object.relocations(section).context(|| unit.origin)?;
+        loop {
+            relocations.take_common(|Common { offset, r_type, symbol }| {
+                let Some(place) = kept_place(offset) else { return true };
+                let referee = self.direct_referee(unit_index, unit.meanings[symbol as usize]);
+                referee.is_some_and(|referee| shortcut(state, Direct { r_type, place, referee }))
+            });
+            let Some(relocation) = relocations.next().transpose().context(|| unit.origin)? else { return Ok(()) };
+            if let Some(place) = kept_place(relocation.offset)
+                && (piece.role != Role::EhFrame || relocation.subtrahend.is_none())
+            {
+                let reference = self.reference(unit_index, relocation, place);
+                visit(state, &reference.context(|| unit.describe(section_index, relocation.offset))?)?;
             }
-            let place = Spot { atom: index as u32, offset: offset - atom.offset };
-            let reference = self.reference(unit_index, relocation, place);
-            visit(&reference.context(|| unit.describe(section_index, offset))?)?;
         }
-        Ok(())
+    }
+
+    /// The referee, if any instruction may refer straight to it.
+    #[inline(always)]
+    fn direct_referee(&self, unit: u32, meaning: Meaning) -> Option<Referee> {
+        match meaning {
+            Meaning::Local(spot) => Some(Referee::Local { unit, spot }),
+            Meaning::Global(id) => Some(Referee::Global(id)).filter(|&referee| {
+                self.reach(referee) == Reach::Inside && !self.globals.all[id as usize].is_thread_local
+            }),
+            Meaning::Absolute | Meaning::Nothing => None,
+        }
     }
 
     /// The row for a relocation, given the bytes from its place on.

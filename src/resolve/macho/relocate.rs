@@ -1,10 +1,10 @@
 //! Copies one input section's atoms to their places, and fills in their relocations.
 
 use super::layout::{Layout, Run};
-use super::reference::{Reference, Route};
+use super::reference::{Direct, Reference, Route};
 use super::sections::Made;
 use super::thunks::{self, Callee};
-use super::unit::{Fate, Role, Spot};
+use super::unit::{Fate, Role};
 use crate::error::{Result, error};
 use crate::reloc::{Kind, Operands, Origin, Via, macho_arm64, macho_x86_64};
 use crate::resolve::Arch;
@@ -19,14 +19,11 @@ pub struct Resolution {
     pub has_thunk: bool,
 }
 
-/// Fills `bytes`, which are the run's, and shows `observe` how each relocation was resolved.
-#[inline]
-pub fn write_run(
-    layout: &Layout,
-    run: &Run,
-    bytes: &mut [u8],
-    mut observe: impl FnMut(&Reference, &Resolution),
-) -> Result<()> {
+/// What may be shown how each relocation was resolved.
+pub type Observer<'o> = &'o mut dyn FnMut(&Reference, &Resolution);
+
+/// Fills `bytes`, which are the run's.
+pub fn write_run(layout: &Layout, run: &Run, bytes: &mut [u8], mut observer: Option<Observer>) -> Result<()> {
     let link = layout.link;
     let (unit, addrs) = (&link.units[run.unit as usize], &layout.atoms[run.unit as usize]);
     let (section, piece) = (&unit.object.image.sections[run.section], &unit.pieces[run.section]);
@@ -37,10 +34,22 @@ pub fn write_run(
     if piece.role == Role::EhFrame {
         write_fde_pointers(layout, run, bytes)?;
     }
-    link.for_each_reference(run.unit, run.section, |reference| {
-        let Spot { atom, offset } = reference.place;
+    let extent = |atom: u32| {
         let start = (addrs[atom as usize] - run.range.start) as usize;
-        let (own, offset) = (&mut bytes[start..][..unit.atoms[atom as usize].size as usize], offset as usize);
+        start..start + unit.atoms[atom as usize].size as usize
+    };
+    let is_observed = observer.is_some();
+    let direct = |bytes: &mut [u8], Direct { r_type, place, referee }| {
+        let operands = Operands {
+            s: layout.address(referee),
+            p: addrs[place.atom as usize] + place.offset.into(),
+            ..Operands::default()
+        };
+        let instruction = bytes[extent(place.atom)][place.offset as usize..].first_chunk_mut().filter(|_| !is_observed);
+        instruction.is_some_and(|instruction| macho_arm64::apply_common(r_type, instruction, &operands).is_some())
+    };
+    link.for_each_reference(run.unit, run.section, bytes, direct, |bytes, reference| {
+        let (own, offset) = (&mut bytes[extent(reference.place.atom)], reference.place.offset as usize);
         let mut resolution = resolve(layout, run.unit, reference, link.route(section, reference));
         if resolution.kind.formula.origin == Origin::OwnPage {
             resolution.kind = link.exact_kind(&reference.relocation, &own[offset..]).unwrap_or(resolution.kind);
@@ -55,7 +64,7 @@ pub fn write_run(
             let (place, name) = link.describe(run.unit, reference);
             return Err(resolution.kind.error(place, name, misfit));
         }
-        observe(reference, &resolution);
+        observer.iter_mut().for_each(|observe| observe(reference, &resolution));
         Ok(())
     })
 }

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::inputs::in_order;
 use super::layout::{Layout, Run};
-use super::reference::{Reach, Referee, Route};
+use super::reference::{Direct, Reach, Referee, Route};
 use super::stubs::THUNK_SIZE;
 use crate::addr::Addr;
 use crate::error::Result;
@@ -101,7 +101,9 @@ fn calls_that_fall_short(layout: &Layout, run: &Run) -> Result<Vec<Call>> {
     let link = layout.link;
     let section = &link.units[run.unit as usize].object.image.sections[run.section];
     let mut calls = Vec::new();
-    link.for_each_reference(run.unit, run.section, |reference| {
+    let arrives =
+        |_: &mut _, Direct { place, referee, .. }| reaches(layout.spot(run.unit, place), layout.address(referee));
+    link.for_each_reference(run.unit, run.section, &mut calls, arrives, |calls, reference| {
         if reference.kind.via == Via::Branch && link.reach(reference.referee) != Reach::Absolute {
             let (from, route) = (layout.spot(run.unit, reference.place), link.route(section, reference));
             let callee = Callee { referee: reference.referee, addend: reference.addend };

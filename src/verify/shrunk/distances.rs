@@ -92,7 +92,7 @@ fn check_rows(
     let is_slot = |atom: &Atom| {
         !moves.pair.is_assembly(atom)
             && undescribed(atom.addr)
-            && within(&preserved.hints, &atom.range(), |hint| hint.places[0]).is_empty()
+            && within(&preserved.hints, &atom.range(), |hint| hint.first()).is_empty()
     };
     let atoms = if taken.is_empty() { &[] } else { moves.pair.atoms_in(&moves.pair.layout.old_text) };
     let rows = atoms.chunk_by(|one, next| origin(one) == origin(next) && is_slot(one) && is_slot(next));
