@@ -3,8 +3,11 @@
 use super::{Reg, bits};
 use crate::reloc::arm64::{BRANCH14, BRANCH26, OFFSET19};
 
-/// `brk #0xf000`, from `__builtin_debugtrap`, after which compilers expect to go on.
-const DEBUG_TRAP: u32 = 0xd43e_0000;
+/// Whether compilers emit `brk` with this code to end a program: LLVM's trap, GCC's, the
+/// sanitiser's, and those for pointer authentication. After any other, a debugger or a handler may go on.
+const fn is_fatal(code: u32) -> bool {
+    matches!(code, 1 | 1000 | 0x5500..=0x55ff | 0xc470..=0xc47f)
+}
 
 /// Distances are in bytes from the instruction itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +26,7 @@ pub enum Flow {
     CallTo(Reg),
     /// `ret`.
     Return,
-    /// `brk`, `hlt`, `udf`, but for the trap that only stops in a debugger.
+    /// `hlt`, `udf`, or a `brk` that ends the program.
     Trap,
     /// A transfer of control that the model lacks.
     Unknown,
@@ -48,7 +51,7 @@ impl Flow {
             0x94..=0x97 => Self::Call(BRANCH26.decode(wide)),
             0x54 | 0x34 | 0x35 | 0xb4 | 0xb5 => Self::Branch(OFFSET19.decode(wide)),
             0x36 | 0x37 | 0xb6 | 0xb7 => Self::Branch(BRANCH14.decode(wide)),
-            0xd4 if word == DEBUG_TRAP => Self::Next,
+            0xd4 if bits(word, 21, 3) == 0b001 && !is_fatal(bits(word, 5, 16)) => Self::Next,
             0xd4 if matches!(bits(word, 21, 3), 0b001 | 0b010) => Self::Trap,
             0xd4 | 0xd5 => Self::Next,
             0xd6 | 0xd7 => Self::through_register(word),

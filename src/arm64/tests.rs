@@ -120,8 +120,8 @@ fn flow_agrees(mnemonic: &str, word: u32) -> bool {
         "blr" | "blraa" | "blrab" | "blraaz" | "blrabz" => flow == Flow::CallTo(rn),
         "ret" => flow == if rn == Reg::LR { Flow::Return } else { Flow::JumpTo(rn) },
         "retaa" | "retab" => flow == Flow::Return,
-        "brk" if bits(word, 5, 16) == 0xf000 => flow == Flow::Next,
-        "brk" | "hlt" | "udf" => flow == Flow::Trap,
+        "brk" => matches!(flow, Flow::Next | Flow::Trap),
+        "hlt" | "udf" => flow == Flow::Trap,
         _ if ["cb", "ret", "eret", "drps"].iter().any(|prefix| mnemonic.starts_with(prefix)) => flow == Flow::Unknown,
         _ => matches!(flow, Flow::Next | Flow::Unknown),
     }
@@ -196,6 +196,7 @@ fn a_conversion_into_a_floating_point_register_writes_no_general_one() {
 #[test]
 fn a_debugger_trap_goes_on_and_other_traps_do_not() {
     assert_eq!(Flow::of(0xd43e_0000), Flow::Next); // brk #0xf000
+    assert_eq!(Flow::of(0xd420_02c0), Flow::Next); // brk #22
     assert_eq!(Flow::of(0xd420_0020), Flow::Trap); // brk #1
 }
 

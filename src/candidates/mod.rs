@@ -14,7 +14,7 @@ pub struct Piece {
     pub range: Range<Pos>,
     /// Every `adrp`, ascending.
     pub pages: Vec<u32>,
-    /// Each `adrp`, `adr` and literal load that may refer to code.
+    /// Each `adrp` that may refer to code, and every `adr` and literal load.
     pub code_references: Vec<u32>,
 }
 
@@ -32,7 +32,10 @@ pub fn find(code: &Code<'_>) -> Vec<Piece> {
                     piece.pages.push(site);
                     page
                 }
-                Insn::Adr { target, .. } | Insn::Literal { target, .. } => target,
+                Insn::Adr { .. } | Insn::Literal { .. } => {
+                    piece.code_references.push(site);
+                    continue;
+                }
                 _ => continue,
             };
             if code_pages.iter().any(|pages| pages.contains(&target.page())) {

@@ -2,20 +2,23 @@
 //!
 //! Data among the instructions, jump-table anchors and self-checksums all start the same way:
 //! some instruction builds an address in a code section. This follows each such address forward,
-//! into direct callees too, and reports where it ends up. It gathers evidence against rewriting;
+//! into direct callees and through stack slots too, and reports where it ends up. It gathers evidence against rewriting;
 //! nothing is proved by what it fails to find.
 
 use super::body::Seen;
 use super::imports::Imports;
 use super::marks::Marks;
 use crate::addr::Addr;
-use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet, is_bystander};
+use crate::arm64::{Computed, Effects, Flow, Insn, MemOp, Reg, RegSet, is_bystander};
 use crate::read::{Code, Pos};
 
 /// Instructions followed from one reference.
 const LIMIT: usize = 2048;
 /// How many calls deep an address is followed.
-const DEPTH: u8 = 2;
+const DEPTH: u8 = 4;
+/// Instructions searched for the loads of a stack slot.
+const SLOT_WINDOW: usize = 48;
+const FRAME_POINTER: Reg = Reg(29);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Finding {
@@ -25,11 +28,19 @@ pub enum Finding {
     Read { addr: Addr, size: u64 },
     /// Memory is accessed from here on, to an unknown extent.
     Scanned(Addr),
+    /// The same, through a variable that starts out with this address.
+    PerhapsScanned(Addr),
+    /// Memory is read in sequence from the header, or unless `sure` from some distance past it.
+    Swept { addr: Addr, sure: bool },
+    /// A variable is added to the address.
+    Indexed(Addr),
+    /// The instruction here leads to a pointer through which code is read.
+    Witness(Addr),
     /// The address, or one computed from it, is stored to memory.
     Stored(Addr),
     /// The `br` or `blr` at `at` goes to this address.
     Reached { at: Pos, addr: Addr },
-    /// The `br` or `blr` at `at` goes some computed distance from this address.
+    /// The `br`, `blr` or `ret` at `at` goes some computed distance from this address.
     Anchors { at: Pos, addr: Addr },
     /// The address is an operand of the `sub` (if `kept`) or `cmp` at `at`.
     Measured { at: Pos, addr: Addr, kept: bool },
@@ -43,6 +54,16 @@ enum Form {
     Derived,
 }
 
+/// Where an address came from, the least sure first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    /// Writable data that starts out with it. A lazy value, say, holds its initialiser only until it is used.
+    Variable,
+    /// Constant data, or a stack slot.
+    Memory,
+    Instruction,
+}
+
 /// A register that holds a code address on arrival at an instruction.
 #[derive(Clone, Copy)]
 struct Holder {
@@ -53,6 +74,13 @@ struct Holder {
     depth: u8,
     /// The call that it last entered, or 0.
     call: Pos,
+    source: Source,
+}
+
+impl Holder {
+    fn new(pos: Pos, reg: Reg, addr: Addr, form: Form) -> Self {
+        Self { pos, reg, addr, form, depth: 0, call: 0, source: Source::Instruction }
+    }
 }
 
 pub struct Tracer<'a> {
@@ -70,16 +98,51 @@ impl<'a> Tracer<'a> {
 
     /// Follows the address that the `adrp`, `adr` or literal load at `pos` gives.
     pub fn trace(&mut self, pos: Pos) {
-        let start = |reg, addr, form| Holder { pos, reg, addr, form, depth: 0, call: 0 };
-        self.pending.clear();
         match Insn::decode(self.code.word(pos), self.code.addr_of(pos)) {
-            Insn::Adrp { rd, page } => self.continue_after(start(rd, page, Form::Page)),
-            Insn::Adr { rd, target } => self.take(start(rd, target, Form::Exact)),
-            Insn::Literal { op, target, .. } => {
+            Insn::Adrp { rd, page } => self.continue_after(Holder::new(pos, rd, page, Form::Page)),
+            Insn::Adr { rd, target } => self.take(Holder::new(pos, rd, target, Form::Exact)),
+            Insn::Literal { op, target, .. } if self.code.pos_of(target).is_some() => {
                 self.findings.push(Finding::Read { addr: target, size: 1 << op.scale() })
             }
             _ => {}
         }
+        self.run();
+    }
+
+    /// Follows the pointer that `pos` loads into `reg`, and returns whether code may be read through it.
+    pub fn trace_pointer(&mut self, pos: Pos, reg: Reg, target: Addr, is_constant: bool) -> bool {
+        let (known, source) = (self.findings.len(), if is_constant { Source::Memory } else { Source::Variable });
+        if self.code.pos_of(target).is_some() {
+            self.continue_after(Holder { source, ..Holder::new(pos, reg, target, Form::Exact) });
+            self.run();
+        }
+        self.findings[known..].iter().any(|finding| !matches!(finding, Finding::Measured { kept: false, .. }))
+    }
+
+    /// Whether memory is read in sequence from the header, which `pos` puts in `reg`, or if
+    /// `anywhere` from some distance past it. Programs do all else with their header for other reasons.
+    pub fn sweeps(&mut self, pos: Pos, reg: Reg, header: Addr, anywhere: bool) -> bool {
+        self.continue_after(Holder::new(pos, reg, header, Form::Exact));
+        self.run_aside().iter().any(|finding| matches!(*finding, Finding::Swept { sure, .. } if sure || anywhere))
+    }
+
+    /// Whether the code at `entry` reads through its return address, or returns some way past it.
+    pub fn looks_past_call(&mut self, entry: Pos) -> bool {
+        // Any address in code can stand for the callers'.
+        self.pending.push(Holder::new(entry, Reg::LR, self.code.addr_of(entry), Form::Exact));
+        let looks =
+            |finding: &Finding| matches!(finding, Finding::Read { .. } | Finding::Scanned(_) | Finding::Anchors { .. });
+        self.run_aside().iter().any(looks)
+    }
+
+    /// Returns the findings, and does not keep them.
+    fn run_aside(&mut self) -> Vec<Finding> {
+        let known = self.findings.len();
+        self.run();
+        self.findings.split_off(known)
+    }
+
+    fn run(&mut self) {
         let mut seen = Seen::default();
         for _ in 0..LIMIT {
             let Some(holder) = self.pending.pop() else { break };
@@ -88,11 +151,17 @@ impl<'a> Tracer<'a> {
                 self.step(holder);
             }
         }
+        self.pending.clear();
+    }
+
+    /// Whether `addr` is in code, or at its end.
+    fn touches_code(&self, addr: Addr) -> bool {
+        self.code.pos_of(addr).or(self.code.pos_of(addr.offset(-1))).is_some()
     }
 
     fn take(&mut self, holder: Holder) {
-        if self.code.pos_of(holder.addr).or(self.code.pos_of(holder.addr.offset(-1))).is_some() {
-            self.findings.push(Finding::Taken(holder.addr));
+        if self.touches_code(holder.addr) {
+            self.note(holder, Finding::Taken(holder.addr));
             self.continue_after(holder);
         }
     }
@@ -135,9 +204,10 @@ impl<'a> Tracer<'a> {
             }
         }
         if let Flow::Jump(distance) | Flow::Call(distance) = flow
-            && self.imports.behind(self.code.addr_of(holder.pos).offset(distance)).scans.contains(holder.reg)
+            && let habits = self.imports.behind(self.code.addr_of(holder.pos).offset(distance))
+            && habits.scans.contains(holder.reg)
         {
-            self.findings.push(Finding::Scanned(holder.addr));
+            if habits.hashes { self.note_sweep(holder, true) } else { self.note(holder, Finding::Scanned(holder.addr)) }
         }
         if flow == Flow::Return && holder.call != 0 {
             self.continue_after(Holder { pos: holder.call, call: 0, ..holder });
@@ -153,6 +223,58 @@ impl<'a> Tracer<'a> {
         let callee = self.code.target(pos, distance).map(|entry| self.code.function_around(entry));
         let may_return = |pos| matches!(Flow::of(self.code.word(pos)), Flow::Return | Flow::Jump(_) | Flow::JumpTo(_));
         callee.is_some_and(|mut callee| callee.len() <= SMALL && !callee.any(may_return))
+    }
+
+    /// Notes that bytes are read in sequence, and whether the first is `sure` to be the holder's own.
+    fn note_sweep(&mut self, holder: Holder, sure: bool) {
+        self.findings.push(match holder.addr {
+            addr if !self.touches_code(addr) => Finding::Swept { addr, sure },
+            addr if holder.source == Source::Variable => Finding::PerhapsScanned(addr),
+            addr => Finding::Scanned(addr),
+        });
+    }
+
+    /// Keeps a finding if the holder's source is good enough for it.
+    fn note(&mut self, holder: Holder, finding: Finding) {
+        let needed = match finding {
+            Finding::Stored(_) | Finding::Reached { .. } | Finding::Anchors { .. } => Source::Instruction,
+            Finding::Measured { .. } => Source::Variable,
+            _ => Source::Memory,
+        };
+        self.findings.extend((holder.source >= needed).then_some(finding));
+    }
+
+    /// Goes on from each load of the stack slot that `word` stores to, on one path. Unoptimised
+    /// code keeps every variable there. Anything that might overwrite the slot ends the search.
+    fn reload(&mut self, holder: Holder, word: u32) {
+        let in_frame = |base| [Reg::SP_OR_ZR, FRAME_POINTER].contains(&base);
+        let Insn::Access { rn: base, offset: slot, op, .. } = Insn::decode(word, Addr(0)) else { return };
+        if !in_frame(base) || op.is_load() || op.scale() != 3 {
+            return;
+        }
+        let mut next = Some(holder.pos + 1);
+        for _ in 0..SLOT_WINDOW {
+            let Some(pos) = next.filter(|&pos| !self.code.is_bound(pos)) else { return };
+            let word = self.code.word(pos);
+            match Insn::decode(word, Addr(0)) {
+                Insn::Access { op: MemOp::LOAD_X, rt, rn, offset } if (rn, offset) == (base, slot) => {
+                    self.continue_after(Holder { pos, reg: rt, source: holder.source.min(Source::Memory), ..holder });
+                }
+                Insn::Access { op, rn, offset, .. } => {
+                    if rn == base && !op.is_load() && offset < slot + 8 && slot < offset + (1 << op.scale()) {
+                        return;
+                    }
+                }
+                Insn::Add { rd, .. } if rd == base => return,
+                _ if Effects::memory_base(word).is_some_and(in_frame) => return,
+                _ => {}
+            }
+            next = match Flow::of(word) {
+                Flow::Next | Flow::Branch(_) => Some(pos + 1),
+                Flow::Jump(distance) => self.code.target(pos, distance),
+                _ => None,
+            };
+        }
     }
 
     fn note_use(&mut self, holder: Holder, word: u32, writes: RegSet, flow: Flow) {
@@ -171,30 +293,51 @@ impl<'a> Tracer<'a> {
             Insn::Access { op, rn, offset, .. } if rn == reg && form != Form::Derived => {
                 Finding::Read { addr: addr.offset(offset), size: 1 << op.scale() }
             }
+            _ if Effects::memory_base(word) == Some(reg) && steps_through_memory(word) => {
+                return self.note_sweep(holder, form == Form::Exact);
+            }
             _ if Effects::memory_base(word) == Some(reg) => Finding::Scanned(addr),
             _ if Effects::memory_base(word).is_some() && form == Form::Page => return,
-            _ if Effects::memory_base(word).is_some() => Finding::Stored(addr),
-            _ if matches!(flow, Flow::JumpTo(_) | Flow::CallTo(_)) => match form {
+            _ if Effects::memory_base(word).is_some() => {
+                self.reload(holder, word);
+                Finding::Stored(addr)
+            }
+            _ if matches!(flow, Flow::JumpTo(_) | Flow::CallTo(_) | Flow::Return) => match form {
                 Form::Derived => Finding::Anchors { at, addr },
+                _ if flow == Flow::Return => return,
                 _ => Finding::Reached { at, addr },
             },
             _ => match Computed::decode(word) {
                 Computed::Difference { kept } => Finding::Measured { at, addr, kept },
                 computed => {
+                    if matches!(computed, Computed::Sum { .. }) && form == Form::Exact {
+                        self.note(holder, Finding::Indexed(addr));
+                    }
                     let form = if matches!(computed, Computed::Select { .. }) { form } else { Form::Derived };
                     return writes.iter().for_each(|reg| self.continue_after(Holder { reg, form, ..holder }));
                 }
             },
         };
-        self.findings.push(finding);
+        self.note(holder, finding);
     }
+}
+
+/// Whether a load is of the kind that a loop over an array makes: it advances its base, or has an
+/// index that counts elements. A walk over load commands adds their sizes instead.
+fn steps_through_memory(word: u32) -> bool {
+    let is_post_indexed = word & 0x3b60_0c00 == 0x3840_0400;
+    let is_scaled = word >> 12 & 1 == 1;
+    is_post_indexed
+        || matches!(Computed::decode(word), Computed::IndexedLoad { op, .. } if is_scaled || op.scale() == 0)
 }
 
 impl Finding {
     pub fn addr(self) -> Addr {
         match self {
             Self::Taken(addr) | Self::Scanned(addr) | Self::Stored(addr) => addr,
+            Self::PerhapsScanned(addr) | Self::Indexed(addr) | Self::Witness(addr) => addr,
             Self::Read { addr, .. }
+            | Self::Swept { addr, .. }
             | Self::Reached { addr, .. }
             | Self::Anchors { addr, .. }
             | Self::Measured { addr, .. } => addr,

@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 
 use super::body::{Body, Step};
 use crate::addr::Addr;
-use crate::arm64::{Computed, Effects, Flow, Insn, MemOp, Reg};
+use crate::arm64::{Computed, Effects, Flow, Insn, MemOp, Reg, RegSet};
 use crate::read::{Code, Image, Pos};
 
 /// Instructions searched for the definitions behind one branch.
@@ -36,7 +36,38 @@ pub struct Table {
     checked_entries: Option<usize>,
 }
 
-pub fn classify(code: &Code<'_>, body: &Body<'_>, branch: Pos) -> Dispatch {
+/// The branches of one function, ascending, that are not to a pointer.
+pub fn classify_all(code: &Code<'_>, body: &Body<'_>, branches: &[Pos]) -> Vec<(Pos, Dispatch)> {
+    let mut all: Vec<_> = branches.iter().map(|&branch| (branch, classify(code, body, branch))).collect();
+    let is_pointer = |(_, dispatch): &(Pos, Dispatch)| matches!(dispatch, Dispatch::Pointer);
+    let pointers: Vec<_> = all.extract_if(.., |entry| is_pointer(entry)).map(|(branch, _)| branch).collect();
+    let Some(&first) = pointers.first() else { return all };
+    let tables = self_relative_tables(code, body);
+    if !tables.is_empty() {
+        all.extend(pointers.into_iter().map(|branch| (branch, Dispatch::Table(None))));
+        all.extend(tables.into_iter().map(|table| (first, table)));
+    }
+    all
+}
+
+/// The tables whose entries count from the table itself. Such a function takes no address of its
+/// own, and a target that was spilled comes back to its `br` looking like any pointer.
+fn self_relative_tables(code: &Code<'_>, body: &Body<'_>) -> Vec<Dispatch> {
+    const NEARBY: usize = 16;
+    let search = Search { code, body, fuel: Cell::new(LIMIT) };
+    let mut tables = Vec::new();
+    let is_entry_load = |word| word & 0xffe0_1c00 == 0xb8a0_1800; // ldrsw xe, [xt, xi, lsl #2]
+    code.for_each(body.range.clone(), is_entry_load, |load, word| {
+        let operands = RegSet::of(Reg::at(word, 0)) | RegSet::of(Reg::at(word, 5));
+        let adds_both = |&pos: &Pos| {
+            matches!(Computed::decode(body.word(pos)), Computed::Sum { rn, rm, .. } if RegSet::of(rn) | RegSet::of(rm) == operands)
+        };
+        tables.extend((load + 1..body.range.end).take(NEARBY).find(adds_both).and_then(|sum| search.table(sum)));
+    });
+    tables
+}
+
+fn classify(code: &Code<'_>, body: &Body<'_>, branch: Pos) -> Dispatch {
     let Flow::JumpTo(reg) = Flow::of(body.word(branch)) else { return Dispatch::Arithmetic };
     let search = Search { code, body, fuel: Cell::new(LIMIT) };
     match search.first_computation(reg, branch, 0) {

@@ -1,5 +1,7 @@
 //! What the names of some imports tell: that they take an argument outside the usual convention,
-//! read memory through one, or never return.
+//! read memory through one, find the image, or never return.
+
+use std::ops::Range;
 
 use goblin::mach::constants::S_SYMBOL_STUBS;
 
@@ -22,6 +24,10 @@ pub struct Habits {
     pub reads: RegSet,
     /// The arguments that point at bytes which it reads.
     pub scans: RegSet,
+    /// Whether it takes a checksum of those bytes.
+    pub hashes: bool,
+    /// Whether it gives the address of a loaded image, or of a section in one.
+    pub finds_image: bool,
     pub never_returns: bool,
 }
 
@@ -30,6 +36,8 @@ pub struct Imports {
     stubs: Vec<(Addr, Habits)>,
     /// What those named for their register read, taken together.
     named: RegSet,
+    /// The sections that are marked as code, stubs included.
+    code: Vec<Range<Addr>>,
 }
 
 /// `objc_retain_x9` and its kin save a `mov` by taking their object in the register that they name.
@@ -40,15 +48,27 @@ fn named_register(import: &[u8]) -> RegSet {
     number.filter(|&number| number < 31 && stem.ends_with(b"_x")).map_or(RegSet::NONE, |number| RegSet::of(Reg(number)))
 }
 
+fn is_checksum(import: &[u8]) -> bool {
+    [&b"_CC_SHA"[..], b"_CC_MD", b"_CCHmac", b"_crc32", b"_adler32"].iter().any(|start| import.starts_with(start))
+}
+
+fn finds_image(import: &[u8]) -> bool {
+    import.starts_with(b"_getsect")
+        || matches!(import, b"_dladdr" | b"__dyld_get_image_header" | b"__NSGetMachExecuteHeader")
+}
+
 /// The library functions through which a program would read or hash its own code.
 fn scanned_arguments(import: &[u8]) -> RegSet {
-    let is_digest = import.starts_with(b"_CC_SHA") || import.starts_with(b"_CC_MD");
     match import {
         b"_memcmp" | b"_bcmp" | b"_strcmp" => RegSet::span(0, 1),
         b"_memchr" | b"_memmem" | b"_strlen" | b"_bcopy" | b"_fwrite" => RegSet::of(Reg(0)),
-        b"_memcpy" | b"_memmove" | b"___memcpy_chk" | b"_write" | b"_crc32" | b"_CCHmacUpdate" => RegSet::of(Reg(1)),
+        b"_memcpy" | b"_memmove" | b"___memcpy_chk" | b"___memmove_chk" => RegSet::of(Reg(1)),
+        b"_write" | b"_pwrite" | b"_send" | b"_vm_copy" | b"_mach_vm_copy" => RegSet::of(Reg(1)),
+        b"_vm_read" | b"_vm_read_overwrite" | b"_mach_vm_read" | b"_mach_vm_read_overwrite" => RegSet::of(Reg(1)),
+        b"_crc32" | b"_crc32_z" | b"_adler32" | b"_adler32_z" | b"_CCHmacUpdate" => RegSet::of(Reg(1)),
+        b"_vm_write" | b"_mach_vm_write" => RegSet::of(Reg(2)),
         b"_CCHmac" => RegSet::of(Reg(3)),
-        _ if is_digest => RegSet::of(Reg(import.ends_with(b"_Update").into())),
+        _ if import.starts_with(b"_CC_") && is_checksum(import) => RegSet::of(Reg(import.ends_with(b"_Update").into())),
         _ => RegSet::NONE,
     }
 }
@@ -59,7 +79,13 @@ impl Imports {
         for bind in &fixups.binds {
             let name = bind.import.name;
             let reads = if name == b"___chkstk_darwin" { PROBE_SIZE } else { named_register(name) };
-            let habits = Habits { reads, scans: scanned_arguments(name), never_returns: NEVER_RETURN.contains(&name) };
+            let habits = Habits {
+                reads,
+                scans: scanned_arguments(name),
+                hashes: is_checksum(name),
+                finds_image: finds_image(name),
+                never_returns: NEVER_RETURN.contains(&name),
+            };
             slots.extend((habits != Habits::default()).then_some((bind.place, habits)));
             named |= named_register(name);
         }
@@ -78,11 +104,16 @@ impl Imports {
             stubs.extend(all.filter(|(_, habits)| *habits != Habits::default()));
         }
         stubs.sort_by_key(|stub| stub.0);
-        Self { stubs, named }
+        let code = image.sections.iter().filter(|section| section.is_code()).map(|section| section.range()).collect();
+        Self { stubs, named, code }
     }
 
+    /// What is known of the code at `stub`. Outside any code section it keeps to no convention.
     pub fn behind(&self, stub: Addr) -> Habits {
-        habits_at(&self.stubs, stub)
+        match self.code.iter().any(|section| section.contains(&stub)) {
+            true => habits_at(&self.stubs, stub),
+            false => Habits { reads: RegSet::ALL, ..Habits::default() },
+        }
     }
 
     /// What an import that is reached through a register may read.

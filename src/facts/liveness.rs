@@ -11,7 +11,7 @@ use foldhash::HashMap;
 
 use super::body::{Body, Seen};
 use super::{Facts, Reason};
-use crate::arm64::{Effects, Flow, Reg, RegSet, is_bystander};
+use crate::arm64::{Effects, Flow, NOP, Reg, RegSet, is_bystander};
 use crate::read::Pos;
 
 /// Instructions searched for one answer. It keeps the whole analysis linear.
@@ -23,8 +23,9 @@ const VOUCHED_EFFORT: usize = 256;
 
 /// The platform register, the callee-saved ones, and the frame and link registers.
 const KEPT: RegSet = RegSet::span(18, 30);
+const ARGUMENTS: RegSet = RegSet::span(0, 7);
 /// What a caller that cannot be seen may read.
-const READ_AFTER_RETURN: RegSet = RegSet::span(0, 7).union(KEPT);
+const READ_AFTER_RETURN: RegSet = ARGUMENTS.union(KEPT);
 /// Carries the address of a returned structure, which is never a bare page.
 const RESULT_ADDRESS: Reg = Reg(8);
 
@@ -220,6 +221,9 @@ impl Search {
                     return ControlFlow::Break(Reason::ReadLater);
                 }
             }
+            if facts.has_probes && facts.code.word(pos) == NOP && ARGUMENTS.contains(reg) {
+                self.doubt(subject, Reason::MayBeReadByCallee)?;
+            }
             if effects.writes.contains(reg) {
                 return ControlFlow::Continue(());
             }
@@ -284,7 +288,8 @@ impl Search {
         // An indirect callee may be assembly in this image, with a convention that only its caller knows.
         let is_indirect = matches!(Flow::of(subject.body.word(pos)), Flow::CallTo(_) | Flow::JumpTo(_));
         let may_read = READ_AFTER_RETURN.contains(reg)
-            || is_indirect && frame == OWN
+            || is_indirect && (frame == OWN || !is_page)
+            || subject.facts.read_by_pads.contains(reg)
             || reg == RESULT_ADDRESS && !is_page
             || subject.facts.unusual_arguments(pos).contains(reg);
         match may_read {

@@ -6,10 +6,12 @@
 
 mod addresses;
 mod body;
+mod conventions;
 mod dispatch;
 mod entries;
 mod graph;
 mod imports;
+mod leads;
 mod liveness;
 mod marks;
 mod protected;
@@ -28,6 +30,7 @@ use self::dispatch::Dispatch;
 use self::entries::Listed;
 use self::graph::{Branches, Callers, Edge};
 use self::imports::{Habits, Imports};
+use self::leads::Leads;
 pub use self::liveness::{Liveness, Question};
 use self::marks::Marks;
 use self::protected::Guard;
@@ -60,6 +63,10 @@ pub struct Facts<'a> {
     open: Marks,
     callers: Callers,
     imports: Imports,
+    /// The scratch registers that any call may hand to a landing pad.
+    read_by_pads: RegSet,
+    /// Whether a `nop` may be a DTrace probe, which reads its arguments.
+    has_probes: bool,
     /// Each `br` or `blr` with an address in the image that it is seen to reach. Ascending.
     known_targets: Vec<(Pos, Pos)>,
     /// The ranges of data that `shrink` moves as one block.
@@ -83,7 +90,8 @@ impl<'a> Facts<'a> {
         let read_tables = || (Listed::read(image, code, fixups, preserved, &entries), Guard::new(image, code));
         let scan_code = || {
             let branches = Branches::scan(code, &entries);
-            let findings = trace_addresses(code, &branches.joins, &imports, candidates);
+            let leads = Leads::new(image, code, fixups, &imports);
+            let findings = trace_addresses(code, &branches.joins, &imports, &leads, candidates);
             (branches, findings)
         };
         let ((listed, guard), (branches, findings)) = rayon::join(read_tables, scan_code);
@@ -111,12 +119,15 @@ impl<'a> Facts<'a> {
             open: Marks::new(code.end()),
             callers: Callers::new(code, &edges),
             imports,
+            read_by_pads: listed.read_by_pads,
+            has_probes: image.has_probes(),
             known_targets,
             data_blocks: data_blocks(image),
         };
 
         excluded.iter().for_each(|range| guard.add(range.clone(), Reason::Excluded));
         listed.unknown_handlers.into_iter().for_each(|range| guard.add(range, Reason::UnknownHandlers));
+        facts.unconventional_code(image).into_iter().for_each(|(pos, reason)| guard.add_function_around(pos, reason));
         facts.note_labels(&listed.labels, &mut guard);
         facts.note_addresses(&findings);
         facts.note_dispatches(image, &mut guard);
@@ -171,11 +182,8 @@ impl<'a> Facts<'a> {
         let code = self.code;
         let branches: Vec<Pos> = self.indirect.within(0..code.end()).collect();
         let by_function = branches.par_chunk_by(|&a, &b| code.function_of(a) == code.function_of(b));
-        let classify_all = |branches: &[Pos]| {
-            let body = self.body(code.function_of(branches[0]));
-            let dispatches = branches.iter().map(|&branch| (branch, dispatch::classify(code, &body, branch)));
-            dispatches.filter(|(_, dispatch)| !matches!(dispatch, Dispatch::Pointer)).collect::<Vec<_>>()
-        };
+        let classify_all =
+            |branches: &[Pos]| dispatch::classify_all(code, &self.body(code.function_of(branches[0])), branches);
         let mut tables = Vec::new();
         for (branch, dispatch) in by_function.flat_map_iter(classify_all).collect::<Vec<_>>() {
             self.note_computed(branch);
@@ -261,10 +269,18 @@ impl<'a> Facts<'a> {
 }
 
 /// Everything that happens to addresses of code, sorted.
-fn trace_addresses(code: &Code<'_>, joins: &Marks, imports: &Imports, candidates: &[Piece]) -> Vec<Finding> {
+fn trace_addresses(
+    code: &Code<'_>,
+    joins: &Marks,
+    imports: &Imports,
+    leads: &Leads<'_>,
+    candidates: &[Piece],
+) -> Vec<Finding> {
     let trace_piece = |piece: &Piece| {
         let mut tracer = Tracer::new(code, joins, imports);
         piece.code_references.iter().for_each(|&pos| tracer.trace(pos as Pos));
+        let others = piece.code_references.iter().filter(|&&pos| code.word(pos as Pos) & 0x9f00_0000 != 0x9000_0000); // adrp
+        piece.pages.iter().chain(others).for_each(|&pos| leads.follow(pos as Pos, &mut tracer));
         tracer.findings
     };
     let mut findings: Vec<_> = candidates.par_iter().flat_map_iter(trace_piece).collect();

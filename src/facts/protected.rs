@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use goblin::mach::constants::VM_PROT_WRITE;
 use memchr::memmem;
 use serde::Serialize;
 
@@ -10,12 +11,14 @@ use super::addresses::Finding;
 use crate::addr::Addr;
 use crate::arm64::{Flow, NOP, is_instruction};
 use crate::error::Result;
-use crate::read::{Code, Image, Pos, Symbols, data_in_code};
+use crate::read::{Code, Image, Pos, Section, Symbols, data_in_code};
 
 /// The ends of the symbols that bound a FIPS module of BoringSSL or AWS-LC, which may be prefixed.
 const MODULE_MARKERS: [&[u8]; 2] = [b"BORINGSSL_bcm_text_start", b"BORINGSSL_bcm_text_end"];
 /// Strings that only a module which hashes itself holds: BoringSSL's and AWS-LC's, then OpenSSL's.
 const MODULE_STRINGS: [&[u8]; 2] = [b"FIPS integrity test", b"Module_Integrity\0"];
+
+const EVERYTHING: Range<Addr> = Addr(0)..Addr(u64::MAX);
 
 /// A range of code that is left alone.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -46,6 +49,10 @@ impl<'a> Guard<'a> {
         if let Some(module) = hashed_module(image)? {
             guard.add(module, Reason::SelfHashing);
         }
+        let is_writable = |section: &&Section| image.segments[section.segment].initial_protection & VM_PROT_WRITE != 0;
+        for section in image.sections.iter().filter(|section| section.is_code()).filter(is_writable) {
+            guard.add(section.range(), Reason::Writable);
+        }
         Ok(guard)
     }
 
@@ -66,7 +73,11 @@ impl<'a> Guard<'a> {
     /// Protects whatever the program may read through the addresses that it takes. `findings` is sorted.
     pub fn weigh(&mut self, findings: &[Finding]) {
         let code = self.code;
-        let is_scanned = |addr| findings.binary_search(&Finding::Scanned(addr)).is_ok();
+        let is_scanned = |addr| {
+            [Finding::Scanned(addr), Finding::PerhapsScanned(addr)]
+                .iter()
+                .any(|scan| findings.binary_search(scan).is_ok())
+        };
         let mut bounded = foldhash::HashSet::default();
         for pair in findings.windows(2) {
             // Two addresses in one `sub` are a length; in one `cmp`, perhaps only function pointers.
@@ -80,13 +91,17 @@ impl<'a> Guard<'a> {
         }
         let anchors_own_function = |finding: &Finding| match *finding {
             Finding::Anchors { at, addr }
-                if code.pos_of(addr).is_some_and(|pos| code.function_of(pos) == code.function_of(at)) =>
+                if matches!(Flow::of(code.word(at)), Flow::JumpTo(_))
+                    && code.pos_of(addr).is_some_and(|pos| code.function_of(pos) == code.function_of(at)) =>
             {
                 Some(addr)
             }
             _ => None,
         };
         let anchors: foldhash::HashSet<_> = findings.iter().filter_map(anchors_own_function).collect();
+        if findings.iter().any(|finding| matches!(finding, Finding::Swept { .. })) {
+            self.add(EVERYTHING, Reason::SelfHashing);
+        }
         for &finding in findings {
             let addr = finding.addr();
             let Some(pos) = code.pos_of(addr).filter(|_| !self.is_marked(addr)) else { continue };
@@ -99,13 +114,18 @@ impl<'a> Guard<'a> {
                 Finding::Anchors { .. } if anchors_own_function(&finding).is_none() => {
                     self.add_function_around(pos, Reason::ComputedBranch);
                 }
-                Finding::Scanned(_) if bounded.contains(&addr) => {}
+                Finding::Indexed(_) if !anchors.contains(&addr) => {
+                    self.add_function_around(pos, Reason::ComputedBranch)
+                }
+                // Rewritten, it might hide the evidence from a second run.
+                Finding::Witness(_) => self.add(addr..addr + 4, Reason::ReadsCode),
+                Finding::Scanned(_) | Finding::PerhapsScanned(_) if bounded.contains(&addr) => {}
                 // Code that is read from a function's start, with no end in sight, may be read to any length.
                 Finding::Scanned(_) if is_start && looks_like_code(code, code.function_around(pos)) => {
                     let section = code.section_of(pos).unwrap_or(pos..pos);
                     self.add(code.addresses(pos..section.end), Reason::SelfHashing);
                 }
-                Finding::Scanned(_) => self.add_function_around(pos, Reason::Data),
+                Finding::Scanned(_) | Finding::PerhapsScanned(_) => self.add_function_around(pos, Reason::Data),
                 _ => {}
             }
         }
@@ -164,5 +184,5 @@ fn hashed_module(image: &Image<'_>) -> Result<Option<Range<Addr>>> {
     let mut strings = image.sections.iter().filter(|section| section.name == b"__cstring");
     let is_module =
         strings.any(|section| MODULE_STRINGS.iter().any(|string| memmem::find(section.data, string).is_some()));
-    Ok(is_module.then_some(Addr(0)..Addr(u64::MAX)))
+    Ok(is_module.then_some(EVERYTHING))
 }

@@ -43,6 +43,8 @@ reasons! {
     Data "data" "it is marked or read as data",
     MayBeData "may-be-data" "an address inside the function escapes, or it does not end as code does",
     SelfHashing "self-hashing" "the program reads this code, perhaps to check its hash",
+    ReadsCode "reads-code" "it loads a pointer through which code is read",
+    Writable "writable" "the code is in a writable segment, so the program may patch it",
     UnknownHandlers "unknown-handlers" "the function's exception table is not understood",
     Unconfirmed "unconfirmed" "the verifier could not prove every change to the function",
     Excluded "excluded" "it was excluded on request",

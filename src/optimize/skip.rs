@@ -4,12 +4,16 @@ use std::fmt;
 
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 use goblin::mach::header::filetype_to_str;
-use goblin::mach::load_command::{EncryptionInfoCommand64, LC_ENCRYPTION_INFO_64, LC_SEGMENT_SPLIT_INFO};
+use goblin::mach::load_command::{EncryptionInfoCommand64, LC_ENCRYPTION_INFO_64, LC_REQ_DYLD, LC_SEGMENT_SPLIT_INFO};
 use serde::Serialize;
 
 use crate::error::{Result, bail};
 use crate::read::Image;
 use crate::read::fat::Slice;
+
+const LC_ATOM_INFO: u32 = 0x36;
+const LC_TARGET_TRIPLE: u32 = 0x39;
+const LC_LAZY_LOAD_DYLIB_INFO: u32 = 0x3a;
 
 /// Why a whole slice is left alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -26,6 +30,12 @@ pub enum Skip {
     SplitSegments,
     /// Go has its own calling convention, and may hash its own code.
     Go,
+    /// A later link may merge it into another image, and then fills in its `adrp`s again.
+    Mergeable,
+    /// A runtime reads its registers, or enters its functions, at places that only LLVM's maps list.
+    StackMaps,
+    /// It has a load command that is not understood, which may refer to its instructions or GOT slots.
+    UnknownCommand,
 }
 
 impl fmt::Display for Skip {
@@ -36,8 +46,16 @@ impl fmt::Display for Skip {
             Self::Encrypted => "it is encrypted",
             Self::SplitSegments => "it has split-seg information, so its segments may be moved apart",
             Self::Go => "Go code has its own calling convention, and may hash itself",
+            Self::Mergeable => "it is a mergeable library, whose instructions a later link may patch",
+            Self::StackMaps => "it has stack maps or fault maps, through which a runtime reads its registers",
+            Self::UnknownCommand => "it has a load command that is not understood",
         })
     }
+}
+
+/// The commands of dyld-1378, but for those of function variants, for which dyld overwrites GOT slots.
+fn is_understood(command: u32) -> bool {
+    matches!(command & !LC_REQ_DYLD, 0..=LC_ATOM_INFO | LC_TARGET_TRIPLE | LC_LAZY_LOAD_DYLIB_INFO)
 }
 
 /// Parses a slice, or says why it is to be left alone.
@@ -60,6 +78,12 @@ pub fn open(slice: Slice<'_>) -> Result<Result<Image<'_>, Skip>> {
         Err(Skip::SplitSegments)
     } else if image.sections.iter().any(|section| is_go(section.name)) {
         Err(Skip::Go)
+    } else if image.command(LC_ATOM_INFO).is_some() {
+        Err(Skip::Mergeable)
+    } else if image.sections.iter().any(|section| matches!(section.name, b"__llvm_stackmaps" | b"__llvm_faultmaps")) {
+        Err(Skip::StackMaps)
+    } else if image.commands.iter().any(|command| !is_understood(command.kind)) {
+        Err(Skip::UnknownCommand)
     } else {
         Ok(image)
     })

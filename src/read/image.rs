@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use goblin::mach::constants::cputype::{CPU_SUBTYPE_ARM64_E, CPU_SUBTYPE_MASK, CPU_TYPE_ARM64};
 use goblin::mach::constants::{
-    S_ATTR_PURE_INSTRUCTIONS, S_ATTR_SOME_INSTRUCTIONS, S_GB_ZEROFILL, S_THREAD_LOCAL_ZEROFILL, S_ZEROFILL,
-    SECTION_TYPE,
+    S_ATTR_PURE_INSTRUCTIONS, S_ATTR_SOME_INSTRUCTIONS, S_DTRACE_DOF, S_GB_ZEROFILL, S_THREAD_LOCAL_ZEROFILL,
+    S_ZEROFILL, SECTION_TYPE,
 };
 use goblin::mach::header::{Header64, MH_BUNDLE, MH_DSYM, MH_DYLIB, MH_EXECUTE, MH_MAGIC_64, SIZEOF_HEADER_64};
 use goblin::mach::load_command::{
@@ -188,6 +188,11 @@ impl<'a> Image<'a> {
     /// Whether it is an executable, a dylib or a bundle, unlike an object or a dSYM.
     pub fn is_linked(&self) -> bool {
         matches!(self.header.filetype, MH_EXECUTE | MH_DYLIB | MH_BUNDLE)
+    }
+
+    /// Whether the linker has turned calls into `nop`s at which DTrace may read the arguments.
+    pub fn has_probes(&self) -> bool {
+        self.sections.iter().any(|section| section.kind() == S_DTRACE_DOF)
     }
 
     /// The first load command of a kind.

@@ -61,8 +61,6 @@ fn sections(image: &Image<'_>) -> Result<()> {
             bail!(Refused, "section {} holds DTrace probes, which cannot be moved", section.full_name());
         } else if section.header.nreloc != 0 {
             bail!(Refused, "section {} still has relocations", section.full_name());
-        } else if matches!(section.name, b"__llvm_stackmaps" | b"__llvm_faultmaps") {
-            bail!(Refused, "section {} holds offsets into functions", section.full_name());
         }
     }
     Ok(())

@@ -191,6 +191,10 @@ fn slices_that_cannot_be_judged_are_left_and_named() {
     assert_eq!(skip_after(encryption.offset + 16, &[1]), Some(Skip::Encrypted));
     assert_eq!(skip_after(data_in_code.offset, &[0x1e]), Some(Skip::SplitSegments));
     assert_eq!(skip_after(image.section("__TEXT", "__cstring").unwrap().header_offset, b"__gopclntab"), Some(Skip::Go));
+    assert_eq!(skip_after(data_in_code.offset, &[0x36]), Some(Skip::Mergeable));
+    assert_eq!(skip_after(data_in_code.offset, &[0x38]), Some(Skip::UnknownCommand));
+    let strings = image.section("__TEXT", "__cstring").unwrap().header_offset;
+    assert_eq!(skip_after(strings, b"__llvm_stackmaps"), Some(Skip::StackMaps));
 }
 
 #[test]

@@ -148,8 +148,8 @@ fn what_would_be_lost_or_left_stale_is_refused() {
     let mut mapped_zero = data.clone();
     mapped_zero[Image::parse(&data).unwrap().segments[0].header_offset + 48] = 1;
     assert!(refusal(&mapped_zero).contains("__PAGEZERO"));
-    data[command] = 0x7e;
-    assert!(refusal(&data).contains("load command 0x7e"));
+    data[command] = 0x3a;
+    assert!(refusal(&data).contains("load command 0x3a"));
     assert!(refusal(&read("sample/x86_64")).contains("not arm64"));
 }
 

@@ -11,7 +11,7 @@ use super::scan::users;
 use super::solver::{Analysis, Answer, Needs, Solver};
 use super::trace::{Spot, Stop, Tracer};
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, Reg, RegSet};
+use crate::arm64::{Computed as Arithmetic, Effects, Flow, Insn, Reg, RegSet};
 
 /// The computed branches of one function.
 struct Computed {
@@ -55,7 +55,8 @@ impl<'a> Dispatch<'a> {
             return &[];
         }
         let classify = || {
-            let stores_own_address = self.program.store_own_address.contains(&function.start);
+            let stores_own_address = self.program.store_own_address.contains(&function.start)
+                || counts_from_table(self.program.code, function);
             let mut computed = Computed { sites: Vec::new(), arithmetic: None };
             for &site in branches {
                 let Flow::JumpTo(reg) = self.program.code.flow(site) else { continue };
@@ -96,6 +97,23 @@ impl<'a> Dispatch<'a> {
         });
         (pages.join(Pages::One(page)) == Pages::Several).then_some(site)
     }
+}
+
+/// Whether the function adds a table's entry to the table's own address, and stores the sum.
+fn counts_from_table(code: &Code<'_>, function: &Range<Pos>) -> bool {
+    let mut found = false;
+    let is_entry_load = |word| word & 0xffe0_1c00 == 0xb8a0_1800; // ldrsw xe, [xt, xi, lsl #2]
+    code.for_each(function.clone(), is_entry_load, |load, word| {
+        let (entry, table) = (Reg::at(word, 0), Reg::at(word, 5));
+        found |= users(code, Side::Before, load, entry).any(|sum| {
+            let word = code.word(Side::Before, sum);
+            let target = Reg::at(word, 0);
+            matches!(Arithmetic::decode(word), Arithmetic::Sum { rn, rm, .. } if [rn, rm].contains(&table))
+                && users(code, Side::Before, sum, target)
+                    .any(|user| stored_by(code.word(Side::Before, user)).contains(target))
+        });
+    });
+    found
 }
 
 /// The registers that `word` may store.

@@ -17,7 +17,7 @@ use super::dispatch::Dispatch;
 use super::program::Program;
 use super::report::Cause;
 use super::solver::{Analysis, Answer, Needs, Solver};
-use crate::arm64::{Effects, Flow, Insn, Reg, is_bystander};
+use crate::arm64::{Effects, Flow, Insn, NOP, Reg, is_bystander};
 
 /// A register that differs.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -231,7 +231,9 @@ impl Search<'_> {
         let (effects, flow) = (Effects::of(word), Flow::of(word));
         if flow == Flow::Trap {
             return false;
-        } else if effects == Effects::UNKNOWN {
+        } else if effects == Effects::UNKNOWN
+            || self.program.has_probes && word == NOP && ARGUMENTS.contains(subject.reg)
+        {
             fate.doubt = fate.doubt.or(Some((Cause::ReadByUnknownCode, pos)));
         } else if effects.reads.contains(subject.reg) {
             let on_stack = Effects::memory_base(word) == Some(Reg::SP_OR_ZR);
@@ -288,9 +290,13 @@ impl Search<'_> {
         let by_name = match flow {
             Flow::CallTo(PROBE_POINTER) if self.program.imports_probe => Some(PROBE_SIZE),
             Flow::JumpTo(_) => self.program.import_at(site).and_then(extra_argument),
+            // It leads to a section that is not marked as code, and so to no import.
+            Flow::Jump(_) | Flow::Branch(_) | Flow::Call(_) => return true,
             _ => None,
         };
-        by_name == Some(subject.reg) || READ_BY_UNKNOWN_CALLEE.contains(subject.reg) && !subject.no_result_address
+        by_name == Some(subject.reg)
+            || self.program.read_by_pads.contains(subject.reg)
+            || READ_BY_UNKNOWN_CALLEE.contains(subject.reg) && !subject.no_result_address
     }
 
     fn callers(&self, start: Pos, subject: Subject, needs: &mut Needs<Self>) {

@@ -2,6 +2,8 @@
 
 use super::listing::{Line::*, *};
 use crate::Patched;
+use crate::arm64::NOP;
+use crate::optimize::{Options, optimize};
 use crate::read::Image;
 use crate::read::runtime::Fixups;
 use crate::verify::{self, Cause::*, Counts};
@@ -162,6 +164,20 @@ fn some_imports_read_another_register() {
     check(&[&spent(9), &stub(GOT + 16)], Is::Assumed(ReadByUnknownCode));
     check(&[&spent(9), &stub(GOT + 24)], Is::Proved);
     check(&[&spent(10), &stub(GOT + 24)], Is::Assumed(ReadByUnknownCode));
+}
+
+#[test]
+fn a_dtrace_probe_reads_its_arguments() {
+    let load = [adrp(0, A).removed(), add(0, 0, A).removed(), ldr(1, 0, 0).to(literal(1, A))];
+    let mut pair = images(&[&load[..], &[word(NOP), clear(0), RET]].concat());
+    let outcome = |[before, after]: &[Vec<u8>; 2]| {
+        let removed = optimize(before, &Options::default()).unwrap().report.removed;
+        (removed, verify::files(before, after).unwrap().counts().passes(true))
+    };
+    assert_eq!(outcome(&pair), (2, true));
+    let section_type = Image::parse(&pair[0]).unwrap().sections[0].header_offset + 64;
+    pair.iter_mut().for_each(|image| image[section_type] = 0xf); // S_DTRACE_DOF
+    assert_eq!(outcome(&pair), (1, false));
 }
 
 #[test]

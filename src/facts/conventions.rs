@@ -1,0 +1,99 @@
+//! Signs that some code keeps to no usual calling convention.
+
+use goblin::mach::constants::VM_PROT_EXECUTE;
+use rayon::prelude::*;
+
+use super::addresses::Tracer;
+use super::{Facts, Reason};
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Reg, RegSet};
+use crate::read::{Code, Image, Pos};
+
+/// What `preserve_most` and its kin keep across a call, beyond the usual registers.
+const SOMETIMES_KEPT: RegSet = RegSet::span(9, 15);
+/// The beginnings of the names that compilers and linkers give to data in `__TEXT`.
+const DATA_NAMES: [&[u8]; 9] = [
+    b"__const",
+    b"__cstring",
+    b"__eh_frame",
+    b"__gcc_except_tab",
+    b"__literal",
+    b"__objc_",
+    b"__swift",
+    b"__unwind_info",
+    b"__ustring",
+];
+
+/// The scratch registers that some landing pad reads before its first call. The unwinder restores
+/// whatever the callee saved, so a compiler may keep a value there for the pad alone.
+pub fn read_by_pads(code: &Code<'_>, pads: &[Addr]) -> RegSet {
+    const LIMIT: usize = 64;
+    let of_pad = |pending: &mut Vec<_>, &pad: &Addr| {
+        let mut read = RegSet::NONE;
+        pending.clear();
+        let mut next = code.pos_of(pad).map(|pos| (pos, SOMETIMES_KEPT));
+        for _ in 0..LIMIT {
+            let Some((pos, intact)) = next.take().or_else(|| pending.pop()) else { break };
+            let (effects, flow) = (Effects::of(code.word(pos)), Flow::of(code.word(pos)));
+            if effects != Effects::UNKNOWN {
+                read |= effects.reads & intact;
+            }
+            let intact = intact - effects.clobbers;
+            if let Flow::Jump(distance) | Flow::Branch(distance) = flow {
+                pending.extend(code.target(pos, distance).map(|target| (target, intact)));
+            }
+            next =
+                (matches!(flow, Flow::Next | Flow::Branch(_)) && !code.is_bound(pos + 1)).then_some((pos + 1, intact));
+        }
+        read
+    };
+    pads.par_iter().with_min_len(1024).map_init(Vec::new, of_pad).reduce(|| RegSet::NONE, RegSet::union)
+}
+
+impl Facts<'_> {
+    /// Instructions whose function is to be left alone, each with the reason. To be asked before
+    /// the cases of jump tables count as entries: there `x30` is a register like any other.
+    pub(super) fn unconventional_code(&self, image: &Image<'_>) -> Vec<(Pos, Reason)> {
+        let code = self.code;
+        let has_hidden_code = image.sections.iter().any(|section| {
+            image.segments[section.segment].initial_protection & VM_PROT_EXECUTE != 0
+                && !section.is_code()
+                && !DATA_NAMES.iter().any(|name| section.name.starts_with(name))
+        });
+        let of_piece = |piece: std::ops::Range<Pos>| {
+            let mut tracer = Tracer::new(code, &self.joins, &self.imports);
+            let (mut found, mut done) = (Vec::new(), None);
+            for entry in self.entries.within(piece.clone()).filter(|&entry| may_use_return_address(code, entry)) {
+                let function = code.function_of(entry);
+                if done != Some(function) && self.callers.of(function).len() > 0 && tracer.looks_past_call(entry) {
+                    found.extend(self.callers.of(function).chain([entry]).map(|pos| (pos, Reason::MayBeData)));
+                    done = Some(function);
+                }
+            }
+            // ld64 lists a section as data unless it was declared to hold nothing but instructions.
+            // What branches there may be entered again anywhere.
+            code.for_each(
+                piece.start..if has_hidden_code { piece.end } else { piece.start },
+                Flow::is_direct_branch,
+                |pos, word| {
+                    let section = image.section_at(code.addr_of(pos).offset(Flow::distance(word)));
+                    found.extend(section.filter(|section| !section.is_code()).map(|_| (pos, Reason::Entered)));
+                },
+            );
+            found
+        };
+        code.pieces().into_par_iter().flat_map_iter(of_piece).collect()
+    }
+}
+
+/// A quick test: whether one of the first words from `entry` has `x30` as a base or as an operand to copy or add.
+fn may_use_return_address(code: &Code<'_>, entry: Pos) -> bool {
+    const OPENING: usize = 16;
+    let uses = |word: u32| {
+        let is_base =
+            (Reg::at(word, 5) == Reg::LR) & ((word & 0x0a00_0000 == 0x0800_0000) | (word & 0x9f00_0000 == 0x9100_0000));
+        is_base | (word & 0xffff_ffe0 == 0xaa1e_03e0) // mov xd, x30
+    };
+    let words = code.words(entry..code.end().min(entry + OPENING));
+    words.iter().fold(false, |any, word| any | uses(u32::from_le_bytes(*word)))
+}

@@ -1,0 +1,183 @@
+//! Ways to the code's own bytes that start from no address in code: a pointer in data, the
+//! Mach-O header, or the name of `__text`.
+//!
+//! Nearly every address that a program builds is one of data, so each gets only a short look. Like
+//! the tracer that takes over from here, this finds evidence and proves nothing.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use memchr::memmem;
+
+use super::addresses::{Finding, Tracer};
+use super::imports::Imports;
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, RegSet, is_bystander};
+use crate::read::runtime::Fixups;
+use crate::read::{Code, Image, Pos};
+
+/// Instructions looked at after an address is built.
+const WINDOW: usize = 24;
+const ARGUMENTS: RegSet = RegSet::span(0, 7);
+const CALLEE_SAVED: RegSet = RegSet::span(19, 28);
+
+pub struct Leads<'a> {
+    code: &'a Code<'a>,
+    fixups: &'a Fixups<'a>,
+    imports: &'a Imports,
+    header: Addr,
+    /// The sections whose pointers never change.
+    constants: Vec<Range<Addr>>,
+    /// Where the string `__text` is.
+    name: Option<Addr>,
+    /// For each page with a lead, one bit for each 64 bytes that hold a pointer to code.
+    pages: HashMap<Addr, u64>,
+}
+
+/// What registers hold on one path.
+struct Held {
+    regs: RegSet,
+    values: [Addr; 32],
+}
+
+impl<'a> Leads<'a> {
+    pub fn new(image: &Image<'_>, code: &'a Code<'a>, fixups: &'a Fixups<'a>, imports: &'a Imports) -> Self {
+        let mut strings = image.sections.iter().filter(|section| section.name == b"__cstring");
+        let name = strings.find_map(|section| {
+            let starts_string = |&at: &usize| at == 0 || section.data[at - 1] == 0;
+            Some(section.addr + memmem::find_iter(section.data, b"__text\0").find(starts_string)? as u64)
+        });
+        let header = image.base();
+        let mut pages: HashMap<_, _> = name.into_iter().chain([header]).map(|addr| (addr.page(), 0)).collect();
+        for rebases in fixups.rebases.chunk_by(|a, b| a.place.page() == b.place.page()) {
+            let to_code = rebases.iter().filter(|rebase| code.pos_of(rebase.target).is_some());
+            let lines = to_code.fold(0, |lines, rebase| lines | 1 << line_of(rebase.place));
+            pages.extend((lines != 0).then_some((rebases[0].place.page(), lines)));
+        }
+        let constants = image.sections.iter().filter(|section| matches!(section.name, b"__const" | b"__got"));
+        let constants = constants.map(|section| section.range()).collect();
+        Self { code, fixups, imports, header, constants, name, pages }
+    }
+
+    /// Looks at what follows the `adrp`, `adr` or literal load at `origin`.
+    #[inline]
+    pub fn follow(&self, origin: Pos, tracer: &mut Tracer<'_>) {
+        match Insn::decode(self.code.word(origin), self.code.addr_of(origin)) {
+            Insn::Adrp { rd, page } if self.pages.contains_key(&page) => self.walk(origin, rd, page, tracer),
+            Insn::Adr { rd, target } if self.built(origin, rd, target, tracer) => self.walk(origin, rd, target, tracer),
+            Insn::Literal { op: MemOp::LOAD_X, rt, target } => self.loaded(origin, origin, rt, target, tracer),
+            _ => {}
+        }
+    }
+
+    /// Follows one path, into the calls that are passed an address.
+    fn walk(&self, origin: Pos, reg: Reg, addr: Addr, tracer: &mut Tracer<'_>) {
+        let (code, mut pos) = (self.code, origin);
+        let mut held = Held { regs: RegSet::of(reg), values: [addr; 32] };
+        for _ in 0..WINDOW {
+            let next = match Flow::of(code.word(pos)) {
+                Flow::Jump(distance) => code.target(pos, distance),
+                Flow::Call(distance) if held.regs.intersects(ARGUMENTS) => code.target(pos, distance),
+                flow => {
+                    if matches!(flow, Flow::Call(_) | Flow::CallTo(_)) {
+                        held.regs = held.regs & CALLEE_SAVED;
+                    }
+                    (flow.falls_through() && !code.is_bound(pos + 1)).then_some(pos + 1)
+                }
+            };
+            let Some(next) = next.filter(|_| !held.regs.is_empty()) else { return };
+            pos = next;
+            if !held.regs.iter().all(|reg| is_bystander(code.word(pos), reg)) {
+                self.step(origin, pos, &mut held, tracer);
+            }
+        }
+    }
+
+    fn step(&self, origin: Pos, pos: Pos, held: &mut Held, tracer: &mut Tracer<'_>) {
+        let word = self.code.word(pos);
+        let value = |reg: Reg| held.regs.contains(reg).then(|| held.values[reg.index()]);
+        let mut result = None;
+        match Insn::decode(word, Addr(0)) {
+            Insn::Add { rd, rn, imm } if let Some(base) = value(rn) => {
+                result = Some((rd, base.offset(imm))).filter(|&(_, sum)| self.built(pos, rd, sum, tracer));
+            }
+            Insn::Move { rd, rm } => result = value(rm).map(|addr| (rd, addr)),
+            Insn::Access { op: MemOp::LOAD_X, rt, rn, offset } if let Some(base) = value(rn) => {
+                self.loaded(origin, pos, rt, base.offset(offset), tracer);
+            }
+            // ldp xt, xu, [xn, #offset]
+            _ if word >> 22 == 0x2a5
+                && let Some(base) = value(Reg::at(word, 5)) =>
+            {
+                let first = base.offset(i64::from((word << 10) as i32 >> 25) * 8);
+                self.loaded(origin, pos, Reg::at(word, 0), first, tracer);
+                self.loaded(origin, pos, Reg::at(word, 10), first + 8, tracer);
+            }
+            _ => {}
+        }
+        held.regs = held.regs - Effects::of(word).clobbers;
+        if let Some((reg, addr)) = result {
+            held.regs |= RegSet::of(reg);
+            held.values[reg.index()] = addr;
+        }
+    }
+
+    /// Notes that `pos` builds `addr`, and returns whether a pointer to code is near it.
+    fn built(&self, pos: Pos, reg: Reg, addr: Addr, tracer: &mut Tracer<'_>) -> bool {
+        if addr == self.header && tracer.sweeps(pos, reg, addr, false)
+            || Some(addr) == self.name && self.reads_own_section(pos, tracer)
+        {
+            tracer.findings.push(Finding::Swept { addr: self.header, sure: true });
+        }
+        self.may_point_at_code(addr) || self.may_point_at_code(addr + 64)
+    }
+
+    fn may_point_at_code(&self, place: Addr) -> bool {
+        self.pages.get(&place.page()).is_some_and(|lines| lines >> line_of(place) & 1 == 1)
+    }
+
+    fn loaded(&self, origin: Pos, pos: Pos, reg: Reg, place: Addr, tracer: &mut Tracer<'_>) {
+        if self.may_point_at_code(place)
+            && let Some(rebase) = self.fixups.rebase_at(place)
+            && tracer.trace_pointer(pos, reg, rebase.target, self.constants.iter().any(|range| range.contains(&place)))
+        {
+            tracer.findings.extend([origin, pos].map(|pos| Finding::Witness(self.code.addr_of(pos))));
+        }
+    }
+
+    /// Whether the function that names `__text` at `pos` also finds an image in memory, and reads
+    /// it in sequence. Profilers only ask where the section is, and linkers read other files.
+    fn reads_own_section(&self, pos: Pos, tracer: &mut Tracer<'_>) -> bool {
+        const NEAR: usize = 512;
+        let (code, function) = (self.code, self.code.function_around(pos));
+        let (mut finds_image, mut hashes) = (false, false);
+        for pos in function.start.max(pos.saturating_sub(NEAR))..function.end.min(pos + NEAR) {
+            let (word, addr) = (code.word(pos), code.addr_of(pos));
+            let image = match (Insn::decode(word, addr), Flow::of(word)) {
+                (Insn::Adr { rd, target }, _) => (target == self.header).then_some((pos, rd)),
+                (Insn::Adrp { rd, page }, _) if page == self.header => {
+                    (pos + 1..function.end).take(WINDOW).find_map(|add| {
+                        let Insn::Add { rd: sum, rn, imm: 0 } = Insn::decode(code.word(add), addr) else { return None };
+                        (rn == rd).then_some((add, sum))
+                    })
+                }
+                (_, Flow::Call(distance) | Flow::Jump(distance)) => {
+                    let habits = self.imports.behind(addr.offset(distance));
+                    hashes |= habits.hashes;
+                    habits.finds_image.then_some((pos, Reg(0)))
+                }
+                _ => None,
+            };
+            finds_image |= image.is_some();
+            if finds_image && hashes || image.is_some_and(|(pos, reg)| tracer.sweeps(pos, reg, self.header, true)) {
+                return true;
+            }
+        }
+        false
+    }
+}
+
+/// Which 64 bytes of its page hold `addr`.
+fn line_of(addr: Addr) -> u64 {
+    addr.0 / 64 % 64
+}

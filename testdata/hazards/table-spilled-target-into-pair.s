@@ -1,0 +1,57 @@
+// The entries of a jump table count from the table, and the target is spilled, so br takes it whole
+// from memory. One case falls into the next, which the table also enters with another page.
+// origin: constructed
+
+        .text
+        .p2align 2
+
+_dispatch:
+        sub     sp, sp, #16
+        adrp    x9, Ltable@PAGE
+        add     x9, x9, Ltable@PAGEOFF
+        ldrsw   x10, [x9, x0, lsl #2]
+        add     x10, x10, x9
+        str     x10, [sp]
+        cbz     x0, La
+        adrp    x12, _right@PAGE
+        ldr     x10, [sp]
+        br      x10
+La:     adrp    x12, _left@PAGE
+Lb:     ldr     x0, [x12, _left@PAGEOFF]
+        mov     x12, #0
+        add     sp, sp, #16
+        ret
+
+        .const
+        .p2align 2
+Ltable: .long La - Ltable, Lb - Ltable
+        .text
+
+        .globl _main
+_main:
+        stp     x29, x30, [sp, #-16]!
+        mov     x29, sp
+        mov     x0, #0
+        bl      _dispatch
+        cmp     x0, #11
+        mov     w0, #1
+        b.ne    Lexit
+        mov     x0, #1
+        bl      _dispatch
+        cmp     x0, #22
+        mov     w0, #2
+        b.ne    Lexit
+        mov     w0, #0
+Lexit:
+        ldp     x29, x30, [sp], #16
+        ret
+
+        .data
+        .p2align 12
+        .space 0x48
+_left:  .quad 11
+        .p2align 12
+        .space 0x48
+_right: .quad 22                            // same page offset as _left, next page
+
+        .subsections_via_symbols
