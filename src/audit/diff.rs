@@ -28,10 +28,19 @@ pub fn diff<'a>(before: &'a Input, after: &Input, source: Option<&Source>) -> Re
     let (old, skipped) = open(before).in_file(before.path())?;
     let (new, _) = open(after).in_file(after.path())?;
     let list = || -> Result<_> {
-        let preserved = old.as_ref().zip(source).map(|(old, source)| Preserved::load(old, source)).transpose()?;
-        let report = verify::files_with(before, after, preserved.as_ref())?;
-        let mut listing = match (&old, &new) {
-            (Some(old), Some(new)) => compare(old, new, &report, preserved.as_ref())?,
+        let check = || -> Result<_> {
+            let preserved = old.as_ref().zip(source).map(|(old, source)| Preserved::load(old, source)).transpose()?;
+            Ok((verify::files_with(before, after, preserved.as_ref())?, preserved))
+        };
+        let tables = |old| Ok((Builder::new(old, Naming::Exact)?, Fixups::parse(old)?));
+        let (checked, tables): (_, Result<_>) = rayon::join(check, || old.as_ref().map(tables).transpose());
+        let (report, preserved) = checked?;
+        let mut listing = match (&old, &new, tables?) {
+            (Some(old), Some(new), Some((mut builder, fixups))) => {
+                preserved.iter().for_each(|preserved| builder.add_owners(preserved));
+                compare(&mut builder, old, new, &report)?;
+                builder.finish(old, &fixups)
+            }
             _ => Listing::default(),
         };
         for slice in &report.slices {
@@ -60,41 +69,37 @@ fn code_of(data: &[u8]) -> Result<Vec<(Addr, &[u8])>> {
     Ok(fat::slices(data)?.into_iter().flat_map(|slice| sections(slice.data)).collect())
 }
 
-fn compare<'a>(
-    old: &Image<'a>,
-    new: &Image<'_>,
-    report: &verify::Report,
-    preserved: Option<&Preserved>,
-) -> Result<Listing<'a>> {
+fn compare(builder: &mut Builder<'_, Key>, old: &Image<'_>, new: &Image<'_>, report: &verify::Report) -> Result<()> {
     let has_changes = |slice: &&SliceReport| !slice.regions.is_empty() || !slice.functions.is_empty();
     let place = |section: &Section<'_>| (section.addr, section.data.len());
     let in_place = code_sections(old).map(place).eq(code_sections(new).map(place));
     // The verifier stops early at files that differ in more than code, as after `strip`.
     let must_graft = in_place && !report.slices.iter().any(|slice| has_changes(&slice));
     let grafted = must_graft.then(|| verify::files(old.data, &graft(old, new))).transpose()?;
-    let mut builder = Builder::new(old, Naming::Exact)?;
-    preserved.iter().for_each(|preserved| builder.add_owners(preserved));
     builder.listing.code.after = code_size(new);
     if let Some(slice) = grafted.as_ref().unwrap_or(report).slices.iter().find(has_changes) {
-        add_changes(&mut builder, old, slice)?;
+        add_changes(builder, old, slice)?;
     }
-    Ok(builder.finish(old, &Fixups::parse(old)?))
+    Ok(())
 }
 
 fn add_changes(builder: &mut Builder<'_, Key>, old: &Image<'_>, slice: &SliceReport) -> Result<()> {
-    let (names, mut regions) = (Names::new(old)?, &slice.regions[..]);
+    let mut regions = &slice.regions[..];
+    // Only the reason for a doubt needs names.
+    let names =
+        regions.iter().any(|region| region.verdict().reason().is_some()).then(|| Names::new(old)).transpose()?;
     // A fault ends the check of a shrunk image, and leaves the moves in doubt.
     let verdict = if slice.faults.is_empty() { Verdict::Proved } else { Verdict::Unexplained };
     for function in &slice.functions {
         let earlier;
         (earlier, regions) = regions.split_at(regions.partition_point(|region| region.addr() < function.before.start));
-        earlier.iter().for_each(|region| add_region(builder, old, &names, region));
+        earlier.iter().for_each(|region| add_region(builder, old, names.as_ref(), region));
         let own = regions.iter().take_while(|region| region.addr() < function.before.end);
         for (kind, item) in losses(function, own.map(removed_by).sum()) {
             builder.add((Err(kind), verdict, None), || Class::new(kind, verdict), item, []);
         }
     }
-    regions.iter().for_each(|region| add_region(builder, old, &names, region));
+    regions.iter().for_each(|region| add_region(builder, old, names.as_ref(), region));
     if !slice.functions.is_empty() {
         let listing = &mut builder.listing;
         let rest = 4 * listing.totals().total.removed - listing.code.saved();
@@ -138,13 +143,13 @@ fn judged(verdict: verify::Verdict) -> Verdict {
     }
 }
 
-fn add_region(builder: &mut Builder<'_, Key>, old: &Image<'_>, names: &Names<'_>, region: &Region) {
+fn add_region(builder: &mut Builder<'_, Key>, old: &Image<'_>, names: Option<&Names<'_>>, region: &Region) {
     let words: Vec<_> =
         region.words.iter().map(|word| Word { addr: word.addr, before: word.before, after: word.after }).collect();
     let (verdict, reason) = (judged(region.verdict()), region.verdict().reason());
     let (kind, target) = classify(old, &words, region.words[0].target);
     let class = || Class { reason: reason.map(|reason| name_of(reason.cause)), ..Class::new(kind, verdict) };
-    let detail = reason.map(|reason| reason.explain(|addr| names.describe(addr)).into());
+    let detail = reason.zip(names).map(|(reason, names)| reason.explain(|addr| names.describe(addr)).into());
     let item = Item { addr: region.addr(), target, removed: removed_by(region), detail };
     builder.add((Ok(kind), verdict, reason.map(|reason| reason.cause as u8)), class, item, words);
 }

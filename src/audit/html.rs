@@ -12,6 +12,7 @@ use super::output::Buffer;
 use super::text::short_owner;
 use super::totals::Totals;
 use crate::addr::Addr;
+use crate::arm64::{Insn, Reg};
 use crate::text::printable;
 
 #[derive(Serialize)]
@@ -22,15 +23,18 @@ struct Page<'a> {
     classes: &'a [Class],
     owners: Vec<&'a str>,
     #[serde(flatten)]
-    columns: Columns,
+    columns: Columns<'a>,
 }
 
 /// A text is an index into `texts`. Entries follow the order of their functions, and words that of their entries.
 #[derive(Default, Serialize)]
-struct Columns {
-    texts: Vec<String>,
+struct Columns<'a> {
+    texts: Vec<Cow<'a, str>>,
     #[serde(skip)]
-    indices: HashMap<String, u32>,
+    indices: HashMap<Cow<'a, str>, u32>,
+    /// The texts of `adrp`s, by register and page. Nearly every entry has one, and few differ.
+    #[serde(skip)]
+    pages: HashMap<(Reg, Addr), u32>,
     function_name: Vec<u32>,
     function_aliases: Vec<u32>,
     function_offset: Vec<i64>,
@@ -55,8 +59,10 @@ impl Listing<'_> {
     pub fn write_html(&self, out: &mut dyn Write) -> io::Result<()> {
         let base = self.functions.first().map_or(Addr(0), |function| function.range.start);
         let mut columns = Columns::default();
-        columns.text("");
-        let referents: Vec<_> = self.referents.iter().map(|referent| columns.text(&referent.name)).collect();
+        columns.indices.reserve(self.functions.len() + self.referents.len());
+        columns.text("".into());
+        let referents: Vec<_> =
+            self.referents.iter().map(|referent| columns.text(referent.name.as_str().into())).collect();
         for (function, entries) in self.by_function(0..self.functions.len()) {
             columns.add_function(self, function, entries.len(), base);
             entries.iter().for_each(|entry| columns.add_entry(self, function, entry, &referents));
@@ -70,19 +76,33 @@ impl Listing<'_> {
     }
 }
 
-impl Columns {
-    fn text(&mut self, text: &str) -> u32 {
-        if let Some(&index) = self.indices.get(text) {
-            return index;
-        }
-        self.indices.insert(text.into(), self.texts.len() as u32);
-        self.texts.push(printable(text).into_owned());
-        self.texts.len() as u32 - 1
+impl<'a> Columns<'a> {
+    fn text(&mut self, text: Cow<'a, str>) -> u32 {
+        *self.indices.entry(text).or_insert_with_key(|text| {
+            self.texts.push(match *text {
+                Cow::Borrowed(text) => printable(text),
+                Cow::Owned(ref text) => printable(text).into_owned().into(),
+            });
+            self.texts.len() as u32 - 1
+        })
     }
 
-    fn add_function(&mut self, listing: &Listing<'_>, function: &Function, entries: usize, base: Addr) {
-        let aliases: Vec<Cow<str>> = listing.aliases_of(function).iter().map(|name| (*name.text).into()).collect();
-        let (name, aliases) = (self.text(&listing.label(function)), self.text(&aliases.join("; ")));
+    fn instruction(&mut self, word: u32, pc: Addr) -> u32 {
+        let page = match Insn::decode(word, pc) {
+            Insn::Adrp { rd, page } => Some((rd, page)),
+            _ => None,
+        };
+        page.and_then(|page| self.pages.get(&page).copied()).unwrap_or_else(|| {
+            let index =
+                self.text(String::from_utf8_lossy(&Buffer::default().instruction(word, pc).0).into_owned().into());
+            self.pages.extend(page.map(|page| (page, index)));
+            index
+        })
+    }
+
+    fn add_function(&mut self, listing: &'a Listing<'_>, function: &Function, entries: usize, base: Addr) {
+        let aliases: Vec<&str> = listing.aliases_of(function).iter().map(|name| &*name.text).collect();
+        let (name, aliases) = (self.text(listing.label(function)), self.text(aliases.join("; ").into()));
         self.function_name.push(name);
         self.function_aliases.push(aliases);
         self.function_offset.push(function.range.start - base);
@@ -91,8 +111,8 @@ impl Columns {
         self.function_entries.push(entries);
     }
 
-    fn add_entry(&mut self, listing: &Listing<'_>, function: &Function, entry: &Entry, referents: &[u32]) {
-        let detail = entry.detail.as_ref().map_or(0, |detail| self.text(detail));
+    fn add_entry(&mut self, listing: &Listing<'_>, function: &Function, entry: &'a Entry, referents: &[u32]) {
+        let detail = entry.detail.as_ref().map_or(0, |detail| self.text((**detail).into()));
         self.entry_offset.push(entry.addr - function.range.start);
         self.entry_class.push(entry.class);
         self.entry_referent.push(entry.referent.map_or(0, |index| referents[index as usize]));
@@ -100,9 +120,8 @@ impl Columns {
         self.entry_removed.push(entry.removed);
         self.entry_words.push(entry.words.len());
         for word in listing.words_of(entry) {
-            let mut text =
-                |bits| self.text(&String::from_utf8_lossy(&Buffer::default().instruction(bits, word.addr).0));
-            let (before, after) = (text(word.before), if word.before == word.after { 0 } else { text(word.after) });
+            let before = self.instruction(word.before, word.addr);
+            let after = if word.before == word.after { 0 } else { self.instruction(word.after, word.addr) };
             self.word_offset.push(word.addr - entry.addr);
             self.word_before.push(before);
             self.word_after.push(after);

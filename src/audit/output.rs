@@ -46,6 +46,9 @@ impl Buffer {
             Insn::Nop => self.text("nop"),
             Insn::Adrp { rd, page } if rd.0 < 31 => self.text("adrp x").number(rd.0).text(", ").addr(page),
             Insn::Adr { rd, target } if rd.0 < 31 => self.text("adr x").number(rd.0).text(", ").addr(target),
+            Insn::Add { rd, rn, imm: imm @ 1..4096 } if rd.0 < 31 && rn.0 < 31 => {
+                self.text("add x").number(rd.0).text(", x").number(rn.0).text(", #").addr(Addr(imm as u64))
+            }
             _ => self.text(&disassemble(word, pc)),
         }
     }
@@ -86,7 +89,10 @@ mod tests {
         for _ in 0..2000 {
             let (word, pc) =
                 (random.u32(..) & !0x1f00_0000 | 0x1000_0000, Addr(random.u64(..) >> random.u32(..64) << 2));
-            assert_eq!(Buffer::default().instruction(word, pc).0, disassemble(word, pc).as_bytes());
+            let add = random.u32(..) & !0xbf80_0000 | 0x9100_0000;
+            for word in [word, add] {
+                assert_eq!(String::from_utf8_lossy(&Buffer::default().instruction(word, pc).0), disassemble(word, pc));
+            }
         }
     }
 }

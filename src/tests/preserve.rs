@@ -238,6 +238,16 @@ fn the_current_linker_may_build_a_class_address_instead_of_loading_it() {
 }
 
 #[test]
+fn one_object_may_have_two_variables_of_one_name_and_size() {
+    for (name, offset) in [("preserve/namesakes-whole", 32), ("preserve/namesakes-split", 0)] {
+        let image = read(name);
+        let (main, bss) =
+            (address(&image, "_main"), Image::parse(&image).unwrap().section("__DATA", "__bss").unwrap().addr);
+        assert_eq!(from_map(name).instruction_targets_in(main..main + 8).next().unwrap().target, bss + offset);
+    }
+}
+
+#[test]
 fn a_map_of_another_link_is_refused() {
     let copy = Copy::of("lld");
     assert_fails(copy.with_map(&read("preserve/ld64.map")), "the map is of another link");
@@ -399,6 +409,14 @@ fn against_agrees_with_both_linkers() {
             let found = against(&files_in(objects), &testdata(name), name);
             assert!(found.mismatches.is_empty() && found.compared > 50 && found.uncompared <= 1, "{name}: {found:?}");
         }
+    }
+}
+
+#[test]
+fn a_flat_dylib_may_bind_its_own_literals() {
+    for name in ["preserve/flat-lld", "preserve/flat-ld64"] {
+        let found = against(&files_in("preserve/obj/flat"), &testdata(name), name);
+        assert_eq!((found.compared, found.mismatches.len(), from_map(name).atoms.len()), (7, 0, 1), "{name}");
     }
 }
 

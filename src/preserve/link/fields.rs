@@ -168,6 +168,9 @@ impl<'a> Replay<'_, 'a> {
             (_, referent) => referent.is_some_and(|addr| self.link.admits(location, addr)),
         };
         field.verdict = match location {
+            Location::Known(Pointee::Absolute(value)) if field.referent == Some(Addr(value)) => {
+                Verdict::Assumed("the linker lets dyld slide an absolute symbol")
+            }
             _ if !agrees => Verdict::Differs,
             Location::Unlisted => UNLISTED,
             _ => Verdict::Agrees,
@@ -178,8 +181,10 @@ impl<'a> Replay<'_, 'a> {
         match self.locate(subtrahend, 0).0 {
             Location::Known(Pointee::Local(addr)) => field.origin = Some(addr),
             Location::Known(Pointee::Absolute(value)) => field.origin = Some(Addr(value)),
-            Location::Known(Pointee::Import(..)) | Location::Missing => field.verdict = Verdict::Differs,
-            Location::Literal(_) | Location::Namesake(_) | Location::Unlisted => field.verdict = UNLISTED,
+            Location::Known(Pointee::Import(..)) | Location::Namesake(_) | Location::Missing => {
+                field.verdict = Verdict::Differs
+            }
+            Location::Literal(_) | Location::Unlisted => field.verdict = UNLISTED,
         }
     }
 

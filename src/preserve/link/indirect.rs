@@ -10,8 +10,9 @@ use scroll::{LE, Pread};
 use super::Link;
 use crate::addr::Addr;
 use crate::arm64::{Flow, Insn, MemOp};
+use crate::error::Result;
 use crate::read::Section;
-use crate::read::runtime::BindKind;
+use crate::read::runtime::{BindKind, ExportTarget, exports};
 
 /// More islands than a branch across 4 GiB needs.
 const MAX_HOPS: usize = 40;
@@ -43,6 +44,25 @@ pub(super) fn holds_slots(section: &Section) -> bool {
 }
 
 impl<'a> Link<'a> {
+    /// Places the merged symbols that the image binds to itself, as a flat namespace does. A pointer to
+    /// one gives only its name, so its address is that of the export.
+    pub(super) fn place_bound_merged_globals(&mut self) -> Result<()> {
+        let bound = self.fixups.binds.iter().filter_map(|bind| self.merged_globals.get_key_value(bind.import.name));
+        let bound: HashMap<_, _> = bound.map(|(&name, &location)| (name, location)).collect();
+        if bound.is_empty() {
+            return Ok(());
+        }
+        for export in exports(self.image)? {
+            if let (Some((&name, &location)), ExportTarget::Address(addr)) =
+                (bound.get_key_value(&*export.name), export.target)
+                && self.admits(location, addr)
+            {
+                self.globals.insert(name, Pointee::Local(addr));
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn find_indirections(&self) -> Indirections<'a> {
         let mut found = Indirections::default();
         found.imports.extend(self.fixups.binds.iter().map(|bind| bind.import.name));
@@ -84,6 +104,7 @@ impl<'a> Link<'a> {
         };
         let bound = match self.globals.get(bind.import.name) {
             Some(&Pointee::Local(addr)) => Pointee::Local(addr.offset(bind.addend)),
+            Some(&Pointee::Absolute(value)) => Pointee::Absolute(value.wrapping_add_signed(bind.addend)),
             _ => Pointee::Import(bind.import.name, bind.addend),
         };
         let is_lazy = || self.image.section_at(place).is_some_and(|section| section.kind() == S_LAZY_SYMBOL_POINTERS);
@@ -95,7 +116,10 @@ impl<'a> Link<'a> {
             None => {
                 let left = Addr(stored()?);
                 let base = left.offset(bind.addend.wrapping_neg());
-                left.0 == 0 || base.0 == 0 || bound == Pointee::Local(left) || self.is_stub(base)
+                left.0 == 0
+                    || base.0 == 0
+                    || [Pointee::Local(left), Pointee::Absolute(left.0)].contains(&bound)
+                    || self.is_stub(base)
             }
         };
         agrees.then_some(bound)

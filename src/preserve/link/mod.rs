@@ -86,6 +86,7 @@ impl<'a> Link<'a> {
         };
         link.define_globals();
         link.adopt_strangers()?;
+        link.place_bound_merged_globals()?;
         let winner = |name: &[u8]| match link.globals.get(name) {
             Some(&Pointee::Local(addr)) => Some(addr),
             _ => None,

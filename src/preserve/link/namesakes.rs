@@ -1,21 +1,28 @@
-//! Atoms that Apple's current linker does not list under their own object.
+//! Atoms that only a reference to them can place.
 //!
-//! It credits itself with each thread-local descriptor, and with each function that it has folded
-//! into a twin. A folded function whose twin has the same name gets no row at all. Nothing is taken
-//! from such an atom, so it is enough that a reference to it leads to a row of its name.
+//! Apple's current linker credits itself with each thread-local descriptor, and with each function
+//! that it has folded into a twin. A folded function whose twin has the same name gets no row at all.
+//! And after `ld -r`, one object may have two variables that differ in neither name nor content.
+//! No hint or target is taken from such an atom, so it is enough that a reference leads to a row of its name.
 
 use foldhash::{HashMap, HashSet};
 use goblin::mach::constants::S_THREAD_LOCAL_VARIABLES;
 
-use super::{Link, Location, Piece, Placed, Pointee};
+use super::{Link, Location, Piece, Placed, Pointee, is_made_by_linker};
 use crate::addr::Addr;
-use crate::read::Section;
+use crate::read::Symbol;
 
-/// The addresses of the map's functions and descriptors, ascending, by name.
+/// The addresses of the map's rows, ascending, by name.
 pub(super) type Index<'a> = HashMap<&'a [u8], Vec<Addr>>;
 
-fn may_go_unlisted(section: &Section) -> bool {
-    section.is_code() || section.kind() == S_THREAD_LOCAL_VARIABLES
+/// Whether a piece's own row, or the lack of one, leaves open where it is.
+fn is_open(placed: &Placed, piece: &Piece) -> bool {
+    let section = &placed.object.image.sections[piece.section];
+    if section.is_code() || section.kind() == S_THREAD_LOCAL_VARIABLES {
+        piece.addr.is_none() && piece.is_named
+    } else {
+        piece.has_rival && section.header.nreloc == 0
+    }
 }
 
 impl<'a> Link<'a> {
@@ -23,7 +30,7 @@ impl<'a> Link<'a> {
         let index = self.namesakes.get_or_init(|| {
             let mut index = Index::default();
             for row in self.layout.map.rows.iter().flatten() {
-                if self.image.section_at(row.addr).is_some_and(may_go_unlisted) && !row.name.starts_with(b"ltmp") {
+                if !row.name.starts_with(b"ltmp") && !self.image.section_at(row.addr).is_some_and(is_made_by_linker) {
                     index.entry(row.name).or_default().push(row.addr);
                 }
             }
@@ -36,25 +43,23 @@ impl<'a> Link<'a> {
         index.get(name).map_or(&[], Vec::as_slice)
     }
 
-    /// Where a symbol went whose piece has no row under its object.
-    pub(super) fn locate_namesake(&self, placed: &Placed, piece: &Piece, name: &'a [u8]) -> Location<'a> {
-        if !may_go_unlisted(&placed.object.image.sections[piece.section]) {
-            return Location::Missing;
-        }
+    /// Where a symbol went, if its piece is such an atom.
+    #[inline]
+    pub(super) fn locate_namesake(&self, placed: &Placed<'a>, piece: &Piece, symbol: &Symbol) -> Option<Location<'a>> {
+        let is_placed = piece.addr.is_some() && !piece.has_rival;
+        let name = (!is_placed && is_open(placed, piece)).then(|| placed.object.symbols.name(symbol))?;
         match *self.namesakes(name) {
-            [] => Location::Missing,
-            [addr] => Location::Known(Pointee::Local(addr)),
-            _ => Location::Namesake(name),
+            [] => None,
+            [addr] => Some(Location::Known(Pointee::Local(addr))),
+            _ => Some(Location::Namesake(name)),
         }
     }
 
     /// The section and offset of each of an object's unplaced pieces that a row's name accounts for.
     pub(super) fn pieces_with_namesakes(&self, placed: &Placed<'a>) -> HashSet<(usize, u64)> {
-        let symbols = placed.object.symbols;
-        let found = symbols.iter().enumerate().filter_map(|(index, symbol)| {
+        let found = placed.object.symbols.iter().enumerate().filter_map(|(index, symbol)| {
             let (piece, _) = placed.piece_of(index, &symbol).filter(|found| found.0.addr.is_none())?;
-            let location = self.locate_namesake(placed, piece, symbols.name(&symbol));
-            (location != Location::Missing).then_some((piece.section, piece.range.start))
+            self.locate_namesake(placed, piece, &symbol).map(|_| (piece.section, piece.range.start))
         });
         found.collect()
     }

@@ -17,7 +17,7 @@ pub(crate) enum Location<'a> {
     /// A literal with several copies, or with none where literals are expected. Only the
     /// reference itself can say which is meant.
     Literal(Literal<'a>),
-    /// One of several functions or thread-local descriptors of this name.
+    /// One of the map's several rows of this name.
     Namesake(&'a [u8]),
     /// It is merged or made by the linker, and the map does not say where.
     Unlisted,
@@ -57,10 +57,9 @@ impl<'a> Link<'a> {
         let piece = placed.piece_of(index, symbol).map(|found| found.0);
         let Some(addr) = symbol.addr() else { return Location::Missing };
         let section = usize::from(symbol.section) - 1;
-        match (self.locate_offset(placed, section, piece, addr - placed.object.image.sections[section].addr), piece) {
-            (Location::Missing, Some(piece)) => self.locate_namesake(placed, piece, placed.object.symbols.name(symbol)),
-            (location, _) => location,
-        }
+        let offset = addr - placed.object.image.sections[section].addr;
+        let namesake = piece.and_then(|piece| self.locate_namesake(placed, piece, symbol));
+        namesake.unwrap_or_else(|| self.locate_offset(placed, section, piece, offset))
     }
 
     fn locate_offset(&self, placed: &Placed<'a>, section: usize, piece: Option<&Piece>, offset: i64) -> Location<'a> {

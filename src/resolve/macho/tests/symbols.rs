@@ -117,6 +117,28 @@ fn hints_are_applied_before_signing() {
     crate::sign::check(&bytes, &Signature::read(&image).unwrap().unwrap()).unwrap();
 }
 
+/// How many instructions the hints of `doubted.s` remove, and the link's one note.
+fn hinted(object: &str) -> (usize, String) {
+    let (folder, options) =
+        (tempfile::tempdir().unwrap(), Options { allow_undefined: vec!["_abort".into()], ..Options::default() });
+    let mut linked = resolve::link(&[fixture(object)], &folder.path().join("out"), &options).unwrap();
+    let bytes = fs::read(folder.path().join("out")).unwrap();
+    let code = Image::parse(&bytes).unwrap().section("__TEXT", "__text").unwrap().data;
+    assert_eq!(code.chunks(4).filter(|&word| word == NOP.to_le_bytes()).count(), linked.removed);
+    (linked.removed, linked.notes.remove(0))
+}
+
+#[test]
+fn a_function_that_the_verifier_doubts_costs_no_other_its_hints() {
+    assert_eq!(hinted("doubted.o"), (1, "hinted sequences left because the verifier doubts their functions: 1".into()));
+}
+
+#[test]
+fn an_image_that_cannot_be_optimised_is_linked_with_a_note() {
+    let (removed, note) = hinted("go.o");
+    assert!(removed == 0 && note.starts_with("no hint was applied: Go code"), "{note}");
+}
+
 #[test]
 fn the_debug_map_names_the_source_the_object_and_each_function() {
     let bytes = program(Options::default());

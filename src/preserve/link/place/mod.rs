@@ -1,8 +1,9 @@
-//! Cuts an object into pieces, as its linker did, and finds each piece's address in the map.
+//! Cuts an object into pieces, as its linker did, and keeps each piece's address in the image.
+
+mod rows;
 
 use std::ops::Range;
 
-use foldhash::{HashMap, HashMapExt};
 use goblin::mach::constants::{
     S_4BYTE_LITERALS, S_8BYTE_LITERALS, S_16BYTE_LITERALS, S_ATTR_DEBUG, S_CSTRING_LITERALS, S_LITERAL_POINTERS,
     S_NON_LAZY_SYMBOL_POINTERS,
@@ -14,11 +15,8 @@ use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::read::input::warm;
 use crate::read::link_inputs::{Object, Referent};
-use crate::read::link_map::Row;
 use crate::read::{Image, Section, Symbol};
 
-/// How many pieces are weighed for a row whose name does not single one out.
-const MAX_RIVALS: usize = 32;
 const N_ALT_ENTRY: u16 = 0x200;
 const NONE: u32 = u32::MAX;
 
@@ -76,6 +74,8 @@ pub(crate) struct Piece {
     pub is_named: bool,
     /// Whether another object's definition may replace it.
     pub is_weak: bool,
+    /// Whether a row of its name would fit another piece of the object as well.
+    pub has_rival: bool,
     has_sized_row: bool,
     has_external_row: bool,
 }
@@ -238,13 +238,6 @@ impl<'a> Placed<'a> {
         }
     }
 
-    /// How well the object fits its rows: more is better.
-    pub fn fit(&self, image: &Image) -> (isize, isize) {
-        let differences =
-            self.pieces.iter().filter_map(|piece| Some(self.differences(image, piece, piece.live_addr()?)));
-        (-(self.strangers.iter().count() as isize), -(differences.sum::<usize>() as isize))
-    }
-
     /// The symbols of the sections that have pieces, in order of section and offset.
     fn labels(&self) -> Result<Vec<Label<'a>>> {
         let mut labels = Vec::with_capacity(self.object.symbols.entries.len());
@@ -293,109 +286,6 @@ impl<'a> Placed<'a> {
             self.pieces.push(piece);
         }
         self.first_pieces.push(self.pieces.len() as u32);
-    }
-
-    fn place_named(&mut self, image: &Image, labels: &[Label], rows: &Rows<'a>) -> Result<()> {
-        // After `ld -r` several local symbols may share a name, so each name has a chain.
-        let (mut first, mut next) = (HashMap::with_capacity(labels.len()), vec![NONE; labels.len()]);
-        for (index, label) in labels.iter().enumerate().rev() {
-            next[index] = first.insert(label.name, index as u32).unwrap_or(NONE);
-        }
-        for row in rows.iter() {
-            let Some(head) = first.get_mut(row.name).filter(|head| **head != NONE) else {
-                self.strangers.push(row);
-                continue;
-            };
-            let mut chosen = *head;
-            if next[chosen as usize] != NONE {
-                let chain = std::iter::successors(Some(*head), |&at| Some(next[at as usize]).filter(|&at| at != NONE));
-                chosen = chain
-                    .take(MAX_RIVALS)
-                    .min_by_key(|&at| self.misfit(image, &labels[at as usize], row))
-                    .unwrap_or(chosen);
-            }
-            let mut link = *head as usize;
-            if chosen == *head {
-                *head = next[link];
-            } else {
-                while next[link] != chosen {
-                    link = next[link] as usize;
-                }
-                next[link] = next[chosen as usize];
-            }
-            self.place(image, &labels[chosen as usize], row)?;
-        }
-        Ok(())
-    }
-
-    fn misfit(&self, image: &Image, label: &Label, row: &Row) -> (bool, usize) {
-        let piece = &self.pieces[self.piece_of[label.index] as usize];
-        let start = row.addr + piece.range.start.wrapping_sub(label.offset);
-        match piece.addr {
-            Some(known) => (known != start, if known == start { 0 } else { usize::MAX }),
-            None => (piece.range.end - label.offset != row.size, self.differences(image, piece, start)),
-        }
-    }
-
-    fn place(&mut self, image: &Image, label: &Label, row: &Row) -> Result<()> {
-        let is_copied = self.treatments[label.section] == Treatment::Copied;
-        let piece = &mut self.pieces[self.piece_of[label.index] as usize];
-        let (start, size) = (row.addr + piece.range.start.wrapping_sub(label.offset), piece.range.end - label.offset);
-        let name = row.name.escape_ascii();
-        if is_copied && row.size > size {
-            bail!(Mismatch, "{name} has {size} bytes, but {} in the map", row.size);
-        }
-        if is_copied && piece.addr.is_some_and(|known| known != start) {
-            bail!(Mismatch, "the map puts {name} at {}, apart from the rest of its atom", row.addr);
-        }
-        piece.addr = Some(start);
-        self.listed[label.index] = true;
-        piece.has_external_row |= label.symbol.is_external();
-        let is_branch = |word: Option<u32>| word.is_some_and(|word| word >> 26 == 0b101); // b
-        let section = &self.object.image.sections[label.section];
-        let own_word = || Some(u32::from_le_bytes(*section.data.get(label.offset as usize..)?.first_chunk()?));
-        if row.size == 4
-            && size > 4
-            && section.is_code()
-            && is_branch(image.word_at(row.addr))
-            && !is_branch(own_word())
-        {
-            self.thunks.push(row.addr..row.addr + 4);
-        } else {
-            piece.has_sized_row |= row.size > 0;
-        }
-        Ok(())
-    }
-
-    /// Apple's linkers list a piece with no name as `anon`, so it is known by its size and bytes.
-    fn place_unnamed(&mut self, image: &Image) {
-        if !self.strangers.iter().any(|row| row.name.starts_with(b"anon")) {
-            return;
-        }
-        let mut unplaced: HashMap<_, Vec<usize>> = HashMap::new();
-        for (index, piece) in self.pieces.iter().enumerate().rev() {
-            if piece.addr.is_none() && !piece.is_named && piece.size() > 0 {
-                unplaced.entry((self.object.image.sections[piece.section].name, piece.size())).or_default().push(index);
-            }
-        }
-        for row in std::mem::take(&mut self.strangers).iter() {
-            let rivals = image.section_at(row.addr).and_then(|section| unplaced.get_mut(&(section.name, row.size)));
-            let best = rivals.filter(|_| row.name.starts_with(b"anon")).and_then(|rivals| {
-                let misfit = |&at: &usize| self.differences(image, &self.pieces[rivals[at]], row.addr);
-                let best = (0..rivals.len()).rev().take(MAX_RIVALS).min_by_key(misfit)?;
-                Some(rivals.remove(best))
-            });
-            match best {
-                Some(index) => (self.pieces[index].addr, self.pieces[index].has_sized_row) = (Some(row.addr), true),
-                None => self.strangers.push(row),
-            }
-        }
-    }
-
-    /// How many of a piece's bytes differ from those at `addr`.
-    fn differences(&self, image: &Image, piece: &Piece, addr: Addr) -> usize {
-        let (own, linked) = (self.bytes(piece), image.bytes_from(addr).unwrap_or_default());
-        own.len() - own.iter().zip(linked).filter(|(own, linked)| own == linked).count()
     }
 }
 
