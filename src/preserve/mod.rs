@@ -31,6 +31,7 @@ pub use command::{Summary, preserve};
 pub(crate) use targets::{DataTarget, InstructionField, InstructionTarget};
 
 use self::targets::PackedTargets;
+pub(crate) use self::targets::TargetReader;
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
 use crate::read::Image;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::Preserved;
 use super::codec::{Reader, Writer};
 use crate::addr::Addr;
 
@@ -105,9 +106,13 @@ impl PackedTargets {
     }
 
     pub fn within(&self, range: Range<Addr>) -> impl Iterator<Item = InstructionTarget> {
-        let first = self.blocks.partition_point(|block| block.0 <= range.start).saturating_sub(1);
-        let targets = self.blocks_from(first).flat_map(|(first, bytes)| unpack(first, bytes));
+        let targets = self.blocks_from(self.block_near(range.start)).flat_map(|(first, bytes)| unpack(first, bytes));
         targets.skip_while(move |one| one.place < range.start).take_while(move |one| one.place < range.end)
+    }
+
+    /// The first block that may hold a place or a later one.
+    fn block_near(&self, place: Addr) -> usize {
+        self.blocks.partition_point(|block| block.0 <= place).saturating_sub(1)
     }
 
     fn blocks_from(&self, index: usize) -> impl Iterator<Item = (Addr, &[u8])> {
@@ -118,6 +123,37 @@ impl PackedTargets {
     }
 }
 
+/// Gives the instruction targets of one range after another. If the ranges ascend, it decodes each block once.
+pub(crate) struct TargetReader<'a> {
+    packed: Option<&'a PackedTargets>,
+    next_block: usize,
+    /// All the targets from `start` up to that block.
+    decoded: Vec<InstructionTarget>,
+    start: Addr,
+}
+
+impl<'a> TargetReader<'a> {
+    pub fn new(preserved: Option<&'a Preserved>) -> Self {
+        Self { packed: preserved.map(Preserved::packed_targets), next_block: 0, decoded: Vec::new(), start: Addr(0) }
+    }
+
+    pub fn within(&mut self, range: &Range<Addr>) -> &[InstructionTarget] {
+        let Some(packed) = self.packed else { return &[] };
+        if range.start < self.start || packed.blocks.get(self.next_block).is_some_and(|next| next.0 < range.start) {
+            self.next_block = packed.block_near(range.start);
+            self.decoded.clear();
+        }
+        for (first, bytes) in packed.blocks_from(self.next_block).take_while(|block| block.0 < range.end) {
+            self.decoded.extend(unpack(first, bytes));
+            self.next_block += 1;
+        }
+        self.start = range.start;
+        self.decoded.drain(..self.decoded.iter().take_while(|one| one.place < range.start).count());
+        &self.decoded[..self.decoded.partition_point(|one| one.place < range.end)]
+    }
+}
+
+#[inline]
 fn unpack(first: Addr, bytes: &[u8]) -> impl Iterator<Item = InstructionTarget> {
     let (mut reader, mut last) = (Reader(bytes), Last::new(first));
     std::iter::from_fn(move || {

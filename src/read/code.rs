@@ -227,7 +227,7 @@ impl<'a> Code<'a> {
 
 /// One bit for each of up to 64 words. With no branch on each word, the compiler vectorises it.
 #[inline]
-fn test_block(block: &[[u8; 4]], wanted: impl Fn(u32) -> bool) -> u64 {
+pub fn test_block(block: &[[u8; 4]], wanted: impl Fn(u32) -> bool) -> u64 {
     const BITS: [u32; 32] = {
         let (mut bits, mut index) = ([0; 32], 0);
         while index < 32 {

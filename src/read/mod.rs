@@ -14,7 +14,7 @@ pub mod signature;
 mod structure;
 mod symbols;
 
-pub use code::{Code, Pos};
+pub use code::{Code, Pos, test_block};
 pub use code_tables::{DataInCode, data_in_code, function_starts};
 pub use image::{Command, Image, Section, Segment};
 pub use names::Names;

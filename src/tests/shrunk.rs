@@ -165,7 +165,13 @@ fn rejects_changed_instructions() {
         let is_padding = |offset: usize| matches!(image.word_at(image.base() + (offset & !3) as u64), Some(0 | NOP));
         sections(image, |section| section.is_code()).into_iter().filter(|&offset| !is_padding(offset)).collect()
     };
-    reject_in(instructions, any_byte);
+    // An `ldr` with no offset is one bit from an `ldur`, which does the same.
+    let meaning = |image: &Image<'_>| {
+        let decode = |(at, word)| Some(Insn::decode(word, at)).filter(|insn| *insn != Insn::Other).ok_or(word);
+        let rest = image.sections[1..].iter().flat_map(|section| section.data).copied();
+        (words(image).into_iter().map(decode).collect::<Vec<_>>(), rest.collect::<Vec<_>>())
+    };
+    reject_in(instructions, meaning);
 }
 
 #[test]

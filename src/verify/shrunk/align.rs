@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::function::{Claim, Edit, Fate, Match, Original, Proof, Run, Use};
+use super::function::{Call, Claim, Edit, Fate, Match, Original, Proof, Run, Use};
 use super::pages::{self, Page};
 use super::pair::{Pair, is_padding};
 use super::restate::{Reader, Reading, is_deletable};
@@ -10,17 +10,29 @@ use super::stream::{Jump, Link, RET, Stream};
 use super::{Check, ensure, jump_tables, outlined, wrong};
 use crate::addr::Addr;
 use crate::arm64::{Flow, Insn, Reg, RegSet, pc_relative};
+use crate::preserve::{InstructionField, InstructionTarget, TargetReader};
+use crate::read::test_block;
+use crate::reloc::arm64::PAGE21;
 
 /// The bits that make a `b` a `bl`, and a `br` a `blr`.
 const DIRECT_LINK: u32 = 1 << 31;
 const INDIRECT_LINK: u32 = 1 << 21;
+/// The words that are compared at once.
+const BLOCK: usize = 32;
 const MAX_ATTEMPTS: usize = 3;
 const DIFFERS: &str = "the new code does not have this instruction";
 
-/// Matches old function `number` with the code at `entry`, or else with the code that a thunk there leads to.
-pub fn align(pair: &Pair<'_>, bodies: &Range<Addr>, number: usize, entry: Addr) -> Check<Match> {
-    let original = Original::new(pair, number);
-    let attempt = |start| align_at(pair, bodies, &original, start);
+/// Gives a function that matches an old function, by its number, with the code at an entry, or else with
+/// the code that a thunk there leads to. It is quickest if the numbers ascend.
+pub fn aligner(pair: &Pair<'_>) -> impl FnMut(&Range<Addr>, usize, Addr) -> Check<Match> {
+    let mut targets = TargetReader::new(pair.preserved);
+    move |bodies, number, entry| {
+        align(pair, bodies, &Original::new(pair, number, targets.within(&pair.function(number))), entry)
+    }
+}
+
+fn align(pair: &Pair<'_>, bodies: &Range<Addr>, original: &Original<'_>, entry: Addr) -> Check<Match> {
+    let attempt = |start| align_at(pair, bodies, original, start);
     let found = match pair.jump_at(entry).filter(|target| !bodies.contains(target) && pair.is_thunk(entry)) {
         // Any function that ends in a jump could pass for a thunk, if all before that counted as deleted.
         Some(target) if original.words.len() > 1 => attempt(target).or_else(|wrong| attempt(entry).map_err(|_| wrong)),
@@ -34,7 +46,8 @@ pub fn align(pair: &Pair<'_>, bodies: &Range<Addr>, number: usize, entry: Addr) 
 fn align_at(pair: &Pair<'_>, bodies: &Range<Addr>, original: &Original<'_>, start: Addr) -> Check<Match> {
     let (mut pins, mut first_miss) = (Vec::new(), None);
     for _ in 0..MAX_ATTEMPTS {
-        let stream = Stream::new(pair, bodies, start).ok_or(wrong(original.start, "no new function starts for it"))?;
+        let stream =
+            Stream::new(pair, bodies, start).ok_or_else(|| wrong(original.start, "no new function starts for it"))?;
         let mut aligner = Aligner::new(pair, original, stream, &pins);
         aligner.run().map_err(|wrong| first_miss.take().unwrap_or(wrong))?;
         let misses = |jump: &&Jump| aligner.found.way_in(original.addr(jump.to)) != Some(jump.new);
@@ -53,9 +66,9 @@ struct Aligner<'a> {
     stream: Stream<'a>,
     pins: &'a [Jump],
     data: &'a [(Addr, bool)],
-    /// The next old word, and the first relocation that may be its own.
+    /// The next old word, and the relocations from the first that may be its own.
     index: usize,
-    relocation: usize,
+    relocations: &'a [InstructionTarget],
     found: Match,
     pages: Vec<Page>,
     /// The old words that are a `br`.
@@ -82,7 +95,9 @@ impl<'a> Aligner<'a> {
                 old,
                 new,
                 falls_out,
-                claims: Vec::with_capacity(original.relocations.len()),
+                calls: Vec::with_capacity(
+                    original.relocations.iter().filter(|one| one.field == InstructionField::Branch26).count(),
+                ),
                 ..Match::default()
             },
             pair,
@@ -91,7 +106,7 @@ impl<'a> Aligner<'a> {
             pins,
             data,
             index: 0,
-            relocation: 0,
+            relocations: original.relocations,
             pages: Vec::new(),
             indirect: Vec::new(),
             restarts: Vec::new(),
@@ -101,45 +116,104 @@ impl<'a> Aligner<'a> {
     }
 
     fn run(&mut self) -> Check {
-        let words = self.original.words;
+        let (words, mut branches_stay) = (self.original.words, true);
+        self.original
+            .for_each_branch(self.pair, 0..words.len(), Flow::is_conditional, |_, to| branches_stay &= to.is_some());
         while self.index < words.len() {
-            if self.stream.link().is_none() && self.repaged.is_empty() && self.pins.is_empty() {
-                self.skip_equal();
+            let is_simple = self.repaged.is_empty() && self.pins.is_empty() && self.data.is_empty();
+            if is_simple && branches_stay && self.stream.link().is_none() {
+                self.skip_same();
             }
-            if self.index < words.len() {
-                self.step()?;
-                self.index += 1;
+            match words.get(self.index).map(|&word| u32::from_le_bytes(word)) {
+                None => break,
+                Some(old) if is_simple && self.stream.peek(0) == Some(old) && !is_notable(old) => self.keep(1)?,
+                Some(_) => self.step()?,
             }
+            self.index += 1;
         }
         self.found.new.end = self.stream.outer;
         let ended = self.stream.link().is_none() && is_padding(self.stream.rest());
         ensure(ended, self.original.start, "the new function has more instructions")
     }
 
-    /// The quick way through words that are the same, and mean the same wherever they are.
-    fn skip_equal(&mut self) {
-        let (words, first, start) = (self.original.words, self.index, self.stream.outer);
-        let mut count = 0;
-        for (old, new) in words[first..].iter().zip(self.stream.rest()) {
-            let word = u32::from_le_bytes(*old);
-            if old != new {
-                break;
-            } else if is_notable(word) && word != RET {
-                let is_plain = Flow::is_direct_branch(word) && self.data.is_empty();
-                let (from, distance) = (first + count, Flow::distance(word));
-                let to = from.wrapping_add((distance >> 2) as usize);
-                if !is_plain || !(1..words.len()).contains(&to) {
-                    break;
-                }
-                self.stream.jumps.push(Jump { from, to, new: start.offset(4 * count as i64 + distance) });
+    /// The quick way through words that mean the same as before, in a function that no conditional branch leaves.
+    /// It stops at the first that needs [`Self::step`].
+    fn skip_same(&mut self) {
+        let (old, new) = (&self.original.words[self.index..], self.stream.rest());
+        let (mut count, len) = (0, old.len().min(new.len()));
+        'blocks: while count < len {
+            let (first, end) = (count, len.min(count + BLOCK));
+            let mut changes = [[0; 4]; BLOCK];
+            for ((change, old), new) in changes.iter_mut().zip(&old[first..end]).zip(&new[first..end]) {
+                let (old, new) = (u32::from_le_bytes(*old), u32::from_le_bytes(*new));
+                *change =
+                    (old ^ new | u32::from(is_notable(old) & (old != RET) & !Flow::is_conditional(old))).to_le_bytes();
             }
-            count += 1;
+            let mut doubts = test_block(&changes, |change| change != 0);
+            while doubts != 0 {
+                count = first + doubts.trailing_zeros() as usize;
+                if self.follows(count, u32::from_le_bytes(old[count]), u32::from_le_bytes(new[count])).is_none() {
+                    break 'blocks;
+                }
+                doubts &= doubts - 1;
+            }
+            count = end;
         }
         if count > 0 {
+            self.note_conditionals(self.index..self.index + count);
             self.mark(Fate::Kept);
             self.stream.skip(count);
             self.index += count;
         }
+    }
+
+    /// Among words that have moved together, only a branch to a word outside them can be wrong.
+    fn note_conditionals(&mut self, words: Range<usize>) {
+        if words.len() == self.original.words.len() {
+            return;
+        }
+        let Stream { jumps, outer, .. } = &mut self.stream;
+        self.original.for_each_branch(self.pair, words.clone(), Flow::is_conditional, |from, to| {
+            let new = |to: usize| outer.offset(4 * (to as i64 - words.start as i64));
+            jumps.extend(to.filter(|to| !words.contains(to)).map(|to| Jump { from, to, new: new(to) }));
+        });
+    }
+
+    /// Accepts the commonest references, so many words ahead: a branch within the function, a call
+    /// of another, and a page that has moved with the block.
+    #[inline]
+    fn follows(&mut self, ahead: usize, old: u32, new: u32) -> Option<()> {
+        let (index, layout) = (self.index + ahead, &self.pair.layout);
+        let (at, pc) = (self.original.addr(index), self.stream.outer + 4 * ahead as u64);
+        if Flow::is_direct_branch(old) {
+            let to = index.wrapping_add((Flow::distance(old) >> 2) as usize);
+            let stays = old == new && (1..self.original.words.len()).contains(&to);
+            return stays
+                .then(|| self.stream.jumps.push(Jump { from: index, to, new: pc.offset(Flow::distance(new)) }));
+        }
+        let is_instruction = self.pair.preserved.is_none() || self.is_relocated(at);
+        if Flow::is_call(old) && Flow::is_call(new) {
+            let (target, new_target) = (at.offset(Flow::distance(old)), pc.offset(Flow::distance(new)));
+            (is_instruction && !self.stream.is_body(new_target)).then_some(())?;
+            if let Some(moved) = layout.forward(target) {
+                return (moved == new_target).then_some(());
+            }
+            let (callee, offset) = self.pair.function_at(target)?;
+            let call =
+                Call { index: index as u32, callee: callee as u32, new: (new_target - layout.new_text.start) as u32 };
+            return (offset == 0 && layout.new_text.contains(&new_target)).then(|| self.found.calls.push(call));
+        }
+        let is_adrp = |word: u32| Insn::is_adr_or_adrp(word) && word >> 31 == 1;
+        (is_instruction && is_adrp(old) && is_adrp(new) && Reg::at(old, 0) == Reg::at(new, 0)).then_some(())?;
+        let [old, new] = [(old, at), (new, pc)].map(|(word, pc)| pc.page().offset(PAGE21.decode(word.into())));
+        (old >= layout.old_text.end && new + layout.shift == old).then_some(())
+    }
+
+    /// Places have to be asked about in order.
+    #[inline]
+    fn is_relocated(&mut self, at: Addr) -> bool {
+        self.relocations = &self.relocations[self.relocations.iter().take_while(|one| one.place < at).count()..];
+        self.relocations.first().is_some_and(|one| one.place == at)
     }
 
     #[inline]
@@ -232,11 +306,7 @@ impl<'a> Aligner<'a> {
         if let Ok(found) = self.data.binary_search_by_key(&at, |word| word.0) {
             return Some(self.data[found].1);
         }
-        let (preserved, relocations) = (self.pair.preserved?, &self.original.relocations);
-        self.relocation += relocations[self.relocation..].iter().take_while(|one| one.place < at).count();
-        if relocations.get(self.relocation).is_some_and(|one| one.place == at) {
-            return None;
-        }
+        let preserved = self.pair.preserved.filter(|_| !self.is_relocated(at))?;
         let distance = match Flow::is_direct_branch(word) {
             true => Flow::distance(word),
             false => pc_relative(word)?.decode(word.into()),
@@ -319,8 +389,10 @@ impl<'a> Aligner<'a> {
         if found.is_whole() || self.indirect.is_empty() && found.sequences.is_empty() {
             return Ok(found);
         }
-        let inner = (0..found.len()).filter_map(|from| Some((from, original.branch_target(from)?)));
-        let mut edges: Vec<_> = inner.chain(self.restarts.iter().map(|&from| (from, 0))).collect();
+        let mut edges: Vec<_> = self.restarts.iter().map(|&from| (from, 0)).collect();
+        original.for_each_branch(pair, 0..found.len(), Flow::is_direct_branch, |from, to| {
+            edges.extend(to.map(|to| (from, to)))
+        });
         jump_tables::check(pair, original, &self.indirect, &mut found, &mut edges)?;
         if !found.sequences.is_empty() {
             edges.sort_unstable();

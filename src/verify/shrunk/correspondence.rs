@@ -54,15 +54,22 @@ impl Correspondence<'_> {
 
     /// Checks every reference from one function to another, and what ties functions to their places.
     pub fn check_code(&self) -> Check {
-        let check = |(number, found): (usize, &Option<Match>)| self.check_function(number, found.as_ref()?).err();
+        let starts: Vec<_> = self.functions.iter().map(|found| found.as_ref().map(|found| found.new.start)).collect();
+        let check =
+            |(number, found): (usize, &Option<Match>)| self.check_function(number, found.as_ref()?, &starts).err();
         let failure = self.functions.par_iter().enumerate().with_min_len(256).find_map_first(check);
         failure.map_or(Ok(()), Err)
     }
 
-    fn check_function(&self, number: usize, found: &Match) -> Check {
-        for claim in &found.claims {
-            let at = found.old.start + 4 * u64::from(claim.index);
-            ensure(self.holds(claim), at, "the instruction does not follow its target")?;
+    /// `starts` tells where the code of each function is.
+    fn check_function(&self, number: usize, found: &Match, starts: &[Option<Addr>]) -> Check {
+        let require = |holds, index: u32| {
+            ensure(holds, found.old.start + 4 * u64::from(index), "the instruction does not follow its target")
+        };
+        found.claims.iter().try_for_each(|claim| require(self.holds(claim), claim.index))?;
+        for call in &found.calls {
+            let new = self.pair.layout.new_text.start + call.new.into();
+            require(starts[call.callee as usize].is_some_and(|start| self.pair.lead_alike(new, start)), call.index)?;
         }
         let is_reached = |own| self.pair.lead_alike(own, found.new.start);
         ensure(self.own[number].is_none_or(is_reached), found.old.start, "its address does not lead to its code")?;

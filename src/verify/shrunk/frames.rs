@@ -46,7 +46,7 @@ pub enum Frame<'t> {
 pub struct Rules<'a> {
     cfa: std::result::Result<(Register, i64), &'a [u8]>,
     /// Ascending.
-    registers: Vec<(Register, RegisterRule<usize>, &'a [u8])>,
+    registers: Vec<(Register, RegisterRule<usize>, Option<&'a [u8]>)>,
     arguments: u64,
     return_address: Register,
     is_signal_frame: bool,
@@ -157,9 +157,11 @@ impl<'a> Rules<'a> {
         let anywhere = gimli::UnwindExpression { offset: 0, length: 0 };
         rules.registers.extend(row.registers().filter_map(|(register, rule)| match rule {
             RegisterRule::SameValue => None,
-            RegisterRule::Expression(code) => Some((*register, RegisterRule::Expression(anywhere), bytes(code))),
-            RegisterRule::ValExpression(code) => Some((*register, RegisterRule::ValExpression(anywhere), bytes(code))),
-            rule => Some((*register, rule.clone(), &[][..])),
+            RegisterRule::Expression(code) => Some((*register, RegisterRule::Expression(anywhere), Some(bytes(code)))),
+            RegisterRule::ValExpression(code) => {
+                Some((*register, RegisterRule::ValExpression(anywhere), Some(bytes(code))))
+            }
+            rule => Some((*register, rule.clone(), None)),
         }));
         rules.registers.sort_unstable_by_key(|rule| rule.0);
         Self { arguments: row.saved_args_size(), ..rules }
@@ -176,9 +178,7 @@ impl<'a> Rules<'a> {
             SAVED_PAIRS.iter().filter(|&&(bit, _)| word >> bit & 1 == 1).flat_map(|&(_, first)| [first, first + 1]);
         let saved = record.iter().copied().chain(pairs).zip(1..);
         let mut rules = Self::new(Ok(cfa));
-        rules
-            .registers
-            .extend(saved.map(|(number, slot)| (Register(number), RegisterRule::Offset(-8 * slot), &[][..])));
+        rules.registers.extend(saved.map(|(number, slot)| (Register(number), RegisterRule::Offset(-8 * slot), None)));
         rules.registers.sort_unstable_by_key(|rule| rule.0);
         Some(rules)
     }

@@ -15,16 +15,14 @@ const GUESS_WINDOW: usize = 4096;
 pub struct Original<'a> {
     pub start: Addr,
     pub words: &'a [[u8; 4]],
-    pub relocations: Vec<InstructionTarget>,
+    pub relocations: &'a [InstructionTarget],
     /// Whether control runs off its end, into the next function.
     pub falls_out: bool,
 }
 
 impl<'a> Original<'a> {
-    pub fn new(pair: &Pair<'a>, number: usize) -> Self {
+    pub fn new(pair: &Pair<'a>, number: usize, relocations: &'a [InstructionTarget]) -> Self {
         let (range, words) = (pair.function(number), pair.old.words(pair.old.function(number)));
-        let relocations =
-            pair.preserved.map_or_else(Vec::new, |all| all.instruction_targets_in(range.clone()).collect());
         let mut function = Self { start: range.start, words, relocations, falls_out: false };
         if pair.layout.old_text.contains(&range.start) {
             function.trim(pair, &range);
@@ -79,6 +77,22 @@ impl<'a> Original<'a> {
     pub fn branch_target(&self, index: usize) -> Option<usize> {
         let word = self.word(index);
         Flow::is_direct_branch(word).then(|| self.index(self.addr(index).offset(Flow::distance(word))))?
+    }
+
+    /// Visits the direct branches of a kind among some of its words, each with its target if that is inside.
+    #[inline]
+    pub fn for_each_branch(
+        &self,
+        pair: &Pair<'_>,
+        words: Range<usize>,
+        kind: impl Fn(u32) -> bool,
+        mut visit: impl FnMut(usize, Option<usize>),
+    ) {
+        let first = pair.old.pos_of(self.start).unwrap_or(0);
+        pair.old.for_each(first + words.start..first + words.end, kind, |pos, word| {
+            let to = (pos - first).wrapping_add((Flow::distance(word) >> 2) as usize);
+            visit(pos - first, Some(to).filter(|&to| to < self.words.len()));
+        });
     }
 
     pub fn relocation(&self, index: usize, field: InstructionField) -> Option<Addr> {
@@ -183,6 +197,16 @@ pub enum Use {
     Distance,
 }
 
+/// That the new code calls `new` where the original calls the start of a function in `__text`.
+/// These outnumber all other claims, and so are kept small.
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub index: u32,
+    pub callee: u32,
+    /// Counted from the new `__text`.
+    pub new: u32,
+}
+
 /// An old function and the new code that does its work, provided that the claims and edits hold.
 #[derive(Default)]
 pub struct Match {
@@ -195,6 +219,7 @@ pub struct Match {
     /// Ascending.
     pub edits: Vec<Edit>,
     pub claims: Vec<Claim>,
+    pub calls: Vec<Call>,
     pub sequences: Vec<Sequence>,
     /// The jump tables that were compared entry by entry.
     pub tables: Vec<Range<Addr>>,

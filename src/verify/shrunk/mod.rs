@@ -141,17 +141,26 @@ fn check_contents(
     if wanted == Wanted::Everything {
         report.functions = moves.summary();
     }
+    // Freeing so many small lists takes a while, and nothing has to wait for it.
+    let functions = moves.functions;
+    rayon::spawn(move || drop(functions));
     rest
 }
 
 fn check_tables(moves: &Correspondence<'_>, holders: &Holders) -> Check {
-    moves.check_code()?;
-    let mut explained = holders.check(moves)?;
-    explained.extend(jump_tables::check_owners(moves)?);
-    let (old, new) = rayon::join(|| Tables::read(moves.pair.before), || Tables::read(moves.pair.after));
-    let (old, new) = (old?, new?);
-    distances::check(moves, holders, &old)?;
-    explained.extend(unwind::check(moves, &old, &new)?);
+    let check_addresses = || -> Check<_> {
+        moves.check_code()?;
+        Ok([holders.check(moves)?, jump_tables::check_owners(moves)?].concat())
+    };
+    let check_frames = || -> Check<_> {
+        let (old, new) = rayon::join(|| Tables::read(moves.pair.before), || Tables::read(moves.pair.after));
+        let (old, new) = (old?, new?);
+        let (distances, sites) =
+            rayon::join(|| distances::check(moves, holders, &old), || unwind::check(moves, &old, &new));
+        distances.and(sites)
+    };
+    let (fields, sites) = rayon::join(check_addresses, check_frames);
+    let explained = [fields?, sites?].concat();
     linkedit::check_lists(moves)?;
     block::compare(moves.pair, explained)
 }

@@ -8,17 +8,16 @@ use crate::arm64::{Effects, Flow, Reg, RegSet};
 /// `mov x29, x29`, which the Objective-C runtime looks for at a return address.
 const AUTORELEASE_MARKER: u32 = 0xaa1d_03fd;
 const FRAME_POINTER: Reg = Reg(29);
-/// Each sweep settles one more level of loops. Past this many, nothing counts as dead.
-const MAX_SWEEPS: usize = 64;
 
-pub fn may_outline(word: u32, in_tail: bool) -> bool {
+/// The registers that a word names, if a body may hold it.
+#[inline]
+pub fn may_outline(word: u32, in_tail: bool) -> Option<RegSet> {
     let (effects, flow) = (Effects::of(word), Flow::of(word));
     let is_system = flow == Flow::Next && Flow::in_branch_group(word);
     let is_plain = effects != Effects::UNKNOWN && !is_system && flow != Flow::Trap && word != AUTORELEASE_MARKER;
-    let touches_frame = (effects.reads | effects.clobbers).contains(Reg::LR)
-        || effects.clobbers.contains(FRAME_POINTER)
-        || writes_sp(word);
-    is_plain && (in_tail || !touches_frame)
+    let named = effects.reads | effects.clobbers;
+    let touches_frame = named.contains(Reg::LR) || effects.clobbers.contains(FRAME_POINTER) || writes_sp(word);
+    (is_plain && (in_tail || !touches_frame)).then_some(named)
 }
 
 fn writes_sp(word: u32) -> bool {
@@ -41,47 +40,59 @@ fn writes_sp(word: u32) -> bool {
 
 /// `edges` are the branches inside the function, ascending, as (from, to).
 pub fn check_links(original: &Original<'_>, found: &Match, edges: &[(usize, usize)]) -> Check {
-    let is_exclusive = |index: &usize| original.word(*index) & 0x3f80_0000 == 0x0800_0000;
-    let exclusive = (0..found.len()).find(is_exclusive).map(|index| original.addr(index));
-    ensure(exclusive.is_none(), exclusive, "a function with an exclusive load or store is outlined from")?;
-    if !found.sequences.iter().any(|sequence| sequence.returns) {
-        return Ok(());
-    }
-    let live = live_registers(original, found, edges);
+    let is_exclusive = |word: &[u8; 4]| u32::from_le_bytes(*word) & 0x3f80_0000 == 0x0800_0000;
+    let has_exclusive = original.words.iter().fold(false, |any, word| any | is_exclusive(word));
+    ensure(!has_exclusive, original.start, "a function with an exclusive load or store is outlined from")?;
+    let mut search = Search { original, found, edges, dead: vec![RegSet::NONE; found.len()], pending: Vec::new() };
     found.sequences.iter().filter(|sequence| sequence.returns).try_for_each(|sequence| {
         let used_up = if let Link::Saved(spare) = sequence.link { spare } else { Reg::LR };
         let at = original.addr(sequence.words.start);
-        ensure(!live[sequence.words.end].contains(used_up), at, "the call of an outlined body destroys a live register")
+        ensure(search.is_dead(sequence.words.end, used_up), at, "the call of an outlined body destroys a live register")
     })
 }
 
-/// What may be read from each word on, with no calling convention assumed.
-fn live_registers(original: &Original<'_>, found: &Match, edges: &[(usize, usize)]) -> Vec<RegSet> {
-    let mut steps: Vec<_> = (0..found.len()).map(|index| Effects::of(original.word(index))).collect();
-    for edit in &found.edits {
-        steps[edit.index] = edit.encode(original.addr(edit.index)).map_or(Effects::UNKNOWN, |new| Effects::of(new.0));
-    }
-    let mut live = vec![RegSet::NONE; found.len() + 1];
-    live[found.len()] = RegSet::ALL;
-    for _ in 0..MAX_SWEEPS {
-        let (mut grew, mut edges) = (false, edges.iter().rev().peekable());
-        for (index, effects) in steps.iter().enumerate().rev() {
-            let targets = std::iter::from_fn(|| edges.next_if(|edge| edge.0 == index));
-            let elsewhere = targets.map(|edge| live[edge.1]).reduce(RegSet::union).unwrap_or(RegSet::ALL);
-            let after = match Flow::of(original.word(index)) {
-                Flow::Next => live[index + 1],
-                Flow::Branch(_) => elsewhere | live[index + 1],
-                Flow::Jump(_) | Flow::JumpTo(_) => elsewhere,
-                _ => RegSet::ALL,
-            };
-            let before = effects.reads | (after - effects.writes);
-            grew |= std::mem::replace(&mut live[index], before) != before;
+struct Search<'a> {
+    original: &'a Original<'a>,
+    found: &'a Match,
+    edges: &'a [(usize, usize)],
+    /// The registers that a search has followed through each word. One that fails is the last, so they are dead there.
+    dead: Vec<RegSet>,
+    pending: Vec<usize>,
+}
+
+impl Search<'_> {
+    /// Whether every path from a word overwrites `reg` before it is read, with no calling convention assumed.
+    fn is_dead(&mut self, start: usize, reg: Reg) -> bool {
+        self.pending.push(start);
+        while let Some(index) = self.pending.pop() {
+            match self.dead.get_mut(index) {
+                None => return false,
+                Some(dead) if dead.contains(reg) => continue,
+                Some(dead) => *dead |= RegSet::of(reg),
+            }
+            let (effects, flow) = (self.effects(index), Flow::of(self.original.word(index)));
+            if effects.reads.contains(reg) || !effects.writes.contains(reg) && !self.go_on(index, flow) {
+                return false;
+            }
         }
-        if !grew {
-            return live;
-        }
+        true
     }
-    vec![RegSet::ALL; live.len()]
+
+    fn effects(&self, index: usize) -> Effects {
+        let Some(edit) = self.found.edit_at(index) else { return Effects::of(self.original.word(index)) };
+        self.found.edits[edit].encode(self.original.addr(index)).map_or(Effects::UNKNOWN, |new| Effects::of(new.0))
+    }
+
+    /// False if control may leave the function.
+    fn go_on(&mut self, index: usize, flow: Flow) -> bool {
+        self.pending.extend(flow.falls_through().then_some(index + 1));
+        if !matches!(flow, Flow::Branch(_) | Flow::Jump(_) | Flow::JumpTo(_)) {
+            return flow == Flow::Next;
+        }
+        let (rest, known) = (&self.edges[self.edges.partition_point(|edge| edge.0 < index)..], self.pending.len());
+        self.pending.extend(rest.iter().take_while(|edge| edge.0 == index).map(|edge| edge.1));
+        self.pending.len() > known
+    }
 }
 
 #[cfg(test)]
@@ -103,6 +114,7 @@ mod tests {
         ];
         let plain = [0x9100_23e0, 0xa940_07e0, 0xf100_041f, 0xf240_001f]; // add x0, sp; ldp [sp]; cmp; tst
         let never = [AUTORELEASE_MARKER, 0xd400_1001, 0xd503_3bbf, 0xd420_0020]; // svc; dmb; brk
+        let may_outline = |word, in_tail| may_outline(word, in_tail).is_some();
         assert!(frame.iter().all(|&word| may_outline(word, true) && !may_outline(word, false)));
         assert!(plain.iter().all(|&word| may_outline(word, false)));
         assert!(!never.iter().any(|&word| may_outline(word, true)));

@@ -42,7 +42,8 @@ impl<'a> Pair<'a> {
         fixups: &'a Fixups<'a>,
         holders: &Holders,
     ) -> Check<Self> {
-        let (old, new) = (Code::with_stubs(before)?, Code::with_stubs(after)?);
+        let (old, new) = rayon::join(|| Code::with_stubs(before), || Code::with_stubs(after));
+        let (old, new) = (old?, new?);
         let marked = data_in_code(before)?.into_iter().map(|data| (data.range, false));
         let fields = holders.differences.iter().map(|difference| (bytes_of(difference), true));
         let mut ranges: Vec<_> = marked.chain(fields).filter(|(range, _)| old.pos_of(range.start).is_some()).collect();

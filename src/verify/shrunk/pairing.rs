@@ -9,9 +9,9 @@ use std::ops::Range;
 use foldhash::{HashMap, HashMapExt, HashSet};
 use rayon::prelude::*;
 
-use super::align::align;
+use super::align::aligner;
 use super::correspondence::Correspondence;
-use super::function::{Claim, Match, Use};
+use super::function::{Match, Use};
 use super::holders::{Holders, new_referent};
 use super::pair::Pair;
 use super::{Check, ensure};
@@ -94,9 +94,14 @@ impl Search<'_> {
     /// Notes that an old address seems to have become a new one. `is_taken` if no other would do.
     #[inline]
     fn suggest(&mut self, old: Addr, new: Addr, is_taken: bool) {
-        let Some((number, offset)) = self.pair.function_at(old) else { return };
-        let start = new.offset(-(offset as i64));
-        if is_taken && offset == 0 {
+        if let Some((number, offset)) = self.pair.function_at(old) {
+            self.suggest_start(number, new.offset(-(offset as i64)), is_taken && offset == 0);
+        }
+    }
+
+    #[inline]
+    fn suggest_start(&mut self, number: usize, start: Addr, is_taken: bool) {
+        if is_taken {
             self.places[number].get_or_insert(start);
         }
         if self.entries[number].is_none() {
@@ -105,10 +110,12 @@ impl Search<'_> {
         }
     }
 
+    fn is_news(&self, &(number, _, is_taken): &(usize, Addr, bool)) -> bool {
+        self.entries[number].is_none() || is_taken && self.places[number].is_none()
+    }
+
     fn adopt(&mut self, number: usize, found: Match) {
-        for claim in found.claims.iter().filter(|claim| is_exact(claim)) {
-            self.suggest(claim.old, claim.new, claim.kind == Use::Address);
-        }
+        referents(self.pair, &found).for_each(|(number, start, is_taken)| self.suggest_start(number, start, is_taken));
         self.matches[number] = Some(found);
     }
 
@@ -121,8 +128,8 @@ impl Search<'_> {
         let earlier = &starts[..starts.partition_point(|&start| start < limit)];
         let begins_functions = |&first: &usize| {
             let (bodies, mut rest) = (text.start..earlier[first], unknown.iter());
-            let mut fits =
-                |start| rest.by_ref().take(MAX_GONE).any(|&one| align(self.pair, &bodies, one, start).is_ok());
+            let mut align = aligner(self.pair);
+            let mut fits = |start| rest.by_ref().take(MAX_GONE).any(|&one| align(&bodies, one, start).is_ok());
             earlier[first..].iter().take(MAX_GONE).all(|&start| fits(start))
         };
         let first = (earlier.len().saturating_sub(unknown.len()).max(1)..earlier.len()).find(begins_functions);
@@ -134,11 +141,20 @@ impl Search<'_> {
         while !self.pending.is_empty() {
             let mut round = std::mem::take(&mut self.pending);
             round.sort_unstable();
-            let entered =
-                |&number: &usize| Some((number, align(self.pair, &self.bodies, number, self.entries[number]?)));
-            let found: Vec<_> = round.par_iter().with_min_len(16).map(entered).collect();
-            for (number, found) in found.into_iter().flatten() {
-                self.adopt(number, found?);
+            // Most of what a function refers to is known, and is sifted out on all threads.
+            let found = round.par_iter().with_min_len(16).map_init(
+                || aligner(self.pair),
+                |align, &number| -> Check<_> {
+                    let entry = self.entries[number].expect("a pending function has an entry");
+                    let found = align(&self.bodies, number, entry)?;
+                    let news: Vec<_> = referents(self.pair, &found).filter(|referent| self.is_news(referent)).collect();
+                    Ok((found, news))
+                },
+            );
+            for (&number, found) in round.iter().zip(found.collect::<Vec<_>>()) {
+                let (found, news) = found?;
+                news.into_iter().for_each(|(number, start, is_taken)| self.suggest_start(number, start, is_taken));
+                self.matches[number] = Some(found);
             }
         }
         Ok(())
@@ -146,8 +162,10 @@ impl Search<'_> {
 
     /// Gives each new start to the old function whose place it is. Both keep their order.
     fn place_in_order(&mut self, mut starts: &[Addr]) -> Check<Vec<Option<Addr>>> {
-        let reserved: HashSet<Addr> = self.places.iter().flatten().copied().collect();
-        let used: HashSet<Addr> = self.matches.iter().flatten().flat_map(|one| [one.entry, one.new.start]).collect();
+        let (reserved, used): (HashSet<Addr>, HashSet<Addr>) = rayon::join(
+            || self.places.iter().flatten().copied().collect(),
+            || self.matches.iter().flatten().flat_map(|one| [one.entry, one.new.start]).collect(),
+        );
         let mut own = self.places.clone();
         for number in self.in_text() {
             let next = starts.first().copied();
@@ -188,11 +206,8 @@ impl Search<'_> {
                 (_, Entry::Occupied(found)) => found.into_mut(),
                 (_, Entry::Vacant(vacant)) => {
                     self.budget = self.budget.checked_sub(self.pair.old.function(number).len())?;
-                    let found = vacant.insert(align(self.pair, &self.bodies, number, entry).ok()?);
-                    pending.extend(found.claims.iter().filter(|claim| is_exact(claim)).filter_map(|claim| {
-                        let (number, offset) = self.pair.function_at(claim.old)?;
-                        Some((number, claim.new.offset(-(offset as i64))))
-                    }));
+                    let found = vacant.insert(aligner(self.pair)(&self.bodies, number, entry).ok()?);
+                    pending.extend(referents(self.pair, found).map(|(number, start, _)| (number, start)));
                     found
                 }
             };
@@ -206,6 +221,13 @@ impl Search<'_> {
     }
 }
 
-fn is_exact(claim: &Claim) -> bool {
-    matches!(claim.kind, Use::Branch | Use::Address)
+/// Each function that a match refers to, where that seems to start now, and whether its address is taken.
+fn referents(pair: &Pair<'_>, found: &Match) -> impl Iterator<Item = (usize, Addr, bool)> {
+    let called =
+        found.calls.iter().map(|call| (call.callee as usize, pair.layout.new_text.start + call.new.into(), false));
+    let exact = found.claims.iter().filter(|claim| matches!(claim.kind, Use::Branch | Use::Address));
+    called.chain(exact.filter_map(|claim| {
+        let (number, offset) = pair.function_at(claim.old)?;
+        Some((number, claim.new.offset(-(offset as i64)), claim.kind == Use::Address && offset == 0))
+    }))
 }

@@ -6,7 +6,7 @@ use super::outlined::may_outline;
 use super::pair::Pair;
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, Reg, RegSet};
+use crate::arm64::{Flow, Insn, Reg, RegSet};
 
 pub const RET: u32 = 0xd65f_03c0;
 /// A body goes on in another by one `b`; this only bounds a loop.
@@ -40,8 +40,8 @@ pub struct Jump {
 }
 
 pub struct Stream<'a> {
-    pair: &'a Pair<'a>,
     bodies: &'a Range<Addr>,
+    body_words: &'a [[u8; 4]],
     /// The function's words from `outer` on.
     rest: &'a [[u8; 4]],
     /// The address of the next word in the function itself, or of the open sequence's site.
@@ -63,9 +63,10 @@ impl<'a> Stream<'a> {
     /// `None` unless a new function starts at `start`.
     pub fn new(pair: &'a Pair<'a>, bodies: &'a Range<Addr>, start: Addr) -> Option<Self> {
         let pos = pair.new.pos_of(start).filter(|&pos| pair.new.is_bound(pos) && start.0.is_multiple_of(4))?;
+        let first = pair.new.pos_of(bodies.start).unwrap_or(0);
         (!bodies.contains(&start)).then(|| Self {
-            pair,
             bodies,
+            body_words: pair.new.words(first..first + (bodies.end - bodies.start) as usize / 4),
             rest: pair.new.words(pair.new.function_around(pos)),
             outer: start,
             open: None,
@@ -81,6 +82,11 @@ impl<'a> Stream<'a> {
     #[inline]
     pub fn link(&self) -> Option<Link> {
         self.open
+    }
+
+    #[inline]
+    pub fn is_body(&self, at: Addr) -> bool {
+        self.bodies.contains(&at)
     }
 
     /// Whether an instruction of the open sequence has been read.
@@ -108,8 +114,9 @@ impl<'a> Stream<'a> {
         }
     }
 
+    #[inline]
     fn body_word(&self, at: Addr) -> Option<u32> {
-        self.bodies.contains(&at).then(|| self.pair.new.pos_of(at))?.map(|pos| self.pair.new.word(pos))
+        self.body_words.get((at - self.bodies.start) as usize / 4).map(|&word| u32::from_le_bytes(word))
     }
 
     #[inline]
@@ -142,10 +149,11 @@ impl<'a> Stream<'a> {
         }
     }
 
+    #[inline]
     fn through_jumps(&self, mut at: Addr) -> Addr {
         for _ in 0..MAX_JUMPS {
-            match self.body_word(at).map(Flow::of) {
-                Some(Flow::Jump(distance)) if self.bodies.contains(&at.offset(distance)) => at = at.offset(distance),
+            match self.body_word(at).filter(|word| word >> 26 == 0b101).map(|jump| at.offset(Flow::distance(jump))) {
+                Some(target) if self.bodies.contains(&target) => at = target,
                 _ => break,
             }
         }
@@ -174,9 +182,8 @@ impl<'a> Stream<'a> {
         let ends = is_call || !flow.falls_through();
         let fits = !ends || if is_call { link == Link::Call } else { is_tail };
         for ahead in 0..count {
-            let word = self.peek(ahead).unwrap_or(0);
-            ensure(fits && may_outline(word, is_tail), at, "this instruction may not be outlined in this way")?;
-            self.named |= Effects::of(word).reads | Effects::of(word).clobbers;
+            let named = may_outline(self.peek(ahead).unwrap_or(0), is_tail).filter(|_| fits);
+            self.named |= named.ok_or_else(|| wrong(at, "this instruction may not be outlined in this way"))?;
         }
         let is_noted = !matches!(flow, Flow::Branch(_)) || self.skips.last().is_some_and(|skip| skip.from == index);
         ensure(is_noted, at, "an outlined branch leaves its function")?;
@@ -184,7 +191,7 @@ impl<'a> Stream<'a> {
         self.inner = self.through_jumps(self.inner + 4 * count as u64);
         if ends || !is_tail && self.peek(0) == Some(RET) {
             self.close(link, index + 1, !ends)
-                .ok_or(wrong(at, "the outlined sequence that ends here is not the original"))?;
+                .ok_or_else(|| wrong(at, "the outlined sequence that ends here is not the original"))?;
         }
         Ok(())
     }
@@ -192,7 +199,7 @@ impl<'a> Stream<'a> {
     fn close(&mut self, link: Link, end: usize, mut returns: bool) -> Option<()> {
         let (first, body) = self.steps[0];
         self.skip(if let Link::Saved(_) = link { 3 } else { 1 });
-        for skip in std::mem::take(&mut self.skips) {
+        for &skip in &self.skips {
             let target = self.through_jumps(skip.new);
             match self.steps.get(self.steps.partition_point(|step| step.0 < skip.to)) {
                 Some(step) if skip.to > skip.from && step.1 == target => {}
@@ -205,6 +212,7 @@ impl<'a> Stream<'a> {
         }
         self.sequences.push(Sequence { words: first..end, link, body, returns });
         self.steps.clear();
+        self.skips.clear();
         self.open = None;
         (!matches!(link, Link::Saved(spare) if self.named.contains(spare))).then_some(())
     }

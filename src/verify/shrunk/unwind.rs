@@ -24,10 +24,17 @@ pub fn check<'a>(moves: &'a Correspondence<'a>, old: &'a Tables<'a>, new: &'a Ta
     ensure(new.is_complete(), None, "__unwind_info names an FDE, an LSDA or a personality that does not exist")?;
     ensure(new.is_disjoint(), None, "two FDEs describe the same code")?;
     let check_part = |functions: &[Option<Match>]| {
-        let mut checker = Checker { moves, old, new, context: UnwindContext::new(), compared: Vec::new() };
+        let mut checker = Checker {
+            moves,
+            old,
+            new,
+            context: UnwindContext::new(),
+            compared: Vec::new(),
+            frameless: Range::default(),
+        };
         functions.iter().flatten().try_for_each(|found| checker.function(found)).map(|()| checker.compared)
     };
-    let parts: Vec<_> = moves.functions.par_chunks(1024).map(check_part).collect();
+    let parts: Vec<_> = moves.functions.par_chunks(256).map(check_part).collect();
     Ok(parts.into_iter().collect::<Check<Vec<_>>>()?.concat())
 }
 
@@ -37,6 +44,8 @@ struct Checker<'a> {
     new: &'a Tables<'a>,
     context: UnwindContext<usize>,
     compared: Vec<Range<Addr>>,
+    /// New code that is known to have no frame and no LSDA.
+    frameless: Range<Addr>,
 }
 
 /// A description, read in full.
@@ -85,11 +94,12 @@ impl<'a> Checker<'a> {
         let code = &self.moves.pair.old;
         let first = code.pos_of(found.old.start).unwrap_or(0);
         let (mut old, mut new, mut has_calls) = (None, None, false);
-        for index in 0..found.len() {
+        let mut places = vec![0];
+        let may_call = |word: u32| Flow::is_call(word) | (word >> 25 == 0x6b);
+        code.for_each(first..first + found.len(), may_call, |pos, _| places.push(pos - first));
+        places.dedup();
+        for index in places.into_iter().filter(|&index| index < found.len()) {
             let is_call = matches!(Flow::of(code.word(first + index)), Flow::Call(_) | Flow::CallTo(_));
-            if !is_call && index > 0 {
-                continue;
-            }
             let (at, site) = (found.old.start + 4 * index as u64, found.fate(index).1);
             let (old, new) = (self.read(&mut old, false, at), self.read(&mut new, true, site));
             if index == 0 {
@@ -169,7 +179,13 @@ impl<'a> Checker<'a> {
     fn check_bodies(&mut self, found: &Match) -> Check {
         let mut function = None;
         for sequence in found.sequences.iter().filter(|_| !self.new.info.entries.is_empty()) {
-            let (site, body) = (found.fate(sequence.words.start).1, self.new.describe(sequence.body).0);
+            if sequence.link != Link::Jump && self.frameless.contains(&sequence.body) {
+                continue;
+            }
+            let (site, (body, end)) = (found.fate(sequence.words.start).1, self.new.describe(sequence.body));
+            if body.frame == Frame::Compact(encoding::ARM64_FRAMELESS) && body.lsda.is_none() {
+                self.frameless = body.range.start..end;
+            }
             let fits = match (sequence.link, body.frame) {
                 (Link::Call | Link::Saved(_), frame) => frame == Frame::Compact(encoding::ARM64_FRAMELESS),
                 (Link::Jump, frame) if frame == self.new.describe(site).0.frame => true,
