@@ -38,7 +38,7 @@ pub struct Args {
     no_dsym: bool,
     #[command(flatten)]
     passes: Passes,
-    /// Measure the compressed size even of a file over 16 MiB
+    /// Measure the compressed size even of a file over 1 MiB
     #[arg(long)]
     compressed_size: bool,
     /// Replace a signature made with an identity by an ad-hoc one, instead of refusing the image

@@ -104,6 +104,24 @@ impl Callers {
         Self { starts, sources }
     }
 
+    /// Adds a few more.
+    pub fn add(&mut self, mut edges: Vec<Edge>) {
+        edges.sort_by_key(|edge| edge.function);
+        let (mut sources, mut copied) = (Vec::with_capacity(self.sources.len() + edges.len()), 0);
+        for edge in &edges {
+            let start = self.starts[edge.function as usize] as usize;
+            sources.extend_from_slice(&self.sources[std::mem::replace(&mut copied, start)..start]);
+            sources.push(edge.from);
+        }
+        sources.extend_from_slice(&self.sources[copied..]);
+        self.sources = sources;
+        let mut added = 0;
+        for (function, start) in (0..).zip(&mut self.starts) {
+            added += edges[added..].iter().take_while(|edge| edge.function < function).count();
+            *start += added as u32;
+        }
+    }
+
     pub fn of(&self, function: usize) -> impl ExactSizeIterator<Item = Pos> {
         self.sources[self.starts[function] as usize..self.starts[function + 1] as usize].iter().map(|&pos| pos as Pos)
     }

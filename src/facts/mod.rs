@@ -139,6 +139,19 @@ impl<'a> Facts<'a> {
         Ok(facts)
     }
 
+    /// Takes the first function of each pair to branch to the second, which then returns to the callers of both.
+    pub fn add_branches(&mut self, pairs: impl Iterator<Item = (usize, usize)>) {
+        let code = self.code;
+        // Any word but a call passes for the branch. A function of nothing but calls does not return.
+        let edges = pairs.filter_map(|(from, to)| {
+            let from = code
+                .function(from)
+                .find(|&pos| !matches!(Flow::of(code.word(pos)), Flow::Call(_) | Flow::CallTo(_)))?;
+            Some(Edge { from: from as u32, function: to as u32 })
+        });
+        self.callers.add(edges.collect());
+    }
+
     fn has_indirect_branch(&self, pos: Pos) -> bool {
         self.indirect.within(self.code.function_around(pos)).next().is_some()
     }

@@ -217,13 +217,3 @@ pub(crate) fn plan(image: &Image<'_>, code: &Code<'_>, fixups: &Fixups<'_>, scop
     let facts = Facts::gather(sources, &candidates)?;
     Ok(Plan::new(&facts, &candidates, &Claims::new(scope.hints), scope.hints_only))
 }
-
-/// The ranges of code that no plan for this image would touch.
-pub(crate) fn protected(
-    image: &Image<'_>,
-    fixups: &Fixups<'_>,
-    preserved: Option<&Preserved>,
-) -> Result<Vec<Protected>> {
-    let code = &Code::new(image)?;
-    Ok(Facts::gather(Sources { image, code, fixups, preserved, excluded: &[] }, &candidates::find(code))?.protected)
-}

@@ -160,6 +160,7 @@ impl AddressMap {
     #[inline]
     pub fn address(&self, old: Addr) -> Addr {
         match self.run_at(old) {
+            None => self.shifted(old),
             Some((run, 0)) if run.new_size != 0 => self.new_address(run.new),
             _ => self.callee(old),
         }
@@ -172,7 +173,7 @@ impl AddressMap {
             Some((Run { fate: Fate::Folded { survivor }, .. }, within)) => {
                 self.start(self.old_text.start + (survivor + within).into())
             }
-            _ => self.start(old),
+            found => self.start_in(found, old),
         }
     }
 
@@ -188,7 +189,12 @@ impl AddressMap {
     /// Where whatever started at `old` starts now.
     #[inline]
     pub fn start(&self, old: Addr) -> Addr {
-        match self.run_at(old) {
+        self.start_in(self.run_at(old), old)
+    }
+
+    #[inline]
+    fn start_in(&self, found: Option<(Run, u32)>, old: Addr) -> Addr {
+        match found {
             Some((run, within)) if run.fate == Fate::Kept || within == 0 => self.new_address(run.new + within),
             Some((run, _)) => self.new_address(run.new + run.new_size),
             None => self.shifted(old),

@@ -1,7 +1,7 @@
 //! The images that are refused before any code is read, each by name.
 
 use goblin::mach::constants::{S_DTRACE_DOF, VM_PROT_EXECUTE};
-use goblin::mach::header::SIZEOF_HEADER_64;
+use goblin::mach::header::{MH_EXECUTE, MH_PIE, SIZEOF_HEADER_64};
 use goblin::mach::load_command::*;
 use goblin::mach::symbols::{N_INDR, N_STAB, N_TYPE};
 
@@ -26,6 +26,12 @@ pub fn admit<'i, 'a>(image: &'i Image<'a>) -> Result<&'i Section<'a>> {
     commands(image)?;
     segments(image)?;
     linkedit(image)?;
+    let lists_pointers = [LC_DYLD_INFO, LC_DYLD_INFO_ONLY, LC_DYLD_CHAINED_FIXUPS].map(|kind| image.command(kind));
+    if lists_pointers.iter().all(Option::is_none)
+        || image.header.filetype == MH_EXECUTE && image.header.flags & MH_PIE == 0
+    {
+        bail!(Refused, "it is linked for a fixed address, so nothing lists its pointers");
+    }
     if image.linkedit_data(LC_FUNCTION_STARTS)?.first().is_none_or(|&step| step == 0) {
         bail!(Refused, "it lists no function starts, without which the result cannot be verified");
     }

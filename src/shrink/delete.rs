@@ -1,92 +1,111 @@
 //! Runs the optimiser, and deletes the `nop`s that it and the linker leave.
 
-use std::borrow::Cow;
 use std::ops::Range;
 
-use super::code::{B, Code, Op, is_adrp};
+use rayon::prelude::*;
+
+use super::code::{Code, within};
+use super::op::{Op, is_adrp};
 use super::pages;
 use super::program::Program;
 use super::report::Reason;
 use crate::addr::Addr;
 use crate::arm64::{Effects, Insn, NOP, Reg};
+use crate::candidates::{self, Claims};
 use crate::error::{Result, bail};
-use crate::facts;
-use crate::optimize::{self, Scope};
+use crate::facts::{self, Facts, Sources};
 use crate::plan::Plan;
-use crate::preserve::{InstructionField, Preserved};
+use crate::preserve::{InstructionField, Preserved, Rewrite};
 use crate::read::runtime::Fixups;
-use crate::read::{self, Image};
-use crate::reloc::arm64::BRANCH26;
+use crate::read::{self, Image, Pos};
 
-/// Plans `optimize`'s rewrites for the pieces that may change.
-///
-/// A survivor returns to the callers of all its copies, and they may read registers that its own
-/// callers do not. So the optimiser sees each folded function as a branch to its survivor.
-pub fn plan(program: &Program, image: &Image, fixups: &Fixups, preserved: Option<&Preserved>) -> Result<Plan> {
-    let mut data = Cow::Borrowed(image.data);
-    for piece in program.pieces.iter() {
-        let Some(survivor) = piece.survivor else { continue };
-        let branch = BRANCH26.encode(B.into(), program.pieces[survivor].range.start - piece.range.start);
-        let branch = branch.expect("a branch reaches across __text") as u32;
-        data.to_mut()[(piece.range.start - image.base()) as usize..][..4].copy_from_slice(&branch.to_le_bytes());
-    }
-    let held = program.pieces.iter().filter(|piece| !piece.is_editable()).map(|piece| piece.range.clone());
-    let excluded: Vec<_> = held.chain(program.others.iter().map(|code| code.range())).collect();
-    let hints = preserved.map_or(&[][..], |preserved| &preserved.hints);
-    let image = Image::parse(&data)?;
-    let scope = Scope { hints, preserved, excluded: &excluded, hints_only: false };
-    optimize::plan(&image, &read::Code::new(&image)?, fixups, scope)
+/// `optimize`, stopped between its analysis and its plan. The first limits folding, and folding the second.
+pub struct Optimiser<'a> {
+    candidates: Vec<candidates::Piece>,
+    facts: Facts<'a>,
+    claims: Claims<'a>,
 }
 
-/// Makes rigid what the optimiser finds may be read as data.
-///
-/// It is asked apart from [`plan`], since it gives one reason for each range, and there the ranges
-/// that are excluded would hide the others.
-pub fn protect(program: &mut Program, image: &Image, fixups: &Fixups, preserved: Option<&Preserved>) -> Result<()> {
-    for protected in optimize::protected(image, fixups, preserved)? {
-        let Range { start, end } = protected.range;
-        let reason = match protected.reason {
-            facts::Reason::SelfHashing => bail!(Refused, "it may hash its own code, from {start} to {end}"),
-            facts::Reason::Data | facts::Reason::MayBeData => Reason::DataInCode,
-            facts::Reason::ComputedBranch => Reason::ComputedBranch,
-            _ => continue,
-        };
-        program.pieces.overlapping(&protected.range).for_each(|piece| piece.hold(reason));
+impl<'a> Optimiser<'a> {
+    pub fn new(
+        image: &'a Image<'a>,
+        code: &'a read::Code<'a>,
+        fixups: &'a Fixups<'a>,
+        preserved: Option<&'a Preserved>,
+    ) -> Result<Self> {
+        let candidates = candidates::find(code);
+        let facts = Facts::gather(Sources { image, code, fixups, preserved, excluded: &[] }, &candidates)?;
+        Ok(Self { candidates, facts, claims: Claims::new(preserved.map_or(&[], |preserved| &preserved.hints)) })
     }
-    program.pieces.settle();
-    Ok(())
+
+    /// Makes rigid what may be read as data.
+    pub fn protect(&self, program: &mut Program) -> Result<()> {
+        for protected in &self.facts.protected {
+            let Range { start, end } = protected.range;
+            let reason = match protected.reason {
+                facts::Reason::SelfHashing => bail!(Refused, "it may hash its own code, from {start} to {end}"),
+                facts::Reason::Data | facts::Reason::MayBeData => Reason::DataInCode,
+                facts::Reason::ComputedBranch => Reason::ComputedBranch,
+                _ => continue,
+            };
+            program.pieces.overlapping(&protected.range).for_each(|piece| piece.hold(reason));
+        }
+        program.pieces.settle();
+        Ok(())
+    }
+
+    /// Plans the rewrites of the functions that may change.
+    ///
+    /// A survivor returns to the callers of all its copies, and they may read registers that its own
+    /// callers do not. So each folded function counts as a branch to its survivor.
+    pub fn plan(mut self, program: &Program) -> Plan {
+        let (code, pieces) = (self.facts.code, &program.pieces);
+        self.facts.add_branches(pieces.iter().filter_map(|piece| {
+            code.function_at(pieces[piece.survivor?].range.start)
+                .and_then(|to| Some((code.function_at(piece.range.start)?, to)))
+        }));
+        let mut is_held = vec![false; code.function_count()];
+        let held = pieces.iter().filter(|piece| !piece.is_editable()).map(|piece| piece.range.clone());
+        for range in held.chain(program.others.iter().map(Code::range)) {
+            if let Some((first, last)) = code.function_at(range.start).zip(code.function_at(range.end.offset(-1))) {
+                is_held[first..=last].fill(true);
+            }
+        }
+        let may_change = |&pos: &u32| !is_held[code.function_of(pos as Pos)];
+        self.candidates.par_iter_mut().for_each(|piece| piece.pages.retain(may_change));
+        Plan::new(&self.facts, &self.candidates, &self.claims, false)
+    }
 }
 
 /// Makes the plan's edits, and deletes each `nop` that was an instruction in the object.
 pub fn apply(program: &mut Program, plan: &Plan, preserved: Option<&Preserved>) -> Result<()> {
-    let text_end = program.code.range().end;
+    let (text_end, mut restated) = (program.code.range().end, Vec::new());
     for edit in &plan.edits {
-        let op = Op::decode(edit.after, edit.addr);
-        if matches!(op, Op::Relative { word, target } if is_adrp(word) && target < text_end) {
-            bail!(Refused, "the rewrite at {} would build a page of code", edit.addr);
-        }
-        program.code.set(edit.addr, op);
-    }
-    let by_linker = preserved.iter().flat_map(|all| &all.rewrites).map(|rewrite| (rewrite.place, rewrite.original));
-    let freed: Vec<_> = by_linker.chain(plan.edits.iter().map(|edit| (edit.addr, edit.before))).collect();
-    for (at, original) in freed {
-        let (code, function, is_rigid) = match program.pieces.index_at(at).map(|index| &program.pieces[index]) {
-            Some(piece) if piece.survivor.is_some() => continue,
-            Some(piece) => (&mut program.code, piece.range.clone(), piece.rigid.is_some()),
-            None => {
-                let Some(code) = program.others.iter_mut().find(|code| code.range().contains(&at)) else { continue };
-                let range = code.range();
-                (code, range, true)
+        match Op::decode(edit.after, edit.addr) {
+            Op::Plain(NOP) => program.code.delete(&(edit.addr..edit.addr + 4)),
+            Op::Relative { word, target } if is_adrp(word) && target < text_end => {
+                bail!(Refused, "the rewrite at {} would build a page of code", edit.addr)
             }
-        };
-        if code.op(at) != Op::Plain(NOP) {
-            continue;
+            op => restated.push((edit.addr, op)),
         }
-        if let Some(adrp) = needed_again(code, &function, at, original, text_end, preserved)? {
-            code.set(at, adrp);
-        } else if !is_rigid {
-            code.set(at, Op::Gone);
+    }
+    program.code.replace(restated);
+    let Some(preserved) = preserved else { return Ok(()) };
+    for code in [&mut program.code].into_iter().chain(&mut program.others) {
+        let (section, mut restored) = (code.range(), Vec::new());
+        for rewrite in within(&preserved.rewrites, &section, |rewrite| rewrite.place) {
+            let (at, piece) =
+                (rewrite.place, program.pieces.index_at(rewrite.place).map(|index| &program.pieces[index]));
+            if code.op(at) != Op::Plain(NOP) || piece.is_some_and(|piece| piece.survivor.is_some()) {
+                continue;
+            }
+            match needed_again(code, piece.map_or(&section, |piece| &piece.range), rewrite, text_end, preserved)? {
+                Some(adrp) => restored.push((at, adrp)),
+                None if piece.is_some_and(|piece| piece.is_editable()) => code.delete(&(at..at + 4)),
+                None => {}
+            }
         }
+        code.replace(restored);
     }
     Ok(())
 }
@@ -96,14 +115,14 @@ pub fn apply(program: &mut Program, plan: &Plan, preserved: Option<&Preserved>) 
 fn needed_again(
     code: &Code,
     function: &Range<Addr>,
-    at: Addr,
-    original: u32,
+    &Rewrite { place: at, original }: &Rewrite,
     text_end: Addr,
-    preserved: Option<&Preserved>,
+    preserved: &Preserved,
 ) -> Result<Option<Op>> {
     let Op::Relative { word, target: page } = Op::decode(original, at) else { return Ok(None) };
-    let by_linker = code.word(at) == NOP;
-    let Some(preserved) = preserved.filter(|_| by_linker && is_adrp(word) && page < text_end) else { return Ok(None) };
+    if !is_adrp(word) || page >= text_end {
+        return Ok(None);
+    }
     let reg = Reg::at(word, 0);
     let users = pages::users(code, function, at, reg).offsets;
     // An earlier `optimize` may have restated them all, to count from what the register held before.

@@ -4,13 +4,14 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::code::{B, BL, Code, Link, Op, addresses, is_adrp, offset_field};
+use super::code::{Code, Marks};
+use super::op::{B, BL, Link, Op, is_adrp, is_bit_test, offset_field};
 use super::program::Program;
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, Reg, pc_relative};
+use crate::arm64::{Flow, Insn, Reg};
 use crate::error::{Result, error};
 use crate::reloc::Misfit;
-use crate::reloc::arm64::{BRANCH26, PAGE21};
+use crate::reloc::arm64::{ADR21, BRANCH14, BRANCH26, OFFSET19, PAGE21};
 use crate::remap::AddressMap;
 
 /// Writes instructions one after another.
@@ -33,28 +34,26 @@ pub fn text(program: &Program, map: &AddressMap, out: &mut [u8]) -> Result<()> {
         parts.push((piece, pc, rest.split_off_mut((pc - start) as usize..).expect("pieces keep their order")));
     }
     let mut bodies = Encoder::new(program, map, start, rest);
-    program.outlined.ops().iter().try_for_each(|&op| bodies.op(op).map_err(|misfit| out_of_reach(start, &misfit)))?;
+    let put_bodies = || program.outlined.ops().iter().try_for_each(|&op| bodies.op_from(start, op));
 
     let failures = parts.into_par_iter().filter_map(|(piece, pc, out)| {
         let mut encoder = Encoder::new(program, map, pc, out);
         match piece.survivor {
             Some(_) if !piece.taken => None,
-            Some(_) => encoder.put_ops([(pc, Op::Relative { word: B, target: piece.range.start })].into_iter()).err(),
-            None if piece.rigid.is_none() && program.code.resized(&piece.range).next().is_none() => {
-                encoder.copy_function(&piece.range).err()
-            }
-            None => encoder.put_ops(program.code.ops(&piece.range)).err(),
+            Some(_) => encoder.op_from(piece.range.start, Op::Relative { word: B, target: piece.range.start }).err(),
+            None => encoder.put_code(&program.code, &piece.range, piece.rigid.is_some()).err(),
         }
     });
-    failures.find_last(|_| true).map_or(Ok(()), Err)
+    let (bodies, failure) = rayon::join(put_bodies, || failures.find_last(|_| true));
+    failure.map_or(bodies, Err)
 }
 
 /// Fills `out` with a code section of the block.
 pub fn section(program: &Program, code: &Code, map: &AddressMap, out: &mut [u8]) -> Result<()> {
-    let ops = addresses(&code.range()).map(|at| (at, code.op(at)));
-    Encoder::new(program, map, map.start(code.range().start), out).put_ops(ops)
+    Encoder::new(program, map, map.start(code.range().start), out).put_code(code, &code.range(), true)
 }
 
+#[cold]
 fn out_of_reach(at: Addr, misfit: &Misfit) -> crate::Error {
     error!(Refused, "the instruction at {at} could not reach its target any more: {misfit}")
 }
@@ -64,19 +63,40 @@ impl<'a> Encoder<'a> {
         Self { program, map, start: pc, out: out.as_chunks_mut().0, pc }
     }
 
-    /// The quick way for a function whose distances all stay.
-    fn copy_function(&mut self, function: &Range<Addr>) -> Result<()> {
-        let bytes = self.program.code.bytes(function);
-        self.out.as_flattened_mut()[..bytes.len()].copy_from_slice(bytes);
-        self.program.code.references(function).try_for_each(|(at, op)| {
-            self.pc = self.start.offset(at - function.start);
-            self.op(op).map_err(|misfit| out_of_reach(at, &misfit))
-        })
+    fn put_code(&mut self, code: &Code, range: &Range<Addr>, is_rigid: bool) -> Result<()> {
+        let mut done = range.start;
+        for (old, size) in code.resized(range) {
+            self.put_stretch(code, &(done..old.start), true)?;
+            if size > 0 {
+                self.op_from(old.start, code.op(old.start))?;
+            }
+            done = old.end;
+        }
+        self.put_stretch(code, &(done..range.end), is_rigid || done > range.start)
     }
 
+    /// Copies words whose distances all stay, and re-aims those that refer elsewhere. `may_leave` if
+    /// conditional branches are among them.
     #[inline]
-    fn put_ops(&mut self, mut ops: impl Iterator<Item = (Addr, Op)>) -> Result<()> {
-        ops.try_for_each(|(at, op)| self.op(op).map_err(|misfit| out_of_reach(at, &misfit)))
+    fn put_stretch(&mut self, code: &Code, stretch: &Range<Addr>, may_leave: bool) -> Result<()> {
+        let (words, first) = (code.words(stretch), self.pc);
+        self.out[(first - self.start) as usize / 4..][..words.len()].copy_from_slice(words);
+        let leaves = |&at: &Addr| !stretch.contains(&at.offset(Flow::distance(code.word(at))));
+        let mut aim = |at: Addr| {
+            self.pc = first.offset(at - stretch.start);
+            self.op_from(at, code.op(at))
+        };
+        code.marked(stretch, Marks::builders).try_for_each(&mut aim)?;
+        let branches = |marks: &Marks| marks.jumps | if may_leave { marks.conditionals } else { 0 };
+        code.marked(stretch, branches).filter(leaves).try_for_each(aim)?;
+        self.pc = first.offset(stretch.end - stretch.start);
+        Ok(())
+    }
+
+    /// `at` is its old place.
+    #[inline(always)]
+    fn op_from(&mut self, at: Addr, op: Op) -> Result<()> {
+        self.op(op).map_err(|misfit| out_of_reach(at, &misfit))
     }
 
     #[inline]
@@ -85,7 +105,7 @@ impl<'a> Encoder<'a> {
         self.pc = self.pc + 4;
     }
 
-    #[inline]
+    #[inline(always)]
     fn op(&mut self, op: Op) -> Result<(), Misfit> {
         match op {
             Op::Gone => {}
@@ -108,15 +128,16 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
+    #[inline]
     fn relative(&mut self, word: u32, target: Addr) -> Result<(), Misfit> {
         let (map, wide) = (self.map, u64::from(word));
-        let encoded = if matches!(word, B | BL) {
-            BRANCH26.encode(wide, map.callee(target) - self.pc)
-        } else if is_adrp(word) {
-            PAGE21.encode(wide, map.address(target).page() - self.pc.page())
-        } else {
-            let new = if Flow::is_direct_branch(word) { map.callee(target) } else { map.address(target) };
-            pc_relative(word).expect("the word was decoded as relative").encode(wide, new - self.pc)
+        let encoded = match word {
+            B | BL => BRANCH26.encode(wide, map.callee(target) - self.pc),
+            _ if is_adrp(word) => PAGE21.encode(wide, map.address(target).page() - self.pc.page()),
+            _ if is_bit_test(word) => BRANCH14.encode(wide, map.callee(target) - self.pc),
+            _ if Flow::is_conditional(word) => OFFSET19.encode(wide, map.callee(target) - self.pc),
+            _ if Insn::is_literal(word) => OFFSET19.encode(wide, map.address(target) - self.pc),
+            _ => ADR21.encode(wide, map.address(target) - self.pc),
         };
         self.put(encoded? as u32);
         Ok(())

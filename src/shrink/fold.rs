@@ -4,16 +4,18 @@
 //! when its members call into different classes, until none does. Starting from "equal" is what
 //! lets recursive groups fold: nothing ever tells them apart.
 
-use std::hash::BuildHasher;
-
-use foldhash::quality::FixedState;
+use foldhash::{HashMap, HashMapExt};
 use rayon::prelude::*;
 
-use super::code::{B, BL, Op};
+use super::code::{Code, Marks};
+use super::op::{B, BL, Op};
 use super::pieces::Piece;
 use super::program::Program;
-use crate::arm64::NOP;
+use crate::arm64::{Insn, NOP};
 use crate::remap::Unwind;
+
+/// A sketch looks at so many bytes of a function.
+const SKETCHED: u64 = 1024;
 
 /// All that a function is, apart from its place.
 #[derive(Default)]
@@ -31,11 +33,13 @@ impl Key {
         callees.clear();
         content.clear();
         content.extend(piece.len().to_le_bytes());
-        content.extend_from_slice(program.code.bytes(&piece.range));
-        for (at, op) in program.code.references(&piece.range) {
+        content.extend_from_slice(program.code.words(&piece.range).as_flattened());
+        for (at, op) in program.code.marked_ops(&piece.range, Marks::references) {
             let (Op::Relative { word, target } | Op::Offset { word, target }) = op else { continue };
             let offset = (at - piece.range.start) as usize;
-            let referent = match program.pieces.starting_at(target).filter(|_| matches!(word, B | BL)) {
+            let is_jump = matches!(word, B | BL);
+            let callee = (is_jump && program.pieces.is_start(target)).then(|| program.pieces.starting_at(target));
+            let referent = match callee.flatten() {
                 Some(callee) => {
                     callees.push(callee);
                     u64::MAX
@@ -70,32 +74,46 @@ pub fn fold(program: &mut Program, unwind: &Unwind) {
     }
 }
 
-/// The classes by content, and the callees of each piece that is not alone in its class.
+/// A number that is the same for equal functions, and costs far less than their keys.
+fn sketch(code: &Code, piece: &Piece) -> u64 {
+    let opening = piece.range.start..piece.range.end.min(piece.range.start + SKETCHED);
+    let is_relative = |word: u32| (word & 0x7c00_0000 == B) | Insn::is_adr_or_adrp(word) | Insn::is_literal(word);
+    let words = code.words(&opening).iter().map(|&word| u32::from_le_bytes(word));
+    let plain = words.fold(0u32, |sum, word| sum.wrapping_add(if is_relative(word) { 0 } else { word }));
+    code.marked_ops(&opening, |marks| marks.addresses).fold(piece.len() << 32 | u64::from(plain), |sum, (_, op)| {
+        match op {
+            Op::Relative { target, .. } => sum.rotate_left(7) ^ target.0,
+            _ => sum,
+        }
+    })
+}
+
+/// The classes by content, and the callees of each piece that may not be alone in its class.
 fn first_classes(program: &Program, unwind: &Unwind) -> (Classes, Vec<Vec<usize>>) {
     let pieces = &program.pieces;
-    let hash = |key: &mut Key, (index, piece)| {
-        key.fill(program, unwind, piece).then(|| (FixedState::default().hash_one(&key.content), index))
-    };
     // A function that opens with `nop`s may be patched there, and a thunk has no room for that.
     let is_patchable = |piece: &Piece| piece.taken && program.code.word(piece.range.start) == NOP;
     let may_fold = |piece: &Piece| piece.rigid.is_none() && !piece.pinned && !is_patchable(piece);
     let candidates = pieces.par_iter().enumerate().filter(|(_, piece)| may_fold(piece));
-    let mut hashed: Vec<_> = candidates.map_init(Key::default, hash).flatten_iter().collect();
-    hashed.par_sort_unstable();
+    let mut sketched: Vec<_> = candidates.map(|(index, piece)| (sketch(&program.code, piece), index)).collect();
+    sketched.par_sort_unstable();
 
-    let confirm = |group: &[(u64, usize)]| {
-        let (first, mut model, mut key) = (group[0].1, Key::default(), Key::default());
-        model.fill(program, unwind, &pieces[first]);
-        let equal = group.iter().filter_map(|&(_, member)| {
-            key.fill(program, unwind, &pieces[member]);
-            (key.content == model.content).then(|| (member, first, key.callees.clone()))
+    let compare = |key: &mut Key, group: &[(u64, usize)]| {
+        let mut firsts = HashMap::<Vec<u8>, usize>::new();
+        let members = group.iter().filter_map(|&(_, member)| {
+            key.fill(program, unwind, &pieces[member]).then_some(())?;
+            let first = firsts.get(&key.content).copied().unwrap_or(member);
+            if first == member {
+                firsts.insert(key.content.clone(), member);
+            }
+            Some((member, first, key.callees.clone()))
         });
-        equal.collect::<Vec<_>>()
+        members.collect::<Vec<_>>()
     };
-    let groups = hashed.par_chunk_by(|one, other| one.0 == other.0).filter(|group| group.len() > 1);
+    let groups = sketched.par_chunk_by(|one, other| one.0 == other.0).filter(|group| group.len() > 1);
     let mut classes = Classes { of: (0..pieces.len()).collect(), sizes: vec![1; pieces.len()] };
     let mut callees = vec![Vec::new(); pieces.len()];
-    for (member, first, own) in groups.flat_map_iter(confirm).collect::<Vec<_>>() {
+    for (member, first, own) in groups.map_init(Key::default, compare).flatten_iter().collect::<Vec<_>>() {
         classes.assign(member, first);
         callees[member] = own;
     }
@@ -122,16 +140,18 @@ impl Classes {
     /// Splits classes until the members of each call the same classes. Each round looks only at
     /// the callers of what moved in the last, so a long chain of calls stays linear.
     fn refine(&mut self, callees: &[Vec<usize>]) {
+        let mut doubtful: Vec<_> = (0..callees.len()).filter(|&member| !self.is_alone(member)).collect();
         let mut callers = vec![Vec::new(); callees.len()];
-        for (caller, list) in callees.iter().enumerate() {
-            list.iter().for_each(|&callee| callers[callee].push(caller));
+        for &caller in &doubtful {
+            // What is alone in its class never moves.
+            let shared = callees[caller].iter().filter(|&&callee| !self.is_alone(callee));
+            shared.for_each(|&callee| callers[callee].push(caller));
         }
-        let mut doubtful: Vec<_> = (0..callees.len()).collect();
         while !doubtful.is_empty() {
             let signature = |member: usize| callees[member].iter().map(|&callee| self.of[callee]).collect::<Vec<_>>();
-            let shared = doubtful.iter().filter(|&&member| !self.is_alone(member));
+            let shared = doubtful.par_iter().with_min_len(1 << 10).filter(|&&member| !self.is_alone(member));
             let mut signed: Vec<_> = shared.map(|&member| (self.of[member], signature(member), member)).collect();
-            signed.sort_unstable();
+            signed.par_sort_unstable();
             doubtful.clear();
             for class in signed.chunk_by(|one, other| one.0 == other.0) {
                 let mut groups: Vec<_> = class.chunk_by(|one, other| one.1 == other.1).collect();

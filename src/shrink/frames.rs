@@ -6,16 +6,17 @@
 //! grow in place, and Apple's linker leaves them no slack. `__unwind_info` then moves out of the
 //! block, to where `__text` began.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
+
+use goblin::mach::header::SIZEOF_HEADER_64;
+use goblin::mach::load_command::{LC_CODE_SIGNATURE, SIZEOF_LINKEDIT_DATA_COMMAND};
 
 use super::admit::PAGE;
 use super::layout::Layout;
 use super::program::Program;
 use crate::addr::Addr;
-use crate::arm64::Insn;
 use crate::error::{Result, bail};
-use crate::read::runtime::Fixups;
-use crate::read::{Code, Image, Section};
+use crate::read::{Image, Section};
 use crate::remap::{NewFunction, Unwind, UnwindTables};
 
 pub struct Frames {
@@ -28,13 +29,14 @@ pub fn is_unwind_table(section: &Section<'_>) -> bool {
     section.segment_name == b"__TEXT" && matches!(section.name, b"__unwind_info" | b"__eh_frame")
 }
 
+/// From the first unwind table to the end of `__TEXT`: where the block does not simply move.
+pub fn tail(image: &Image<'_>) -> RangeInclusive<Addr> {
+    let end = image.segments[image.sections[0].segment].range().end;
+    image.sections.iter().find(|section| is_unwind_table(section)).map_or(end, |table| table.addr)..=end
+}
+
 /// Lays out the code and its unwind tables. `None` if the code does not fit.
-pub fn lay_out(
-    image: &Image<'_>,
-    fixups: &Fixups<'_>,
-    unwind: &Unwind<'_>,
-    program: &mut Program,
-) -> Result<Option<(Layout, Frames)>> {
+pub fn lay_out(image: &Image<'_>, unwind: &Unwind<'_>, program: &mut Program) -> Result<Option<(Layout, Frames)>> {
     let (text, mut reserved) = (&image.sections[0], 0);
     loop {
         let Some(mut layout) = Layout::relax(program, text, &image.segments[text.segment], reserved) else {
@@ -52,10 +54,12 @@ pub fn lay_out(
             if reserved >= needed {
                 bail!(Refused, "__eh_frame would outgrow the room that it has");
             }
+            require_room_to_sign(image)?;
             reserved = needed;
             continue;
         };
-        if layout.cut > 0 && takes_address(image, fixups, image.segments[text.segment].range().end)? {
+        // That address may mean `segment$end$__TEXT` or the next segment's start, so no gap may part them.
+        if program.taken_in_tail.contains(tail(image).end()) {
             layout.cut = 0;
         }
         // `__eh_frame` counts from itself, and only now is its place known.
@@ -65,30 +69,39 @@ pub fn lay_out(
         }
         let with_bytes = |(index, addr)| (index, addr, bytes_of(&image.sections[index], &tables).to_vec());
         let sections = places.into_iter().map(with_bytes).collect();
-        return Ok(Some((layout, Frames { sections, lsda_patches: tables.lsda_patches })));
+        let frames = Frames { sections, lsda_patches: tables.lsda_patches };
+        frames.require_same_bounds(image, &layout, &program.taken_in_tail)?;
+        return Ok(Some((layout, frames)));
     }
 }
 
-/// Whether a pointer or an instruction holds the address at which `__TEXT` ends. That may mean
-/// `segment$end$__TEXT` or the next segment's start, so no gap may come between the two.
-fn takes_address(image: &Image<'_>, fixups: &Fixups<'_>, end: Addr) -> Result<bool> {
-    /// Instructions searched for the `add`. Most users of that page are loads from the GOT.
-    const WINDOW: usize = 32;
-    let code = Code::new(image)?;
-    let insn = |pos| Insn::decode(code.word(pos), code.addr_of(pos));
-    let mut is_taken = fixups.rebases.iter().any(|rebase| rebase.target == end);
-    for section in code.sections() {
-        code.for_each(section.clone(), Insn::is_adr_or_adrp, |pos, _| {
-            is_taken |= match insn(pos) {
-                Insn::Adr { target, .. } => target == end,
-                Insn::Adrp { rd, page } if page == end => (pos + 1..section.end)
-                    .take(WINDOW)
-                    .any(|user| matches!(insn(user), Insn::Add { rn, imm: 0, .. } if rn == rd)),
-                _ => false,
+impl Frames {
+    /// An address in a table moves with the block, as `section$start$__TEXT$__eh_frame` does. The table may not.
+    fn require_same_bounds(&self, image: &Image<'_>, layout: &Layout, taken: &[Addr]) -> Result<()> {
+        for (index, start, bytes) in &self.sections {
+            let (table, next) = (&image.sections[*index], image.sections.get(index + 1));
+            let (old, new) = (table.range(), *start..*start + bytes.len() as u64);
+            let starts_more = old.end == *tail(image).end() || next.is_some_and(|next| next.addr == old.end);
+            let is_stale = |&at: &Addr| match at {
+                _ if at == old.start => layout.map.start(at) != new.start,
+                _ if at == old.end => layout.map.start(at) != new.end && !starts_more,
+                _ => old.contains(&at),
+            };
+            if let Some(at) = taken.iter().copied().find(is_stale) {
+                bail!(Refused, "it takes the address {at} in {}, which is written afresh", table.full_name());
             }
-        });
+        }
+        Ok(())
     }
-    Ok(is_taken)
+}
+
+/// `codesign` takes all before `__text` for free room, and would add its command over a table there.
+fn require_room_to_sign(image: &Image<'_>) -> Result<()> {
+    let needed = SIZEOF_HEADER_64 + image.header.sizeofcmds as usize + SIZEOF_LINKEDIT_DATA_COMMAND;
+    if image.command(LC_CODE_SIGNATURE).is_none() && image.sections[0].offset < needed {
+        bail!(Refused, "__unwind_info has to follow the load commands, which have no room for a signature's");
+    }
+    Ok(())
 }
 
 fn bytes_of<'a>(section: &Section<'_>, tables: &'a UnwindTables) -> &'a [u8] {

@@ -2,26 +2,34 @@
 
 use std::ops::Range;
 
-use super::code::{Code, within};
+use super::code::{Code, Marks, within};
 use super::jump_tables::JumpTable;
 use crate::addr::Addr;
 use crate::arm64::Flow;
 
 pub struct Graph<'a> {
-    pub code: &'a Code<'a>,
-    pub function: Range<Addr>,
+    code: &'a Code<'a>,
+    start: Addr,
     /// Each direct branch and table entry, as (to, from), ascending.
     edges: Vec<(Addr, Addr)>,
 }
 
 impl<'a> Graph<'a> {
-    pub fn new(code: &'a Code<'a>, function: &Range<Addr>, tables: &[JumpTable]) -> Self {
-        let branches = code.ops(function).filter_map(|(at, op)| Some((op.jump_target()?, at)));
-        let cases = tables.iter().flat_map(|table| table.targets.iter().map(|&to| (to, table.dispatch.branch)));
-        let mut edges: Vec<_> = branches.filter(|(to, _)| function.contains(to)).chain(cases).collect();
+    /// With the direct branches alone.
+    pub fn new(code: &'a Code<'a>, function: &Range<Addr>) -> Self {
+        let branches = code.marked_ops(function, Marks::branches).filter_map(|(at, op)| Some((op.jump_target()?, at)));
+        let mut edges: Vec<_> = branches.filter(|(to, _)| function.contains(to)).collect();
         edges.sort_unstable();
+        Self { code, start: function.start, edges }
+    }
+
+    pub fn with_tables(&self, tables: &[JumpTable]) -> Self {
+        let cases = tables.iter().flat_map(|table| table.targets.iter().map(|&to| (to, table.dispatch.branch)));
+        let mut edges: Vec<_> = self.edges.iter().copied().chain(cases).collect();
+        // The stable sort profits from the part that is in order.
+        edges.sort();
         edges.dedup();
-        Self { code, function: function.clone(), edges }
+        Self { edges, ..*self }
     }
 
     /// The edges that end in a range.
@@ -32,7 +40,7 @@ impl<'a> Graph<'a> {
     /// The instructions that can run just before one, landing pads aside.
     pub fn predecessors(&self, at: Addr) -> impl Iterator<Item = Addr> {
         let before = Some(at.offset(-4))
-            .filter(|&before| at > self.function.start && Flow::of(self.code.op(before).word()).falls_through());
+            .filter(|&before| at > self.start && Flow::of(self.code.op(before).word()).falls_through());
         self.edges_into(at..at + 4).iter().map(|edge| edge.1).chain(before)
     }
 }

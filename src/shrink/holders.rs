@@ -1,7 +1,5 @@
 //! Everything outside the instructions that holds an address in code, and its rewriting.
 
-use std::ops::Range;
-
 use foldhash::HashMap;
 
 use super::jump_tables::JumpTable;
@@ -171,12 +169,7 @@ fn refuse_unmovable_pointers(image: &Image<'_>, fixups: &Fixups<'_>) -> Result<(
             bail!(Refused, "the pointer at {place} is not in the file's data segments");
         }
     }
-    let tables = ["__unwind_info", "__eh_frame"].map(|name| image.section("__TEXT", name));
-    let insides: Vec<Range<Addr>> = tables.iter().flatten().map(|table| table.addr + 1..table.range().end).collect();
-    match fixups.rebases.iter().find(|rebase| insides.iter().any(|inside| inside.contains(&rebase.target))) {
-        Some(rebase) => bail!(Refused, "the pointer at {} leads into an unwind table", rebase.place),
-        None => Ok(()),
-    }
+    Ok(())
 }
 
 /// Rewrites each entry of a jump table for its target's new distance from the base.

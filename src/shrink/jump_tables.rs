@@ -9,8 +9,9 @@ use std::ops::Range;
 
 use foldhash::{HashSet, HashSetExt};
 
-use super::code::{Code, Op, within};
+use super::code::{Code, within};
 use super::graph::Graph;
+use super::op::Op;
 use super::pages::is_callee_saved;
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, Reg};
@@ -71,10 +72,29 @@ pub struct JumpTable {
 
 /// The `add xd, xn, xm` that gives the `br` at `branch` its register, in a straight line.
 pub fn sum_before(code: &Code, function: &Range<Addr>, branch: Addr, reg: Reg) -> Option<Addr> {
-    let earlier = (1..=MAX_SUM_DISTANCE).map(|step| branch.offset(-4 * step as i64));
+    writer_before(code, function, branch, reg).filter(|&writer| code.word(writer) & 0x9f00_0000 == 0x8b00_0000)
+}
+
+fn writer_before(code: &Code, function: &Range<Addr>, user: Addr, reg: Reg) -> Option<Addr> {
+    let earlier = (1..=MAX_SUM_DISTANCE).map(|step| user.offset(-4 * step as i64));
     let mut line = earlier.take_while(|at| function.contains(at) && Flow::of(code.word(*at)) == Flow::Next);
-    let writer = line.find(|&at| Effects::of(code.word(at)).clobbers.contains(reg))?;
-    (code.word(writer) & 0x9f00_0000 == 0x8b00_0000).then_some(writer)
+    line.find(|&at| Effects::of(code.word(at)).clobbers.contains(reg))
+}
+
+/// Whether the `blr` at `call` goes to a base plus a distance loaded from that base, as a call
+/// through a relative vtable does.
+pub fn calls_relative_pointer(code: &Code, function: &Range<Addr>, call: Addr, reg: Reg) -> bool {
+    let Some(sum) = sum_before(code, function, call, reg) else { return false };
+    let (one, other) = (Reg::at(code.word(sum), 5), Reg::at(code.word(sum), 16));
+    [(one, other), (other, one)].into_iter().any(|(base, distance)| {
+        let load = writer_before(code, function, sum, distance).map(|at| code.word(at));
+        load.is_some_and(|load| load & 0xfec0_0000 == 0xb880_0000 && Reg::at(load, 5) == base) // ldrsw
+    })
+}
+
+/// Whether a word is `ldrsw xe, [xt, xi, lsl #2]`, with any kind of index.
+pub fn loads_table_word(word: u32) -> bool {
+    word & 0xffe0_1c00 == 0xb8a0_1800
 }
 
 impl Dispatch {
@@ -113,9 +133,9 @@ impl Search<'_> {
     /// table and adds those it finds, until the paths through them all change nothing.
     pub fn tables(&self, dispatches: &[Dispatch]) -> Option<Vec<JumpTable>> {
         let mut budget = SEARCH_BUDGET * (self.function.end - self.function.start) as usize / 4;
-        let mut tables = Vec::new();
+        let (direct, mut tables) = (Graph::new(self.code, self.function), Vec::new());
         for _ in 0..MAX_ROUNDS {
-            let graph = Graph::new(self.code, self.function, &tables);
+            let graph = direct.with_tables(&tables);
             let mut found = Vec::new();
             for dispatch in dispatches {
                 // A dispatch that no path leads to yet has no writers.

@@ -9,8 +9,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::admit::PAGE;
-use super::code::{Code, Op, is_adrp};
+use super::code::Marks;
 use super::graph::Graph;
+use super::op::{Op, is_adrp};
 use super::pieces::Piece;
 use super::program::Program;
 use crate::addr::Addr;
@@ -42,13 +43,12 @@ impl Layout {
         let mut sites: Vec<_> = editable.flat_map_iter(|piece| sites_of(program, piece, saved)).collect();
         // Joining stops first and nothing is split twice, so this ends.
         for round in 0.. {
-            let mut changed = false;
-            for site in &mut sites {
-                changed |= site.reform(&mut program.code, &layout.map, round < JOIN_ROUNDS);
-            }
-            if !changed {
+            let reform = |site: &mut Site| site.reform(&layout.map, round < JOIN_ROUNDS).into_iter().flatten();
+            let changes: Vec<_> = sites.par_iter_mut().with_min_len(1 << 10).flat_map_iter(reform).collect();
+            if changes.is_empty() {
                 break;
             }
+            program.code.replace(changes);
             layout = Self::new(program, text, text_segment, reserved)?;
         }
         Some(layout)
@@ -56,15 +56,11 @@ impl Layout {
 
     fn new(program: &Program, text: &Section, text_segment: &Segment, reserved: u64) -> Option<Self> {
         let (old, pieces) = (text.range(), &program.pieces);
-        let resized: Vec<Vec<_>> =
-            pieces.par_iter().map(|piece| program.code.resized(&piece.range).collect()).collect();
+        let sizes = program.sizes();
         let mut paddings = vec![0; pieces.len()];
         let (mut rise, mut next) = (0, old.end);
         for (index, piece) in pieces.iter().enumerate().rev() {
-            let freed = match piece.survivor {
-                Some(_) => (piece.len() - program.size_of(piece)) as i64,
-                None => resized[index].iter().map(|&(_, size)| 4 - size as i64).sum(),
-            };
+            let freed = piece.len() as i64 - sizes[index] as i64;
             let room = rise + freed + if piece.glued { 0 } else { next - piece.range.end };
             let is_gone = piece.survivor.is_some() && !piece.taken;
             let padding = if is_gone { 0 } else { room.rem_euclid(piece.align as i64) };
@@ -80,7 +76,7 @@ impl Layout {
         for (index, piece) in pieces.iter().enumerate() {
             match piece.survivor {
                 Some(survivor) => builder.fold(piece.len(), pieces[survivor].range.start, piece.taken),
-                None => describe(program, piece, &resized[index], &mut builder),
+                None => describe(program, piece, &mut builder),
             }
             let gap = (pieces.get(index + 1).map_or(old.end, |next| next.range.start) - piece.range.end) as u64;
             if piece.glued {
@@ -113,10 +109,10 @@ impl Layout {
 }
 
 /// Tells the map which of a piece's instructions are gone or have grown.
-fn describe(program: &Program, piece: &Piece, resized: &[(Addr, u64)], builder: &mut MapBuilder) {
-    for &(at, size) in resized {
-        builder.keep((at - builder.old_position()) as u64);
-        if program.code.op(at) == Op::Gone { builder.delete(4) } else { builder.replace(size) }
+fn describe(program: &Program, piece: &Piece, builder: &mut MapBuilder) {
+    for (old, size) in program.code.resized(&piece.range) {
+        builder.keep((old.start - builder.old_position()) as u64);
+        if size == 0 { builder.delete((old.end - old.start) as u64) } else { builder.replace(size) }
     }
     builder.keep((piece.range.end - builder.old_position()) as u64);
 }
@@ -137,29 +133,27 @@ enum Form {
 }
 
 impl Site {
-    /// Joins a pair that has come into reach, or splits an `adr` that has left it. True if it did.
-    fn reform(&mut self, code: &mut Code, map: &AddressMap, join: bool) -> bool {
+    /// The changes that join a pair which has come into reach, or split an `adr` that has left it.
+    fn reform(&mut self, map: &AddressMap, join: bool) -> [Option<(Addr, Op)>; 2] {
         let Self { at, rd, target, .. } = *self;
         match (&self.form, ADR21.range().contains(&(map.address(target) - map.start(at)))) {
             (Form::Pair, true) if join => {
-                code.set(at.offset(-4), Op::Gone);
-                code.set(at, Op::adr(rd, target));
                 self.form = Form::Adr;
+                [Some((at.offset(-4), Op::Gone)), Some((at, Op::adr(rd, target)))]
             }
             (Form::Adr, false) => {
-                code.set(at, Op::Far { rd, target });
                 self.form = Form::Split;
+                [None, Some((at, Op::Far { rd, target }))]
             }
-            _ => return false,
+            _ => [None; 2],
         }
-        true
     }
 }
 
 /// Each `adr` of a piece, and each pair that saving so many bytes may bring into reach.
 fn sites_of(program: &Program, piece: &Piece, saved: u64) -> Vec<Site> {
     let (mut sites, mut graph) = (Vec::new(), None);
-    for (at, op) in program.code.references(&piece.range) {
+    for (at, op) in program.code.marked_ops(&piece.range, Marks::builders) {
         if let Some((rd, target)) = op.as_adr() {
             sites.push(Site { at, rd, target, form: Form::Adr });
         } else if let Op::Relative { word, target } = op
@@ -168,7 +162,7 @@ fn sites_of(program: &Program, piece: &Piece, saved: u64) -> Vec<Site> {
             && let Some((rd, target)) = pair_at(program, piece, at)
         {
             let tables = || program.tables_in(&piece.range);
-            let graph = graph.get_or_insert_with(|| Graph::new(&program.code, &piece.range, tables()));
+            let graph = graph.get_or_insert_with(|| Graph::new(&program.code, &piece.range).with_tables(tables()));
             let second = at + 4..at + 8;
             if program.pads_in(&second).is_empty() && graph.edges_into(second).is_empty() {
                 sites.push(Site { at: at + 4, rd, target, form: Form::Pair });

@@ -32,7 +32,7 @@ mod holders;
 mod hot;
 mod jump_tables;
 mod layout;
-mod marks;
+mod op;
 mod outline;
 mod pages;
 mod pieces;
@@ -40,9 +40,11 @@ mod program;
 mod report;
 mod scan;
 mod slices;
+mod suspects;
 mod symbols;
 
 use self::assemble::Parts;
+use self::delete::Optimiser;
 pub use self::files::{Dsym, Job, Outcome};
 pub(crate) use self::files::{dsym_beside, has_debug_map, shrink_file};
 use self::holders::Holders;
@@ -54,7 +56,7 @@ use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::preserve::{Preserved, Source};
 use crate::read::signature::Signature;
-use crate::read::{Image, Section};
+use crate::read::{self, Image, Section};
 use crate::remap::{AddressMap, Unwind};
 use crate::sign::{self, Fresh};
 use crate::verify;
@@ -110,12 +112,13 @@ fn shrink_image<'a>(image: &'a Image<'a>, signature: Option<&Fresh>, options: &O
         admit::admit_without_objects(image, text)?;
     }
     let load = || options.source.as_ref().map(|source| Preserved::load(image, source)).transpose();
-    let (preserved, (holders, unwind)) = rayon::join(load, || (Holders::read(image), Unwind::read(image)));
-    let (preserved, mut holders, mut unwind) = (preserved?, holders?, unwind?);
+    let read_tables = || (Holders::read(image), Unwind::read(image), read::Code::new(image));
+    let (preserved, (holders, unwind, functions)) = rayon::join(load, read_tables);
+    let (preserved, mut holders, mut unwind, functions) = (preserved?, holders?, unwind?, &functions?);
     preserved.iter().for_each(|preserved| holders.add_differences(preserved));
     let converted_fdes = if options.compact_unwind { unwind.compact_fdes() } else { 0 };
 
-    let inputs = Inputs { image, text, preserved: preserved.as_ref(), holders: &holders, unwind: &unwind };
+    let inputs = Inputs { image, text, functions, preserved: preserved.as_ref(), holders: &holders, unwind: &unwind };
     let shrunk = match inputs.compact(signature, options)? {
         Some(shrunk) => Some(shrunk),
         // Code that is aligned to a page can swallow all that outlining frees, and leave no room for the bodies.
@@ -132,6 +135,7 @@ fn shrink_image<'a>(image: &'a Image<'a>, signature: Option<&Fresh>, options: &O
 struct Inputs<'a> {
     image: &'a Image<'a>,
     text: &'a Section<'a>,
+    functions: &'a read::Code<'a>,
     preserved: Option<&'a Preserved>,
     holders: &'a Holders<'a>,
     unwind: &'a Unwind<'a>,
@@ -151,13 +155,15 @@ impl<'a> Inputs<'a> {
         }
         let stages = Stages { outlined: if options.outline { program.sizes() } else { deleted.clone() }, deleted };
 
-        let Some((layout, frames)) = frames::lay_out(image, &holders.fixups, unwind, &mut program)? else {
+        let Some((layout, frames)) = frames::lay_out(image, unwind, &mut program)? else {
             return Ok(None);
         };
         let parts = Parts { image, program: &program, holders, layout: &layout, frames: &frames, signature };
         let (bytes, reported) =
             rayon::join(|| parts.assemble(), || report.add_functions(image, &program, &stages, &layout.map));
         let (bytes, added_symbols) = (reported.and(bytes)?, parts.added_symbols());
+        // The verifier can then use the same memory.
+        drop(program);
         let after = Image::parse(&bytes)?;
         verify::require_shrunk(image, &after, self.preserved)?;
         report.add_sections(image, &after);
@@ -166,13 +172,17 @@ impl<'a> Inputs<'a> {
     }
 
     fn fold_and_delete(self, options: &Options) -> Result<Program<'a>> {
-        let Self { image, text, preserved, holders, unwind } = self;
-        let mut program = Program::read(image, text, holders, unwind, preserved)?;
-        delete::protect(&mut program, image, &holders.fixups, preserved)?;
+        let Self { image, text, functions, preserved, holders, unwind } = self;
+        let (program, optimiser) = rayon::join(
+            || Program::read(image, text, holders, unwind, preserved),
+            || Optimiser::new(image, functions, &holders.fixups, preserved),
+        );
+        let (mut program, optimiser) = (program?, optimiser?);
+        optimiser.protect(&mut program)?;
         if !options.no_fold {
             fold::fold(&mut program, unwind);
         }
-        let plan = delete::plan(&program, image, &holders.fixups, preserved)?;
+        let plan = optimiser.plan(&program);
         delete::apply(&mut program, &plan, preserved)?;
         Ok(program)
     }

@@ -8,7 +8,9 @@ use std::ops::Range;
 
 use foldhash::{HashSet, HashSetExt};
 
-use super::code::{Code, Op};
+use super::code::Code;
+use super::jump_tables::sum_before;
+use super::op::Op;
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, Reg};
 use crate::error::{Result, bail};
@@ -46,6 +48,8 @@ pub fn users(code: &Code, function: &Range<Addr>, from: Addr, page: Reg) -> User
         }
         let lost_in_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_)) && !is_callee_saved(page);
         if !effects.writes.contains(page) && !lost_in_call {
+            // The cases of a switch are not followed.
+            users.escapes |= matches!(flow, Flow::JumpTo(reg) if sum_before(code, function, at, reg).is_some());
             pending.extend(op.jump_target());
             pending.extend(flow.falls_through().then_some(at + 4));
         }

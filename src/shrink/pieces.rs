@@ -3,6 +3,7 @@
 use std::ops::{Deref, DerefMut, Range};
 
 use goblin::mach::constants::S_SYMBOL_STUBS;
+use rayon::prelude::*;
 
 use super::code::{Code, addresses, within};
 use super::report::Reason;
@@ -23,6 +24,8 @@ pub struct Piece {
     /// What `align` becomes if it is rigid, since data inside may rely on the section's alignment.
     section_align: u64,
     pub rigid: Option<Reason>,
+    /// Whether one of its reasons for being rigid is that it may be data.
+    may_be_data: bool,
     /// Whether anything but a branch refers to its start.
     pub taken: bool,
     /// Whether the next piece has to start at the same distance as before.
@@ -36,7 +39,17 @@ pub struct Piece {
 impl Piece {
     fn new(range: Range<Addr>, align: u64, section_align: u64) -> Self {
         let (align, section_align) = (align.max(4), section_align.max(4));
-        Self { range, align, section_align, rigid: None, taken: false, glued: false, pinned: false, survivor: None }
+        Self {
+            range,
+            align,
+            section_align,
+            rigid: None,
+            may_be_data: false,
+            taken: false,
+            glued: false,
+            pinned: false,
+            survivor: None,
+        }
     }
 
     pub fn len(&self) -> u64 {
@@ -46,6 +59,7 @@ impl Piece {
     /// Makes it rigid. The first reason stays.
     pub fn hold(&mut self, reason: Reason) {
         self.rigid.get_or_insert(reason);
+        self.may_be_data |= matches!(reason, Reason::Assembly | Reason::DataInCode);
         self.align = self.align.max(self.section_align);
     }
 
@@ -67,6 +81,8 @@ pub struct Pieces {
     start: Addr,
     /// For each bucket, the first piece that ends after its start.
     buckets: Vec<u32>,
+    /// For each bucket, a bit for each word at which a piece starts.
+    starts: Vec<u64>,
 }
 
 impl Pieces {
@@ -83,15 +99,16 @@ impl Pieces {
             *next += list[*next..].iter().take_while(|piece| piece.range.end <= at).count();
             Some(*next as u32)
         });
-        let mut pieces = Self { buckets: first_past.collect(), list, start: range.start };
+        let buckets: Vec<_> = first_past.collect();
+        let mut pieces = Self { starts: vec![0; buckets.len()], buckets, list, start: range.start };
+        for offset in pieces.list.iter().map(|piece| (piece.range.start - range.start) as u64) {
+            pieces.starts[(offset / BUCKET) as usize] |= 1 << (offset % BUCKET / 4);
+        }
         for &start in starts {
             pieces.enter(start);
         }
-        for index in 0..pieces.len() {
-            if falls_out(code, &pieces[index].range) {
-                pieces.hold_together(index, (index + 1).min(pieces.len() - 1), Reason::SeveralEntries);
-            }
-        }
+        let falling: Vec<_> = pieces.par_iter().positions(|piece| falls_out(code, &piece.range)).collect();
+        falling.into_iter().for_each(|index| pieces.hold_with_next(index));
         Ok(pieces)
     }
 
@@ -107,6 +124,13 @@ impl Pieces {
     #[inline]
     pub fn index_at(&self, at: Addr) -> Option<usize> {
         Some(self.first_past(at)).filter(|&index| self.get(index).is_some_and(|piece| piece.range.start <= at))
+    }
+
+    /// Whether a piece starts at the address of a word.
+    #[inline]
+    pub fn is_start(&self, at: Addr) -> bool {
+        let offset = (at - self.start) as u64;
+        self.starts.get((offset / BUCKET) as usize).is_some_and(|bits| bits >> (offset % BUCKET / 4) & 1 == 1)
     }
 
     #[inline]
@@ -155,13 +179,17 @@ impl Pieces {
         for index in 1..self.len() {
             let [piece, next] = &mut self.list[index - 1..=index] else { continue };
             // The address of the next piece may be meant as the end of this one.
-            let may_be_data = matches!(piece.rigid, Some(Reason::Assembly | Reason::DataInCode));
-            piece.glued |= may_be_data && next.taken && piece.range.end == next.range.start;
+            piece.glued |= piece.may_be_data && next.taken && piece.range.end == next.range.start;
             if piece.glued {
                 next.pinned = true;
                 next.align = next.align.max(piece.align);
             }
         }
+    }
+
+    /// Notes that control may run off the end of a piece.
+    pub fn hold_with_next(&mut self, index: usize) {
+        self.hold_together(index, (index + 1).min(self.len() - 1), Reason::SeveralEntries);
     }
 
     /// Keeps every distance from the start of one piece to the end of a later one.
@@ -262,8 +290,12 @@ pub fn is_table_entry(word: u32) -> bool {
     (-0x10_0000..0x10_0000).contains(&(word as i32))
 }
 
+pub fn last_word(code: &Code, range: &Range<Addr>) -> Option<u32> {
+    addresses(range).rev().map(|at| code.word(at)).find(|&word| word != NOP)
+}
+
 /// Whether control runs off the end. Compilers end a function with a call only if it never returns.
 fn falls_out(code: &Code, range: &Range<Addr>) -> bool {
-    let last = addresses(range).rev().map(|at| code.word(at)).find(|&word| word != NOP);
-    last.is_none_or(|word| !is_table_entry(word) && matches!(Flow::of(word), Flow::Next | Flow::Branch(_)))
+    last_word(code, range)
+        .is_none_or(|word| !is_table_entry(word) && matches!(Flow::of(word), Flow::Next | Flow::Branch(_)))
 }

@@ -7,10 +7,12 @@ use rayon::prelude::*;
 use super::code::{Code, addresses, within};
 use super::holders::{Difference, Holders};
 use super::jump_tables::JumpTable;
+use super::op::Op;
 use super::outline::Area;
-use super::pieces::{Piece, Pieces, has_objects, input_section};
+use super::pieces::{Piece, Pieces, has_objects};
 use super::report::Reason;
-use super::scan::{Findings, Surroundings, notable, scan, unnamed_range};
+use super::scan::{Findings, Surroundings, scan, unnamed_range};
+use super::{frames, suspects};
 use crate::addr::Addr;
 use crate::arm64::Flow;
 use crate::error::{Result, bail};
@@ -29,6 +31,8 @@ pub struct Program<'a> {
     /// Ascending by dispatch.
     pub tables: Vec<JumpTable>,
     pub outlined: Area,
+    /// The addresses that code or data holds, from the first unwind table to the end of `__TEXT`.
+    pub taken_in_tail: Vec<Addr>,
 }
 
 impl<'a> Program<'a> {
@@ -51,6 +55,7 @@ impl<'a> Program<'a> {
             pads: holders.pads.clone(),
             tables: Vec::new(),
             outlined: Area::default(),
+            taken_in_tail: Vec::new(),
         };
         if preserved.is_none() {
             program.refuse_biased_pointers(holders, image.base())?;
@@ -61,7 +66,7 @@ impl<'a> Program<'a> {
             program.pieces.overlapping(&rigid.function).for_each(|piece| piece.hold(Reason::Unwind));
         }
         program.scan(image, holders, preserved)?;
-        program.hold_what_may_be_data(unwind, preserved);
+        suspects::hold(&mut program, unwind, &holders.fixups, preserved);
         for addr in holders.entries().filter(|addr| text.range().contains(addr)) {
             program.pieces.enter(addr);
             program.pieces.take(addr);
@@ -161,13 +166,13 @@ impl<'a> Program<'a> {
     fn follow_difference(&mut self, difference: &Difference) {
         let Difference { place, referent, addend, subtrahend, .. } = *difference;
         let self_relative = subtrahend.offset(-addend) == place;
-        // The addend may belong to either end.
+        // The addend may belong to either end, and offsets into the two may even cancel.
         for (symbol, meant) in [(referent, referent.offset(addend)), (subtrahend, subtrahend.offset(-addend))] {
             if !self.code.range().contains(&symbol) {
                 continue;
             }
             self.pieces.take(symbol);
-            if addend != 0 && !self_relative {
+            if !self_relative {
                 let index = self.pieces.index_near(symbol);
                 self.pieces[index].hold(Reason::AddressTaken);
                 if self.touches(meant) {
@@ -180,38 +185,35 @@ impl<'a> Program<'a> {
     fn scan(&mut self, image: &Image<'a>, holders: &Holders, preserved: Option<&Preserved>) -> Result<()> {
         let data = data_words(holders);
         let (text, text_pieces) = (self.code.range(), &self.pieces);
-        let around = Surroundings { image, preserved, text, text_pieces, data: &data, pads: &holders.pads };
-        let scan_all = |code: &Code, pieces: &Pieces, has_objects: bool| -> Result<Vec<Findings>> {
-            let notable = notable(code);
-            // Collected in order first, so that the same refusal wins at any number of threads.
-            let all: Vec<_> =
-                pieces.par_iter().map(|piece| scan(&around, code, &notable, piece, has_objects)).collect();
-            all.into_iter().collect()
-        };
-        let own = scan_all(&self.code, &self.pieces, true)?;
+        let tail = frames::tail(image);
+        let ends = holders.differences.iter().flat_map(|one| [one.referent, one.subtrahend]);
+        let held = holders.fixups.rebases.iter().map(|rebase| rebase.target).chain(ends);
+        self.taken_in_tail = held.filter(|addr| tail.contains(addr)).collect();
+        let around = Surroundings { image, preserved, text, text_pieces, data: &data, pads: &holders.pads, tail };
+        let own = scan(&around, &self.code, &self.pieces, true)?;
         let mut foreign = Vec::new();
         for section in image.sections.iter().filter(|section| section.is_code() && section.addr >= around.text.end) {
             let mut code = Code::new(section);
             let pieces = Pieces::cut(section, &code, &holders.function_starts, preserved)?;
-            for found in scan_all(&code, &pieces, has_objects(section))? {
-                found.ops.iter().for_each(|&(at, op)| code.set(at, op));
-                foreign.push(found);
-            }
+            let found = scan(&around, &code, &pieces, has_objects(section))?;
+            code.replace(ops_of(&found));
+            foreign.extend(found);
             self.others.push(code);
         }
-        let pointed = preserved
-            .into_iter()
-            .flat_map(|all| holders.fixups.rebases.iter().filter_map(move |rebase| unnamed_range(all, rebase.target)));
+        let pointed = preserved.into_iter().flat_map(|all| {
+            holders.fixups.rebases.par_iter().filter_map(|rebase| unnamed_range(all, rebase.target)).collect::<Vec<_>>()
+        });
         self.adopt(own, &foreign, pointed.collect());
         Ok(())
     }
 
-    fn adopt(&mut self, own: Vec<Findings>, foreign: &[Findings], mut unnamed: Vec<Addr>) {
-        for (index, found) in own.iter().enumerate() {
-            found.rigid.into_iter().for_each(|reason| self.pieces[index].hold(reason));
-            found.ops.iter().for_each(|&(at, op)| self.code.set(at, op));
+    fn adopt(&mut self, own: Vec<(usize, Findings)>, foreign: &[(usize, Findings)], mut unnamed: Vec<Addr>) {
+        self.code.replace(ops_of(&own));
+        for (index, found) in &own {
+            found.rigid.into_iter().for_each(|reason| self.pieces[*index].hold(reason));
         }
-        for found in own.iter().chain(foreign) {
+        for (_, found) in own.iter().chain(foreign) {
+            self.taken_in_tail.extend(&found.in_tail);
             found.taken.iter().for_each(|&at| self.pieces.take(at));
             for &at in &found.entered {
                 match self.pieces.index_at(at) {
@@ -222,9 +224,9 @@ impl<'a> Program<'a> {
             }
             unnamed.extend(&found.unnamed);
         }
-        self.hold_spans(own.iter().flat_map(|found| found.spans.iter().cloned()).collect());
+        self.hold_spans(own.iter().flat_map(|(_, found)| found.spans.iter().cloned()).collect());
         unnamed.sort_unstable();
-        for (index, found) in own.into_iter().enumerate().filter(|(_, found)| !found.tables.is_empty()) {
+        for (index, found) in own.into_iter().filter(|(_, found)| !found.tables.is_empty()) {
             let is_own = |place: Addr| {
                 within(&unnamed, &(place..place + 1), |&at| at).len()
                     == within(&found.unnamed, &(place..place + 1), |&at| at).len()
@@ -237,28 +239,10 @@ impl<'a> Program<'a> {
             }
         }
     }
+}
 
-    /// Compilers describe each function's frame. What has no description and has its address taken
-    /// may be read as data, as a template for a JIT is. It may also be one of a row of slots that
-    /// are reached by arithmetic, so its like neighbours keep their distances from it.
-    fn hold_what_may_be_data(&mut self, unwind: &Unwind, preserved: Option<&Preserved>) {
-        let undescribed = |piece: &Piece| unwind.encoding_at(piece.range.start).is_none();
-        let hints = preserved.map_or(&[][..], |preserved| &preserved.hints);
-        let row_of = |piece: &Piece| {
-            let is_slot = within(hints, &piece.range, |hint| hint.first()).is_empty() && undescribed(piece);
-            is_slot.then(|| preserved.and_then(|preserved| input_section(preserved, piece.range.start)))
-        };
-        let rows: Vec<_> = self.pieces.par_iter().map(row_of).collect();
-        let mut first = 0;
-        for row in rows.chunk_by(PartialEq::eq) {
-            if row[0].is_some() && self.pieces[first..][..row.len()].iter().any(|piece| piece.taken) {
-                self.pieces.hold_together(first, first + row.len() - 1, Reason::Assembly);
-            }
-            first += row.len();
-        }
-        let taken = self.pieces.par_iter_mut().filter(|piece| piece.taken && undescribed(piece));
-        taken.for_each(|piece| piece.hold(Reason::Assembly));
-    }
+fn ops_of(findings: &[(usize, Findings)]) -> Vec<(Addr, Op)> {
+    findings.iter().flat_map(|(_, found)| &found.ops).copied().collect()
 }
 
 /// The words of code that are marked as data or hold a difference, ascending.

@@ -15,8 +15,8 @@ use crate::read::{Image, Names};
 use crate::remap::AddressMap;
 use crate::text::demangle;
 
-/// Compressing a larger file would take several times as long as shrinking it.
-const MAX_COMPRESSED_BY_DEFAULT: usize = 16 << 20;
+/// Compressing a file takes several times as long as shrinking it, which goes unnoticed only up to here.
+const MAX_COMPRESSED_BY_DEFAULT: usize = 1 << 20;
 
 /// Why a piece of code keeps its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -32,6 +32,7 @@ pub enum Reason {
     ComputedBranch,
     JumpTable,
     Unwind,
+    Template,
 }
 
 impl Reason {
@@ -46,6 +47,7 @@ impl Reason {
             Self::ComputedBranch => "it branches to a computed address",
             Self::JumpTable => "its jump table's extent is not known",
             Self::Unwind => "its FDE or LSDA cannot be rewritten",
+            Self::Template => "it would run anywhere, and the program can make a copy executable",
         }
     }
 }

@@ -4,18 +4,20 @@
 //! without an address to add it to, so a function is safe to change if no address inside it is ever
 //! built. That covers jump tables and computed branches of every shape without recognising them.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
-use super::code::{Code, Op, is_adrp, within};
-use super::jump_tables::{Dispatch, JumpTable, Search, sum_before};
-use super::marks::Marks;
+use rayon::prelude::*;
+
+use super::code::{Code, is_unallocated, within};
+use super::jump_tables::{Dispatch, JumpTable, Search, calls_relative_pointer, loads_table_word, sum_before};
+use super::op::{Op, is_adrp};
 use super::pages;
 use super::pieces::{Piece, Pieces, input_section, is_table_entry};
 use super::report::Reason;
 use crate::addr::Addr;
 use crate::arm64::{Flow, Insn, Reg};
 use crate::error::{Result, bail};
-use crate::preserve::{InstructionField, InstructionTarget, Preserved};
+use crate::preserve::{InstructionField, InstructionTarget, Preserved, TargetReader};
 use crate::read::Image;
 
 /// What the scan of every piece needs. Each list is sorted.
@@ -27,9 +29,11 @@ pub struct Surroundings<'a> {
     /// Words in code that are known to be data.
     pub data: &'a [Addr],
     pub pads: &'a [Addr],
+    /// From the first unwind table to the end of `__TEXT`.
+    pub tail: RangeInclusive<Addr>,
 }
 
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub struct Findings {
     pub rigid: Option<Reason>,
     /// The words that do not mean what they decode as.
@@ -43,6 +47,8 @@ pub struct Findings {
     pub tables: Vec<JumpTable>,
     /// The starts of the ranges of unnamed data that it refers to, once for each reference. Sorted.
     pub unnamed: Vec<Addr>,
+    /// The addresses that it builds in [`Surroundings::tail`].
+    pub in_tail: Vec<Addr>,
 }
 
 struct Scan<'a> {
@@ -51,31 +57,37 @@ struct Scan<'a> {
     range: &'a Range<Addr>,
     /// `None` where there are no objects to ask, so that every word is taken for an instruction.
     objects: Option<&'a Preserved>,
-    relocations: Vec<InstructionTarget>,
+    relocations: &'a [InstructionTarget],
     /// Each address in `__text` that is built or loaded from, after the instruction that does so.
     built: Vec<(Addr, Addr)>,
     indirect: Vec<(Addr, Reg)>,
     found: Findings,
 }
 
-/// Marks the words that a scan has to look at.
-pub fn notable(code: &Code) -> Marks {
-    code.mark(|word| {
-        let is_relative = Insn::is_adr_or_adrp(word) | Insn::is_literal(word);
-        Flow::in_branch_group(word) | is_relative | is_unallocated(word) | (word >> 16 == 0)
-    })
+/// Gives what it finds in each piece of a section, with the piece's index, if it finds anything.
+pub fn scan(around: &Surroundings, code: &Code, pieces: &Pieces, has_objects: bool) -> Result<Vec<(usize, Findings)>> {
+    let reader = || TargetReader::new(around.preserved);
+    let all = pieces.par_iter().enumerate().map_init(reader, |targets, (index, piece)| {
+        let found = scan_piece(around, code, piece, has_objects, targets.within(&piece.range));
+        found.map(|found| (found != Findings::default()).then_some((index, found))).transpose()
+    });
+    // Collected in order first, so that the same refusal wins at any number of threads.
+    all.flatten_iter().collect::<Vec<_>>().into_iter().collect()
 }
 
-pub fn scan(around: &Surroundings, code: &Code, notable: &Marks, piece: &Piece, has_objects: bool) -> Result<Findings> {
+fn scan_piece(
+    around: &Surroundings,
+    code: &Code,
+    piece: &Piece,
+    has_objects: bool,
+    relocations: &[InstructionTarget],
+) -> Result<Findings> {
     let objects = around.preserved.filter(|_| has_objects && piece.rigid != Some(Reason::LinkerCode));
-    let relocations = match objects {
-        Some(objects) => objects.instruction_targets_in(piece.range.clone()).collect(),
-        None => Vec::new(),
-    };
+    let relocations = if objects.is_some() { relocations } else { &[] };
     let found = Findings { rigid: piece.rigid, ..Findings::default() };
     let (built, indirect) = (Vec::new(), Vec::new());
     let mut scan = Scan { around, code, range: &piece.range, objects, relocations, built, indirect, found };
-    scan.words(notable, has_objects)?;
+    scan.words(around.preserved.is_none() && has_objects)?;
     scan.page_offsets()?;
     scan.indirect_branches()?;
     scan.found.unnamed.sort_unstable();
@@ -95,42 +107,57 @@ impl Scan<'_> {
     fn build(&mut self, at: Addr, target: Addr) {
         if self.around.text.start <= target && target <= self.around.text.end {
             self.built.push((at, target));
+        } else if self.around.tail.contains(&target) && !Insn::is_literal(self.code.word(at)) {
+            self.found.in_tail.push(target);
         }
     }
 
-    fn words(&mut self, notable: &Marks, from_compiler: bool) -> Result<()> {
-        let data = within(self.around.data, self.range, |&at| at);
+    /// `promised` if it is taken on trust that a compiler wrote them.
+    fn words(&mut self, promised: bool) -> Result<()> {
+        let (code, range) = (self.code, self.range);
+        let data = within(self.around.data, range, |&at| at);
         data.iter().for_each(|&at| self.keep_as_data(at));
-        let mut next_relocation = 0;
-        let promised = self.around.preserved.is_none() && from_compiler;
-        for at in self.code.marked(notable, self.range) {
-            let word = self.code.word(at);
-            let stays_inside = Flow::is_direct_branch(word) & self.range.contains(&at.offset(Flow::distance(word)));
-            if stays_inside || data.binary_search(&at).is_ok() {
-                continue;
-            } else if let Op::Relative { target, .. } = Op::decode(word, at) {
-                next_relocation += self.relocations[next_relocation..].iter().take_while(|one| one.place < at).count();
-                let relocation = self.relocations.get(next_relocation).filter(|one| one.place == at).copied();
-                self.relative(at, word, target, relocation)?;
-            } else {
-                match Flow::of(word) {
-                    Flow::JumpTo(reg) => self.indirect.push((at, reg)),
-                    flow if flow == Flow::Unknown || is_unallocated(word) => {
-                        if promised && !is_table_entry(word) {
-                            bail!(Refused, "the word at {at} is no instruction that a compiler emits");
-                        }
-                        self.hold(Reason::DataInCode);
-                    }
-                    Flow::Trap if at == self.range.start && is_table_entry(word) => self.hold(Reason::DataInCode),
-                    _ => {}
-                }
-            }
+        let is_code = |at: &Addr| data.is_empty() || data.binary_search(at).is_err();
+        let leaves = |&at: &Addr| !range.contains(&at.offset(Flow::distance(code.word(at))));
+        // Each kind of word has a loop of its own, in which little is mispredicted.
+        for at in code.marked(range, |marks| marks.oddities).filter(is_code) {
+            self.oddity(at, promised)?;
+        }
+        for at in code.marked(range, |marks| marks.conditionals).filter(leaves).filter(is_code) {
+            self.relative(at, None)?;
+        }
+        let mut rest = self.relocations;
+        for at in code.marked(range, |marks| marks.jumps | marks.addresses).filter(is_code) {
+            rest = &rest[rest.iter().take_while(|one| one.place < at).count()..];
+            self.relative(at, rest.first().filter(|one| one.place == at))?;
         }
         Ok(())
     }
 
-    fn relative(&mut self, at: Addr, word: u32, target: Addr, relocation: Option<InstructionTarget>) -> Result<()> {
-        let (inside, flow) = (self.range.contains(&target) && !is_adrp(word), Flow::of(word));
+    fn oddity(&mut self, at: Addr, promised: bool) -> Result<()> {
+        let word = self.code.word(at);
+        match Flow::of(word) {
+            Flow::JumpTo(reg) => self.indirect.push((at, reg)),
+            Flow::CallTo(reg) if promised && calls_relative_pointer(self.code, self.range, at, reg) => {
+                bail!(Refused, "the call at {at} goes through a relative pointer, which only the objects tell of")
+            }
+            flow if flow == Flow::Unknown || is_unallocated(word) => {
+                if promised && !is_table_entry(word) {
+                    bail!(Refused, "the word at {at} is no instruction that a compiler emits");
+                }
+                self.hold(Reason::DataInCode);
+            }
+            Flow::Trap if at == self.range.start && is_table_entry(word) => self.hold(Reason::DataInCode),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn relative(&mut self, at: Addr, relocation: Option<&InstructionTarget>) -> Result<()> {
+        let word = self.code.word(at);
+        let Op::Relative { target, .. } = Op::decode(word, at) else { return Ok(()) };
+        let inside = self.range.contains(&target) && !is_adrp(word);
         if !inside && relocation.is_none() && self.objects.is_some_and(|objects| objects.original(at).is_none()) {
             self.keep_as_data(at);
             // It may also be an instruction that the assembler resolved, as for `ldr x0, =constant`.
@@ -140,28 +167,32 @@ impl Scan<'_> {
             }
             return Ok(());
         }
-        match flow {
-            _ if is_adrp(word) => self.page(at, target, relocation)?,
-            Flow::Next => self.build(at, target),
-            Flow::Call(_) if inside && target != self.range.start => self.hold(Reason::SeveralEntries),
-            _ if inside => {}
-            Flow::Branch(_) => {
+        if is_adrp(word) {
+            self.page(at, target, relocation)?;
+        } else if !Flow::in_branch_group(word) {
+            self.build(at, target);
+        } else if inside {
+            if Flow::is_call(word) && target != self.range.start {
                 self.hold(Reason::SeveralEntries);
-                self.found.entered.push(target);
             }
-            _ if self.around.text.contains(&target) && self.around.text_pieces.starting_at(target).is_none() => {
-                self.found.entered.push(target);
-            }
-            _ => {}
+        } else if Flow::is_conditional(word) {
+            self.hold(Reason::SeveralEntries);
+            self.found.entered.push(target);
+        } else if !self.around.text_pieces.is_start(target) && self.around.text.contains(&target) {
+            self.found.entered.push(target);
         }
         Ok(())
     }
 
-    fn page(&mut self, at: Addr, page: Addr, relocation: Option<InstructionTarget>) -> Result<()> {
+    fn page(&mut self, at: Addr, page: Addr, relocation: Option<&InstructionTarget>) -> Result<()> {
         let (image, text_end) = (self.around.image, self.around.text.end);
         let end = image.segments.last().map_or(text_end, |last| last.range().end);
         if page < image.base() || page > end {
             bail!(Refused, "the adrp at {at} gives a page outside the image");
+        }
+        if (self.around.tail.start().page()..=*self.around.tail.end()).contains(&page) {
+            let in_tail = self.sums(at, page).filter(|sum| self.around.tail.contains(sum));
+            self.found.in_tail.extend(in_tail.collect::<Vec<_>>());
         }
         if page >= text_end {
             return Ok(());
@@ -181,6 +212,13 @@ impl Scan<'_> {
         Ok(())
     }
 
+    /// The addresses that are built, and not just loaded from, on the page that the `adrp` at `at` gives.
+    fn sums(&self, at: Addr, page: Addr) -> impl Iterator<Item = Addr> {
+        let users = pages::users(self.code, self.range, at, Reg::at(self.code.word(at), 0)).offsets.into_iter();
+        let is_sum = |user: Addr| matches!(Insn::decode(self.code.word(user), user), Insn::Add { .. });
+        users.filter(move |&(user, _)| is_sum(user)).map(move |(_, offset)| page.offset(offset))
+    }
+
     /// An `adrp` that no relocation explains.
     fn untold_page(&mut self, at: Addr) -> Result<()> {
         for (place, op) in pages::tie(self.code, self.range, at, self.around.text.end)? {
@@ -194,11 +232,10 @@ impl Scan<'_> {
 
     fn page_offsets(&mut self) -> Result<()> {
         let Some(objects) = self.objects else { return self.reconcile_users() };
-        for index in 0..self.relocations.len() {
-            let InstructionTarget { place, target, field: InstructionField::PageOff12 } = self.relocations[index]
-            else {
+        for &InstructionTarget { place, target, field } in self.relocations {
+            if field != InstructionField::PageOff12 {
                 continue;
-            };
+            }
             if target >= self.around.text.end {
                 self.found.unnamed.extend(unnamed_range(objects, target));
             } else if pages::is_offset(self.code.word(place)) {
@@ -207,7 +244,7 @@ impl Scan<'_> {
                 }
                 self.found.ops.push((place, Op::offset(self.code.word(place), target)));
             }
-            if pages::is_offset(self.code.word(place)) {
+            if target <= self.around.text.end && pages::is_offset(self.code.word(place)) {
                 self.build(place, target);
             }
         }
@@ -244,6 +281,9 @@ impl Scan<'_> {
             }
             self.hold(Reason::ComputedBranch);
         }
+        if dispatches.len() < self.indirect.len() {
+            self.tables_that_are_their_own_base()?;
+        }
         if takes_own && !self.indirect.is_empty() {
             self.hold(Reason::AddressTaken);
         }
@@ -256,12 +296,40 @@ impl Scan<'_> {
         Ok(())
     }
 
+    /// Older compilers count a table's entries from the table, so no address in the function is
+    /// built, and the sum may reach its `br` through memory. The first entry gives such a table away.
+    fn tables_that_are_their_own_base(&mut self) -> Result<()> {
+        let (code, range, around) = (self.code, self.range, self.around);
+        if !code.words(range).iter().fold(false, |any, &word| any | loads_table_word(u32::from_le_bytes(word))) {
+            return Ok(());
+        }
+        let mut tables: Vec<_> = self.built.iter().map(|&(_, table)| table).collect();
+        // With the objects, relocations tell of the entries in another section.
+        for at in code.marked(range, |marks| marks.addresses).filter(|_| around.preserved.is_none()) {
+            match Insn::decode(code.word(at), at) {
+                Insn::Adrp { page, .. } => tables.extend(self.sums(at, page)),
+                Insn::Adr { target, .. } => tables.push(target),
+                _ => {}
+            }
+        }
+        for table in tables {
+            let case = around.image.word_at(table).map(|entry| table.offset((entry as i32).into()));
+            let Some(case) = case.filter(|case| range.contains(case) && case.0.is_multiple_of(4)) else { continue };
+            if !around.text.contains(&table) {
+                bail!(Refused, "the jump table at {table} counts from itself, and only the objects tell its entries");
+            }
+            self.hold(Reason::ComputedBranch);
+            self.found.spans.push(table.min(case)..table.max(case));
+        }
+        Ok(())
+    }
+
     fn jump_tables(&self, dispatches: &[Dispatch]) -> Option<Vec<JumpTable>> {
         let search = Search {
             image: self.around.image,
             code: self.code,
             function: self.range,
-            relocations: &self.relocations,
+            relocations: self.relocations,
             unnamed_data: &self.objects?.unnamed_data,
             pads: within(self.around.pads, self.range, |&pad| pad),
         };
@@ -279,10 +347,4 @@ pub fn unnamed_range(preserved: &Preserved, at: Addr) -> Option<Addr> {
         .last()
         .filter(|range| at < range.end)
         .map(|one| one.start)
-}
-
-/// Whether a word is in no group of the base instruction set, or is a small negative number.
-#[inline]
-fn is_unallocated(word: u32) -> bool {
-    (word >> 27 & 3 == 0) & (word >> 16 != 0) | (word >> 20 == 0xfff)
 }

@@ -1,5 +1,8 @@
 //! `shrink` on the fixtures. Every output here has passed the verifier; `scripts/check-shrink` runs them.
 
+use goblin::mach::load_command::{LC_ROUTINES_64, LC_UNIXTHREAD};
+use scroll::{LE, Pread, Pwrite};
+
 use crate::arm64::{Flow, NOP};
 use crate::preserve::Source;
 use crate::read::runtime::Fixups;
@@ -54,6 +57,36 @@ fn a_relative_pointer_follows_its_function_and_assembly_keeps_its_nop() {
     assert_eq!(pointer.offset((image.word_at(pointer).unwrap() as i32).into()), address(&image, "_pointed_at"));
     assert_eq!(image.word_at(address(&image, "_padded") + 4), Some(NOP));
     assert_eq!(function(&shrunk, "_padded").unwrap().rigid, Some(Reason::Assembly));
+}
+
+#[test]
+fn what_dyld_and_the_kernel_start_follows_its_function() {
+    const PC: usize = 16 + 32 * 8;
+    let mut data = read("shrink/entries");
+    let image = Image::parse(&data).unwrap();
+    let (header, [by_routines, by_thread]) =
+        (image.header, ["_by_routines", "_by_thread"].map(|name| address(&image, name)));
+    // No linker writes these two commands beside __init_offsets.
+    let (routines, thread) = (32 + header.sizeofcmds as usize, 32 + header.sizeofcmds as usize + 72);
+    let counts = [header.ncmds + 2, header.sizeofcmds + 72 + 288];
+    for (start, fields) in
+        [(16, &counts[..]), (routines, &[LC_ROUTINES_64, 72]), (thread, &[LC_UNIXTHREAD, 288, 6, 68])]
+    {
+        (start..).step_by(4).zip(fields).for_each(|(at, &field)| _ = data.pwrite_with(field, at, LE).unwrap());
+    }
+    data.pwrite_with(by_routines.0, routines + 8, LE).unwrap();
+    data.pwrite_with(by_thread.0, thread + PC, LE).unwrap();
+
+    let shrunk = shrink(&data, &Options::default()).unwrap();
+    let [old, new] = [&data, &shrunk.bytes].map(|data| {
+        let image = Image::parse(data).unwrap();
+        let field = |kind, at| Addr(image.command(kind).unwrap().bytes.pread_with(at, LE).unwrap());
+        let offset = image.word_at(image.section("__TEXT", "__init_offsets").unwrap().addr).unwrap();
+        let stored = [image.base() + offset.into(), field(LC_ROUTINES_64, 8), field(LC_UNIXTHREAD, PC)];
+        assert_eq!(stored, ["_by_offset", "_by_routines", "_by_thread"].map(|name| address(&image, name)));
+        stored
+    });
+    assert!(old.iter().zip(&new).all(|(old, new)| old != new), "each has moved");
 }
 
 #[test]
@@ -148,6 +181,9 @@ fn what_would_be_lost_or_left_stale_is_refused() {
     let mut mapped_zero = data.clone();
     mapped_zero[Image::parse(&data).unwrap().segments[0].header_offset + 48] = 1;
     assert!(refusal(&mapped_zero).contains("__PAGEZERO"));
+    let mut fixed = data.clone();
+    fixed[26] &= !0x20; // MH_PIE
+    assert!(refusal(&fixed).contains("fixed address"));
     data[command] = 0x3a;
     assert!(refusal(&data).contains("load command 0x3a"));
     assert!(refusal(&read("sample/x86_64")).contains("not arm64"));

@@ -267,3 +267,44 @@ impl<'a> Patcher<'_, 'a> {
         self.shared.spend(size).map(|()| offset)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::remap::{MapBuilder, close_record, reader};
+
+    fn record(section: &mut Vec<u8>, fields: &[&[u8]]) {
+        let start = section.len();
+        section.extend([&[0; 4], &fields.concat()[..]].concat());
+        close_record(section, start);
+    }
+
+    #[test]
+    fn the_header_of_each_units_macros_follows_its_line_program() {
+        // A compile unit with DW_AT_stmt_list and DW_AT_macros, both offsets.
+        let abbreviations = [1, 0x11, 0, 0x10, 0x17, 0x79, 0x17, 0, 0, 0];
+        let (mut info, mut lines, mut macros) = (Vec::new(), Vec::new(), Vec::new());
+        for _ in 0..2 {
+            let [line_offset, macro_offset] = [&lines, &macros].map(|section| (section.len() as u32).to_le_bytes());
+            record(&mut info, &[&[5, 0, 1, 8, 0, 0, 0, 0, 1], &line_offset, &macro_offset]);
+            macros.extend([&[5, 0, MACRO_HEADER_HAS_LINES], &line_offset[..], &[0]].concat());
+            // A header with no files, and then four times DW_LNS_negate_stmt, which makes no row and so is dropped.
+            let header = [4, 0, 20, 0, 0, 0, 1, 1, 1, 0xfb, 14, 13, 0, 1, 1, 1, 1, 0, 0, 0, 1, 0, 0, 1, 0, 0];
+            record(&mut lines, &[&header, &[6; 4]]);
+        }
+        let data = |id| match id {
+            SectionId::DebugAbbrev => &abbreviations[..],
+            SectionId::DebugInfo => &info,
+            SectionId::DebugLine => &lines,
+            SectionId::DebugMacro => &macros,
+            _ => &[],
+        };
+        let dwarf = Dwarf::load(|id| gimli::Result::Ok(reader(data(id)))).unwrap();
+        let sections = rewrite(&dwarf, data, &MapBuilder::new(Addr(0)..Addr(0)).finish(Addr(0), 0), &[]).unwrap();
+        let new = |wanted| &sections.iter().find(|(id, _)| *id == wanted).unwrap().1;
+
+        assert_eq!((macros[8 + 3], new(SectionId::DebugLine).len()), (34, 60));
+        assert_eq!(new(SectionId::DebugMacro), &[5, 0, 2, 0, 0, 0, 0, 0, 5, 0, 2, 30, 0, 0, 0, 0]);
+        assert_eq!(new(SectionId::DebugInfo)[21 + 13], 30, "the unit names the same program");
+    }
+}

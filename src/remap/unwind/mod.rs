@@ -22,6 +22,9 @@ use crate::read::runtime::{EhFrame, Fde, LandingPads, LsdaUse, UnwindEntry, Unwi
 /// The bits of an encoding that describe the frame.
 const FRAME_BITS: u32 = !(encoding::PERSONALITY_MASK | encoding::HAS_LSDA);
 
+/// Bytes of code for each item of [`Unwind::passed`].
+const STRIDE: u64 = 0x1000;
+
 /// Code that may move only as a whole, because a table about it cannot be rewritten.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rigid {
@@ -40,6 +43,8 @@ struct Frame<'a> {
 pub struct Unwind<'a> {
     image: &'a Image<'a>,
     info: UnwindInfo,
+    /// For each stride from the header on, how many entries start before it.
+    passed: Vec<u32>,
     eh_frame: EhFrame<'a>,
     cies: Vec<CieRecord<'a>>,
     /// Ascending and disjoint.
@@ -53,9 +58,19 @@ impl<'a> Unwind<'a> {
         let (info, eh_frame) = (UnwindInfo::parse(image)?, EhFrame::parse(image)?);
         let unknown_lsdas = LandingPads::from_tables(image, &info, &eh_frame)?.unknown;
         let lsdas = lsda_uses(&info, &eh_frame);
-        let mut unwind = Self { image, info, eh_frame, cies: Vec::new(), frames: Vec::new(), lsdas, rigid: Vec::new() };
+        let mut unwind = Self {
+            image,
+            info,
+            passed: Vec::new(),
+            eh_frame,
+            cies: Vec::new(),
+            frames: Vec::new(),
+            lsdas,
+            rigid: Vec::new(),
+        };
         unwind.read_frames().context(|| "__eh_frame")?;
         unwind.give_each_fde_an_entry();
+        unwind.index_entries();
         unknown_lsdas.into_iter().for_each(|function| unwind.hold(function, "its LSDA is not understood"));
         unwind.hold_shared_lsdas();
         unwind.rigid.sort_by_key(|rigid| rigid.function.start);
@@ -100,6 +115,23 @@ impl<'a> Unwind<'a> {
         self.info.entries.sort_by_key(|entry| entry.start);
     }
 
+    fn index_entries(&mut self) {
+        let (base, entries, mut passed) = (self.image.base(), &self.info.entries, 0);
+        let strides = (0..self.image.data.len() as u64 / STRIDE + 2).map(|stride| {
+            passed += entries[passed..].iter().take_while(|entry| entry.start < base + stride * STRIDE).count();
+            passed as u32
+        });
+        self.passed = strides.collect();
+    }
+
+    /// As [`UnwindInfo::index_at`], with few reads of memory.
+    fn index_at(&self, addr: Addr) -> Option<usize> {
+        let stride = ((addr - self.image.base()) as u64 / STRIDE) as usize;
+        let Some(&[first, end]) = self.passed.get(stride..stride + 2) else { return self.info.index_at(addr) };
+        let near = self.info.entries[first as usize..end as usize].partition_point(|entry| entry.start <= addr);
+        (first as usize + near).checked_sub(1).filter(|_| addr < self.info.end)
+    }
+
     /// A linker may give one LSDA to functions that differ, and they would need different call sites.
     fn hold_shared_lsdas(&mut self) {
         let mut users = HashMap::<Addr, usize>::default();
@@ -131,9 +163,9 @@ impl<'a> Unwind<'a> {
     fn try_describe(&self, function: Range<Addr>, out: &mut Vec<u8>) -> Option<()> {
         let first_rigid = self.rigid.partition_point(|rigid| rigid.function.start < function.start);
         let last = function.end.offset(-1);
-        let index = self.info.index_at(function.start);
+        let index = self.index_at(function.start);
         if self.rigid.get(first_rigid).is_some_and(|rigid| rigid.function.start < function.end)
-            || self.info.index_at(last).is_some_and(|other| Some(other) != index)
+            || self.index_at(last).is_some_and(|other| Some(other) != index)
         {
             return None;
         }
@@ -198,11 +230,17 @@ impl<'a> Unwind<'a> {
 
     /// The compact encoding, with no personality or LSDA, of the frame at an instruction.
     pub fn encoding_at(&self, addr: Addr) -> Option<u32> {
-        let word = self.info.entry_at(addr)?.encoding;
+        let word = self.info.entries[self.index_at(addr)?].encoding;
         match self.fde_offset(word) {
             Some(_) => compact_frame::encoding_at(self.rows(self.frame_at(addr)?), addr),
             None => Some(word & FRAME_BITS).filter(|&word| word != 0),
         }
+    }
+
+    /// Whether a function is described as never saving a register or moving `sp`.
+    pub fn is_frameless(&self, function: Range<Addr>) -> bool {
+        self.encoding_at(function.start) == Some(encoding::ARM64_FRAMELESS)
+            && self.frame_changes(function).next().is_none()
     }
 
     /// The addresses inside a function at which its FDE starts a new row, ascending.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use foldhash::{HashMap, HashMapExt};
 
 use crate::arm64::pc_relative;
-use crate::shrink::code::{B, Op};
+use crate::shrink::op::{B, Op};
 
 /// One instruction of a body.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -43,7 +43,7 @@ pub struct Area {
 
 /// Numbers each distinct end of a body, and knows where one has been placed.
 struct Endings {
-    numbers: HashMap<(Step, Option<usize>), usize>,
+    numbers: HashMap<(Step, Option<u32>), u32>,
     places: Vec<Option<u64>>,
 }
 
@@ -52,9 +52,9 @@ impl Endings {
     fn of(&mut self, steps: &[Step]) -> Vec<usize> {
         let (mut numbers, mut next) = (vec![0; steps.len()], None);
         for (number, &step) in numbers.iter_mut().zip(steps).rev() {
-            *number = *self.numbers.entry((step, next)).or_insert(self.places.len());
+            let found = *self.numbers.entry((step, next)).or_insert(self.places.len() as u32);
             self.places.resize(self.numbers.len(), None);
-            next = Some(*number);
+            (*number, next) = (found as usize, Some(found));
         }
         numbers
     }
@@ -67,7 +67,8 @@ impl Area {
         let mut order: Vec<_> = (0..bodies.len()).collect();
         order.sort_by_key(|&index| (bodies[index].encoding, std::cmp::Reverse(bodies[index].steps.len())));
         for group in order.chunk_by(|&one, &other| bodies[one].encoding == bodies[other].encoding) {
-            let (start, mut endings) = (area.size, Endings { numbers: HashMap::new(), places: Vec::new() });
+            let numbers = HashMap::with_capacity(group.iter().map(|&index| bodies[index].steps.len()).sum());
+            let (start, mut endings) = (area.size, Endings { numbers, places: Vec::new() });
             for &index in group {
                 area.entries[index] = area.place(&bodies[index].steps, &mut endings);
             }

@@ -1,75 +1,21 @@
 //! The instructions of every function that may be outlined, as one string to search for repeats.
 
-use std::ops::Range;
+use rayon::prelude::*;
 
-use super::liveness::live_before_each;
+use super::liveness::{Transfer, live_before_each};
+use super::token::{Reach, Token};
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, Reg, RegSet};
+use crate::arm64::{Effects, Flow, Reg, RegSet};
 use crate::remap::Unwind;
-use crate::shrink::code::{Link, Op, is_adrp};
+use crate::shrink::code::Marks;
+use crate::shrink::op::Link;
 use crate::shrink::pieces::Piece;
 use crate::shrink::program::Program;
 
 /// The most instructions in one sequence. A longer repeat is outlined in parts.
 pub const MAX_LEN: usize = 128;
-/// `mov x29, x29`, which the Objective-C runtime looks for after a call.
-const AUTORELEASE_MARKER: u32 = 0xaa1d_03fd;
-const FRAME_POINTER: Reg = Reg(29);
 /// An [`Item::entered_from`] that no sequence spans.
 const OUTSIDE: u8 = u8::MAX;
-
-/// Equal for instructions that can share a copy: the word, and above it what the word refers to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Token(u64);
-
-/// What an instruction can be in a sequence.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Inner,
-    /// A conditional branch, forward by this many instructions.
-    Skip(usize),
-    /// The last, which returns.
-    Call,
-    /// The last, which leaves the function.
-    Exit,
-}
-
-impl Token {
-    /// Whatever no sequence may hold.
-    pub const BARRIER: Self = Self(0);
-    const ADDRESS: u32 = 1 << 30;
-    const BODY: u32 = 2 << 30;
-    const SKIP: u32 = 3 << 30;
-
-    fn new(word: u32, referent: u32) -> Self {
-        Self(u64::from(referent) << 32 | u64::from(word))
-    }
-
-    pub fn word(self) -> u32 {
-        self.0 as u32
-    }
-
-    pub fn role(self) -> Role {
-        match Flow::of(self.word()) {
-            Flow::Branch(_) => Role::Skip(((self.0 >> 32) as u32 & !Self::SKIP) as usize),
-            Flow::Call(_) | Flow::CallTo(_) => Role::Call,
-            Flow::Next => Role::Inner,
-            _ => Role::Exit,
-        }
-    }
-
-    /// The registers that it reads or changes, a call's own use of `x30` aside.
-    pub fn registers(self) -> RegSet {
-        let effects = Effects::of(self.word());
-        if self.role() == Role::Call { effects.reads } else { effects.reads | effects.clobbers }
-    }
-
-    /// Whether it has to do with the frame or the return address, which only a tail may.
-    pub fn needs_tail(self) -> bool {
-        let word = self.word();
-        self.registers().contains(Reg::LR) || Effects::of(word).clobbers.contains(FRAME_POINTER) || may_write_sp(word)
-    }
-}
 
 #[derive(Clone, Copy)]
 pub struct Item {
@@ -84,140 +30,169 @@ pub struct Item {
     pub link_is_dead_after: bool,
 }
 
-/// Which addresses a body can refer to in one instruction, wherever it ends up.
+impl Item {
+    /// Ends each function, and fills the room that outlining frees in it.
+    const END: Self =
+        Self { token: Token::BARRIER, offset: 0, spare: 0, entered_from: OUTSIDE, link_is_dead_after: false };
+}
+
+/// A sequence of items that is replaced.
 #[derive(Clone, Copy)]
-pub struct Reach {
-    base: Addr,
-    text_end: Addr,
+pub struct Site {
+    pub position: u32,
+    pub len: u8,
+    /// Which of its items gives its place to the branch.
+    pub anchor: u8,
+    pub body: u32,
+    pub link: Link,
 }
 
-impl Reach {
-    pub fn new(base: Addr, text_end: Addr) -> Self {
-        Self { base, text_end }
+pub struct Items {
+    pub all: Vec<Item>,
+    /// How many of them each function has.
+    lengths: Vec<usize>,
+}
+
+impl Items {
+    pub fn new(program: &Program, pieces: &[&Piece], unwind: &Unwind, reach: Reach) -> Self {
+        let lengths: Vec<_> = pieces.par_iter().map(|piece| program.code.count(&piece.range) + 1).collect();
+        let mut items = Self { all: rayon::iter::repeat_n(Item::END, lengths.iter().sum()).collect(), lengths };
+        let reader = || Reader {
+            program,
+            unwind,
+            reach,
+            edges: Vec::new(),
+            steps: Vec::new(),
+            live: Vec::new(),
+            indices: Vec::new(),
+        };
+        let functions = items.functions().into_par_iter().zip(pieces);
+        functions.for_each_init(reader, |reader, ((_, items), piece)| reader.read(piece, items));
+        items
     }
 
-    /// Bodies lie between the header and the code, and no distance from the header grows past the old end of `__text`.
-    pub fn covers(self, target: Addr) -> bool {
-        (0..1 << 20).contains(&(target.max(self.text_end) - self.base))
+    /// The items of each function, with the position of the first.
+    fn functions(&mut self) -> Vec<(usize, &mut [Item])> {
+        let (mut rest, mut end) = (&mut self.all[..], 0);
+        let functions = self.lengths.iter().map(|&length| {
+            end += length;
+            (end - length, rest.split_off_mut(..length).expect("the lengths add up"))
+        });
+        functions.collect()
+    }
+
+    /// Makes one item of each site, for the next round. `sites` ascend.
+    ///
+    /// What is dead stays dead: a site uses up only a register that nothing reads afterwards.
+    pub fn contract(&mut self, sites: &[Site]) {
+        self.functions().into_par_iter().for_each_init(Vec::new, |indices, (first, items)| {
+            let before = |end| sites.partition_point(|site| (site.position as usize) < end);
+            let own = &sites[before(first)..before(first + items.len())];
+            if !own.is_empty() {
+                contract(items, first, own, indices);
+            }
+        });
     }
 }
 
-/// The items of one function, ending with a barrier.
-pub fn items_of(program: &Program, piece: &Piece, unwind: &Unwind, reach: Reach) -> Vec<Item> {
-    let (range, text_start) = (&piece.range, program.code.range().start);
-    let ops: Vec<_> = program.code.ops(range).collect();
-    if ops.iter().any(|(_, op)| is_exclusive(op.word())) {
-        return Vec::new();
-    }
-    let index_of = |at: Addr| ops.partition_point(|&(place, _)| place < at);
-    let mut edges = Vec::new();
-    for (from, (_, op)) in ops.iter().enumerate() {
-        edges.extend(op.jump_target().filter(|to| range.contains(to)).map(|to| (from, index_of(to))));
-    }
-    let tables = program.tables_in(range);
-    for table in tables {
-        let from = index_of(table.dispatch.branch);
-        edges.extend(table.targets.iter().map(|&to| (from, index_of(to))));
-    }
-    edges.sort_unstable();
-    edges.dedup();
-
-    let live = live_before_each(&ops, &edges);
-    let item = |(&(at, op), after): (&(Addr, Op), &RegSet)| Item {
-        token: token(op, range, !tables.is_empty(), reach),
-        offset: (at - text_start) as u32,
-        spare: !after.bits() as u16,
-        entered_from: 0,
-        link_is_dead_after: !after.contains(Reg::LR),
-    };
-    let mut items: Vec<_> = ops.iter().zip(&live[1..]).map(item).collect();
-    items.push(Item { token: Token::BARRIER, offset: 0, spare: 0, entered_from: OUTSIDE, link_is_dead_after: false });
-
-    for &(from, to) in &edges {
-        let word = ops[from].1.word();
-        let skips = matches!(Flow::of(word), Flow::Branch(_)) && from < to && to - from <= MAX_LEN;
-        items[from].token = if skips { Token::new(word, Token::SKIP | (to - from) as u32) } else { Token::BARRIER };
-        items[to].entered_from = items[to].entered_from.max(if skips { (to - from) as u8 } else { OUTSIDE });
-    }
-    let bases = tables.iter().map(|table| table.dispatch.base);
-    for at in program.pads_in(range).iter().copied().chain(bases).chain(unwind.frame_changes(range.clone())) {
-        items[index_of(at)].entered_from = OUTSIDE;
-    }
-    for table in tables {
-        let dispatch = index_of(table.dispatch.start)..index_of(table.dispatch.branch);
-        items[dispatch].iter_mut().for_each(|item| item.token = Token::BARRIER);
-    }
-    items
-}
-
-/// A branch within the function is a barrier here; the caller knows its distance.
-fn token(op: Op, function: &Range<Addr>, has_tables: bool, reach: Reach) -> Token {
-    let word = op.word();
-    let movable = match Flow::of(word) {
-        Flow::Next => !Flow::in_branch_group(word) && word != AUTORELEASE_MARKER,
-        Flow::Jump(_) | Flow::Call(_) | Flow::Return => true,
-        Flow::CallTo(reg) => reg != Reg::LR,
-        Flow::JumpTo(_) => !has_tables,
-        Flow::Branch(_) | Flow::Trap | Flow::Unknown => false,
-    };
-    match op {
-        _ if !movable || Effects::of(word) == Effects::UNKNOWN => Token::BARRIER,
-        Op::Plain(word) => Token::new(word, 0),
-        Op::Relative { target, .. } if Insn::is_literal(word) && !reach.covers(target) => Token::BARRIER,
-        Op::Relative { target, .. } if function.contains(&target) && op.jump_target().is_some() => Token::BARRIER,
-        Op::Relative { target, .. } | Op::Offset { target, .. } => {
-            let meant = if is_adrp(word) && target > reach.text_end { target.page() } else { target };
-            let offset = u32::try_from(meant - reach.base).ok().filter(|&offset| offset < Token::ADDRESS);
-            offset.map_or(Token::BARRIER, |offset| Token::new(word, Token::ADDRESS | offset))
+fn contract(items: &mut [Item], first: usize, sites: &[Site], indices: &mut Vec<u32>) {
+    let (mut sites, mut count, mut skips) = (sites.iter().peekable(), 0, Vec::new());
+    indices.clear();
+    while let Some(mut item) = items.get(indices.len()).copied() {
+        let (old, mut len) = (indices.len(), 1);
+        if let Some(site) = sites.next_if(|site| site.position as usize == first + old) {
+            len = site.len.into();
+            let (token, offset) = (Token::outlined(site.body, site.link), items[old + usize::from(site.anchor)].offset);
+            item = Item { token, offset, entered_from: item.entered_from, ..items[old + len - 1] };
         }
-        Op::Outlined { body, link: Link::Call | Link::Jump } => Token::new(word, Token::BODY | body),
-        Op::Outlined { .. } | Op::Far { .. } | Op::Gone => Token::BARRIER,
+        skips.extend(item.token.skipped().map(|distance| (count, old + distance)));
+        items[count] = Item { entered_from: if item.entered_from == OUTSIDE { OUTSIDE } else { 0 }, ..item };
+        indices.resize(old + len, count as u32);
+        count += 1;
+    }
+    items[count..].fill(Item::END);
+    skips.into_iter().for_each(|(from, to)| note_skip(items, items[from].token.word(), from, indices[to] as usize));
+}
+
+fn note_skip(items: &mut [Item], word: u32, from: usize, to: usize) {
+    items[from].token = Token::skip(word, to - from);
+    items[to].entered_from = items[to].entered_from.max((to - from) as u8);
+}
+
+/// Makes the items of one function after another, in the same buffers.
+struct Reader<'a, 'u> {
+    program: &'a Program<'a>,
+    unwind: &'a Unwind<'u>,
+    reach: Reach,
+    /// The branches within the function, as ascending (from, to).
+    edges: Vec<(usize, usize)>,
+    steps: Vec<Transfer>,
+    live: Vec<RegSet>,
+    /// For each old word, the item that stands for it or follows it.
+    indices: Vec<u32>,
+}
+
+impl Reader<'_, '_> {
+    /// `items` are all [`Item::END`] so far, and stay so if the function is to be left alone.
+    fn read(&mut self, piece: &Piece, items: &mut [Item]) {
+        let (program, range) = (self.program, &piece.range);
+        if program.code.words(range).iter().fold(false, |any, &word| any | is_exclusive(u32::from_le_bytes(word))) {
+            return;
+        }
+        self.read_ops(piece, items);
+        let Self { edges, steps, live, indices, .. } = self;
+        let (index_of, tables) =
+            (|at: Addr| indices[(at - range.start) as usize / 4] as usize, program.tables_in(range));
+        edges.clear();
+        for (at, op) in program.code.marked_ops(range, Marks::branches) {
+            let Some(to) = op.jump_target().filter(|to| range.contains(to)).map(index_of) else { continue };
+            let from = index_of(at);
+            edges.push((from, to));
+            if Flow::is_conditional(op.word()) && from < to && to - from <= MAX_LEN {
+                note_skip(items, op.word(), from, to);
+            } else {
+                (items[from].token, items[to].entered_from) = (Token::BARRIER, OUTSIDE);
+            }
+        }
+        for table in tables {
+            let (start, branch) = (index_of(table.dispatch.start), index_of(table.dispatch.branch));
+            let word = program.code.word(table.dispatch.branch);
+            steps[branch] = Transfer::new(Effects::of(word), Flow::of(word), !table.targets.is_empty());
+            edges.extend(table.targets.iter().map(|&to| (branch, index_of(to))));
+            items[start..=branch].iter_mut().for_each(|item| item.token = Token::BARRIER);
+        }
+        let cases = tables.iter().flat_map(|table| table.targets.iter().copied().chain([table.dispatch.base]));
+        for at in program.pads_in(range).iter().copied().chain(cases).chain(self.unwind.frame_changes(range.clone())) {
+            items[index_of(at)].entered_from = OUTSIDE;
+        }
+        edges.sort();
+        edges.dedup();
+        live_before_each(steps, edges, live);
+        for (item, after) in items.iter_mut().zip(&live[1..]) {
+            (item.spare, item.link_is_dead_after) = (!after.bits() as u16, !after.contains(Reg::LR));
+        }
+    }
+
+    fn read_ops(&mut self, piece: &Piece, items: &mut [Item]) {
+        let (code, range) = (&self.program.code, &piece.range);
+        let (text_start, has_tables) = (code.range().start, !self.program.tables_in(range).is_empty());
+        self.steps.clear();
+        self.indices.clear();
+        for (index, ((at, op), item)) in (0..).zip(code.ops(range).zip(items)) {
+            let (effects, flow) = (Effects::of(op.word()), Flow::of(op.word()));
+            let may_dispatch = has_tables && matches!(flow, Flow::JumpTo(_));
+            let token = if may_dispatch { Token::BARRIER } else { Token::of(op, effects, flow, self.reach) };
+            *item = Item { token, offset: (at - text_start) as u32, entered_from: 0, ..Item::END };
+            self.steps.push(Transfer::new(effects, flow, op.jump_target().is_some_and(|to| range.contains(&to))));
+            while self.indices.len() <= (at - range.start) as usize / 4 {
+                self.indices.push(index);
+            }
+        }
+        self.indices.resize(piece.len() as usize / 4, self.steps.len() as u32);
     }
 }
 
 /// `ldxr`, `stxr` and their relatives. A branch between the two of a pair may make it fail for ever.
 fn is_exclusive(word: u32) -> bool {
     word & 0x3f80_0000 == 0x0800_0000
-}
-
-fn may_write_sp(word: u32) -> bool {
-    if Effects::memory_base(word) == Some(Reg::SP_OR_ZR) {
-        // It loads two registers at most, so only a writeback changes each of three bases.
-        let changes_base =
-            |base: u8| Effects::of(word & !(31 << 5) | u32::from(base) << 5).clobbers.contains(Reg(base));
-        return (0..3).all(changes_base);
-    }
-    let is_integer = word >> 26 & 7 == 0b100 || word >> 25 & 7 == 0b101;
-    let sets_flags = word & 1 << 29 != 0 && word & (1 << 30 | 1 << 24) != 0;
-    is_integer && Reg::at(word, 0) == Reg::SP_OR_ZR && !sets_flags
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn tells_a_change_of_sp_from_a_use() {
-        let writes = [
-            0xd100_83ff, // sub sp, sp, #32
-            0x9100_013f, // mov sp, x9
-            0x927b_e93f, // and sp, x9, #-32
-            0xb240_013f, // orr sp, x9, #1
-            0xcb29_63ff, // sub sp, sp, x9
-            0xa9bf_07e0, // stp x0, x1, [sp, #-16]!
-            0xf841_07e0, // ldr x0, [sp], #16
-            0x6cc1_23e9, // ldp d9, d8, [sp], #16
-        ];
-        let uses = [
-            0x9100_23e0, // add x0, sp, #8
-            0xa940_07e0, // ldp x0, x1, [sp]
-            0xf900_07ff, // str xzr, [sp, #8]
-            0xf100_041f, // cmp x0, #1
-            0xb100_041f, // cmn x0, #1
-            0xf240_001f, // tst x0, #1
-            0xeb01_001f, // cmp x0, x1
-        ];
-        assert!(writes.into_iter().all(may_write_sp));
-        assert!(!uses.into_iter().any(may_write_sp));
-    }
 }

@@ -3,42 +3,63 @@
 //! Compilers' own outlined functions and `preserve_most` break the convention, so a register is
 //! dead only if this function itself overwrites it on every path.
 
-use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Reg, RegSet};
-use crate::shrink::code::{Link, Op};
+use crate::arm64::{Effects, Flow, RegSet};
 
 /// Loops nested deeper than this are not worth following: everything counts as live.
 const MAX_SWEEPS: usize = 16;
 
-/// The live registers before each operation, and after the last. `edges` are the branches within
-/// the function, as ascending (from, to).
-pub fn live_before_each(ops: &[(Addr, Op)], edges: &[(usize, usize)]) -> Vec<RegSet> {
-    let mut live = vec![RegSet::NONE; ops.len() + 1];
-    live[ops.len()] = RegSet::ALL;
-    let steps: Vec<_> = ops.iter().map(|&(_, op)| (Effects::of(op.word()), Flow::of(op.word()))).collect();
-    for _ in 0..MAX_SWEEPS {
-        let (mut changed, mut rest) = (false, edges);
-        for (index, &(effects, flow)) in steps.iter().enumerate().rev() {
-            let own = rest.split_off(rest.len() - rest.iter().rev().take_while(|edge| edge.0 == index).count()..);
-            let at_targets = own.into_iter().flatten().map(|edge| live[edge.1]).reduce(RegSet::union);
-            let after = match flow {
-                Flow::Next => live[index + 1],
-                Flow::Branch(_) => at_targets.map_or(RegSet::ALL, |targets| targets | live[index + 1]),
-                Flow::Jump(_) | Flow::JumpTo(_) => at_targets.unwrap_or(RegSet::ALL),
-                _ => RegSet::ALL,
-            };
-            let kept = if is_saved_call(ops[index].1) { RegSet::of(Reg::LR) } else { RegSet::NONE };
-            let before = (after - effects.writes) | effects.reads | kept;
-            changed |= before != live[index];
-            live[index] = before;
-        }
-        if !changed || edges.iter().all(|edge| edge.0 < edge.1) {
-            return live;
-        }
-    }
-    vec![RegSet::ALL; ops.len() + 1]
+/// What one instruction does to the registers that are live after it.
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    reads: RegSet,
+    writes: RegSet,
+    falls_through: bool,
 }
 
-fn is_saved_call(op: Op) -> bool {
-    matches!(op, Op::Outlined { link: Link::Saved(_), .. })
+impl Transfer {
+    /// `stays` if it is a branch whose every target is in the function.
+    #[inline]
+    pub fn new(effects: Effects, flow: Flow, stays: bool) -> Self {
+        let elsewhere = if flow == Flow::Next || stays { RegSet::NONE } else { RegSet::ALL };
+        let reads = effects.reads | (elsewhere - effects.writes);
+        Self { reads, writes: effects.writes, falls_through: flow.falls_through() }
+    }
+
+    #[inline]
+    fn before(self, after: RegSet) -> RegSet {
+        (after - self.writes) | self.reads
+    }
+}
+
+/// Fills `live` with the live registers before each instruction, and after the last. `edges` are
+/// the branches within the function, as ascending (from, to).
+pub fn live_before_each(steps: &[Transfer], edges: &[(usize, usize)], live: &mut Vec<RegSet>) {
+    live.clear();
+    live.resize(steps.len(), RegSet::NONE);
+    live.push(RegSet::ALL);
+    for _ in 0..MAX_SWEEPS {
+        let mut end = steps.len();
+        for own in edges.chunk_by(|one, other| one.0 == other.0).rev() {
+            let from = own[0].0;
+            sweep(&steps[from + 1..end], &mut live[from + 1..=end]);
+            let next = if steps[from].falls_through { live[from + 1] } else { RegSet::NONE };
+            live[from] = steps[from].before(own.iter().fold(next, |all, edge| all | live[edge.1]));
+            end = from;
+        }
+        sweep(&steps[..end], &mut live[..=end]);
+        // Only a branch backwards can have read a set that was not final.
+        if edges.iter().all(|&(from, to)| from < to || (steps[from].before(live[to]) - live[from]).is_empty()) {
+            return;
+        }
+    }
+    live.fill(RegSet::ALL);
+}
+
+/// Goes back through instructions of which none branches within the function.
+fn sweep(steps: &[Transfer], live: &mut [RegSet]) {
+    let mut after = live[steps.len()];
+    for (step, live) in steps.iter().zip(live).rev() {
+        after = step.before(after);
+        *live = after;
+    }
 }

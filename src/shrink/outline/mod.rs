@@ -11,15 +11,18 @@ mod items;
 mod liveness;
 mod repeats;
 mod select;
+mod token;
 
 use rayon::prelude::*;
 
 pub use self::area::Area;
 use self::area::{Body, Step};
-use self::items::{Item, Reach, Role, items_of};
-use self::repeats::{Search, Shape};
+use self::items::{Item, Items, Site};
+use self::repeats::{Shape, search};
 use self::select::{Choice, select};
-use super::code::{B, BL, Link, Op, RET};
+use self::token::{Reach, Role};
+use super::code::Code;
+use super::op::{B, BL, Link, Op, RET};
 use super::program::Program;
 use crate::addr::Addr;
 use crate::arm64::Flow;
@@ -36,23 +39,30 @@ pub fn outline(program: &mut Program, unwind: &Unwind, base: Addr, hot: &[bool])
     let text = program.code.range();
     let reach = Reach::new(base, text.end);
     let encoding_at = |item: &Item| unwind.encoding_at(text.start + item.offset.into());
+    let cold = program.pieces.iter().zip(hot).filter(|(piece, hot)| piece.is_editable() && !**hot);
+    let mut items = Items::new(program, &cold.map(|(piece, _)| piece).collect::<Vec<_>>(), unwind, reach);
     let mut bodies = Vec::new();
-    for _ in 0..MAX_ROUNDS {
-        let cold = program.pieces.par_iter().zip(hot).filter(|(piece, hot)| piece.is_editable() && !**hot);
-        let items: Vec<_> = cold.flat_map_iter(|(piece, _)| items_of(program, piece, unwind, reach)).collect();
-        let repeats = Search { items: &items, encoding_at: &encoding_at }.run();
-        let mut replaced = 0;
-        for choice in select(&items, &repeats) {
-            let body = body_of(program, &items, &choice, &bodies, reach);
-            replace_sites(program, &items, &choice, bodies.len() as u32);
-            bodies.push(body);
-            replaced += choice.sites.len() * usize::from(choice.repeat.len);
-        }
-        if replaced * WORTH_ANOTHER_ROUND <= items.len() {
+    for round in 1.. {
+        let repeats = search(&items.all, &encoding_at);
+        let choices = select(&items.all, &repeats);
+        let (sites, added) = rayon::join(
+            || sites_of(&choices, bodies.len() as u32),
+            || {
+                choices
+                    .par_iter()
+                    .map(|choice| body_of(program, &items.all, choice, &bodies, reach))
+                    .collect::<Vec<_>>()
+            },
+        );
+        bodies.extend(added);
+        replace_sites(&mut program.code, &items.all, &sites);
+        let replaced: usize = sites.iter().map(|site| usize::from(site.len)).sum();
+        if round == MAX_ROUNDS || replaced * WORTH_ANOTHER_ROUND <= items.all.len() {
             break;
         }
+        items.contract(&sites);
     }
-    program.outlined = Area::new(&bodies);
+    (program.outlined, ()) = rayon::join(|| Area::new(&bodies), move || drop(items));
 }
 
 fn body_of(program: &Program, items: &[Item], choice: &Choice, earlier: &[Body], reach: Reach) -> Body {
@@ -88,13 +98,23 @@ fn in_body(op: Op, reach: Reach) -> Op {
 
 /// The branch takes the place of the sequence's call if it has one, so that the return address
 /// keeps its line and its call site; or else of the first instruction.
-fn replace_sites(program: &mut Program, items: &[Item], choice: &Choice, body: u32) {
-    let (start, len) = (program.code.range().start, usize::from(choice.repeat.len));
-    let anchor = if matches!(choice.repeat.shape, Shape::Call | Shape::OptionalCall) { len - 1 } else { 0 };
-    for &(position, link) in &choice.sites {
-        for (index, item) in items[position as usize..][..len].iter().enumerate() {
-            let op = if index == anchor { Op::Outlined { body, link } } else { Op::Gone };
-            program.code.set(start + item.offset.into(), op);
-        }
+fn sites_of(choices: &[Choice], first_body: u32) -> Vec<Site> {
+    let mut sites = Vec::with_capacity(choices.iter().map(|choice| choice.sites.len()).sum());
+    for (body, Choice { repeat, sites: own }) in (first_body..).zip(choices) {
+        let anchor = if matches!(repeat.shape, Shape::Call | Shape::OptionalCall) { repeat.len - 1 } else { 0 };
+        sites.extend(own.iter().map(|&(position, link)| Site { position, len: repeat.len, anchor, body, link }));
     }
+    sites.par_sort_unstable_by_key(|site| site.position);
+    sites
+}
+
+fn replace_sites(code: &mut Code, items: &[Item], sites: &[Site]) {
+    let start = code.range().start;
+    let branches = sites.iter().map(|&Site { position, len, anchor, body, link }| {
+        let at = |index: u8| start + items[position as usize + usize::from(index)].offset.into();
+        code.delete(&(at(0)..at(len - 1) + 4));
+        (at(anchor), Op::Outlined { body, link })
+    });
+    let branches = branches.collect();
+    code.replace(branches);
 }

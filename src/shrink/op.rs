@@ -1,0 +1,141 @@
+//! One instruction, apart from its place.
+//!
+//! An [`Op`] says what an instruction means wherever it ends up. Passes replace operations, and
+//! nothing has a new address until all of them are done.
+
+use crate::addr::Addr;
+use crate::arm64::{Flow, Insn, NOP, Reg};
+use crate::reloc::Field;
+use crate::reloc::arm64::{ADR21, BRANCH14, BRANCH26, OFFSET19, PAGE21, SCALED12};
+
+/// `b`, `bl` and `adr x0` with empty fields, and `ret`.
+pub const B: u32 = 0x1400_0000;
+pub const BL: u32 = 0x9400_0000;
+const ADR: u32 = 0x1000_0000;
+pub const RET: u32 = 0xd65f_03c0;
+
+/// What stands in one old instruction's place. A `target` is an old address, and the field of the
+/// `word` beside it is empty, so that equal operations compare equal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    Gone,
+    /// The same word at any address.
+    Plain(u32),
+    /// A branch, `adr` or literal load; or an `adrp`, for the page that `target` moves to.
+    Relative {
+        word: u32,
+        target: Addr,
+    },
+    /// The page offset of an address in code or the header.
+    Offset {
+        word: u32,
+        target: Addr,
+    },
+    /// `adrp rd; add rd, rd`.
+    Far {
+        rd: Reg,
+        target: Addr,
+    },
+    /// The way into an outlined body.
+    Outlined {
+        body: u32,
+        link: Link,
+    },
+}
+
+/// How an outlined body is entered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Link {
+    Jump,
+    Call,
+    /// A call, with `x30` kept in this register meanwhile.
+    Saved(Reg),
+}
+
+impl Op {
+    #[inline(always)]
+    pub fn decode(word: u32, pc: Addr) -> Self {
+        let relative = |field: &Field, origin: Addr| Self::Relative {
+            word: word & !(field.mask() as u32),
+            target: origin.offset(field.decode(word.into())),
+        };
+        // Each form has a line of its own, so that its field is a constant.
+        match word {
+            _ if word & 0x7c00_0000 == B => relative(&BRANCH26, pc),
+            _ if is_adrp(word) => relative(&PAGE21, pc.page()),
+            _ if is_bit_test(word) => relative(&BRANCH14, pc),
+            _ if Flow::is_conditional(word) | Insn::is_literal(word) => relative(&OFFSET19, pc),
+            _ if Insn::is_adr_or_adrp(word) => relative(&ADR21, pc),
+            _ => Self::Plain(word),
+        }
+    }
+
+    pub fn adr(rd: Reg, target: Addr) -> Self {
+        Self::Relative { word: ADR | u32::from(rd.0), target }
+    }
+
+    pub fn offset(word: u32, target: Addr) -> Self {
+        Self::Offset { word: word & !(SCALED12[0].mask() as u32), target }
+    }
+
+    /// An instruction with the same flow and effects on registers.
+    #[inline]
+    pub fn word(self) -> u32 {
+        match self {
+            Self::Gone => NOP,
+            Self::Plain(word) | Self::Relative { word, .. } | Self::Offset { word, .. } => word,
+            Self::Far { rd, .. } => ADR | u32::from(rd.0),
+            Self::Outlined { link: Link::Jump, .. } => B,
+            Self::Outlined { .. } => BL,
+        }
+    }
+
+    /// The bytes that it takes.
+    #[inline]
+    pub fn size(self) -> u64 {
+        match self {
+            Self::Gone => 0,
+            Self::Far { .. } => 8,
+            Self::Outlined { link: Link::Saved(_), .. } => 12,
+            _ => 4,
+        }
+    }
+
+    /// Where it goes, if it is a direct branch that does not return.
+    #[inline]
+    pub fn jump_target(self) -> Option<Addr> {
+        match self {
+            Self::Relative { word, target } if Flow::is_direct_branch(word) => Some(target),
+            _ => None,
+        }
+    }
+
+    /// Its register and target, if it is an `adr`.
+    #[inline]
+    pub fn as_adr(self) -> Option<(Reg, Addr)> {
+        match self {
+            Self::Relative { word, target } if word & !31 == ADR => Some((Reg::at(word, 0), target)),
+            _ => None,
+        }
+    }
+}
+
+#[inline]
+pub fn is_adrp(word: u32) -> bool {
+    Insn::is_adr_or_adrp(word) && word >> 31 == 1
+}
+
+/// `tbz` and `tbnz`.
+#[inline]
+pub fn is_bit_test(word: u32) -> bool {
+    word & 0x7e00_0000 == 0x3600_0000
+}
+
+/// The field in which an `add`, load or store takes a page offset.
+pub fn offset_field(word: u32) -> &'static Field {
+    match Insn::decode(word, Addr(0)) {
+        Insn::Access { op, .. } => &SCALED12[op.scale()],
+        _ if word & 0xffc0_0000 == 0xf980_0000 => &SCALED12[3], // prfm
+        _ => &SCALED12[0],
+    }
+}

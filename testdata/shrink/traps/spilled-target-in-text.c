@@ -1,0 +1,13 @@
+// The same, with the table in an atom of its own in __text, where the assembler folds its entries.
+int ten = 10, twenty = 20;
+volatile long one = 1;
+
+__attribute__((naked)) int pick(long which) {
+  __asm__("adrp x9, _table@PAGE\n add x9, x9, _table@PAGEOFF\n"
+          "ldrsw x10, [x9, x0, lsl #2]\n add x10, x9, x10\n str x10, [sp, #-8]\n ldr x10, [sp, #-8]\n br x10\n"
+          "Lten: adrp x0, _ten@PAGE\n ldr w0, [x0, _ten@PAGEOFF]\n ret\n"
+          "Ltwenty: adrp x0, _twenty@PAGE\n ldr w0, [x0, _twenty@PAGEOFF]\n ret\n");
+}
+__asm__(".text\n.p2align 2\n.set Lfirst, Lten - _table\n.set Lsecond, Ltwenty - _table\n_table: .long Lfirst, Lsecond");
+
+int main(void) { return pick(one - 1) != 10 || pick(one) != 20; }
