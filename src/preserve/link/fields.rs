@@ -231,13 +231,7 @@ impl<'a> Replay<'_, 'a> {
         ours: &mut [u8],
         at: usize,
     ) -> Option<Addr> {
-        let Location::Known(pointee) = location else {
-            let addr = self.take_choice(field, Location::Unlisted, seen).filter(|_| location != Location::Missing)?;
-            if self.link.image.section_at(addr).is_none_or(|section| !holds_slots(section)) {
-                field.kind = field.kind.relax(ours, at).ok()?;
-            }
-            return Some(addr);
-        };
+        let Location::Known(pointee) = location else { return self.derive_open_slot(field, location, seen, ours, at) };
         let slots = self.link.slots_for(pointee);
         let chosen = if is_half_of_pair(field.kind) { self.choice(&field.relocation, true) } else { Some(seen()) };
         match (chosen.filter(|slot| slots.contains(slot)), pointee) {
@@ -247,6 +241,29 @@ impl<'a> Replay<'_, 'a> {
             }
             (slot, _) => slot.or(slots.first().copied()),
         }
+    }
+
+    /// The same, if the map leaves the referent open.
+    fn derive_open_slot(
+        &self,
+        field: &mut Derived,
+        location: Location<'a>,
+        seen: impl Fn() -> Addr,
+        ours: &mut [u8],
+        at: usize,
+    ) -> Option<Addr> {
+        let link = self.link;
+        let addr = self.take_choice(field, Location::Unlisted, seen).filter(|_| location != Location::Missing)?;
+        let mut is_slot = link.image.section_at(addr).is_some_and(holds_slots);
+        if let Location::Namesake(_) = location {
+            // The end of one segment may be the first slot of the next.
+            is_slot &= matches!(link.pointee(addr), Some(Pointee::Local(to)) if link.admits(location, to));
+            field.verdict = if is_slot || link.admits(location, addr) { Verdict::Agrees } else { Verdict::Differs };
+        }
+        if !is_slot {
+            field.kind = field.kind.relax(ours, at).ok()?;
+        }
+        Some(addr)
     }
 
     /// The linker's choice for a referent that the map leaves open, if it is a possible one.

@@ -110,6 +110,7 @@ impl<'a> Link<'a> {
         let is_lazy = || self.image.section_at(place).is_some_and(|section| section.kind() == S_LAZY_SYMBOL_POINTERS);
         let agrees = match rebased {
             _ if bind.kind == BindKind::Lazy || is_lazy() => true,
+            Some(Pointee::Local(default)) if bound == Pointee::Absolute(default.0) => true,
             Some(default) => default == bound,
             None if self.image.command(LC_DYLD_CHAINED_FIXUPS).is_some() => true,
             // dyld overwrites the bytes. ld64 may leave the symbol's address in them, and lld its stub's.

@@ -171,6 +171,8 @@ impl<'a> Link<'a> {
                     && !piece.is_weak
                     && piece.size() > 0
                     && placed.treatments[piece.section] == Treatment::Copied
+                    // ld64 drops these with the weak functions that lost.
+                    && placed.object.image.sections[piece.section].name != b"__gcc_except_tab"
             };
             let mut with_namesakes = None;
             let has_none = |piece: &&Piece| {

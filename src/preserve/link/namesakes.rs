@@ -5,6 +5,8 @@
 //! And after `ld -r`, one object may have two variables that differ in neither name nor content.
 //! No hint or target is taken from such an atom, so it is enough that a reference leads to a row of its name.
 
+use std::borrow::Cow;
+
 use foldhash::{HashMap, HashSet};
 use goblin::mach::constants::S_THREAD_LOCAL_VARIABLES;
 
@@ -12,8 +14,10 @@ use super::{Link, Location, Piece, Placed, Pointee, is_made_by_linker};
 use crate::addr::Addr;
 use crate::read::Symbol;
 
-/// The addresses of the map's rows, ascending, by name.
-pub(super) type Index<'a> = HashMap<&'a [u8], Vec<Addr>>;
+pub(super) const SEGMENT_END: &[u8] = b"segment$end$";
+
+/// The addresses of the map's rows and of the segments' ends, ascending, by name.
+pub(super) type Index<'a> = HashMap<Cow<'a, [u8]>, Vec<Addr>>;
 
 /// Whether a piece's own row, or the lack of one, leaves open where it is.
 fn is_open(placed: &Placed, piece: &Piece) -> bool {
@@ -31,8 +35,14 @@ impl<'a> Link<'a> {
             let mut index = Index::default();
             for row in self.layout.map.rows.iter().flatten() {
                 if !row.name.starts_with(b"ltmp") && !self.image.section_at(row.addr).is_some_and(is_made_by_linker) {
-                    index.entry(row.name).or_default().push(row.addr);
+                    index.entry(row.name.into()).or_default().push(row.addr);
                 }
+            }
+            for (number, segment) in self.image.segments.iter().enumerate() {
+                // lld ends a segment with its last page, and ld64 with its last section.
+                let sections = self.image.sections.iter().filter(|section| section.segment == number);
+                let ends = sections.map(|section| section.range().end).max().into_iter().chain([segment.range().end]);
+                index.insert([SEGMENT_END, segment.name].concat().into(), ends.collect());
             }
             for addrs in index.values_mut() {
                 addrs.sort_unstable();

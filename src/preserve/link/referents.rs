@@ -5,6 +5,7 @@ use goblin::mach::symbols::{N_ABS, N_TYPE};
 use super::Link;
 use super::indirect::Pointee;
 use super::literals::Literal;
+use super::namesakes::SEGMENT_END;
 use super::place::{Piece, Placed, Treatment};
 use crate::addr::Addr;
 use crate::read::Symbol;
@@ -17,7 +18,7 @@ pub(crate) enum Location<'a> {
     /// A literal with several copies, or with none where literals are expected. Only the
     /// reference itself can say which is meant.
     Literal(Literal<'a>),
-    /// One of the map's several rows of this name.
+    /// One of the several places that this name may stand for.
     Namesake(&'a [u8]),
     /// It is merged or made by the linker, and the map does not say where.
     Unlisted,
@@ -86,6 +87,8 @@ impl<'a> Link<'a> {
             location
         } else if self.indirections.imports.contains(name) {
             Location::Known(Pointee::Import(name, 0))
+        } else if name.starts_with(SEGMENT_END) && !self.namesakes(name).is_empty() {
+            Location::Namesake(name)
         } else if let Some(addr) = self.linker_symbol(name) {
             Location::Known(Pointee::Local(addr))
         } else {
@@ -102,7 +105,7 @@ impl<'a> Link<'a> {
         }
         let (edge, range) = match str::from_utf8(name).ok()?.split('$').collect::<Vec<_>>()[..] {
             ["section", edge, segment, section] => (edge, self.image.section(segment, section)?.range()),
-            ["segment", edge, segment] => (edge, self.image.segment(segment)?.range()),
+            ["segment", edge @ "start", segment] => (edge, self.image.segment(segment)?.range()),
             _ => return None,
         };
         Some(if edge == "start" { range.start } else { range.end })

@@ -227,13 +227,18 @@ impl<'a> Placed<'a> {
         data.get(piece.range.start as usize..piece.range.end as usize).unwrap_or_default()
     }
 
-    /// Gives each weak definition that lost the address of the one that won.
+    /// Gives each weak definition that lost the address of the one that won, unless the linker kept both.
     pub fn follow_winners(&mut self, global: impl Fn(&[u8]) -> Option<Addr>) {
         for (index, symbol) in self.object.symbols.iter().enumerate().filter(|(_, symbol)| symbol.is_external()) {
-            if let Some((piece, offset)) = self.piece_of(index, &symbol).filter(|found| found.0.addr.is_none()) {
+            let is_open = |piece: &Piece| piece.addr.is_none() || piece.has_sized_row && !piece.is_live;
+            if let Some((piece, offset)) = self.piece_of(index, &symbol).filter(|found| is_open(found.0)) {
                 let start =
                     global(self.object.symbols.name(&symbol)).map(|addr| addr + piece.range.start.wrapping_sub(offset));
-                self.pieces[self.piece_of[index] as usize].addr = start;
+                let piece = &mut self.pieces[self.piece_of[index] as usize];
+                // lld keeps a loser whose symbol does not start it, as when data precedes a function.
+                piece.is_live =
+                    piece.addr.is_some() && start.is_some() && piece.addr != start && offset > piece.range.start;
+                piece.addr = piece.addr.or(start);
             }
         }
     }

@@ -21,7 +21,21 @@ struct Misfit {
     unconfirmed: bool,
     section: bool,
     size: bool,
-    bytes: usize,
+    /// The share of its bytes that differ, in 65,536ths.
+    bytes: u64,
+}
+
+/// Takes `item` out of the chain that starts at `head`.
+fn unlink(head: &mut u32, next: &mut [u32], item: u32) {
+    let (after, mut link) = (next[item as usize], *head as usize);
+    if *head == item {
+        *head = after;
+        return;
+    }
+    while next[link] != item {
+        link = next[link] as usize;
+    }
+    next[link] = after;
 }
 
 impl<'a> Placed<'a> {
@@ -38,27 +52,27 @@ impl<'a> Placed<'a> {
         for (index, label) in labels.iter().enumerate().rev() {
             next[index] = first.insert(label.name, index as u32).unwrap_or(NONE);
         }
-        let mut previous = 0;
+        // Those wait until the other rows have placed what they can. Each keeps the label of the row before it.
+        let (mut waiting, mut previous) = (Vec::new(), Some(0));
         for row in rows.iter() {
+            match first.get_mut(row.name).filter(|head| **head != NONE) {
+                None => self.strangers.push(row),
+                Some(head) if next[*head as usize] != NONE => waiting.push((row, previous.take())),
+                Some(head) => {
+                    previous = Some(*head);
+                    self.place(image, &labels[std::mem::replace(head, NONE) as usize], row)?;
+                }
+            }
+        }
+        let mut chosen = 0;
+        for (row, previous) in waiting {
             let Some(head) = first.get_mut(row.name).filter(|head| **head != NONE) else {
                 self.strangers.push(row);
                 continue;
             };
-            let mut chosen = *head;
-            if next[chosen as usize] != NONE {
-                let chain = std::iter::successors(Some(*head), |&at| Some(next[at as usize]).filter(|&at| at != NONE));
-                chosen = self.choose(image, labels, chain, row, previous);
-            }
-            previous = chosen;
-            let mut link = *head as usize;
-            if chosen == *head {
-                *head = next[link];
-            } else {
-                while next[link] != chosen {
-                    link = next[link] as usize;
-                }
-                next[link] = next[chosen as usize];
-            }
+            let chain = std::iter::successors(Some(*head), |&at| Some(next[at as usize]).filter(|&at| at != NONE));
+            chosen = self.choose(image, labels, chain, row, previous.unwrap_or(chosen));
+            unlink(head, &mut next, chosen);
             self.place(image, &labels[chosen as usize], row)?;
         }
         Ok(())
@@ -105,7 +119,7 @@ impl<'a> Placed<'a> {
             unconfirmed: true,
             section: image.section_at(row.addr).is_none_or(|section| section.name != own_section),
             size: !ends.any(|end| end - label.offset == row.size),
-            bytes: self.differences(image, piece, start),
+            bytes: ((self.differences(image, piece, start) as u64) << 16).div_ceil(piece.size().max(1)),
         }
     }
 
