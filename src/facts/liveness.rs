@@ -214,9 +214,9 @@ impl Search {
                 if frame == OWN && body.range.contains(&pos) {
                     reader(pos).map_or_else(ControlFlow::Break, ControlFlow::Continue)?;
                 } else if frame < CALLER && KEPT.contains(reg) && is_stack_save(word) {
-                    // The callee will restore the value, so its caller may still read it.
+                    // The callee will restore the value, so its caller may still read it. So may the callee.
                     self.doubt(subject, Reason::MayBeReadByCallee)?;
-                    return self.leave(subject, pos, frame);
+                    self.leave(subject, pos, frame)?;
                 } else {
                     return ControlFlow::Break(Reason::ReadLater);
                 }

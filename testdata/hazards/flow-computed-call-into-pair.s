@@ -1,4 +1,6 @@
 // A function calls a place in itself that it computes, as unrolled assembly does, and so skips an adrp.
+// expect-removed: 1
+// expect-proved: 1
 // origin: constructed
 
         .text
@@ -18,6 +20,13 @@ Lrun:   adrp    x12, _left@PAGE
         mov     x12, #0
         ret
 
+// A sequence that is safe to rewrite.
+_safe:
+Ls0:    adrp    x0, _safe_word@PAGE
+Ls1:    ldr     x0, [x0, _safe_word@PAGEOFF]
+        ret
+        .loh AdrpLdr Ls0, Ls1
+
         .globl _main
 _main:
         stp     x29, x30, [sp, #-16]!
@@ -32,6 +41,10 @@ _main:
         cmp     x0, #22
         mov     w0, #2
         b.ne    Lexit
+        bl      _safe
+        cmp     x0, #90
+        mov     w0, #9
+        b.ne    Lexit
         mov     w0, #0
 Lexit:
         ldp     x29, x30, [sp], #16
@@ -44,5 +57,7 @@ _left:  .quad 11
         .p2align 12
         .space 0x48
 _right: .quad 22                            // same page offset as _left, next page
+_safe_word:
+        .quad 90
 
         .subsections_via_symbols

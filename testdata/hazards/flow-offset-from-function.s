@@ -1,5 +1,7 @@
 // A table of entry points is filled at run time, from one function's address and a list of offsets,
 // as an interpreter written in assembly does. One of them lies inside a pair.
+// expect-removed: 1
+// expect-proved: 1
 // origin: constructed
 
         .text
@@ -24,6 +26,13 @@ _enter: adrp    x10, _entry@PAGE
         adrp    x12, _right@PAGE
         br      x10
 
+// A sequence that is safe to rewrite.
+_safe:
+Ls0:    adrp    x0, _safe_word@PAGE
+Ls1:    ldr     x0, [x0, _safe_word@PAGEOFF]
+        ret
+        .loh AdrpLdr Ls0, Ls1
+
         .globl _main
 _main:
         stp     x29, x30, [sp, #-16]!
@@ -40,6 +49,10 @@ _main:
         cmp     x0, #22
         mov     w0, #2
         b.ne    Lexit
+        bl      _safe
+        cmp     x0, #90
+        mov     w0, #9
+        b.ne    Lexit
         mov     w0, #0
 Lexit:
         ldp     x29, x30, [sp], #16
@@ -53,5 +66,7 @@ _left:  .quad 11
         .space 0x48
 _right: .quad 22                            // same page offset as _left, next page
 _entry: .quad 0
+_safe_word:
+        .quad 90
 
         .subsections_via_symbols

@@ -1,5 +1,7 @@
 // Inline assembly puts a slow path in a section with no pure_instructions attribute, which ld64 then
 // lists as data. The path reads a register that no convention passes, and branches back into a pair.
+// expect-removed: 1
+// expect-proved: 1
 // origin: constructed
 
         .text
@@ -21,6 +23,13 @@ _slow:  add     x12, x12, #1, lsl #12
         b       l_back
         .text
 
+// A sequence that is safe to rewrite.
+_safe:
+Ls0:    adrp    x0, _safe_word@PAGE
+Ls1:    ldr     x0, [x0, _safe_word@PAGEOFF]
+        ret
+        .loh AdrpLdr Ls0, Ls1
+
         .globl _main
 _main:
         stp     x29, x30, [sp, #-16]!
@@ -35,6 +44,10 @@ _main:
         cmp     x0, #22
         mov     w0, #2
         b.ne    Lexit
+        bl      _safe
+        cmp     x0, #90
+        mov     w0, #9
+        b.ne    Lexit
         mov     w0, #0
 Lexit:
         ldp     x29, x30, [sp], #16
@@ -47,5 +60,7 @@ _left:  .quad 11
         .p2align 12
         .space 0x48
 _right: .quad 22                            // same page offset as _left, next page
+_safe_word:
+        .quad 90
 
         .subsections_via_symbols

@@ -1,5 +1,7 @@
 // The entries of a jump table count from the table, and the target is spilled, so br takes it whole
 // from memory. One case falls into the next, which the table also enters with another page.
+// expect-removed: 1
+// expect-proved: 1
 // origin: constructed
 
         .text
@@ -27,6 +29,13 @@ Lb:     ldr     x0, [x12, _left@PAGEOFF]
 Ltable: .long La - Ltable, Lb - Ltable
         .text
 
+// A sequence that is safe to rewrite.
+_safe:
+Ls0:    adrp    x0, _safe_word@PAGE
+Ls1:    ldr     x0, [x0, _safe_word@PAGEOFF]
+        ret
+        .loh AdrpLdr Ls0, Ls1
+
         .globl _main
 _main:
         stp     x29, x30, [sp, #-16]!
@@ -41,6 +50,10 @@ _main:
         cmp     x0, #22
         mov     w0, #2
         b.ne    Lexit
+        bl      _safe
+        cmp     x0, #90
+        mov     w0, #9
+        b.ne    Lexit
         mov     w0, #0
 Lexit:
         ldp     x29, x30, [sp], #16
@@ -53,5 +66,7 @@ _left:  .quad 11
         .p2align 12
         .space 0x48
 _right: .quad 22                            // same page offset as _left, next page
+_safe_word:
+        .quad 90
 
         .subsections_via_symbols

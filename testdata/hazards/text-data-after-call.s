@@ -1,5 +1,7 @@
 // Constants follow a call, and no data-in-code entry marks them. The callee reads them through its
 // return address, and returns past them.
+// expect-removed: 1
+// expect-proved: 1
 // origin: constructed
 
         .text
@@ -20,6 +22,13 @@ _read:  mov     x12, x30
         mov     x30, x12
         ret
 
+// A sequence that is safe to rewrite.
+_safe:
+Ls0:    adrp    x0, _safe_word@PAGE
+Ls1:    ldr     x0, [x0, _safe_word@PAGEOFF]
+        ret
+        .loh AdrpLdr Ls0, Ls1
+
         .globl _main
 _main:
         stp     x29, x30, [sp, #-16]!
@@ -28,10 +37,19 @@ _main:
         cmp     x0, #144
         mov     w0, #1
         b.ne    Lexit
+        bl      _safe
+        cmp     x0, #90
+        mov     w0, #9
+        b.ne    Lexit
         mov     w0, #0
 Lexit:
         ldp     x29, x30, [sp], #16
         ret
 
+
+        .data
+        .p2align 3
+_safe_word:
+        .quad 90
 
         .subsections_via_symbols
