@@ -5,12 +5,9 @@ use rayon::prelude::*;
 
 use super::addresses::Tracer;
 use super::{Facts, Reason};
-use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Reg, RegSet};
+use crate::arm64::{Flow, Reg};
 use crate::read::{Code, Image, Pos};
 
-/// What `preserve_most` and its kin keep across a call, beyond the usual registers.
-const SOMETIMES_KEPT: RegSet = RegSet::span(9, 15);
 /// The beginnings of the names that compilers and linkers give to data in `__TEXT`.
 const DATA_NAMES: [&[u8]; 9] = [
     b"__const",
@@ -23,32 +20,6 @@ const DATA_NAMES: [&[u8]; 9] = [
     b"__unwind_info",
     b"__ustring",
 ];
-
-/// The scratch registers that some landing pad reads before its first call. The unwinder restores
-/// whatever the callee saved, so a compiler may keep a value there for the pad alone.
-pub fn read_by_pads(code: &Code<'_>, pads: &[Addr]) -> RegSet {
-    const LIMIT: usize = 64;
-    let of_pad = |pending: &mut Vec<_>, &pad: &Addr| {
-        let mut read = RegSet::NONE;
-        pending.clear();
-        let mut next = code.pos_of(pad).map(|pos| (pos, SOMETIMES_KEPT));
-        for _ in 0..LIMIT {
-            let Some((pos, intact)) = next.take().or_else(|| pending.pop()) else { break };
-            let (effects, flow) = (Effects::of(code.word(pos)), Flow::of(code.word(pos)));
-            if effects != Effects::UNKNOWN {
-                read |= effects.reads & intact;
-            }
-            let intact = intact - effects.clobbers;
-            if let Flow::Jump(distance) | Flow::Branch(distance) = flow {
-                pending.extend(code.target(pos, distance).map(|target| (target, intact)));
-            }
-            next =
-                (matches!(flow, Flow::Next | Flow::Branch(_)) && !code.is_bound(pos + 1)).then_some((pos + 1, intact));
-        }
-        read
-    };
-    pads.par_iter().with_min_len(1024).map_init(Vec::new, of_pad).reduce(|| RegSet::NONE, RegSet::union)
-}
 
 impl Facts<'_> {
     /// Instructions whose function is to be left alone, each with the reason. To be asked before

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use super::conventions::read_by_pads;
 use super::marks::Marks;
+use super::pads::Pads;
 use crate::addr::Addr;
-use crate::arm64::RegSet;
 use crate::error::Result;
 use crate::preserve::Preserved;
 use crate::read::runtime::{Fixups, entry_points, for_each_bound_target, landing_pads};
@@ -16,8 +15,7 @@ pub struct Listed {
     pub labels: Vec<Pos>,
     /// Functions in which a landing pad may be anywhere.
     pub unknown_handlers: Vec<Range<Addr>>,
-    /// The scratch registers that a landing pad expects a call to have kept.
-    pub read_by_pads: RegSet,
+    pub pads: Pads,
 }
 
 impl Listed {
@@ -41,8 +39,8 @@ impl Listed {
         };
         let (handlers, named) = rayon::join(|| landing_pads(image), named);
         let (handlers, ()) = (handlers?, named?);
-        let read_by_pads = read_by_pads(code, &handlers.pads);
-        handlers.pads.into_iter().for_each(enter);
+        let pads: Vec<_> = handlers.pads.iter().filter_map(|&pad| code.pos_of(pad)).collect();
+        pads.iter().for_each(|&pad| entries.set(pad));
 
         let pointers = fixups.rebases.iter().map(|rebase| rebase.target).chain(bound);
         // A relative pointer's addend may be a distance to its own place, so only its symbol is sure.
@@ -50,6 +48,6 @@ impl Listed {
         relative.for_each(enter);
         let labels: Vec<_> = pointers.filter_map(|addr| code.pos_of(addr)).filter(|&pos| !code.is_bound(pos)).collect();
         labels.iter().for_each(|&pos| entries.set(pos));
-        Ok(Self { labels, unknown_handlers: handlers.unknown, read_by_pads })
+        Ok(Self { labels, unknown_handlers: handlers.unknown, pads: Pads::new(code, pads) })
     }
 }

@@ -236,6 +236,10 @@ impl Search {
 
     fn transfer(&mut self, subject: Subject<'_>, pos: Pos, frame: Frame, flow: Flow) -> Progress {
         let facts = subject.facts;
+        let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
+        if is_call && frame >= CALLER && facts.pad_may_read(pos, subject.question.reg) {
+            self.doubt(subject, Reason::MayBeReadByCallee)?;
+        }
         match flow {
             Flow::Next | Flow::Unknown => self.resume(subject, pos, frame),
             Flow::Trap => {}
@@ -289,7 +293,6 @@ impl Search {
         let is_indirect = matches!(Flow::of(subject.body.word(pos)), Flow::CallTo(_) | Flow::JumpTo(_));
         let may_read = READ_AFTER_RETURN.contains(reg)
             || is_indirect && (frame == OWN || !is_page)
-            || subject.facts.read_by_pads.contains(reg)
             || reg == RESULT_ADDRESS && !is_page
             || subject.facts.unusual_arguments(pos).contains(reg);
         match may_read {

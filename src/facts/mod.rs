@@ -14,6 +14,7 @@ mod imports;
 mod leads;
 mod liveness;
 mod marks;
+mod pads;
 mod protected;
 mod reason;
 mod slots;
@@ -33,6 +34,7 @@ use self::imports::{Habits, Imports};
 use self::leads::Leads;
 pub use self::liveness::{Liveness, Question};
 use self::marks::Marks;
+use self::pads::Pads;
 use self::protected::Guard;
 pub use self::protected::Protected;
 pub use self::reason::Reason;
@@ -63,8 +65,7 @@ pub struct Facts<'a> {
     open: Marks,
     callers: Callers,
     imports: Imports,
-    /// The scratch registers that any call may hand to a landing pad.
-    read_by_pads: RegSet,
+    pads: Pads,
     /// Whether a `nop` may be a DTrace probe, which reads its arguments.
     has_probes: bool,
     /// Each `br` or `blr` with an address in the image that it is seen to reach. Ascending.
@@ -119,7 +120,7 @@ impl<'a> Facts<'a> {
             open: Marks::new(code.end()),
             callers: Callers::new(code, &edges),
             imports,
-            read_by_pads: listed.read_by_pads,
+            pads: listed.pads,
             has_probes: image.has_probes(),
             known_targets,
             data_blocks: data_blocks(image),

@@ -1,7 +1,6 @@
 //! What is assumed of code that cannot be followed, as `docs/soundness.md` lists it.
 
-use super::code::{Code, Pos, Side};
-use crate::arm64::{Effects, Flow, Reg, RegSet};
+use crate::arm64::{Reg, RegSet};
 
 /// Takes the address of a returned structure, which is never a bare page.
 pub const RESULT_ADDRESS: Reg = Reg(8);
@@ -20,25 +19,6 @@ pub const SOMETIMES_SAVED: RegSet = RegSet::span(9, 15);
 pub const LOST_IN_ANY_CALL: RegSet = RegSet::span(16, 17).union(RegSet::of(Reg::LR));
 pub const READ_BY_UNKNOWN_CALLEE: RegSet = RegSet::span(0, 8).union(RegSet::span(18, 30));
 pub const READ_BY_UNKNOWN_CALLER: RegSet = RegSet::span(0, 7).union(RegSet::span(18, 30));
-
-/// Those of [`SOMETIMES_SAVED`] that the landing pad at `pad` reads, on the way that takes no conditional branch.
-pub fn expected_by_pad(code: &Code<'_>, pad: Pos) -> RegSet {
-    let next = |&pos: &Pos| match code.flow(pos) {
-        Flow::Next | Flow::Branch(_) => Some(pos + 1),
-        Flow::Jump(distance) => code.reach(pos, distance),
-        _ => None,
-    };
-    let (mut intact, mut read) = (SOMETIMES_SAVED, RegSet::NONE);
-    for pos in std::iter::successors(Some(pad), next).take(32).take_while(|&pos| code.is_instruction(pos)) {
-        let effects = Effects::of(code.word(Side::Before, pos));
-        if effects == Effects::UNKNOWN {
-            break;
-        }
-        read |= effects.reads & intact;
-        intact = intact - effects.clobbers;
-    }
-    read
-}
 
 /// The register that an import takes outside the convention: the stack probe's size, or the one
 /// that a name such as `objc_retain_x9` gives.

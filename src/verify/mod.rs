@@ -31,6 +31,7 @@ mod hashes;
 mod judge;
 mod modules;
 mod outcome;
+mod pads;
 mod program;
 mod reads;
 mod report;

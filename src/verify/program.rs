@@ -8,12 +8,12 @@ use object::macho::SG_READ_ONLY;
 
 use super::bitmap::Bitmap;
 use super::code::{Code, Pos, Side};
-use super::convention::{PROBE_NAME, expected_by_pad};
+use super::convention::PROBE_NAME;
 use super::edges::{Edges, LIST};
 use super::modules::self_hashed_modules;
 use super::scan::{Findings, scan};
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, RegSet};
+use crate::arm64::{Flow, Insn};
 use crate::error::Result;
 use crate::read::runtime::{Fixups, entry_points, for_each_bound_target, landing_pads};
 use crate::read::{Image, Symbols};
@@ -34,8 +34,8 @@ pub struct Program<'a> {
     pub imports_probe: bool,
     /// Whether a `nop` may be a DTrace probe.
     pub has_probes: bool,
-    /// The scratch registers that some landing pad reads.
-    pub read_by_pads: RegSet,
+    /// The landing pads, ascending.
+    pub pads: Vec<Pos>,
     crossings: Edges,
     /// Each `br`, ascending.
     indirect_branches: Vec<Pos>,
@@ -48,7 +48,7 @@ pub struct Program<'a> {
 impl<'a> Program<'a> {
     pub fn new(image: &Image<'_>, fixups: &'a Fixups<'a>, code: &'a Code<'a>) -> Result<Self> {
         let ((labels, mut findings), tables) = rayon::join(|| scan(code), || Tables::read(image, fixups, code));
-        let Tables { mut entries, unknown_pads, read_by_pads, self_hashed } = tables?;
+        let Tables { mut entries, unknown_pads, pads, self_hashed } = tables?;
         let mut crossings: Vec<_> = findings.iter_mut().map(|part| std::mem::take(&mut part.crossings)).collect();
         crossings.extend(findings.iter().flat_map(|part| part.resolved.chunks(LIST)).map(<[_]>::to_vec));
         crossings.iter().flatten().for_each(|edge| entries.set(edge.target));
@@ -62,7 +62,7 @@ impl<'a> Program<'a> {
             store_own_address: HashSet::default(),
             imports_probe: fixups.binds.iter().any(|bind| bind.import.name == PROBE_NAME),
             has_probes: image.has_probes(),
-            read_by_pads,
+            pads,
             crossings: Edges::new(0..code.end(), crossings),
             indirect_branches: Vec::new(),
             resolved: HashMap::default(),
@@ -134,7 +134,7 @@ impl<'a> Program<'a> {
 struct Tables {
     entries: Bitmap,
     unknown_pads: Bitmap,
-    read_by_pads: RegSet,
+    pads: Vec<Pos>,
     self_hashed: Vec<Range<Addr>>,
 }
 
@@ -148,12 +148,12 @@ impl Tables {
         entry_points(image)?.iter().for_each(|entry| enter(entry.addr));
         fixups.rebases.iter().for_each(|rebase| enter(rebase.target));
         let pads = landing_pads(image)?;
-        let expected = |&pad: &Addr| Some(expected_by_pad(code, code.pos(pad)?));
-        let read_by_pads = pads.pads.iter().filter_map(expected).fold(RegSet::NONE, RegSet::union);
-        pads.pads.into_iter().for_each(enter);
+        let mut places: Vec<_> = pads.pads.iter().filter_map(|&pad| code.pos(pad)).collect();
+        places.sort_unstable();
+        places.iter().for_each(|&pad| entries.set(pad));
         let mut unknown_pads = Bitmap::new(code.end());
         pads.unknown.into_iter().for_each(|function| unknown_pads.fill(code.positions(function), true));
-        Ok(Self { entries, unknown_pads, read_by_pads, self_hashed: self_hashed_modules(&symbols) })
+        Ok(Self { entries, unknown_pads, pads: places, self_hashed: self_hashed_modules(&symbols) })
     }
 }
 

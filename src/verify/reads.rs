@@ -14,6 +14,7 @@
 use super::code::{Pos, Side};
 use super::convention::*;
 use super::dispatch::Dispatch;
+use super::pads::PadReads;
 use super::program::Program;
 use super::report::Cause;
 use super::solver::{Analysis, Answer, Needs, Solver};
@@ -94,7 +95,7 @@ pub struct Reads<'a>(Solver<Search<'a>>);
 
 impl<'a> Reads<'a> {
     pub fn new(program: &'a Program<'a>) -> Self {
-        Self(Solver::new(Search { program, dispatch: Dispatch::new(program) }))
+        Self(Solver::new(Search { program, dispatch: Dispatch::new(program), pads: PadReads::default() }))
     }
 
     /// The fate of a difference that the instruction at `pos` leaves.
@@ -136,6 +137,7 @@ enum Link {
 struct Search<'a> {
     program: &'a Program<'a>,
     dispatch: Dispatch<'a>,
+    pads: PadReads,
 }
 
 impl Analysis for Search<'_> {
@@ -258,6 +260,9 @@ impl Search<'_> {
         if is_call && subject.near && subject.inherited {
             return Fate::doubting(Cause::NotFollowed, site);
         }
+        if is_call && !subject.inherited && self.pads.after_call(self.program, site, subject.reg) {
+            return Fate::doubting(Cause::ReadAfterCall, site);
+        }
         let target = self.program.target(site);
         needs.extend(target.map(|target| match is_call {
             true => ((Place::From(target), subject.in_callee()), Link::Call(site, subject)),
@@ -294,9 +299,7 @@ impl Search<'_> {
             Flow::Jump(_) | Flow::Branch(_) | Flow::Call(_) => return true,
             _ => None,
         };
-        by_name == Some(subject.reg)
-            || self.program.read_by_pads.contains(subject.reg)
-            || READ_BY_UNKNOWN_CALLEE.contains(subject.reg) && !subject.no_result_address
+        by_name == Some(subject.reg) || READ_BY_UNKNOWN_CALLEE.contains(subject.reg) && !subject.no_result_address
     }
 
     fn callers(&self, start: Pos, subject: Subject, needs: &mut Needs<Self>) {

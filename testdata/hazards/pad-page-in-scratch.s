@@ -35,6 +35,9 @@ _throw:
         bl      ___cxa_throw
         .cfi_endproc
 
+_nothing:
+        ret
+
 _catch:
 Lstart:
         .cfi_startproc
@@ -55,7 +58,8 @@ Ltry:   bl      _throw
         mov     x9, #0
         mov     x0, #0
         b       Lreturn
-Lpad:   ldr     x0, [x9, _near@PAGEOFF]
+Lpad:   bl      _nothing                    // as a destructor of the same kind would
+        ldr     x0, [x9, _near@PAGEOFF]
         add     x0, x0, x20
 Lreturn:
         ldp     x29, x30, [sp, #16]

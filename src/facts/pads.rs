@@ -1,0 +1,84 @@
+//! The scratch registers that a function keeps across a call for the sake of a landing pad.
+//!
+//! A `preserve_most` callee saves `x9` to `x15` too, and the unwinder restores whatever was saved.
+//! So clang may leave a page in one of those that nothing reads but the pad. Which callees are of
+//! that kind cannot be seen, but a pad that reads such a register before writing it can.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use foldhash::HashMap;
+
+use super::Facts;
+use crate::arm64::{Effects, Flow, Reg, RegSet};
+use crate::read::{Code, Pos};
+
+const SOMETIMES_KEPT: RegSet = RegSet::span(9, 15);
+/// Stands for an answer that has not been worked out.
+const UNSEARCHED: u32 = u32::MAX;
+
+pub struct Pads {
+    /// Ascending.
+    places: Vec<Pos>,
+    /// For each function, the bits of the registers that its pads read.
+    reads: Vec<AtomicU32>,
+}
+
+impl Pads {
+    pub fn new(code: &Code<'_>, mut places: Vec<Pos>) -> Self {
+        places.sort_unstable();
+        let mut reads: Vec<_> = (0..code.function_count()).map(|_| AtomicU32::new(0)).collect();
+        places.iter().for_each(|&pad| *reads[code.function_of(pad)].get_mut() = UNSEARCHED);
+        Self { places, reads }
+    }
+}
+
+impl Facts<'_> {
+    /// Whether a landing pad may read the scratch register `reg`, if the call at `call` throws.
+    #[inline]
+    pub(super) fn pad_may_read(&self, call: Pos, reg: Reg) -> bool {
+        SOMETIMES_KEPT.contains(reg) && {
+            let function = self.code.function_of(call);
+            let reads = &self.pads.reads[function];
+            if reads.load(Relaxed) == UNSEARCHED {
+                reads.store(self.read_by_pads(function).bits(), Relaxed);
+            }
+            RegSet::from_bits(reads.load(Relaxed)).contains(reg)
+        }
+    }
+
+    /// Follows all the registers at once, through the calls too: each may be one that keeps them.
+    fn read_by_pads(&self, function: usize) -> RegSet {
+        let (code, range, places) = (self.code, self.code.function(function), &self.pads.places);
+        let own = places[places.partition_point(|&pad| pad < range.start)..].iter().take_while(|&&pad| pad < range.end);
+        let mut pending: Vec<_> = own.map(|&pad| (pad, SOMETIMES_KEPT)).collect();
+        let (mut read, mut followed) = (RegSet::NONE, HashMap::<Pos, RegSet>::default());
+        while let Some((start, mut intact)) = pending.pop() {
+            for pos in start..range.end {
+                if self.joins.get(pos) || self.entries.get(pos) {
+                    let earlier = followed.entry(pos).or_default();
+                    (intact, *earlier) = (intact - *earlier, intact | *earlier);
+                }
+                if intact.is_empty() {
+                    break;
+                }
+                let (effects, flow) = (Effects::of(code.word(pos)), Flow::of(code.word(pos)));
+                if effects != Effects::UNKNOWN {
+                    read |= effects.reads & intact;
+                }
+                intact = intact - effects.writes;
+                match flow {
+                    Flow::Jump(distance) | Flow::Branch(distance) => {
+                        let target = code.target(pos, distance).filter(|target| range.contains(target));
+                        pending.extend(target.map(|target| (target, intact)));
+                    }
+                    Flow::Call(distance) if self.import_at(pos, distance).never_returns => break,
+                    _ => {}
+                }
+                if !flow.falls_through() {
+                    break;
+                }
+            }
+        }
+        read
+    }
+}
