@@ -26,8 +26,9 @@ const KEPT: RegSet = RegSet::span(18, 30);
 const ARGUMENTS: RegSet = RegSet::span(0, 7);
 /// What a caller that cannot be seen may read.
 const READ_AFTER_RETURN: RegSet = ARGUMENTS.union(KEPT);
-/// Carries the address of a returned structure, which is never a bare page.
-const RESULT_ADDRESS: Reg = Reg(8);
+/// These carry the address of a returned structure, and the last arguments of a `preserve_none`
+/// function. Neither is ever a bare page.
+const MORE_ARGUMENTS: RegSet = RegSet::span(8, 15);
 
 /// A value whose readers are sought.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -293,7 +294,7 @@ impl Search {
         let is_indirect = matches!(Flow::of(subject.body.word(pos)), Flow::CallTo(_) | Flow::JumpTo(_));
         let may_read = READ_AFTER_RETURN.contains(reg)
             || is_indirect && (frame == OWN || !is_page)
-            || reg == RESULT_ADDRESS && !is_page
+            || MORE_ARGUMENTS.contains(reg) && !is_page
             || subject.facts.unusual_arguments(pos).contains(reg);
         match may_read {
             // An outlined function keeps the hint of one call site, and another may pass the address on.

@@ -2,8 +2,9 @@
 
 use crate::arm64::{Reg, RegSet};
 
-/// Takes the address of a returned structure, which is never a bare page.
-pub const RESULT_ADDRESS: Reg = Reg(8);
+/// These take the address of a returned structure, and the last arguments of a `preserve_none`
+/// function. Neither is ever a bare page.
+pub const NEVER_PASS_A_PAGE: RegSet = RegSet::span(8, 15);
 /// The stack probe takes its size in `x9`, and is called through `x16`.
 pub const PROBE_NAME: &[u8] = b"___chkstk_darwin";
 pub const PROBE_SIZE: Reg = Reg(9);
@@ -17,7 +18,7 @@ pub const ARGUMENTS: RegSet = RegSet::span(0, 7);
 pub const SOMETIMES_SAVED: RegSet = RegSet::span(9, 15);
 /// A branch island may overwrite the first two, and the call itself the last.
 pub const LOST_IN_ANY_CALL: RegSet = RegSet::span(16, 17).union(RegSet::of(Reg::LR));
-pub const READ_BY_UNKNOWN_CALLEE: RegSet = RegSet::span(0, 8).union(RegSet::span(18, 30));
+pub const READ_BY_UNKNOWN_CALLEE: RegSet = RegSet::span(0, 15).union(RegSet::span(18, 30));
 pub const READ_BY_UNKNOWN_CALLER: RegSet = RegSet::span(0, 7).union(RegSet::span(18, 30));
 
 /// The register that an import takes outside the convention: the stack probe's size, or the one

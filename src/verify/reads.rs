@@ -24,8 +24,8 @@ use crate::arm64::{Effects, Flow, Insn, NOP, Reg, is_bystander};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Subject {
     reg: Reg,
-    /// It is `x8`, and the original has a bare page there.
-    no_result_address: bool,
+    /// The original has a bare page there, which no call would be passed in that register.
+    is_no_argument: bool,
     /// The search has entered a callee.
     inherited: bool,
     /// The search goes only one call down or up, and doubts the rest.
@@ -34,7 +34,7 @@ pub struct Subject {
 
 impl Subject {
     pub fn new(reg: Reg, bare_page: bool, near: bool) -> Self {
-        Self { reg, no_result_address: bare_page && reg == RESULT_ADDRESS, inherited: false, near }
+        Self { reg, is_no_argument: bare_page && NEVER_PASS_A_PAGE.contains(reg), inherited: false, near }
     }
 
     fn in_callee(self) -> Self {
@@ -299,7 +299,7 @@ impl Search<'_> {
             Flow::Jump(_) | Flow::Branch(_) | Flow::Call(_) => return true,
             _ => None,
         };
-        by_name == Some(subject.reg) || READ_BY_UNKNOWN_CALLEE.contains(subject.reg) && !subject.no_result_address
+        by_name == Some(subject.reg) || READ_BY_UNKNOWN_CALLEE.contains(subject.reg) && !subject.is_no_argument
     }
 
     fn callers(&self, start: Pos, subject: Subject, needs: &mut Needs<Self>) {

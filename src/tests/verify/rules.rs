@@ -153,8 +153,10 @@ fn unknown_code_reads_by_convention() {
     check(&[&spent(1), &[blr(2), BRK]], Is::Assumed(ReadByUnknownCode));
     check(&[&spent(1), &[RET]], Is::Assumed(ReadByCaller));
     check(&[&spent(9), &[word(0xd400_1001), BRK]], Is::Assumed(ReadByUnknownCode)); // svc
-    let full = [adrp(8, A).removed(), add(8, 8, A).removed(), ldr(0, 8, 0).to(literal(0, A))];
-    check(&[&full, &[blr(2), BRK]], Is::Assumed(ReadByUnknownCode));
+    let full = |reg| [adrp(reg, A).removed(), add(reg, reg, A).removed(), ldr(0, reg, 0).to(literal(0, A))];
+    check(&[&full(8), &[blr(2), BRK]], Is::Assumed(ReadByUnknownCode));
+    check(&[&full(15), &[blr(2), BRK]], Is::Assumed(ReadByUnknownCode));
+    check(&[&full(17), &[blr(2), BRK]], Is::Proved);
 }
 
 #[test]
