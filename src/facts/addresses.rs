@@ -88,12 +88,13 @@ pub struct Tracer<'a> {
     joins: &'a Marks,
     imports: &'a Imports,
     pending: Vec<Holder>,
+    seen: Seen,
     pub findings: Vec<Finding>,
 }
 
 impl<'a> Tracer<'a> {
     pub fn new(code: &'a Code<'a>, joins: &'a Marks, imports: &'a Imports) -> Self {
-        Self { code, joins, imports, pending: Vec::new(), findings: Vec::new() }
+        Self { code, joins, imports, pending: Vec::new(), seen: Seen::default(), findings: Vec::new() }
     }
 
     /// Follows the address that the `adrp`, `adr` or literal load at `pos` gives.
@@ -143,15 +144,29 @@ impl<'a> Tracer<'a> {
     }
 
     fn run(&mut self) {
-        let mut seen = Seen::default();
-        for _ in 0..LIMIT {
-            let Some(holder) = self.pending.pop() else { break };
-            let key = (holder.pos as u64) << 8 | u64::from(holder.reg.0) << 2 | holder.form as u64;
-            if !self.joins.get(holder.pos) || seen.insert(key) {
-                self.step(holder);
+        let mut fuel = LIMIT;
+        self.seen.clear();
+        while let Some(holder) = self.pending.pop() {
+            if let Some(pos) = self.next_of_interest(holder, &mut fuel) {
+                self.step(Holder { pos, ..holder });
             }
         }
-        self.pending.clear();
+    }
+
+    /// Runs on to the next instruction that branches or may name the holder's register, unless the path ends first.
+    fn next_of_interest(&mut self, Holder { mut pos, reg, form, .. }: Holder, fuel: &mut usize) -> Option<Pos> {
+        loop {
+            *fuel = fuel.checked_sub(1)?;
+            if self.joins.get(pos) && !self.seen.insert((pos as u64) << 8 | u64::from(reg.0) << 2 | form as u64) {
+                return None;
+            } else if !is_bystander(self.code.word(pos), reg) {
+                return Some(pos);
+            }
+            pos += 1;
+            if self.code.is_bound(pos) {
+                return None;
+            }
+        }
     }
 
     /// Whether `addr` is in code, or at its end.
@@ -175,9 +190,6 @@ impl<'a> Tracer<'a> {
 
     fn step(&mut self, holder: Holder) {
         let word = self.code.word(holder.pos);
-        if is_bystander(word, holder.reg) {
-            return self.continue_after(holder);
-        }
         let (effects, flow) = (Effects::of(word), Flow::of(word));
         if !effects.writes.contains(holder.reg) {
             self.pass(holder, flow);
@@ -204,6 +216,7 @@ impl<'a> Tracer<'a> {
             }
         }
         if let Flow::Jump(distance) | Flow::Call(distance) = flow
+            && self.code.target(holder.pos, distance).is_none()
             && let habits = self.imports.behind(self.code.addr_of(holder.pos).offset(distance))
             && habits.scans.contains(holder.reg)
         {

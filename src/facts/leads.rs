@@ -13,6 +13,7 @@ use super::addresses::{Finding, Tracer};
 use super::imports::Imports;
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, RegSet, is_bystander};
+use crate::candidates::Piece;
 use crate::read::runtime::Fixups;
 use crate::read::{Code, Image, Pos};
 
@@ -59,9 +60,15 @@ impl<'a> Leads<'a> {
         Self { code, fixups, imports, header, constants, name, pages }
     }
 
-    /// Looks at what follows the `adrp`, `adr` or literal load at `origin`.
+    /// Looks at what follows each `adrp`, `adr` and literal load of a piece.
+    pub fn follow_all(&self, piece: &Piece, tracer: &mut Tracer<'_>) {
+        let is_page = |pos: u32| matches!(Insn::decode(self.code.word(pos as Pos), Addr(0)), Insn::Adrp { .. });
+        let others = piece.code_references.iter().filter(|&&pos| !is_page(pos));
+        piece.pages.iter().chain(others).for_each(|&pos| self.follow(pos as Pos, tracer));
+    }
+
     #[inline]
-    pub fn follow(&self, origin: Pos, tracer: &mut Tracer<'_>) {
+    fn follow(&self, origin: Pos, tracer: &mut Tracer<'_>) {
         match Insn::decode(self.code.word(origin), self.code.addr_of(origin)) {
             Insn::Adrp { rd, page } if self.pages.contains_key(&page) => self.walk(origin, rd, page, tracer),
             Insn::Adr { rd, target } if self.built(origin, rd, target, tracer) => self.walk(origin, rd, target, tracer),

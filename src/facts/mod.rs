@@ -292,9 +292,8 @@ fn trace_addresses(
 ) -> Vec<Finding> {
     let trace_piece = |piece: &Piece| {
         let mut tracer = Tracer::new(code, joins, imports);
+        leads.follow_all(piece, &mut tracer);
         piece.code_references.iter().for_each(|&pos| tracer.trace(pos as Pos));
-        let others = piece.code_references.iter().filter(|&&pos| code.word(pos as Pos) & 0x9f00_0000 != 0x9000_0000); // adrp
-        piece.pages.iter().chain(others).for_each(|&pos| leads.follow(pos as Pos, &mut tracer));
         tracer.findings
     };
     let mut findings: Vec<_> = candidates.par_iter().flat_map_iter(trace_piece).collect();
