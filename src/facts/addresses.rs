@@ -16,6 +16,8 @@ use crate::read::{Code, Pos};
 const LIMIT: usize = 2048;
 /// How many calls deep an address is followed.
 const DEPTH: u8 = 4;
+/// The same in a register that carries no arguments, which only outlined code and helpers read.
+const SCRATCH_DEPTH: u8 = 2;
 /// Instructions searched for the loads of a stack slot.
 const SLOT_WINDOW: usize = 48;
 const FRAME_POINTER: Reg = Reg(29);
@@ -206,7 +208,8 @@ impl<'a> Tracer<'a> {
             && let Some(pos) = self.code.target(holder.pos, distance)
         {
             let depth = holder.depth + u8::from(self.code.is_bound(pos));
-            if depth <= DEPTH && !(is_call && is_callee_saved) {
+            let limit = if (8..=17).contains(&holder.reg.0) { SCRATCH_DEPTH.max(holder.depth) } else { DEPTH };
+            if depth <= limit && !(is_call && is_callee_saved) {
                 self.pending.push(Holder {
                     pos,
                     depth,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::marks::Marks;
+use super::marks::{Marks, Sites};
 use crate::arm64::Flow;
 use crate::read::{Code, Pos};
 
@@ -20,7 +20,7 @@ pub struct Branches {
     /// Targets of branches within a function.
     pub joins: Marks,
     /// Every `br`.
-    pub indirect: Marks,
+    pub indirect: Sites,
     pub edges: Vec<Vec<Edge>>,
 }
 
@@ -28,21 +28,20 @@ impl Branches {
     /// Marks the targets of calls and of branches between functions among `entries`.
     /// Words that are really data are scanned too: a false branch only makes the result cautious.
     pub fn scan(code: &Code<'_>, entries: &Marks) -> Self {
-        let marks = || Marks::new(code.end());
-        let mut found = Self { joins: marks(), indirect: marks(), edges: Vec::new() };
+        let joins = Marks::new(code.end());
         let scan = |sites: &mut Vec<u32>, piece: Range<Pos>| {
             sites.clear();
             code.select(piece.clone(), Flow::is_direct_branch, sites);
-            found.take_joins(code, &piece, sites);
+            Self::take_joins(code, &piece, sites, &joins);
             code.select(piece, |word| Flow::is_call(word) | Flow::may_jump_indirectly(word), sites);
-            found.edges_from(code, sites, entries)
+            Self::edges_and_indirect(code, sites, entries)
         };
-        found.edges = code.pieces().into_par_iter().map_init(Vec::new, scan).collect();
-        found
+        let (edges, indirect): (_, Vec<_>) = code.pieces().into_par_iter().map_init(Vec::new, scan).unzip();
+        Self { joins, indirect: Sites::new(indirect.concat()), edges }
     }
 
     /// Marks the targets of the branches that stay in their function, and leaves the rest in `sites`.
-    fn take_joins(&self, code: &Code<'_>, piece: &Range<Pos>, sites: &mut Vec<u32>) {
+    fn take_joins(code: &Code<'_>, piece: &Range<Pos>, sites: &mut Vec<u32>, all: &Marks) {
         let mut joins = vec![0u64; piece.end / 64 - piece.start / 64 + 1];
         let mut function = piece.start..piece.start;
         sites.retain(|&site| {
@@ -57,16 +56,16 @@ impl Branches {
             }
             !stays
         });
-        self.joins.fill(piece.start / 64, &joins);
+        all.fill(piece.start / 64, &joins);
     }
 
-    fn edges_from(&self, code: &Code<'_>, sites: &[u32], entries: &Marks) -> Vec<Edge> {
-        let mut edges = Vec::with_capacity(sites.len());
+    fn edges_and_indirect(code: &Code<'_>, sites: &[u32], entries: &Marks) -> (Vec<Edge>, Vec<Pos>) {
+        let (mut edges, mut indirect) = (Vec::with_capacity(sites.len()), Vec::new());
         for &from in sites {
             let (pos, word) = (from as Pos, code.word(from as Pos));
             if Flow::may_jump_indirectly(word) {
                 if matches!(Flow::of(word), Flow::JumpTo(_) | Flow::Unknown) {
-                    self.indirect.set(pos);
+                    indirect.push(pos);
                 }
             } else if let Some(to) = code.target(pos, Flow::distance(word)) {
                 if !code.is_bound(to) {
@@ -75,7 +74,7 @@ impl Branches {
                 edges.push(Edge { from, function: code.function_of(to) as u32 });
             }
         }
-        edges
+        (edges, indirect)
     }
 }
 

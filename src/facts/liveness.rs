@@ -276,7 +276,7 @@ impl Search {
     fn branch_indirectly(&mut self, subject: Subject<'_>, pos: Pos, frame: Frame) -> Progress {
         let facts = subject.facts;
         let function = facts.code.function_around(pos);
-        if facts.computed.get(pos) {
+        if facts.computed.contains(pos) {
             self.doubt(subject, Reason::MayBeReadAfterBranch)?;
         }
         self.reach_unknown_code(subject, pos, frame, Reason::MayBeReadAfterBranch)?;

@@ -1,10 +1,33 @@
-//! One bit for each word of code, which any thread may set.
+//! Sets of positions in the code.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::read::Pos;
 
+/// Positions that are too few to spend a bit on every word.
+#[derive(Default)]
+pub struct Sites(Vec<Pos>);
+
+impl Sites {
+    pub fn new(mut sites: Vec<Pos>) -> Self {
+        sites.sort();
+        sites.dedup();
+        Self(sites)
+    }
+
+    pub fn contains(&self, pos: Pos) -> bool {
+        self.0.binary_search(&pos).is_ok()
+    }
+
+    /// Those in `range`, ascending.
+    pub fn within(&self, range: Range<Pos>) -> &[Pos] {
+        let before = |limit| self.0.partition_point(|&pos| pos < limit);
+        &self.0[before(range.start)..before(range.end)]
+    }
+}
+
+/// One bit for each word of code, which any thread may set.
 pub struct Marks(Vec<AtomicU64>);
 
 impl Marks {

@@ -33,7 +33,7 @@ use self::graph::{Branches, Callers, Edge};
 use self::imports::{Habits, Imports};
 use self::leads::Leads;
 pub use self::liveness::{Liveness, Question};
-use self::marks::Marks;
+use self::marks::{Marks, Sites};
 use self::pads::Pads;
 use self::protected::Guard;
 pub use self::protected::Protected;
@@ -58,10 +58,10 @@ pub struct Facts<'a> {
     /// Instructions that may be reached with unknown registers.
     entries: Marks,
     joins: Marks,
-    indirect: Marks,
+    indirect: Sites,
     /// Each `br` that may land anywhere in its function.
-    computed: Marks,
-    /// The starts of the functions that have one.
+    computed: Sites,
+    /// The functions that have one, by number.
     open: Marks,
     callers: Callers,
     imports: Imports,
@@ -116,8 +116,8 @@ impl<'a> Facts<'a> {
             entries,
             joins,
             indirect,
-            computed: Marks::new(code.end()),
-            open: Marks::new(code.end()),
+            computed: Sites::default(),
+            open: Marks::new(code.function_count()),
             callers: Callers::new(code, &edges),
             imports,
             pads: listed.pads,
@@ -130,8 +130,9 @@ impl<'a> Facts<'a> {
         listed.unknown_handlers.into_iter().for_each(|range| guard.add(range, Reason::UnknownHandlers));
         facts.unconventional_code(image).into_iter().for_each(|(pos, reason)| guard.add_function_around(pos, reason));
         facts.note_labels(&listed.labels, &mut guard);
-        facts.note_addresses(&findings);
-        facts.note_dispatches(image, &mut guard);
+        let computed = [facts.note_addresses(&findings), facts.note_dispatches(image, &mut guard)].concat();
+        computed.iter().for_each(|&branch| facts.open.set(code.function_of(branch)));
+        facts.computed = Sites::new(computed);
         guard.weigh(&findings);
         facts.protected = guard.finish();
         // Data is not run, so nothing can be known from the words before its end.
@@ -154,7 +155,7 @@ impl<'a> Facts<'a> {
     }
 
     fn has_indirect_branch(&self, pos: Pos) -> bool {
-        self.indirect.within(self.code.function_around(pos)).next().is_some()
+        !self.indirect.within(self.code.function_around(pos)).is_empty()
     }
 
     /// A pointer into a function that has no `br` to use it probably points at data.
@@ -168,39 +169,37 @@ impl<'a> Facts<'a> {
         }
     }
 
-    fn note_addresses(&self, findings: &[Finding]) {
-        let mut last_function = None;
+    /// Enters the addresses that are taken, and returns the branches that they show to be computed.
+    fn note_addresses(&self, findings: &[Finding]) -> Vec<Pos> {
+        let (mut computed, mut last_function) = (Vec::new(), None);
         for finding in findings {
             let Some(pos) = self.code.pos_of(finding.addr()) else { continue };
             match finding {
                 Finding::Taken(_) => self.entries.set(pos),
-                Finding::Anchors { at, .. } if self.indirect.get(*at) => self.note_computed(*at),
+                Finding::Anchors { at, .. } if self.indirect.contains(*at) => computed.push(*at),
                 // A computed address may come back from memory to any `br` of its function.
                 Finding::Stored(_) if !self.code.is_bound(pos) => {
                     let function = self.code.function_around(pos);
                     if last_function.replace(function.start) != Some(function.start) {
-                        self.indirect.within(function).for_each(|branch| self.note_computed(branch));
+                        computed.extend(self.indirect.within(function));
                     }
                 }
                 _ => {}
             }
         }
+        computed
     }
 
-    fn note_computed(&self, branch: Pos) {
-        self.computed.set(branch);
-        self.open.set(self.code.function_around(branch).start);
-    }
-
-    fn note_dispatches(&self, image: &Image<'_>, guard: &mut Guard<'_>) {
+    /// Enters the cases of jump tables, and returns the branches that are computed.
+    fn note_dispatches(&self, image: &Image<'_>, guard: &mut Guard<'_>) -> Vec<Pos> {
         let code = self.code;
-        let branches: Vec<Pos> = self.indirect.within(0..code.end()).collect();
+        let branches = self.indirect.within(0..code.end());
         let by_function = branches.par_chunk_by(|&a, &b| code.function_of(a) == code.function_of(b));
         let classify_all =
             |branches: &[Pos]| dispatch::classify_all(code, &self.body(code.function_of(branches[0])), branches);
-        let mut tables = Vec::new();
+        let (mut computed, mut tables) = (Vec::new(), Vec::new());
         for (branch, dispatch) in by_function.flat_map_iter(classify_all).collect::<Vec<_>>() {
-            self.note_computed(branch);
+            computed.push(branch);
             match dispatch {
                 Dispatch::Table(Some(table)) => tables.push((table, code.function_of(branch))),
                 Dispatch::Arithmetic => guard.add_function_around(branch, Reason::ComputedBranch),
@@ -213,6 +212,7 @@ impl<'a> Facts<'a> {
             let targets = table.targets(image, code, *function, next.map(|(next, _)| next.addr));
             targets.into_iter().for_each(|pos| self.entries.set(pos));
         });
+        computed
     }
 
     /// A function to analyse and edit.
@@ -222,7 +222,7 @@ impl<'a> Facts<'a> {
 
     /// Whether the function that starts at `start` has a `br` that may land anywhere in it.
     pub fn has_computed_branch(&self, start: Pos) -> bool {
-        self.open.get(start)
+        self.open.get(self.code.function_of(start))
     }
 
     /// Whether the function is called or branched to, or at least ends as code does. Constants

@@ -10,7 +10,7 @@ use std::ops::ControlFlow;
 use super::Facts;
 use super::body::{Body, Seen, Step};
 use crate::addr::Addr;
-use crate::arm64::{Computed, Effects, Insn, Reg, RegSet};
+use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet};
 use crate::read::Pos;
 
 /// Instructions searched, for each one in the function.
@@ -68,7 +68,7 @@ impl Carried {
         while let Some((def, pages)) = pending.pop() {
             let Some(reg) = Effects::of(body.word(def)).writes.iter().next() else { continue };
             let walk = body.walk_on(def, reg, &mut fuel, |pos, effects| {
-                if facts.computed.get(pos) {
+                if Flow::may_jump_indirectly(body.word(pos)) && facts.computed.contains(pos) {
                     let held = &mut carried.pages[reg.index()];
                     *held = if [Pages::None, pages].contains(held) { pages } else { Pages::Any };
                 } else if effects.reads.contains(reg) && is_copy(body, pos) {
@@ -105,5 +105,5 @@ fn may_be_fetched(facts: &Facts<'_>, body: &Body<'_>, reg: Reg) -> bool {
         }
     };
     let (branches, fuel) = (facts.computed.within(body.range.clone()), Cell::new(body.range.len() * EFFORT));
-    body.walk_back(reg, branches, &fuel, |_| ControlFlow::Continue(()), visit) != Ok(None)
+    body.walk_back(reg, branches.iter().copied(), &fuel, |_| ControlFlow::Continue(()), visit) != Ok(None)
 }
