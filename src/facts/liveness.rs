@@ -115,6 +115,11 @@ impl Liveness {
     ) -> Answer {
         let subject = Subject { facts, body, question, has_returned: false };
         self.search.reset(question);
+        if facts.may_fault_into_pad(body, def, question.reg)
+            && let ControlFlow::Break(reason) = self.search.doubt(subject, Reason::MayBeReadByCallee)
+        {
+            return Err(reason);
+        }
         self.search.resume(subject, def, OWN);
         let doubt = self.search.run(subject, reader)?;
         if !self.search.own_returns {

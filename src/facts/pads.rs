@@ -1,18 +1,21 @@
-//! The scratch registers that a function keeps across a call for the sake of a landing pad.
+//! The two ways to a landing pad that the rule for unknown callees does not cover: a value in a
+//! scratch register, and an exception from an instruction that is no call.
 //!
 //! A `preserve_most` callee saves `x9` to `x15` too, and the unwinder restores whatever was saved.
 //! So clang may leave a page in one of those that nothing reads but the pad. Which callees are of
 //! that kind cannot be seen, but a pad that reads such a register before writing it can.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use foldhash::HashMap;
 
-use super::Facts;
+use super::{Body, Facts};
 use crate::arm64::{Effects, Flow, Reg, RegSet};
 use crate::read::{Code, Pos};
 
 const SOMETIMES_KEPT: RegSet = RegSet::span(9, 15);
+const CALLEE_SAVED: RegSet = RegSet::span(19, 28);
 /// Stands for an answer that has not been worked out.
 const UNSEARCHED: u32 = u32::MAX;
 
@@ -30,6 +33,11 @@ impl Pads {
         places.iter().for_each(|&pad| *reads[code.function_of(pad)].get_mut() = UNSEARCHED);
         Self { places, reads }
     }
+
+    fn within(&self, function: &Range<Pos>) -> &[Pos] {
+        let before = |pos| self.places.partition_point(|&pad| pad < pos);
+        &self.places[before(function.start)..before(function.end)]
+    }
 }
 
 impl Facts<'_> {
@@ -46,11 +54,28 @@ impl Facts<'_> {
         }
     }
 
+    /// Whether a memory access may fault while `reg` holds what `def` put there, in a function with
+    /// pads. Under `-fnon-call-exceptions`, as in Ada, that throws, and a pad gets the callee-saved registers.
+    #[inline]
+    pub(super) fn may_fault_into_pad(&self, body: &Body<'_>, def: Pos, reg: Reg) -> bool {
+        const NEARBY: usize = 16;
+        if !CALLEE_SAVED.contains(reg) || self.pads.within(&body.range).is_empty() {
+            return false;
+        }
+        for word in (def + 1..body.range.end).take(NEARBY).map(|pos| body.word(pos)) {
+            if Flow::of(word) != Flow::Next || Effects::memory_base(word).is_some_and(|base| base != reg) {
+                break;
+            } else if Effects::of(word).writes.contains(reg) {
+                return false;
+            }
+        }
+        true
+    }
+
     /// Follows all the registers at once, through the calls too: each may be one that keeps them.
     fn read_by_pads(&self, function: usize) -> RegSet {
-        let (code, range, places) = (self.code, self.code.function(function), &self.pads.places);
-        let own = places[places.partition_point(|&pad| pad < range.start)..].iter().take_while(|&&pad| pad < range.end);
-        let mut pending: Vec<_> = own.map(|&pad| (pad, SOMETIMES_KEPT)).collect();
+        let (code, range) = (self.code, self.code.function(function));
+        let mut pending: Vec<_> = self.pads.within(&range).iter().map(|&pad| (pad, SOMETIMES_KEPT)).collect();
         let (mut read, mut followed) = (RegSet::NONE, HashMap::<Pos, RegSet>::default());
         while let Some((start, mut intact)) = pending.pop() {
             for pos in start..range.end {
