@@ -16,6 +16,8 @@ use crate::error::{Context, Result, bail};
 const MIN_MAPPED_SIZE: u64 = 32 << 10;
 
 /// The bytes of a regular file. No descriptor stays open, so thousands can be held at once.
+///
+/// A large file is mapped, so the process gets `SIGBUS` if another truncates it meanwhile.
 pub struct Input {
     bytes: Bytes,
     path: PathBuf,
