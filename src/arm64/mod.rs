@@ -20,7 +20,7 @@ pub use bystander::{is_bystander, leaves_alone};
 pub use computed::Computed;
 pub use effects::Effects;
 pub use flow::Flow;
-pub use insn::{Insn, MemOp, NOP, pc_relative};
+pub use insn::{Insn, MemOp, NOP, RET, pc_relative};
 pub use reg::{Reg, RegSet};
 pub use show::{disassemble, is_instruction};
 

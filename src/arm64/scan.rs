@@ -1,6 +1,6 @@
 //! The parts of [`Flow::of`] that scans over all the code need, with no branch to mispredict.
 
-use super::Flow;
+use super::{Flow, RET};
 
 impl Flow {
     /// Whether `word` is a [`Flow::Call`].
@@ -24,7 +24,6 @@ impl Flow {
     /// Whether `word` may be a [`Flow::JumpTo`] or a [`Flow::Unknown`]. No call or direct branch passes.
     #[inline]
     pub const fn may_jump_indirectly(word: u32) -> bool {
-        const RET: u32 = 0xd65f_03c0;
         let is_system = word >> 25 == 0x6a;
         (word & 0x5c00_0000 == 0x5400_0000) & (word >> 24 != 0x54) & !is_system & (word != RET)
     }

@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::op::{B, Op, RET};
+use super::op::{B, Op};
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn};
+use crate::arm64::{Flow, Insn, RET};
 use crate::read::{Section, test_block};
 
 /// What is known of 64 words, one bit for each.

@@ -8,11 +8,10 @@ use crate::arm64::{Flow, Insn, NOP, Reg};
 use crate::reloc::Field;
 use crate::reloc::arm64::{ADR21, BRANCH14, BRANCH26, OFFSET19, PAGE21, SCALED12};
 
-/// `b`, `bl` and `adr x0` with empty fields, and `ret`.
+/// `b`, `bl` and `adr x0` with empty fields.
 pub const B: u32 = 0x1400_0000;
 pub const BL: u32 = 0x9400_0000;
 const ADR: u32 = 0x1000_0000;
-pub const RET: u32 = 0xd65f_03c0;
 
 /// What stands in one old instruction's place. A `target` is an old address, and the field of the
 /// `word` beside it is empty, so that equal operations compare equal.

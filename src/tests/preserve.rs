@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use crate::arm64::NOP;
 use crate::optimize::optimize;
 use crate::preserve::{DataTarget, InstructionField, Preserved, Source, preserve};
-use crate::read::{Image, Symbols};
+use crate::read::Image;
 use crate::tests::support::{read, testdata};
 use crate::{Addr, ErrorKind, Result};
 
@@ -24,8 +24,7 @@ fn from_map(name: &str) -> Preserved {
 }
 
 fn address(image: &[u8], name: &str) -> Addr {
-    let symbols = Symbols::parse(&Image::parse(image).unwrap()).unwrap();
-    symbols.iter().filter(|symbol| symbols.name(symbol) == name.as_bytes()).find_map(|symbol| symbol.addr()).unwrap()
+    super::symbol(&Image::parse(image).unwrap(), name)
 }
 
 fn offset(image: &[u8], addr: Addr) -> usize {

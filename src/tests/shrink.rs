@@ -3,10 +3,11 @@
 use goblin::mach::load_command::{LC_ROUTINES_64, LC_UNIXTHREAD};
 use scroll::{LE, Pread, Pwrite};
 
+use super::symbol;
 use crate::arm64::{Flow, NOP};
 use crate::preserve::Source;
 use crate::read::runtime::Fixups;
-use crate::read::{Image, Symbols, fat};
+use crate::read::{Image, fat};
 use crate::shrink::{Function, HotList, Options, Reason, Shrunk, shrink};
 use crate::tests::support::{read, testdata};
 use crate::{Addr, ErrorKind};
@@ -23,12 +24,6 @@ fn shrunk_program() -> Shrunk {
     shrink(&read("shrink/program"), &with_map("shrink/program")).unwrap()
 }
 
-fn address(image: &Image, name: &str) -> Addr {
-    let symbols = Symbols::parse(image).unwrap();
-    let named = symbols.iter().filter(|symbol| symbols.name(symbol) == name.as_bytes());
-    named.filter_map(|symbol| symbol.addr()).next().unwrap_or_else(|| panic!("no symbol {name}"))
-}
-
 fn function<'a>(shrunk: &'a Shrunk, name: &str) -> Option<&'a Function> {
     shrunk.report.functions.iter().find(|function| function.name.as_deref() == Some(name))
 }
@@ -37,7 +32,7 @@ fn function<'a>(shrunk: &'a Shrunk, name: &str) -> Option<&'a Function> {
 fn equal_functions_share_an_address_unless_it_is_taken() {
     let shrunk = shrunk_program();
     let image = Image::parse(&shrunk.bytes).unwrap();
-    let at = |name| address(&image, name);
+    let at = |name| symbol(&image, name);
     assert_eq!([at("_called_a"), at("_called_h")], [at("_taken_a"); 2]);
     assert_eq!([at("_ping_a"), at("_pong_a")], [at("_ping_b"), at("_pong_b")]);
     assert_ne!(at("_different"), at("_taken_a"));
@@ -53,9 +48,9 @@ fn equal_functions_share_an_address_unless_it_is_taken() {
 fn a_relative_pointer_follows_its_function_and_assembly_keeps_its_nop() {
     let shrunk = shrunk_program();
     let image = Image::parse(&shrunk.bytes).unwrap();
-    let pointer = address(&image, "_relative_pointer");
-    assert_eq!(pointer.offset((image.word_at(pointer).unwrap() as i32).into()), address(&image, "_pointed_at"));
-    assert_eq!(image.word_at(address(&image, "_padded") + 4), Some(NOP));
+    let pointer = symbol(&image, "_relative_pointer");
+    assert_eq!(pointer.offset((image.word_at(pointer).unwrap() as i32).into()), symbol(&image, "_pointed_at"));
+    assert_eq!(image.word_at(symbol(&image, "_padded") + 4), Some(NOP));
     assert_eq!(function(&shrunk, "_padded").unwrap().rigid, Some(Reason::Assembly));
 }
 
@@ -65,7 +60,7 @@ fn what_dyld_and_the_kernel_start_follows_its_function() {
     let mut data = read("shrink/entries");
     let image = Image::parse(&data).unwrap();
     let (header, [by_routines, by_thread]) =
-        (image.header, ["_by_routines", "_by_thread"].map(|name| address(&image, name)));
+        (image.header, ["_by_routines", "_by_thread"].map(|name| symbol(&image, name)));
     // No linker writes these two commands beside __init_offsets.
     let (routines, thread) = (32 + header.sizeofcmds as usize, 32 + header.sizeofcmds as usize + 72);
     let counts = [header.ncmds + 2, header.sizeofcmds + 72 + 288];
@@ -83,7 +78,7 @@ fn what_dyld_and_the_kernel_start_follows_its_function() {
         let field = |kind, at| Addr(image.command(kind).unwrap().bytes.pread_with(at, LE).unwrap());
         let offset = image.word_at(image.section("__TEXT", "__init_offsets").unwrap().addr).unwrap();
         let stored = [image.base() + offset.into(), field(LC_ROUTINES_64, 8), field(LC_UNIXTHREAD, PC)];
-        assert_eq!(stored, ["_by_offset", "_by_routines", "_by_thread"].map(|name| address(&image, name)));
+        assert_eq!(stored, ["_by_offset", "_by_routines", "_by_thread"].map(|name| symbol(&image, name)));
         stored
     });
     assert!(old.iter().zip(&new).all(|(old, new)| old != new), "each has moved");
@@ -95,7 +90,7 @@ fn a_jump_table_is_rewritten_only_with_the_objects() {
     let known = shrink(&read(name), &with_map(name)).unwrap();
     assert_eq!((known.report.jump_tables, function(&known, "_switch").unwrap().size.saved()), (1, 20));
     let image = Image::parse(&known.bytes).unwrap();
-    let table = image.bytes_from(address(&image, "_neighbour").offset(-4)).unwrap();
+    let table = image.bytes_from(symbol(&image, "_neighbour").offset(-4)).unwrap();
     assert_eq!(table[..8], [4, 0, 6, 2, 3, 6, 9, 3], "each case is now two instructions, and the neighbour is intact");
 
     let alone = shrink(&read(name), &Options::default()).unwrap();

@@ -6,10 +6,11 @@ use std::ops::Range;
 
 use goblin::mach::load_command::{LC_DATA_IN_CODE, LC_FUNCTION_STARTS, LC_MAIN, LC_SYMTAB, SymtabCommand};
 
+use super::symbol;
 use crate::arm64::{Flow, Insn, NOP, Reg};
 use crate::preserve::{DataTarget, Preserved, Source};
 use crate::read::runtime::{self, EhFrame, Lsda, UnwindInfo};
-use crate::read::{Image, Symbols, function_starts};
+use crate::read::{Image, function_starts};
 use crate::shrink::{Options, shrink};
 use crate::tests::support::testdata;
 use crate::verify::{self, Note, SliceReport};
@@ -105,11 +106,6 @@ fn words(image: &Image<'_>) -> Vec<(Addr, u32)> {
 fn calls(image: &Image<'_>) -> impl Iterator<Item = Addr> {
     let is_call = |word| matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_));
     words(image).into_iter().filter(move |&(_, word)| is_call(word)).map(|(at, _)| at)
-}
-
-fn symbol(image: &Image<'_>, name: &str) -> Addr {
-    let symbols = Symbols::parse(image).unwrap();
-    symbols.iter().filter(|symbol| symbols.name(symbol) == name.as_bytes()).find_map(|symbol| symbol.addr()).unwrap()
 }
 
 #[test]

@@ -10,13 +10,14 @@ use std::fs;
 use goblin::mach::load_command::{LC_CODE_SIGNATURE, LC_UUID};
 use goblin::mach::symbols::N_OSO;
 
+use super::symbol;
 use crate::arm64::{Insn, NOP};
 use crate::read::runtime::Fixups;
 use crate::read::signature::Signature;
 use crate::read::{Image, Symbols, fat};
 use crate::tests::support::testdata;
 use crate::verify::{self, Cause, Note, SliceReport};
-use crate::{Addr, ErrorKind, Patched, optimize, sign};
+use crate::{ErrorKind, Patched, optimize, sign};
 
 fn sample(name: &str) -> Vec<u8> {
     fs::read(testdata("sample").join(name)).unwrap()
@@ -24,11 +25,6 @@ fn sample(name: &str) -> Vec<u8> {
 
 fn optimized(data: &[u8]) -> Vec<u8> {
     optimize::optimize(data, &Default::default()).unwrap().result.to_vec()
-}
-
-fn symbol(image: &Image<'_>, name: &str) -> Addr {
-    let symbols = Symbols::parse(image).unwrap();
-    symbols.iter().filter(|symbol| symbols.name(symbol) == name.as_bytes()).find_map(|symbol| symbol.addr()).unwrap()
 }
 
 /// The report on `image` with `bytes` put at `offset`. Both entry points must agree.

@@ -10,9 +10,8 @@ use super::code::{Code, Pos, Side};
 use super::convention::CALLEE_SAVED;
 use super::edges::{Edge, LIST};
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, Reg};
+use crate::arm64::{Effects, Flow, Insn, RET, Reg};
 
-const RET: u32 = 0xd65f_03c0;
 /// How far a built address is followed to its uses.
 const WINDOW: Pos = 64;
 

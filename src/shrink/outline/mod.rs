@@ -22,10 +22,10 @@ use self::repeats::{Shape, search};
 use self::select::{Choice, select};
 use self::token::{Reach, Role};
 use super::code::Code;
-use super::op::{B, BL, Link, Op, RET};
+use super::op::{B, BL, Link, Op};
 use super::program::Program;
 use crate::addr::Addr;
-use crate::arm64::Flow;
+use crate::arm64::{Flow, RET};
 use crate::remap::Unwind;
 
 const MAX_ROUNDS: usize = 5;

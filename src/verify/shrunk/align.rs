@@ -6,10 +6,10 @@ use super::function::{Call, Claim, Edit, Fate, Match, Original, Proof, Run, Use}
 use super::pages::{self, Page};
 use super::pair::{Pair, is_padding};
 use super::restate::{Reader, Reading, is_deletable};
-use super::stream::{Jump, Link, RET, Stream};
+use super::stream::{Jump, Link, Stream};
 use super::{Check, ensure, jump_tables, outlined, wrong};
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, Reg, RegSet, pc_relative};
+use crate::arm64::{Flow, Insn, RET, Reg, RegSet, pc_relative};
 use crate::preserve::{InstructionField, InstructionTarget, TargetReader};
 use crate::read::test_block;
 use crate::reloc::arm64::PAGE21;

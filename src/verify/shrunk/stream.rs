@@ -6,9 +6,8 @@ use super::outlined::may_outline;
 use super::pair::Pair;
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, Reg, RegSet};
+use crate::arm64::{Flow, Insn, RET, Reg, RegSet};
 
-pub const RET: u32 = 0xd65f_03c0;
 /// A body goes on in another by one `b`; this only bounds a loop.
 const MAX_JUMPS: usize = 8;
 
