@@ -9,7 +9,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use memchr::memmem;
 
-use super::addresses::{Finding, Tracer};
+use super::addresses::{Finding, Tracer, Transfer};
 use super::imports::Imports;
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, RegSet, is_bystander};
@@ -19,6 +19,9 @@ use crate::read::{Code, Image, Pos};
 
 /// Instructions looked at after an address is built.
 const WINDOW: usize = 24;
+/// Of the functions that are stored in one global, how many are followed.
+const TARGETS: usize = 2;
+const HEADER_SIZE: i64 = 32;
 const ARGUMENTS: RegSet = RegSet::span(0, 7);
 const CALLEE_SAVED: RegSet = RegSet::span(19, 28);
 
@@ -33,16 +36,27 @@ pub struct Leads<'a> {
     name: Option<Addr>,
     /// For each page with a lead, one bit for each 64 bytes that hold a pointer to code.
     pages: HashMap<Addr, u64>,
+    /// The addresses in code that the program is seen to store in each global.
+    assigned: HashMap<Addr, Vec<Addr>>,
 }
 
 /// What registers hold on one path.
 struct Held {
     regs: RegSet,
     values: [Addr; 32],
+    /// The base and offset of a stack slot, and what it holds.
+    spilled: Option<(Reg, i64, Addr)>,
 }
 
 impl<'a> Leads<'a> {
-    pub fn new(image: &Image<'_>, code: &'a Code<'a>, fixups: &'a Fixups<'a>, imports: &'a Imports) -> Self {
+    /// `found` is what became of the addresses that instructions build.
+    pub fn new(
+        image: &Image<'_>,
+        code: &'a Code<'a>,
+        fixups: &'a Fixups<'a>,
+        imports: &'a Imports,
+        found: &[Finding],
+    ) -> Self {
         let mut strings = image.sections.iter().filter(|section| section.name == b"__cstring");
         let name = strings.find_map(|section| {
             let starts_string = |&at: &usize| at == 0 || section.data[at - 1] == 0;
@@ -55,9 +69,17 @@ impl<'a> Leads<'a> {
             let lines = to_code.fold(0, |lines, rebase| lines | 1 << line_of(rebase.place));
             pages.extend((lines != 0).then_some((rebases[0].place.page(), lines)));
         }
+        let mut assigned: HashMap<_, Vec<_>> = HashMap::default();
+        for finding in found {
+            if let Finding::Assigned { place, addr } = *finding {
+                *pages.entry(place.page()).or_default() |= 1 << line_of(place);
+                let targets = assigned.entry(place).or_default();
+                targets.extend((targets.len() < TARGETS && !targets.contains(&addr)).then_some(addr));
+            }
+        }
         let constants = image.sections.iter().filter(|section| matches!(section.name, b"__const" | b"__got"));
         let constants = constants.map(|section| section.range()).collect();
-        Self { code, fixups, imports, header, constants, name, pages }
+        Self { code, fixups, imports, header, constants, name, pages, assigned }
     }
 
     /// Looks at what follows each `adrp`, `adr` and literal load of a piece.
@@ -80,7 +102,7 @@ impl<'a> Leads<'a> {
     /// Follows one path, into the calls that are passed an address.
     fn walk(&self, origin: Pos, reg: Reg, addr: Addr, tracer: &mut Tracer<'_>) {
         let (code, mut pos) = (self.code, origin);
-        let mut held = Held { regs: RegSet::of(reg), values: [addr; 32] };
+        let mut held = Held { regs: RegSet::of(reg), values: [addr; 32], spilled: None };
         for _ in 0..WINDOW {
             let next = match Flow::of(code.word(pos)) {
                 Flow::Jump(distance) => code.target(pos, distance),
@@ -94,7 +116,7 @@ impl<'a> Leads<'a> {
             };
             let Some(next) = next.filter(|_| !held.regs.is_empty()) else { return };
             pos = next;
-            if !held.regs.iter().all(|reg| is_bystander(code.word(pos), reg)) {
+            if held.spilled.is_some() || !held.regs.iter().all(|reg| is_bystander(code.word(pos), reg)) {
                 self.step(origin, pos, &mut held, tracer);
             }
         }
@@ -109,18 +131,23 @@ impl<'a> Leads<'a> {
                 result = Some((rd, base.offset(imm))).filter(|&(_, sum)| self.built(pos, rd, sum, tracer));
             }
             Insn::Move { rd, rm } => result = value(rm).map(|addr| (rd, addr)),
-            Insn::Access { op: MemOp::LOAD_X, rt, rn, offset } if let Some(base) = value(rn) => {
-                self.loaded(origin, pos, rt, base.offset(offset), tracer);
-            }
-            // ldp xt, xu, [xn, #offset]
-            _ if word >> 22 == 0x2a5
-                && let Some(base) = value(Reg::at(word, 5)) =>
-            {
-                let first = base.offset(i64::from((word << 10) as i32 >> 25) * 8);
-                self.loaded(origin, pos, Reg::at(word, 0), first, tracer);
-                self.loaded(origin, pos, Reg::at(word, 10), first + 8, tracer);
-            }
-            _ => {}
+            _ => match Transfer::decode(word) {
+                Some(store) if store.is_in_frame() && !store.is_load => {
+                    let spilled = store.fields().find_map(|(reg, slot)| Some((store.base, slot, value(reg)?)));
+                    held.spilled = spilled.or(held.spilled);
+                }
+                Some(load)
+                    if load.is_load
+                        && let Some(base) = value(load.base) =>
+                {
+                    load.fields().for_each(|(reg, offset)| self.loaded(origin, pos, reg, base.offset(offset), tracer));
+                }
+                Some(load) if load.is_load => {
+                    let spilled = held.spilled.filter(|spilled| spilled.0 == load.base);
+                    result = spilled.and_then(|(_, slot, addr)| Some((load.at(slot)?, addr)));
+                }
+                _ => {}
+            },
         }
         held.regs = held.regs - Effects::of(word).clobbers;
         if let Some((reg, addr)) = result {
@@ -144,43 +171,40 @@ impl<'a> Leads<'a> {
     }
 
     fn loaded(&self, origin: Pos, pos: Pos, reg: Reg, place: Addr, tracer: &mut Tracer<'_>) {
-        if self.may_point_at_code(place)
-            && let Some(rebase) = self.fixups.rebase_at(place)
-            && tracer.trace_pointer(pos, reg, rebase.target, self.constants.iter().any(|range| range.contains(&place)))
-        {
-            tracer.findings.extend([origin, pos].map(|pos| Finding::Witness(self.code.addr_of(pos))));
+        if !self.may_point_at_code(place) {
+            return;
+        }
+        let is_constant = self.constants.iter().any(|range| range.contains(&place));
+        let assigned = self.assigned.get(&place).into_iter().flatten().copied();
+        for target in self.fixups.rebase_at(place).map(|rebase| rebase.target).into_iter().chain(assigned) {
+            if tracer.trace_pointer(pos, reg, target, is_constant) {
+                tracer.findings.extend([origin, pos].map(|pos| Finding::Witness(self.code.addr_of(pos))));
+            }
         }
     }
 
-    /// Whether the function that names `__text` at `pos` also finds an image in memory, and reads
-    /// it in sequence. Profilers only ask where the section is, and linkers read other files.
+    /// Whether the function that names `__text` at `pos` also takes its own header, or asks the system
+    /// for an image and reads that in sequence. Profilers only ask, and linkers read other files.
     fn reads_own_section(&self, pos: Pos, tracer: &mut Tracer<'_>) -> bool {
         const NEAR: usize = 512;
         let (code, function) = (self.code, self.code.function_around(pos));
         let (mut finds_image, mut hashes) = (false, false);
-        for pos in function.start.max(pos.saturating_sub(NEAR))..function.end.min(pos + NEAR) {
+        (function.start.max(pos.saturating_sub(NEAR))..function.end.min(pos + NEAR)).any(|pos| {
             let (word, addr) = (code.word(pos), code.addr_of(pos));
-            let image = match (Insn::decode(word, addr), Flow::of(word)) {
-                (Insn::Adr { rd, target }, _) => (target == self.header).then_some((pos, rd)),
+            match (Insn::decode(word, addr), Flow::of(word)) {
+                (Insn::Adr { target, .. }, _) => target == self.header,
                 (Insn::Adrp { rd, page }, _) if page == self.header => {
-                    (pos + 1..function.end).take(WINDOW).find_map(|add| {
-                        let Insn::Add { rd: sum, rn, imm: 0 } = Insn::decode(code.word(add), addr) else { return None };
-                        (rn == rd).then_some((add, sum))
-                    })
+                    let mut rest = (pos + 1..function.end).take(WINDOW).map(|pos| Insn::decode(code.word(pos), addr));
+                    rest.find_map(|user| user.offset_from(rd)).is_some_and(|offset| offset <= HEADER_SIZE)
                 }
                 (_, Flow::Call(distance) | Flow::Jump(distance)) => {
                     let habits = self.imports.behind(addr.offset(distance));
-                    hashes |= habits.hashes;
-                    habits.finds_image.then_some((pos, Reg(0)))
+                    (finds_image, hashes) = (finds_image || habits.finds_image, hashes || habits.hashes);
+                    finds_image && hashes || habits.finds_image && tracer.sweeps(pos, Reg(0), self.header, true)
                 }
-                _ => None,
-            };
-            finds_image |= image.is_some();
-            if finds_image && hashes || image.is_some_and(|(pos, reg)| tracer.sweeps(pos, reg, self.header, true)) {
-                return true;
+                _ => false,
             }
-        }
-        false
+        })
     }
 }
 

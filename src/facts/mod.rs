@@ -91,8 +91,7 @@ impl<'a> Facts<'a> {
         let read_tables = || (Listed::read(image, code, fixups, preserved, &entries), Guard::new(image, code));
         let scan_code = || {
             let branches = Branches::scan(code, &entries);
-            let leads = Leads::new(image, code, fixups, &imports);
-            let findings = trace_addresses(code, &branches.joins, &imports, &leads, candidates);
+            let findings = trace_addresses(sources, &branches.joins, &imports, candidates);
             (branches, findings)
         };
         let ((listed, guard), (branches, findings)) = rayon::join(read_tables, scan_code);
@@ -283,20 +282,20 @@ impl<'a> Facts<'a> {
 }
 
 /// Everything that happens to addresses of code, sorted.
-fn trace_addresses(
-    code: &Code<'_>,
-    joins: &Marks,
-    imports: &Imports,
-    leads: &Leads<'_>,
-    candidates: &[Piece],
-) -> Vec<Finding> {
-    let trace_piece = |piece: &Piece| {
-        let mut tracer = Tracer::new(code, joins, imports);
-        leads.follow_all(piece, &mut tracer);
-        piece.code_references.iter().for_each(|&pos| tracer.trace(pos as Pos));
-        tracer.findings
+fn trace_addresses(sources: Sources<'_>, joins: &Marks, imports: &Imports, candidates: &[Piece]) -> Vec<Finding> {
+    let Sources { image, code, fixups, .. } = sources;
+    let trace_all = |trace: &(dyn Fn(&Piece, &mut Tracer<'_>) + Sync)| -> Vec<_> {
+        let trace_piece = |piece| {
+            let mut tracer = Tracer::new(code, joins, imports);
+            trace(piece, &mut tracer);
+            tracer.findings
+        };
+        candidates.par_iter().flat_map_iter(trace_piece).collect()
     };
-    let mut findings: Vec<_> = candidates.par_iter().flat_map_iter(trace_piece).collect();
+    let mut findings =
+        trace_all(&|piece, tracer| piece.code_references.iter().for_each(|&pos| tracer.trace(pos as Pos)));
+    let leads = Leads::new(image, code, fixups, imports, &findings);
+    findings.extend(trace_all(&|piece, tracer| leads.follow_all(piece, tracer)));
     findings.par_sort_unstable();
     findings.dedup();
     findings

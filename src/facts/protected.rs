@@ -79,14 +79,20 @@ impl<'a> Guard<'a> {
                 .any(|scan| findings.binary_search(scan).is_ok())
         };
         let mut bounded = foldhash::HashSet::default();
-        for pair in findings.windows(2) {
+        let operand = |finding: &Finding| match *finding {
+            Finding::Measured { at, addr, kept, is_first } => Some((at, addr, kept, is_first)),
+            _ => None,
+        };
+        let operands: Vec<_> = findings.iter().filter_map(operand).collect();
+        for all in operands.chunk_by(|a, b| a.0 == b.0) {
+            let ((_, start, kept, is_first), end) = (all[0], all[all.len() - 1].1);
             // Two addresses in one `sub` are a length; in one `cmp`, perhaps only function pointers.
-            if let [Finding::Measured { at, addr: start, kept }, Finding::Measured { at: other, addr: end, .. }] = *pair
-                && at == other
-                && (kept || is_scanned(start) || is_scanned(end))
+            if all.iter().any(|other| other.3 != is_first)
+                && start < end
+                && (kept || all.iter().any(|each| is_scanned(each.1)))
             {
                 self.add(start..end, Reason::SelfHashing);
-                bounded.extend([start, end]);
+                bounded.extend(all.iter().map(|each| each.1));
             }
         }
         let anchors_own_function = |finding: &Finding| match *finding {

@@ -2,14 +2,17 @@
 //!
 //! Data among the instructions, jump-table anchors and self-checksums all start the same way:
 //! some instruction builds an address in a code section. This follows each such address forward,
-//! into direct callees and through stack slots too, and reports where it ends up. It gathers evidence against rewriting;
-//! nothing is proved by what it fails to find.
+//! into direct callees and through memory too, and reports where it ends up. It gathers evidence
+//! against rewriting; nothing is proved by what it fails to find.
 
+mod memory;
+
+pub use self::memory::Transfer;
 use super::body::Seen;
 use super::imports::Imports;
 use super::marks::Marks;
 use crate::addr::Addr;
-use crate::arm64::{Computed, Effects, Flow, Insn, MemOp, Reg, RegSet, is_bystander};
+use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet, is_bystander};
 use crate::read::{Code, Pos};
 
 /// Instructions followed from one reference.
@@ -18,9 +21,6 @@ const LIMIT: usize = 2048;
 const DEPTH: u8 = 4;
 /// The same in a register that carries no arguments, which only outlined code and helpers read.
 const SCRATCH_DEPTH: u8 = 2;
-/// Instructions searched for the loads of a stack slot.
-const SLOT_WINDOW: usize = 48;
-const FRAME_POINTER: Reg = Reg(29);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Finding {
@@ -30,7 +30,7 @@ pub enum Finding {
     Read { addr: Addr, size: u64 },
     /// Memory is accessed from here on, to an unknown extent.
     Scanned(Addr),
-    /// The same, through a variable that starts out with this address.
+    /// The same, through a variable that held this address at some time.
     PerhapsScanned(Addr),
     /// Memory is read in sequence from the header, or unless `sure` from some distance past it.
     Swept { addr: Addr, sure: bool },
@@ -40,12 +40,14 @@ pub enum Finding {
     Witness(Addr),
     /// The address, or one computed from it, is stored to memory.
     Stored(Addr),
+    /// The address is stored in the global at `place`.
+    Assigned { place: Addr, addr: Addr },
     /// The `br` or `blr` at `at` goes to this address.
     Reached { at: Pos, addr: Addr },
     /// The `br`, `blr` or `ret` at `at` goes some computed distance from this address.
     Anchors { at: Pos, addr: Addr },
-    /// The address is an operand of the `sub` (if `kept`) or `cmp` at `at`.
-    Measured { at: Pos, addr: Addr, kept: bool },
+    /// The address is the first operand, or the second, of the `sub` (if `kept`) or `cmp` at `at`.
+    Measured { at: Pos, addr: Addr, kept: bool, is_first: bool },
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,12 +56,14 @@ enum Form {
     Exact,
     /// Somewhere relative to the address.
     Derived,
+    /// The address of a structure, which holds the address so many bytes in.
+    Behind(u8),
 }
 
 /// Where an address came from, the least sure first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
-    /// Writable data that starts out with it. A lazy value, say, holds its initialiser only until it is used.
+    /// Memory that held it at some time. A lazy value, say, holds its initialiser only until it is used.
     Variable,
     /// Constant data, or a stack slot.
     Memory,
@@ -157,9 +161,10 @@ impl<'a> Tracer<'a> {
 
     /// Runs on to the next instruction that branches or may name the holder's register, unless the path ends first.
     fn next_of_interest(&mut self, Holder { mut pos, reg, form, .. }: Holder, fuel: &mut usize) -> Option<Pos> {
+        let kind = [Form::Page, Form::Exact, Form::Derived].iter().position(|&plain| plain == form).unwrap_or(3) as u64;
         loop {
             *fuel = fuel.checked_sub(1)?;
-            if self.joins.get(pos) && !self.seen.insert((pos as u64) << 8 | u64::from(reg.0) << 2 | form as u64) {
+            if self.joins.get(pos) && !self.seen.insert((pos as u64) << 8 | u64::from(reg.0) << 2 | kind) {
                 return None;
             } else if !is_bystander(self.code.word(pos), reg) {
                 return Some(pos);
@@ -222,6 +227,7 @@ impl<'a> Tracer<'a> {
             && self.code.target(holder.pos, distance).is_none()
             && let habits = self.imports.behind(self.code.addr_of(holder.pos).offset(distance))
             && habits.scans.contains(holder.reg)
+            && !matches!(holder.form, Form::Behind(_))
         {
             if habits.hashes { self.note_sweep(holder, true) } else { self.note(holder, Finding::Scanned(holder.addr)) }
         }
@@ -260,41 +266,11 @@ impl<'a> Tracer<'a> {
         self.findings.extend((holder.source >= needed).then_some(finding));
     }
 
-    /// Goes on from each load of the stack slot that `word` stores to, on one path. Unoptimised
-    /// code keeps every variable there. Anything that might overwrite the slot ends the search.
-    fn reload(&mut self, holder: Holder, word: u32) {
-        let in_frame = |base| [Reg::SP_OR_ZR, FRAME_POINTER].contains(&base);
-        let Insn::Access { rn: base, offset: slot, op, .. } = Insn::decode(word, Addr(0)) else { return };
-        if !in_frame(base) || op.is_load() || op.scale() != 3 {
-            return;
-        }
-        let mut next = Some(holder.pos + 1);
-        for _ in 0..SLOT_WINDOW {
-            let Some(pos) = next.filter(|&pos| !self.code.is_bound(pos)) else { return };
-            let word = self.code.word(pos);
-            match Insn::decode(word, Addr(0)) {
-                Insn::Access { op: MemOp::LOAD_X, rt, rn, offset } if (rn, offset) == (base, slot) => {
-                    self.continue_after(Holder { pos, reg: rt, source: holder.source.min(Source::Memory), ..holder });
-                }
-                Insn::Access { op, rn, offset, .. } => {
-                    if rn == base && !op.is_load() && offset < slot + 8 && slot < offset + (1 << op.scale()) {
-                        return;
-                    }
-                }
-                Insn::Add { rd, .. } if rd == base => return,
-                _ if Effects::memory_base(word).is_some_and(in_frame) => return,
-                _ => {}
-            }
-            next = match Flow::of(word) {
-                Flow::Next | Flow::Branch(_) => Some(pos + 1),
-                Flow::Jump(distance) => self.code.target(pos, distance),
-                _ => None,
-            };
-        }
-    }
-
     fn note_use(&mut self, holder: Holder, word: u32, writes: RegSet, flow: Flow) {
         let Holder { pos: at, reg, addr, form, .. } = holder;
+        if let Form::Behind(distance) = form {
+            return self.follow_structure(holder, distance.into(), word);
+        }
         let finding = match Insn::decode(word, Addr(0)) {
             Insn::Add { rd, imm, .. } if form != Form::Derived => {
                 let sum = Holder { reg: rd, addr: addr.offset(imm), form: Form::Derived, ..holder };
@@ -315,7 +291,7 @@ impl<'a> Tracer<'a> {
             _ if Effects::memory_base(word) == Some(reg) => Finding::Scanned(addr),
             _ if Effects::memory_base(word).is_some() && form == Form::Page => return,
             _ if Effects::memory_base(word).is_some() => {
-                self.reload(holder, word);
+                self.follow_store(holder, word);
                 Finding::Stored(addr)
             }
             _ if matches!(flow, Flow::JumpTo(_) | Flow::CallTo(_) | Flow::Return) => match form {
@@ -324,7 +300,9 @@ impl<'a> Tracer<'a> {
                 _ => Finding::Reached { at, addr },
             },
             _ => match Computed::decode(word) {
-                Computed::Difference { kept } => Finding::Measured { at, addr, kept },
+                Computed::Difference { kept } => {
+                    Finding::Measured { at, addr, kept, is_first: Reg::at(word, 5) == reg }
+                }
                 computed => {
                     if matches!(computed, Computed::Sum { .. }) && form == Form::Exact {
                         self.note(holder, Finding::Indexed(addr));
@@ -354,6 +332,7 @@ impl Finding {
             Self::PerhapsScanned(addr) | Self::Indexed(addr) | Self::Witness(addr) => addr,
             Self::Read { addr, .. }
             | Self::Swept { addr, .. }
+            | Self::Assigned { addr, .. }
             | Self::Reached { addr, .. }
             | Self::Anchors { addr, .. }
             | Self::Measured { addr, .. } => addr,
