@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::addresses::Tracer;
 use super::{Facts, Reason};
 use crate::arm64::{Flow, Reg};
-use crate::read::{Code, Image, Pos};
+use crate::read::{Code, Image, Pos, Section};
 
 /// The beginnings of the names that compilers and linkers give to data in `__TEXT`.
 const DATA_NAMES: [&[u8]; 9] = [
@@ -21,16 +21,19 @@ const DATA_NAMES: [&[u8]; 9] = [
     b"__ustring",
 ];
 
+/// ld64 lists a section as data unless it was declared to hold nothing but instructions.
+pub fn may_hide_code(image: &Image<'_>, section: &Section<'_>) -> bool {
+    image.segments[section.segment].initial_protection & VM_PROT_EXECUTE != 0
+        && !section.is_code()
+        && !DATA_NAMES.iter().any(|name| section.name.starts_with(name))
+}
+
 impl Facts<'_> {
     /// Instructions whose function is to be left alone, each with the reason. To be asked before
     /// the cases of jump tables count as entries: there `x30` is a register like any other.
     pub(super) fn unconventional_code(&self, image: &Image<'_>) -> Vec<(Pos, Reason)> {
         let code = self.code;
-        let has_hidden_code = image.sections.iter().any(|section| {
-            image.segments[section.segment].initial_protection & VM_PROT_EXECUTE != 0
-                && !section.is_code()
-                && !DATA_NAMES.iter().any(|name| section.name.starts_with(name))
-        });
+        let has_hidden_code = image.sections.iter().any(|section| may_hide_code(image, section));
         let of_piece = |piece: std::ops::Range<Pos>| {
             let mut tracer = Tracer::new(code, &self.joins, &self.imports);
             let (mut found, mut done) = (Vec::new(), None);
@@ -41,8 +44,7 @@ impl Facts<'_> {
                     done = Some(function);
                 }
             }
-            // ld64 lists a section as data unless it was declared to hold nothing but instructions.
-            // What branches there may be entered again anywhere.
+            // What branches to hidden code may be entered again anywhere.
             code.for_each(
                 piece.start..if has_hidden_code { piece.end } else { piece.start },
                 Flow::is_direct_branch,

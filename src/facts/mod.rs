@@ -27,6 +27,7 @@ use rayon::prelude::*;
 
 use self::addresses::{Finding, Tracer};
 pub use self::body::Body;
+pub use self::conventions::may_hide_code;
 use self::dispatch::Dispatch;
 use self::entries::Listed;
 use self::graph::{Branches, Callers, Edge};

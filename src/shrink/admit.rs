@@ -5,8 +5,13 @@ use goblin::mach::header::{MH_EXECUTE, MH_PIE, SIZEOF_HEADER_64};
 use goblin::mach::load_command::*;
 use goblin::mach::symbols::{N_INDR, N_STAB, N_TYPE};
 
+use super::code::addresses;
+use super::op::{Op, RET};
+use crate::addr::Addr;
+use crate::arm64::Flow;
 use crate::emit::{Linkedit, Table};
 use crate::error::{Result, bail, error};
+use crate::facts::may_hide_code;
 use crate::read::{Image, Section, Segment, Symbols, data_in_code};
 
 /// The unit in which the file and its segments shrink.
@@ -35,7 +40,30 @@ pub fn admit<'i, 'a>(image: &'i Image<'a>) -> Result<&'i Section<'a>> {
     if image.linkedit_data(LC_FUNCTION_STARTS)?.first().is_none_or(|&step| step == 0) {
         bail!(Refused, "it lists no function starts, without which the result cannot be verified");
     }
-    text(image)
+    let text = text(image)?;
+    match image
+        .sections
+        .iter()
+        .find(|section| may_hide_code(image, section) && is_code_that_needs(section, image.base(), text))
+    {
+        Some(section) => {
+            bail!(Refused, "section {} holds code, but is not marked pure_instructions", section.full_name())
+        }
+        None => Ok(text),
+    }
+}
+
+/// Whether a section looks like code that refers to `__text` or the header. Data may do that by chance,
+/// but seldom also has a `ret` or ends in a branch.
+fn is_code_that_needs(section: &Section<'_>, base: Addr, text: &Section<'_>) -> bool {
+    let words = || section.data.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word));
+    let ends = words()
+        .rfind(|&word| word != 0)
+        .is_some_and(|last| Flow::in_branch_group(last) && Flow::of(last) != Flow::Unknown);
+    let moves_apart = base..text.range().end;
+    let mut ops = words().zip(addresses(&section.range())).map(|(word, at)| Op::decode(word, at));
+    (ends || words().any(|word| word == RET))
+        && ops.any(|op| matches!(op, Op::Relative { target, .. } if moves_apart.contains(&target)))
 }
 
 /// Checks for signs that an image holds more than the output of a C, C++ or Rust compiler.

@@ -46,6 +46,7 @@ impl<'a> Optimiser<'a> {
                 facts::Reason::SelfHashing => bail!(Refused, "it may hash its own code, from {start} to {end}"),
                 facts::Reason::Data | facts::Reason::MayBeData => Reason::DataInCode,
                 facts::Reason::ComputedBranch => Reason::ComputedBranch,
+                facts::Reason::Entered => Reason::SeveralEntries,
                 _ => continue,
             };
             program.pieces.overlapping(&protected.range).for_each(|piece| piece.hold(reason));

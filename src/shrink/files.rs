@@ -9,8 +9,8 @@ use serde::Serialize;
 use walkdir::WalkDir;
 
 use super::slices::{arm64_slice, with_slice};
-use super::{Options, Report, Shrunk, shrink};
-use crate::error::{Context, Result, bail, error};
+use super::{Options, Report, Shrunk, shrink_and_stage};
+use crate::error::{Context, Error, Result, bail, error};
 use crate::read::input::Input;
 use crate::read::{Image, Symbols, fat};
 use crate::remap;
@@ -69,45 +69,67 @@ pub fn shrink_file(input: &Input, job: &Job) -> Result<Outcome> {
         Dsym::Unexpected if !job.dry_run => refuse_stranding(path, &old).map(|()| None).in_file(path)?,
         _ => None,
     };
-    let shrunk = input.unless_changed(shrink(input, &job.options))?;
     let elsewhere = job.output.as_deref().filter(|output| !is_same_file(output, path));
-    let (_, new) = arm64_slice(&shrunk.bytes)?;
-    let dwarf = match dwarf {
-        // An interrupted run has rewritten it already.
-        Some((dsym, Err(_))) if elsewhere.is_none() && Dwarf::find(dsym, &new).is_ok() => None,
-        found => found.map(|(_, dwarf)| dwarf).transpose()?,
+    let stage = |shrunk: &Shrunk| -> Result<_> {
+        let (_, new) = arm64_slice(&shrunk.bytes)?;
+        let dwarf = match &dwarf {
+            // An interrupted run has rewritten it already.
+            Some((dsym, Err(_))) if elsewhere.is_none() && Dwarf::find(dsym, &new).is_ok() => None,
+            Some((_, Err(error))) => return Err(Error::new(error.kind(), error)),
+            Some((_, Ok(dwarf))) => Some((dwarf, dwarf.input.unless_changed(dwarf.rewrite(&old, shrunk))?)),
+            None => None,
+        };
+        let is_wanted = !job.dry_run && (job.output.is_some() || shrunk.report.pages_saved > 0);
+        is_wanted
+            .then(|| Outputs::stage(input, job.output.as_deref().unwrap_or(path), &shrunk.bytes, dwarf))
+            .transpose()
     };
-    let new_dwarf = dwarf.as_ref().map(|dwarf| dwarf.input.unless_changed(dwarf.rewrite(&old, &shrunk))).transpose()?;
+    let (shrunk, outputs) = input.unless_changed(shrink_and_stage(input, &job.options, stage))?;
 
     let mut written = Vec::new();
-    if !job.dry_run && (job.output.is_some() || shrunk.report.pages_saved > 0) {
-        let output = job.output.as_deref().unwrap_or(path);
-        // Declared first, so that it is dropped after the files staged in its folders.
-        let mut folders = NewFolders::default();
-        let mut staged = vec![Staged::bytes(output, Like::Input(input), &shrunk.bytes)?];
-        written.push(output.display().to_string());
-        if let Some((dwarf, bytes)) = dwarf.as_ref().zip(new_dwarf) {
-            let target = match elsewhere {
-                Some(output) => dwarf.stage_bundle(output, &mut folders, &mut staged)?,
-                None => dwarf.input.path().to_owned(),
-            };
-            // Under its other name, the old image would be left with no dSYM.
-            let old_image_stays = elsewhere.is_some() || input.metadata().nlink() > 1;
-            if old_image_stays && is_same_file(&target, dwarf.input.path()) {
-                let advice = "the old image stays under another name, and needs it; give -o with a new name";
-                bail!(Refused, "{} cannot be replaced: {advice}", target.display());
-            }
-            staged.push(Staged::bytes(&target, Like::Input(&dwarf.input), &bytes)?);
-            written.push(target.display().to_string());
-        }
-        staged.rotate_left(1);
-        commit_all(staged)?;
+    if let Some(mut outputs) = outputs? {
+        written = std::mem::take(&mut outputs.paths);
+        commit_all(std::mem::take(&mut outputs.staged))?;
         if let (Dsym::Rewrite(bundle), None) = (&job.dsym, elsewhere) {
             // Most bundles have no such folder.
             let _ = fs::remove_dir_all(bundle.join(RELOCATIONS_FOLDER));
         }
     }
     Ok(Outcome { written, report: shrunk.report })
+}
+
+/// The files of a job, written but not yet in place.
+#[derive(Default)]
+struct Outputs<'a> {
+    /// The image comes last.
+    staged: Vec<Staged<'a>>,
+    /// Declared after `staged`, so that it is dropped after the files in its folders.
+    folders: NewFolders,
+    paths: Vec<String>,
+}
+
+impl<'a> Outputs<'a> {
+    fn stage(input: &'a Input, output: &Path, image: &[u8], dwarf: Option<(&'a Dwarf, Vec<u8>)>) -> Result<Self> {
+        let mut outputs = Self::default();
+        let Self { staged, folders, paths } = &mut outputs;
+        staged.push(Staged::bytes(output, Like::Input(input), image)?);
+        paths.push(output.display().to_string());
+        if let Some((dwarf, bytes)) = dwarf {
+            let in_place = output == input.path() || is_same_file(output, input.path());
+            let target =
+                if in_place { dwarf.input.path().to_owned() } else { dwarf.stage_bundle(output, folders, staged)? };
+            // Under its other name, the old image would be left with no dSYM.
+            let old_image_stays = !in_place || input.metadata().nlink() > 1;
+            if old_image_stays && is_same_file(&target, dwarf.input.path()) {
+                let advice = "the old image stays under another name, and needs it; give -o with a new name";
+                bail!(Refused, "{} cannot be replaced: {advice}", target.display());
+            }
+            staged.push(Staged::bytes(&target, Like::Input(&dwarf.input), &bytes)?);
+            paths.push(target.display().to_string());
+        }
+        staged.rotate_left(1);
+        Ok(outputs)
+    }
 }
 
 fn is_same_file(one: &Path, other: &Path) -> bool {

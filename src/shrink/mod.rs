@@ -94,19 +94,42 @@ pub struct Shrunk {
 
 /// Shrinks the arm64 slice of a Mach-O file, thin or fat.
 pub fn shrink(data: &[u8], options: &Options) -> Result<Shrunk> {
+    Ok(shrink_and_stage(data, options, |_| ())?.0)
+}
+
+/// As [`shrink`], and also what `stage` made of the result while that was being verified. So `stage`
+/// must commit nothing. It does not see the sizes of the files.
+fn shrink_and_stage<T: Send>(
+    data: &[u8],
+    options: &Options,
+    stage: impl FnOnce(&Shrunk) -> T + Send,
+) -> Result<(Shrunk, T)> {
     let (index, image) = slices::arm64_slice(data)?;
     let signature = Signature::read(&image)?;
     let fresh = signature.as_ref().map(|old| Fresh::replacing(old, options.resign)).transpose()?;
     let check_input = || signature.iter().try_for_each(|signature| sign::check(image.data, signature));
     // Damage explains any other failure, so it is reported first.
     let (shrunk, intact) = rayon::join(|| shrink_image(&image, fresh.as_ref(), options), check_input);
-    let mut shrunk = intact.and(shrunk)?;
+    let (mut shrunk, preserved) = intact.and(shrunk)?;
     shrunk.bytes = slices::with_slice(data, index, shrunk.bytes)?;
-    shrunk.report.add_files(data, &shrunk.bytes, options.compressed_size);
-    Ok(shrunk)
+
+    let (_, after) = slices::arm64_slice(&shrunk.bytes)?;
+    shrunk.report.add_sections(&image, &after);
+    let measure = || report::compressed_sizes(data, &shrunk.bytes, options.compressed_size);
+    let (verified, (staged, compressed)) =
+        rayon::join(|| verify::require_shrunk(&image, &after, preserved.as_ref()), || (stage(&shrunk), measure()));
+    verified?;
+    shrunk.report.file = Change { before: data.len() as u64, after: shrunk.bytes.len() as u64 };
+    shrunk.report.compressed = compressed;
+    Ok((shrunk, staged))
 }
 
-fn shrink_image<'a>(image: &'a Image<'a>, signature: Option<&Fresh>, options: &Options) -> Result<Shrunk> {
+/// The new slice, not yet verified, and the targets that were loaded for it.
+fn shrink_image<'a>(
+    image: &'a Image<'a>,
+    signature: Option<&Fresh>,
+    options: &Options,
+) -> Result<(Shrunk, Option<Preserved>)> {
     let text = admit::admit(image)?;
     if options.source.is_none() {
         admit::admit_without_objects(image, text)?;
@@ -127,7 +150,7 @@ fn shrink_image<'a>(image: &'a Image<'a>, signature: Option<&Fresh>, options: &O
     };
     let Some(mut shrunk) = shrunk else { bail!(Refused, "its code would grow") };
     shrunk.report.converted_fdes = converted_fdes;
-    Ok(shrunk)
+    Ok((shrunk, preserved))
 }
 
 /// All that is read of one image.
@@ -162,11 +185,6 @@ impl<'a> Inputs<'a> {
         let (bytes, reported) =
             rayon::join(|| parts.assemble(), || report.add_functions(image, &program, &stages, &layout.map));
         let (bytes, added_symbols) = (reported.and(bytes)?, parts.added_symbols());
-        // The verifier can then use the same memory.
-        drop(program);
-        let after = Image::parse(&bytes)?;
-        verify::require_shrunk(image, &after, self.preserved)?;
-        report.add_sections(image, &after);
         report.pages_saved = (layout.shift + layout.cut) / admit::PAGE;
         Ok(Some(Shrunk { bytes, report, map: layout.map, added_symbols }))
     }

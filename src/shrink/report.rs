@@ -215,15 +215,14 @@ impl Report {
         self.sections.insert("__LINKEDIT".into(), Change { before, after });
         self.padding_saved = self.code.saved() - self.saved.fold - self.saved.delete - self.saved.outline;
     }
+}
 
-    /// Adds the sizes of the two files.
-    pub(super) fn add_files(&mut self, old: &[u8], new: &[u8], always_compress: bool) {
-        self.file = Change { before: old.len() as u64, after: new.len() as u64 };
-        if always_compress || old.len() <= MAX_COMPRESSED_BY_DEFAULT {
-            let (before, after) = rayon::join(|| deflated_size(old), || deflated_size(new));
-            self.compressed = Some(Change { before, after });
-        }
-    }
+/// The sizes of two files under deflate, if they are small or it is `wanted`.
+pub(super) fn compressed_sizes(old: &[u8], new: &[u8], wanted: bool) -> Option<Change> {
+    (wanted || old.len() <= MAX_COMPRESSED_BY_DEFAULT).then(|| {
+        let (before, after) = rayon::join(|| deflated_size(old), || deflated_size(new));
+        Change { before, after }
+    })
 }
 
 fn deflated_size(data: &[u8]) -> u64 {
