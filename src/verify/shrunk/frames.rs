@@ -46,11 +46,14 @@ pub enum Frame<'t> {
 pub struct Rules<'a> {
     cfa: std::result::Result<(Register, i64), &'a [u8]>,
     /// Ascending.
-    registers: Vec<(Register, RegisterRule<usize>, Option<&'a [u8]>)>,
+    registers: Vec<Rule<'a>>,
     arguments: u64,
     return_address: Register,
     is_signal_frame: bool,
 }
+
+/// A register's rule, and the bytes of its expression if it has one.
+type Rule<'a> = (Register, RegisterRule<usize>, Option<&'a [u8]>);
 
 /// Where a row starts, and its rules unless they cannot be worked out.
 pub type Row<'a> = (Addr, Option<Rules<'a>>);
