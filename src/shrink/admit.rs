@@ -6,9 +6,9 @@ use goblin::mach::load_command::*;
 use goblin::mach::symbols::{N_INDR, N_STAB, N_TYPE};
 
 use super::code::addresses;
-use super::op::{Op, RET};
+use super::op::Op;
 use crate::addr::Addr;
-use crate::arm64::Flow;
+use crate::arm64::{Flow, RET};
 use crate::emit::{Linkedit, Table};
 use crate::error::{Result, bail, error};
 use crate::facts::may_hide_code;

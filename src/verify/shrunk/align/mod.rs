@@ -11,7 +11,7 @@ use super::restate::{Reader, Reading, is_deletable};
 use super::stream::{Jump, Link, Stream};
 use super::{Check, ensure, jump_tables, outlined, wrong};
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, RET, Reg, RegSet, pc_relative};
+use crate::arm64::{Flow, Insn, Reg, RegSet, pc_relative};
 use crate::preserve::{InstructionField, InstructionTarget, TargetReader};
 
 /// The bits that make a `b` a `bl`, and a `br` a `blr`.

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::{Aligner, is_notable};
-use crate::arm64::{Flow, Insn, Reg};
+use crate::arm64::{Flow, Insn, RET, Reg};
 use crate::read::test_block;
 use crate::reloc::arm64::PAGE21;
 use crate::verify::shrunk::function::{Call, Fate};
-use crate::verify::shrunk::stream::{Jump, RET, Stream};
+use crate::verify::shrunk::stream::{Jump, Stream};
 
 /// The words that are compared at once.
 const BLOCK: usize = 32;
