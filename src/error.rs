@@ -102,6 +102,7 @@ pub(crate) trait Context<T>: Sized {
 }
 
 impl<T, E: Into<Error>> Context<T> for Result<T, E> {
+    #[inline(always)]
     fn context<P: Display>(self, place: impl FnOnce() -> P) -> Result<T> {
         self.map_err(|inner| {
             let inner = inner.into();

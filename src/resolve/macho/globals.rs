@@ -113,7 +113,7 @@ pub struct Globals<'a> {
 
 impl<'a> Globals<'a> {
     pub fn with_capacity(count: usize) -> Self {
-        Self { by_name: HashMap::with_capacity(count), ..Self::default() }
+        Self { all: Vec::with_capacity(count), by_name: HashMap::with_capacity(count), ..Self::default() }
     }
 
     pub fn find(&self, name: &[u8]) -> Option<u32> {

@@ -6,7 +6,8 @@ use rayon::prelude::*;
 use super::inputs::in_order;
 use super::layout::Layout;
 use super::reference::Reference;
-use super::unit::Fate;
+use super::unit::{Fate, Spot};
+use crate::addr::Addr;
 use crate::error::{Context, ErrorKind, Result, error};
 use crate::optimize::{self, Analysis, Options, Reason};
 use crate::plan::{Plan, Verdict};
@@ -79,18 +80,19 @@ pub fn preserved(layout: &Layout) -> Result<Preserved> {
 /// A unit's hints in the image's addresses, ascending. Each lies in one atom that was kept.
 fn placed(layout: &Layout, index: usize) -> Result<Vec<Hint>> {
     let unit = &layout.link.units[index];
-    let (mut hints, mut near) = (Vec::new(), 0);
+    // Hints come function by function, so the last one's atom is usually the next one's.
+    let (mut hints, mut near, mut bounds, mut slide) = (Vec::new(), 0, Addr(0)..Addr(0), None);
     for hint in unit.object.hints()? {
         let hint = hint?;
-        let Some(spot) = unit.spot_at(hint.first(), &mut near) else { continue };
-        let (atom, start) = (&unit.atoms[spot.atom as usize], layout.atoms[index][spot.atom as usize]);
-        let hint = hint.moved(start + spot.offset.into() - hint.first());
-        if atom.fate == Fate::Kept
-            && unit.section_of(spot.atom).is_code()
-            && hint.is_inside(&(start..start + atom.size.into()))
-        {
-            hints.push(hint);
+        if !bounds.contains(&hint.first()) {
+            let Some(Spot { atom: number, .. }) = unit.spot_at(hint.first(), &mut near) else { continue };
+            let (atom, section) = (&unit.atoms[number as usize], unit.section_of(number));
+            let start = section.addr + atom.offset.into();
+            bounds = start..start + atom.size.into();
+            slide =
+                (atom.fate == Fate::Kept && section.is_code()).then(|| layout.atoms[index][number as usize] - start);
         }
+        hints.extend(slide.filter(|_| hint.is_inside(&bounds)).map(|slide| hint.moved(slide)));
     }
     hints.sort_by_key(Hint::first);
     Ok(hints)

@@ -18,18 +18,21 @@ use crate::sign::Fresh;
 /// Room for `codesign` or `install_name_tool` to add a load command.
 const HEADER_PADDING: u64 = 256;
 
-/// Settles the layout. Returns `__unwind_info`, whose size and content depend on it.
-fn settle(layout: &mut Layout, dependencies: &Dependencies) -> Result<Vec<u8>> {
+/// Settles the layout, on which the size of `__unwind_info` depends.
+fn settle(layout: &mut Layout, dependencies: &Dependencies) -> Result<()> {
     layout.header_size = commands::build(layout, dependencies, &Totals::default(), true).len() as u64 + HEADER_PADDING;
+    let mut measured = None;
     loop {
         thunks::place_with_thunks(layout)?;
-        if layout.made_size(Made::UnwindInfo).is_none() {
-            return Ok(Vec::new());
+        // The table mostly follows all the code, which its growth then leaves in place.
+        let code: Option<Vec<_>> = Some(layout.code_runs().map(|run| run.range.clone()).collect());
+        if layout.made_size(Made::UnwindInfo).is_none() || code == measured {
+            return Ok(());
         }
-        let table = code_tables::unwind_info(layout)?;
+        let needed = code_tables::unwind_info(layout)?.len() as u64;
         match layout.made_size(Made::UnwindInfo) {
-            Some(size) if *size < table.len() as u64 => *size = table.len() as u64,
-            _ => return Ok(table),
+            Some(size) if *size < needed => (*size, measured) = (needed, code),
+            _ => return Ok(()),
         }
     }
 }
@@ -54,9 +57,12 @@ impl Relocated {
 
 pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<Relocated> {
     let dependencies = Dependencies::of(layout.link)?;
-    let unwind_info = settle(layout, &dependencies)?;
+    settle(layout, &dependencies)?;
+    let unwind_room = layout.made_size(Made::UnwindInfo).copied();
     let layout = &*layout;
-    let (tables, preserved) = rayon::join(|| linkedit(layout, &dependencies), || hints::preserved(layout));
+    let unwind_info = || unwind_room.map(|_| code_tables::unwind_info(layout)).transpose();
+    let (tables, (unwind_info, preserved)) =
+        rayon::join(|| linkedit(layout, &dependencies), || rayon::join(unwind_info, || hints::preserved(layout)));
     let (linkedit, fixups, mut totals) = tables?;
     let linkedit_offset = layout.end().1 as usize;
     let signature_offset = (linkedit_offset + linkedit.size()).next_multiple_of(16);
@@ -78,8 +84,9 @@ pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<Relocated> {
     stubs::write(layout, &fixups.lazy_programs, &mut bytes)?;
     linkedit.write(&mut bytes[linkedit_offset..]);
     let mut put = |addr, content: &[u8]| bytes[layout.offset_of(addr)..][..content.len()].copy_from_slice(content);
-    if !unwind_info.is_empty() {
-        put(layout.made(Made::UnwindInfo), &unwind_info);
+    if let Some((table, room)) = unwind_info?.zip(unwind_room) {
+        assert!(table.len() as u64 <= room, "__unwind_info has grown though no code has moved");
+        put(layout.made(Made::UnwindInfo), &table);
     }
     for (index, initializer) in (0..).zip(&layout.needs.initializers) {
         let offset = layout.address(initializer.referee).offset(initializer.addend) - layout.link.settings.base;

@@ -50,6 +50,8 @@ pub struct Link<'a> {
     pub settings: Settings<'a>,
     pub units: Vec<Unit<'a>>,
     pub globals: Globals<'a>,
+    /// [`Link::direct_globals`], kept because it fits in the processor's cache and the globals do not.
+    pub is_direct: Vec<bool>,
     pub dylibs: Vec<&'a Dylib>,
     pub entry: Option<u32>,
     /// What the stub helper calls. As with lld, every image imports it.
@@ -72,7 +74,15 @@ impl<'a> Link<'a> {
         let globals = Globals::with_capacity(symbol_count / 8);
         let providers = providers(&members, dylibs);
         let dylibs = dylibs.iter().map(|(_, dylib)| dylib).collect();
-        let mut link = Self { settings, units: Vec::new(), globals, dylibs, entry: None, stub_binder: None };
+        let mut link = Self {
+            settings,
+            units: Vec::new(),
+            globals,
+            is_direct: Vec::new(),
+            dylibs,
+            entry: None,
+            stub_binder: None,
+        };
         for &(name, value) in &link.settings.defines {
             link.globals.force(name, value);
         }
@@ -82,6 +92,7 @@ impl<'a> Link<'a> {
         link.add(loose)?;
         link.add_needed_members(members, &providers)?;
         link.define_the_rest(&providers);
+        link.is_direct = link.direct_globals();
         Ok(link)
     }
 

@@ -5,7 +5,7 @@
 
 use goblin::mach::constants::{S_THREAD_LOCAL_REGULAR, S_THREAD_LOCAL_VARIABLES, S_THREAD_LOCAL_ZEROFILL};
 
-use super::globals::Definition;
+use super::globals::{Definition, Global};
 use super::link::Link;
 use super::unit::{Fate, Meaning, Role, Spot};
 use crate::error::{Context, Error, Result, bail, error};
@@ -117,14 +117,19 @@ impl Link<'_> {
         }
     }
 
+    /// For each global, whether any instruction may refer straight to it.
+    pub fn direct_globals(&self) -> Vec<bool> {
+        let is_direct =
+            |(id, global): (u32, &Global)| self.reach(Referee::Global(id)) == Reach::Inside && !global.is_thread_local;
+        (0..).zip(&self.globals.all).map(is_direct).collect()
+    }
+
     /// The referee, if any instruction may refer straight to it.
     #[inline(always)]
     fn direct_referee(&self, unit: u32, meaning: Meaning) -> Option<Referee> {
         match meaning {
             Meaning::Local(spot) => Some(Referee::Local { unit, spot }),
-            Meaning::Global(id) => Some(Referee::Global(id)).filter(|&referee| {
-                self.reach(referee) == Reach::Inside && !self.globals.all[id as usize].is_thread_local
-            }),
+            Meaning::Global(id) => self.is_direct[id as usize].then_some(Referee::Global(id)),
             Meaning::Absolute | Meaning::Nothing => None,
         }
     }
