@@ -162,7 +162,7 @@ fn matters(word: u32, known: RegSet) -> bool {
     // Pairs, exclusives and `mov` name further registers. Other classes only read theirs.
     let has_more = (word & 0x1a00_0000 == 0x0800_0000) | (word >> 24 == 0xaa);
     let named = field(0) | field(5) | (field(10) | field(16)) & all_if(has_more);
-    let named = std::hint::select_unpredictable(Flow::is_call(word), RegSet::of(Reg::LR).bits(), named);
+    let named = named & all_if(!Flow::is_call(word)) | RegSet::of(Reg::LR).bits() & all_if(Flow::in_branch_group(word));
     (named & known.bits() != 0) | is_pc_relative(word)
 }
 
@@ -308,4 +308,32 @@ fn roots(code: Words, seen: &[bool]) -> Vec<usize> {
     });
     roots.sort_by_key(|&root| is_target[root]);
     roots
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_word_that_is_passed_over_would_have_changed_nothing() {
+        let (mut random, slots, mut passed) = (fastrand::Rng::with_seed(1), FixedSlots::default(), 0);
+        for _ in 0..300_000 {
+            let blr = 0xd63f_0000 | random.u32(..32) << 5;
+            let mov = 0xaa00_03e0 | random.u32(..) & 0x001f_001f;
+            let any = random.u32(..);
+            let word = random.choice([any, any, any, blr, mov]).unwrap();
+            let known = RegSet::of(Reg(random.u8(..31)));
+            if !matters(word, known) {
+                let mut registers = Registers { known, ..Registers::default() };
+                assert_eq!(
+                    (registers.run(word, Addr(0), &slots), registers.known),
+                    (Step::default(), known),
+                    "{word:#x}"
+                );
+                passed += 1;
+            }
+            assert!(may_branch(word) || matches!(Flow::of(word), Flow::Next | Flow::Call(_)), "{word:#x}");
+        }
+        assert!(passed > 200_000);
+    }
 }
