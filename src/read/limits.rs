@@ -14,6 +14,7 @@ pub const SLICE: Limit = Limit { max: u32::MAX as u64, unit: "bytes" };
 pub const LOAD_COMMANDS: Limit = Limit { max: 65_536, unit: "load commands" };
 pub const SEGMENTS: Limit = Limit { max: 255, unit: "segments" };
 pub const SECTIONS: Limit = Limit { max: 1024, unit: "sections" };
+pub const ZIP_ENTRIES: Limit = Limit { max: 500_000, unit: "entries" };
 pub const LINK_MAP: Limit = Limit { max: 4 << 30, unit: "bytes" };
 pub const SIDECAR: Limit = Limit { max: 1 << 30, unit: "bytes" };
 /// A snapshot, a list of names, a text stub, a code block, or all the response files of a command.

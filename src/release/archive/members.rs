@@ -11,9 +11,9 @@ use zip::{ZipArchive, ZipWriter};
 
 use crate::error::{Error, Result, bail, error};
 use crate::patched::Patched;
+use crate::read::limits;
 use crate::release::find::first_bytes;
 
-const MAX_ENTRIES: usize = 500_000;
 /// The most that all members together may unpack to.
 const MAX_TOTAL_SIZE: u128 = 32 << 30;
 /// The most that one member may unpack to, if it has to be held in memory.
@@ -35,12 +35,20 @@ impl From<ZipError> for Error {
     }
 }
 
+/// The count in the ZIP64 end record, which any archive of over 65,535 entries has. The library
+/// gives a count only once it holds every entry in memory.
+fn zip64_entries(data: &[u8]) -> Option<usize> {
+    // Only the two other end records and a comment of up to 64 KiB follow it.
+    let tail = &data[data.len().saturating_sub(65 << 10)..];
+    let record = memchr::memmem::rfind(tail, b"PK\x06\x06\x2c\0\0\0\0\0\0\0")?;
+    Some(tail.pread_with::<u64>(record + 32, LE).ok()? as usize)
+}
+
 impl<'a> Members<'a> {
     pub fn parse(data: &'a [u8]) -> Result<Self> {
+        limits::ZIP_ENTRIES.admit(zip64_entries(data).unwrap_or(0))?;
         let mut zip = ZipArchive::new(Cursor::new(data))?;
-        if zip.len() > MAX_ENTRIES {
-            bail!(Refused, "has {} entries, over the limit of {MAX_ENTRIES}", zip.len());
-        }
+        limits::ZIP_ENTRIES.admit(zip.len())?;
         let mut total = 0;
         for index in 0..zip.len() {
             let entry = zip.by_index_data(index)?;
