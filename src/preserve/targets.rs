@@ -107,7 +107,7 @@ impl PackedTargets {
 
     pub fn within(&self, range: Range<Addr>) -> impl Iterator<Item = InstructionTarget> {
         let targets = self.blocks_from(self.block_near(range.start)).flat_map(|(first, bytes)| unpack(first, bytes));
-        targets.skip_while(move |one| one.place < range.start).take_while(move |one| one.place < range.end)
+        targets.filter(move |one| one.place >= range.start).take_while(move |one| one.place < range.end)
     }
 
     /// The first block that may hold a place or a later one.
@@ -144,7 +144,12 @@ impl<'a> TargetReader<'a> {
             self.decoded.clear();
         }
         for (first, bytes) in packed.blocks_from(self.next_block).take_while(|block| block.0 < range.end) {
-            self.decoded.extend(unpack(first, bytes));
+            for one in unpack(first, bytes) {
+                // Only a damaged sidecar goes backwards. Callers index code by place, so it must not show.
+                if self.decoded.last().is_none_or(|last| last.place <= one.place) {
+                    self.decoded.push(one);
+                }
+            }
             self.next_block += 1;
         }
         self.start = range.start;
@@ -162,4 +167,21 @@ fn unpack(first: Addr, bytes: &[u8]) -> impl Iterator<Item = InstructionTarget> 
         last.place = last.place + (head & !3);
         Some(InstructionTarget { place: last.place, target: reader.addr(last.target(field)).ok()?, field })
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_that_run_into_each_other_give_no_place_outside_the_range() {
+        let mut packed = PackedTargets::default();
+        for places in [&[0x100, 0x9000][..], &[0x104, 0x108, 0x10c]] {
+            let branch = |&place| InstructionTarget { place: Addr(place), target: Addr(0), field: FIELDS[0] };
+            packed.extend(&places.iter().map(branch).collect::<Vec<_>>());
+        }
+        let mut reader = TargetReader { packed: Some(&packed), ..TargetReader::new(None) };
+        let places: Vec<_> = reader.within(&(Addr(0x100)..Addr(0x200))).iter().map(|one| one.place).collect();
+        assert_eq!(places, [Addr(0x100)]);
+    }
 }
