@@ -113,6 +113,12 @@ impl Insn {
         word & 0x3b00_0000 == 0x1800_0000
     }
 
+    /// A quick test for scans: `adr`, `adrp`, or a literal load or prefetch.
+    #[inline]
+    pub const fn refers_by_pc(word: u32) -> bool {
+        Self::is_adr_or_adrp(word) | Self::is_literal(word)
+    }
+
     #[inline]
     pub fn decode(word: u32, pc: Addr) -> Self {
         let (rd, rn, wide) = (Reg::at(word, 0), Reg::at(word, 5), u64::from(word));

@@ -60,19 +60,11 @@ pub fn classify(image: &Image<'_>, words: &[Word], built: Option<Addr>) -> (Kind
         }
         insn => (first.addr, insn, built),
     };
-    let by_follower = |reg, alone, load, store| match User::after(image, addr, reg).map(|user| user.insn) {
-        Some(Insn::Access { op, .. }) if op.is_load() => load,
-        Some(Insn::Access { .. }) => store,
-        _ => alone,
-    };
+    let follower = |reg| User::after(image, addr, reg).map(|user| user.insn);
     let in_slot = addr == first.addr || referent.and_then(|addr| image.section_at(addr)).is_some_and(holds_slots);
     let kind = leaning(words, referent).unwrap_or_else(|| match insn {
-        Insn::Add { rd, .. } | Insn::Adr { rd, .. } => {
-            by_follower(rd, Kind::AdrpAdd, Kind::AdrpAddLdr, Kind::AdrpAddStr)
-        }
-        Insn::Access { op: MemOp::LOAD_X, rt, .. } if in_slot => {
-            by_follower(rt, Kind::AdrpLdrGot, Kind::AdrpLdrGotLdr, Kind::AdrpLdrGotStr)
-        }
+        Insn::Add { rd, .. } | Insn::Adr { rd, .. } => Kind::of_address(false, follower(rd)),
+        Insn::Access { op: MemOp::LOAD_X, rt, .. } if in_slot => Kind::of_address(true, follower(rt)),
         Insn::Access { op, .. } if op.is_load() => Kind::AdrpLdr,
         Insn::Access { .. } => Kind::AdrpStr,
         _ => Kind::Other,

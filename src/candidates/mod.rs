@@ -19,11 +19,10 @@ pub struct Piece {
 }
 
 pub fn find(code: &Code<'_>) -> Vec<Piece> {
-    let is_pc_relative = |word| Insn::is_adr_or_adrp(word) | Insn::is_literal(word);
     let code_pages: Vec<_> = code.sections().map(|s| code.addr_of(s.start).page()..=code.addr_of(s.end - 1)).collect();
     let scan = |sites: &mut Vec<u32>, range: Range<Pos>| {
         sites.clear();
-        code.select(range.clone(), is_pc_relative, sites);
+        code.select(range.clone(), Insn::refers_by_pc, sites);
         let (start, addr) = (range.start, code.addr_of(range.start));
         let mut piece = Piece { range, pages: Vec::with_capacity(sites.len()), code_references: Vec::new() };
         for &site in &*sites {

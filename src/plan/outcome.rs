@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use crate::addr::Addr;
+use crate::arm64::Insn;
 use crate::facts::{Protected, Reason};
 
 /// Every decision about one image.
@@ -102,6 +103,19 @@ impl Kind {
         Self::NearBase,
         Self::Other,
     ];
+
+    /// The kind of a whole address, built or else taken from the GOT, by the next instruction to use it.
+    pub(crate) fn of_address(from_slot: bool, follower: Option<Insn>) -> Self {
+        let [alone, load, store] = match from_slot {
+            true => [Self::AdrpLdrGot, Self::AdrpLdrGotLdr, Self::AdrpLdrGotStr],
+            false => [Self::AdrpAdd, Self::AdrpAddLdr, Self::AdrpAddStr],
+        };
+        match follower {
+            Some(Insn::Access { op, .. }) if op.is_load() => load,
+            Some(Insn::Access { .. }) => store,
+            _ => alone,
+        }
+    }
 }
 
 impl std::fmt::Display for Kind {

@@ -34,18 +34,13 @@ impl Shape {
             return Some(Self { reg, page, user: None, referent: page, kind: Kind::Other, may_fold: false });
         };
         let referent = page.offset(offset);
-        let name = |follower, alone, load, store| match follower {
-            Some(Insn::Access { op, .. }) if op.is_load() => load,
-            Some(Insn::Access { .. }) => store,
-            _ => alone,
-        };
         let (kind, may_fold) = match insn {
             Insn::Add { rd, .. } => {
                 let follower = follower(body, user, rd);
-                (name(follower, Kind::AdrpAdd, Kind::AdrpAddLdr, Kind::AdrpAddStr), follower.is_some())
+                (Kind::of_address(false, follower), follower.is_some())
             }
             Insn::Access { op: MemOp::LOAD_X, rt, .. } if facts.slots.holds(referent) => {
-                (name(follower(body, user, rt), Kind::AdrpLdrGot, Kind::AdrpLdrGotLdr, Kind::AdrpLdrGotStr), false)
+                (Kind::of_address(true, follower(body, user, rt)), false)
             }
             Insn::Access { op, .. } if op.is_load() => (Kind::AdrpLdr, false),
             _ => (Kind::AdrpStr, false),

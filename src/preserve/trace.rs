@@ -60,7 +60,7 @@ impl<'a> Words<'a> {
 
     /// Whether any word builds or uses an address from its own. If none does, no register is ever known.
     pub fn has_addresses(&self) -> bool {
-        self.words.iter().fold(false, |any, &word| any | is_pc_relative(u32::from_le_bytes(word)))
+        self.words.iter().fold(false, |any, &word| any | Insn::refers_by_pc(u32::from_le_bytes(word)))
     }
 
     #[inline]
@@ -163,12 +163,7 @@ fn matters(word: u32, known: RegSet) -> bool {
     let has_more = (word & 0x1a00_0000 == 0x0800_0000) | (word >> 24 == 0xaa);
     let named = field(0) | field(5) | (field(10) | field(16)) & all_if(has_more);
     let named = named & all_if(!Flow::is_call(word)) | RegSet::of(Reg::LR).bits() & all_if(Flow::in_branch_group(word));
-    (named & known.bits() != 0) | is_pc_relative(word)
-}
-
-#[inline]
-fn is_pc_relative(word: u32) -> bool {
-    Insn::is_adr_or_adrp(word) | Insn::is_literal(word)
+    (named & known.bits() != 0) | Insn::refers_by_pc(word)
 }
 
 /// Whether control may do anything but go on to the next word, perhaps after a call.

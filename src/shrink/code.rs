@@ -38,7 +38,7 @@ impl Marks {
         Self {
             jumps,
             conditionals,
-            addresses: test_block(words, |word| Insn::is_adr_or_adrp(word) | Insn::is_literal(word)),
+            addresses: test_block(words, Insn::refers_by_pc),
             oddities: test_block(words, odd) & !jumps & !conditionals,
             ..Self::default()
         }

@@ -77,7 +77,7 @@ pub fn fold(program: &mut Program, unwind: &Unwind) {
 /// A number that is the same for equal functions, and costs far less than their keys.
 fn sketch(code: &Code, piece: &Piece) -> u64 {
     let opening = piece.range.start..piece.range.end.min(piece.range.start + SKETCHED);
-    let is_relative = |word: u32| (word & 0x7c00_0000 == B) | Insn::is_adr_or_adrp(word) | Insn::is_literal(word);
+    let is_relative = |word: u32| (word & 0x7c00_0000 == B) | Insn::refers_by_pc(word);
     let words = code.words(&opening).iter().map(|&word| u32::from_le_bytes(word));
     let plain = words.fold(0u32, |sum, word| sum.wrapping_add(if is_relative(word) { 0 } else { word }));
     code.marked_ops(&opening, |marks| marks.addresses).fold(piece.len() << 32 | u64::from(plain), |sum, (_, op)| {

@@ -76,7 +76,7 @@ impl Part<'_> {
         }
         self.found.crossings.shrink_to_fit();
         // The last test takes in every `br`.
-        let rare = |word| Insn::is_adr_or_adrp(word) | Insn::is_literal(word) | (word >> 25 == 0x6b) & (word != RET);
+        let rare = |word| Insn::refers_by_pc(word) | (word >> 25 == 0x6b) & (word != RET);
         code.select(words, rare, sites).iter().for_each(|&site| self.note_rare(site));
     }
 

@@ -81,7 +81,7 @@ struct Aligner<'a> {
 /// Whether a word's meaning depends on its address, or it is a `br`.
 #[inline]
 fn is_notable(word: u32) -> bool {
-    Flow::in_branch_group(word) | Insn::is_adr_or_adrp(word) | Insn::is_literal(word)
+    Flow::in_branch_group(word) | Insn::refers_by_pc(word)
 }
 
 impl<'a> Aligner<'a> {
