@@ -60,6 +60,9 @@ impl<'a> LinkMap<'a> {
         if !text.starts_with(b"# Path:") {
             bail!(Malformed, "not a link map in UTF-8: a linker's `-map` option writes one, starting with `# Path:`");
         }
+        if !text.contains(&b'\n') && text.contains(&b'\r') {
+            bail!(Malformed, "the map's lines end with carriage returns alone, and not as the linker wrote them");
+        }
         let (head, rest) = split_at_heading(text, "# Object files:")?;
         let (files, rest) = split_at_heading(rest, "# Sections:")?;
         let (sections, rest) = split_at_heading(rest, "# Symbols:")?;

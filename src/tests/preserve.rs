@@ -146,6 +146,8 @@ fn a_map_may_be_saved_in_other_ways() {
     ] {
         assert_eq!(copy.with_map(&map).unwrap(), expected);
     }
+    let refusal = copy.with_map(&replaced(&copy.map, "\n", b"\r")).unwrap_err();
+    assert!(refusal.to_string().contains("carriage returns"), "{refusal}");
 }
 
 #[test]

@@ -304,7 +304,9 @@ fn a_factor_block_file_is_listed_and_moved() {
     let text = fs::read_to_string(fixture("call.block"))
         .unwrap()
         .replace("entry 16 RT_LABEL     RC_RELATIVE      0", "packed 05020000 10000000");
-    fs::write(&saved, format!("\u{feff}# saved on Windows\r\n{}", text.replace('\n', "\r\n"))).unwrap();
-    run(&[&"resolve", &saved, &"--base", &"0x11000", &"-o", &out]).expect(0);
-    assert_eq!(fs::read(out).unwrap(), from_hex("48b82800000000000000e8f10f0000e9ecffffff"));
+    for end in ["\r\n", "\r"] {
+        fs::write(&saved, format!("\u{feff}# saved elsewhere\n{text}").replace('\n', end)).unwrap();
+        run(&[&"resolve", &saved, &"--base", &"0x11000", &"-o", &out]).expect(0);
+        assert_eq!(fs::read(&out).unwrap(), from_hex("48b82800000000000000e8f10f0000e9ecffffff"));
+    }
 }

@@ -17,7 +17,7 @@ pub(super) struct BlockFile {
 
 /// Whether the first line that is not blank or a comment opens a code block.
 pub(in crate::resolve) fn is_block_file(data: &[u8]) -> bool {
-    let mut lines = without_bom(data).split(|&byte| byte == b'\n');
+    let mut lines = without_bom(data).split(|byte| matches!(byte, b'\n' | b'\r'));
     let first = lines.find(|line| !matches!(line.trim_ascii(), [] | [b'#', ..]));
     first.is_some_and(|line| line.trim_ascii().starts_with(MAGIC.as_bytes()))
 }
@@ -26,7 +26,7 @@ impl BlockFile {
     pub fn parse(data: &[u8]) -> Result<Self> {
         limits::TEXT.admit(data.len())?;
         let text = str::from_utf8(without_bom(data)).map_err(|cause| error!(Malformed, "not UTF-8 text: {cause}"))?;
-        let lines = text.lines().map(words);
+        let lines = text.lines().flat_map(|line| line.split('\r')).map(words);
         let mut lines = (1..).zip(lines).filter(|(_, words)| !words.is_empty());
         let cpu = match lines.next().unwrap_or_default().1[..] {
             [MAGIC, "1", cpu] => named(Cpu::ALL, Cpu::name, cpu)?,
