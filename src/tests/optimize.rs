@@ -176,6 +176,18 @@ fn other_slices_pass_through() {
 }
 
 #[test]
+fn code_in_a_writable_segment_is_left_alone() {
+    let mut data = read("sample/ios");
+    assert!(removed(&data, &Options::default()) > 0);
+    let initial_protection = Image::parse(&data).unwrap().segment("__TEXT").unwrap().header_offset + 60;
+    data[initial_protection] = 0b111;
+    let optimized = optimize(&data, &Options::default()).unwrap();
+    assert!(optimized.result.is_unchanged());
+    let reasons: Vec<_> = optimized.report.slices[0].reasons.iter().map(|row| row.reason.name()).collect();
+    assert_eq!(reasons, ["writable"]);
+}
+
+#[test]
 fn slices_that_cannot_be_judged_are_left_and_named() {
     let original = read("sample/ios");
     let image = Image::parse(&original).unwrap();
