@@ -120,8 +120,8 @@ fn flow_agrees(mnemonic: &str, word: u32) -> bool {
         "blr" | "blraa" | "blrab" | "blraaz" | "blrabz" => flow == Flow::CallTo(rn),
         "ret" => flow == if rn == Reg::LR { Flow::Return } else { Flow::JumpTo(rn) },
         "retaa" | "retab" => flow == Flow::Return,
-        "brk" => matches!(flow, Flow::Next | Flow::Trap),
-        "hlt" | "udf" => flow == Flow::Trap,
+        "brk" if !matches!(bits(word, 5, 16), 1 | 1000 | 0x5500..=0x55ff | 0xc470..=0xc47f) => flow == Flow::Next,
+        "brk" | "hlt" | "udf" => flow == Flow::Trap,
         _ if ["cb", "ret", "eret", "drps"].iter().any(|prefix| mnemonic.starts_with(prefix)) => flow == Flow::Unknown,
         _ => matches!(flow, Flow::Next | Flow::Unknown),
     }
