@@ -26,19 +26,15 @@ pub fn find(code: &Code<'_>) -> Vec<Piece> {
         let (start, addr) = (range.start, code.addr_of(range.start));
         let mut piece = Piece { range, pages: Vec::with_capacity(sites.len()), code_references: Vec::new() };
         for &site in &*sites {
-            let target = match Insn::decode(code.word(site as Pos), addr + (site as Pos - start) as u64 * 4) {
+            match Insn::decode(code.word(site as Pos), addr + (site as Pos - start) as u64 * 4) {
                 Insn::Adrp { page, .. } => {
                     piece.pages.push(site);
-                    page
+                    if code_pages.iter().any(|pages| pages.contains(&page)) {
+                        piece.code_references.push(site);
+                    }
                 }
-                Insn::Adr { .. } | Insn::Literal { .. } => {
-                    piece.code_references.push(site);
-                    continue;
-                }
-                _ => continue,
-            };
-            if code_pages.iter().any(|pages| pages.contains(&target.page())) {
-                piece.code_references.push(site);
+                Insn::Adr { .. } | Insn::Literal { .. } => piece.code_references.push(site),
+                _ => {}
             }
         }
         piece

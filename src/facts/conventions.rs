@@ -45,14 +45,12 @@ impl Facts<'_> {
                 }
             }
             // What branches to hidden code may be entered again anywhere.
-            code.for_each(
-                piece.start..if has_hidden_code { piece.end } else { piece.start },
-                Flow::is_direct_branch,
-                |pos, word| {
+            if has_hidden_code {
+                code.for_each(piece, Flow::is_direct_branch, |pos, word| {
                     let section = image.section_at(code.addr_of(pos).offset(Flow::distance(word)));
                     found.extend(section.filter(|section| !section.is_code()).map(|_| (pos, Reason::Entered)));
-                },
-            );
+                });
+            }
             found
         };
         code.pieces().into_par_iter().flat_map_iter(of_piece).collect()

@@ -11,6 +11,7 @@ use memchr::memmem;
 
 use super::addresses::{Finding, Tracer, Transfer};
 use super::imports::Imports;
+use super::{ARGUMENTS, CALLEE_SAVED};
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, RegSet, is_bystander};
 use crate::candidates::Piece;
@@ -22,8 +23,6 @@ const WINDOW: usize = 24;
 /// Of the functions that are stored in one global, how many are followed.
 const TARGETS: usize = 2;
 const HEADER_SIZE: i64 = 32;
-const ARGUMENTS: RegSet = RegSet::span(0, 7);
-const CALLEE_SAVED: RegSet = RegSet::span(19, 28);
 
 pub struct Leads<'a> {
     code: &'a Code<'a>,

@@ -10,7 +10,7 @@ use std::ops::ControlFlow;
 use foldhash::HashMap;
 
 use super::body::{Body, Seen};
-use super::{Facts, Reason};
+use super::{ARGUMENTS, Facts, Reason};
 use crate::arm64::{Effects, Flow, NOP, Reg, RegSet, is_bystander};
 use crate::read::Pos;
 
@@ -23,7 +23,6 @@ const VOUCHED_EFFORT: usize = 256;
 
 /// The platform register, the callee-saved ones, and the frame and link registers.
 const KEPT: RegSet = RegSet::span(18, 30);
-const ARGUMENTS: RegSet = RegSet::span(0, 7);
 /// What a caller that cannot be seen may read.
 const READ_AFTER_RETURN: RegSet = ARGUMENTS.union(KEPT);
 /// These carry the address of a returned structure, and the last arguments of a `preserve_none`

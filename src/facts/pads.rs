@@ -5,38 +5,30 @@
 //! So clang may leave a page in one of those that nothing reads but the pad. Which callees are of
 //! that kind cannot be seen, but a pad that reads such a register before writing it can.
 
-use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use foldhash::HashMap;
 
-use super::{Body, Facts};
+use super::marks::Sites;
+use super::{Body, CALLEE_SAVED, Facts};
 use crate::arm64::{Effects, Flow, Reg, RegSet};
 use crate::read::{Code, Pos};
 
 const SOMETIMES_KEPT: RegSet = RegSet::span(9, 15);
-const CALLEE_SAVED: RegSet = RegSet::span(19, 28);
 /// Stands for an answer that has not been worked out.
 const UNSEARCHED: u32 = u32::MAX;
 
 pub struct Pads {
-    /// Ascending.
-    places: Vec<Pos>,
+    places: Sites,
     /// For each function, the bits of the registers that its pads read.
     reads: Vec<AtomicU32>,
 }
 
 impl Pads {
-    pub fn new(code: &Code<'_>, mut places: Vec<Pos>) -> Self {
-        places.sort_unstable();
+    pub fn new(code: &Code<'_>, places: Vec<Pos>) -> Self {
         let mut reads: Vec<_> = (0..code.function_count()).map(|_| AtomicU32::new(0)).collect();
         places.iter().for_each(|&pad| *reads[code.function_of(pad)].get_mut() = UNSEARCHED);
-        Self { places, reads }
-    }
-
-    fn within(&self, function: &Range<Pos>) -> &[Pos] {
-        let before = |pos| self.places.partition_point(|&pad| pad < pos);
-        &self.places[before(function.start)..before(function.end)]
+        Self { places: Sites::new(places), reads }
     }
 }
 
@@ -59,7 +51,7 @@ impl Facts<'_> {
     #[inline]
     pub(super) fn may_fault_into_pad(&self, body: &Body<'_>, def: Pos, reg: Reg) -> bool {
         const NEARBY: usize = 16;
-        if !CALLEE_SAVED.contains(reg) || self.pads.within(&body.range).is_empty() {
+        if !CALLEE_SAVED.contains(reg) || self.pads.places.within(body.range.clone()).is_empty() {
             return false;
         }
         for word in (def + 1..body.range.end).take(NEARBY).map(|pos| body.word(pos)) {
@@ -75,7 +67,8 @@ impl Facts<'_> {
     /// Follows all the registers at once, through the calls too: each may be one that keeps them.
     fn read_by_pads(&self, function: usize) -> RegSet {
         let (code, range) = (self.code, self.code.function(function));
-        let mut pending: Vec<_> = self.pads.within(&range).iter().map(|&pad| (pad, SOMETIMES_KEPT)).collect();
+        let mut pending: Vec<_> =
+            self.pads.places.within(range.clone()).iter().map(|&pad| (pad, SOMETIMES_KEPT)).collect();
         let (mut read, mut followed) = (RegSet::NONE, HashMap::<Pos, RegSet>::default());
         while let Some((start, mut intact)) = pending.pop() {
             for pos in start..range.end {

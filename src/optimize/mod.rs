@@ -78,16 +78,14 @@ pub(crate) fn optimize_and_stage<'a, T: Send>(
 ) -> Result<(Optimized<'a>, T)> {
     let (mut whole, mut report, mut staged) = (Patched::new(data), Report::default(), None);
     for slice in fat::slices(data)? {
-        let image = || {
-            let stage_whole = |part: &Patched<'_>| {
-                let mut whole = whole.clone();
-                whole.include(slice.offset, part);
-                let staged = stage(&whole);
-                (whole, staged)
-            };
-            optimize_slice(slice, options, stage_whole)
+        let stage_whole = |part: &Patched<'_>| {
+            let mut whole = whole.clone();
+            whole.include(slice.offset, part);
+            let staged = stage(&whole);
+            (whole, staged)
         };
-        let (rewritten, slice_report) = if fat::is_fat(data) { image().context(|| slice.arch())? } else { image()? };
+        let outcome = optimize_slice(slice, options, stage_whole);
+        let (rewritten, slice_report) = if fat::is_fat(data) { outcome.context(|| slice.arch())? } else { outcome? };
         if let Some((result, result_staged)) = rewritten {
             (whole, staged) = (result, Some(result_staged));
         }
