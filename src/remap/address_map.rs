@@ -220,6 +220,12 @@ impl AddressMap {
         start..if old.is_empty() { start } else { self.end(old.end).max(start) }
     }
 
+    /// Splits a range into the parts that each stay together, and in order.
+    #[allow(dead_code)]
+    pub fn parts(&self, old: Range<Addr>) -> impl Iterator<Item = Range<Addr>> {
+        std::iter::once(old)
+    }
+
     /// What became of the function that holds `old`, if it was folded.
     #[inline]
     pub fn fold_of(&self, old: Addr) -> Option<Fold> {
