@@ -16,7 +16,7 @@ pub const FOLD: &str = "Fold";
 pub const OUTLINE: &str = "Outline";
 pub const RIGID: &str = "Rigid";
 
-pub const REASONS: [Reason; 8] = [
+pub const REASONS: [Reason; 10] = [
     Reason::Assembly,
     Reason::LinkerCode,
     Reason::DataInCode,
@@ -25,6 +25,8 @@ pub const REASONS: [Reason; 8] = [
     Reason::ComputedBranch,
     Reason::JumpTable,
     Reason::Unwind,
+    Reason::Template,
+    Reason::Excluded,
 ];
 
 pub fn list<'a>(image: &Image<'a>, options: &Options, naming: Naming) -> Result<Listing<'a>> {

@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(long, requires = "source", conflicts_with = "shrink")]
     hints_only: bool,
     /// Leave a function or a range of hexadecimal addresses alone; may be repeated
-    #[arg(long, value_name = "SYMBOL|START-END", conflicts_with = "shrink")]
+    #[arg(long, value_name = "SYMBOL|START-END")]
     exclude: Vec<Exclusion>,
     /// Compare the rewrites with this stored snapshot, and exit with 1 if they differ
     #[arg(long, value_name = "FILE")]
@@ -104,7 +104,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let Args { image, targets, hints_only, exclude, snapshot, update, output, filters, shrink, passes } = args;
     let source = targets.source();
     let subject = match shrink {
-        true => Subject::Shrink(shrink::Options { source, ..passes.options()? }),
+        true => Subject::Shrink(shrink::Options { source, exclude, ..passes.options()? }),
         false => Subject::Optimize(optimize::Options { source, hints_only, exclude, ..Default::default() }),
     };
     let Filters { symbol, referent, address, kind, verdict, reason } = filters;

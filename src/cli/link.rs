@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(long, value_name = "SYMBOL|START-END")]
     exclude: Vec<Exclusion>,
     /// Shrink the output, after making OUTPUT.dSYM if it has debugging information
-    #[arg(long, conflicts_with = "exclude")]
+    #[arg(long)]
     shrink: bool,
     /// With --shrink, the program that makes the dSYM [default: dsymutil]
     #[arg(long, value_name = "PROGRAM", requires = "shrink")]
@@ -57,7 +57,7 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let passes = args.passes.options()?;
+    let passes = macho_opt::shrink::Options { exclude: args.exclude.clone(), ..args.passes.options()? };
     let link = Link::run(&args.command, if args.json { io::stderr().into() } else { Stdio::inherit() })?;
     let dsymutil = (!args.no_dsym).then(|| args.dsymutil.unwrap_or_else(|| "dsymutil".into()));
     let shrunk = if args.shrink { link.shrink(&passes, dsymutil.as_deref())? } else { None };

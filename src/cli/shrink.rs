@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use macho_opt::optimize::Exclusion;
 use macho_opt::shrink::{Change, Dsym, HotList, Job, Options, Outcome, Report};
 use macho_opt::{Result, printable, release};
 
@@ -38,6 +39,9 @@ pub struct Args {
     no_dsym: bool,
     #[command(flatten)]
     passes: Passes,
+    /// Hold a function or a range of hexadecimal addresses rigid; may be repeated
+    #[arg(long, value_name = "SYMBOL|START-END")]
+    exclude: Vec<Exclusion>,
     /// Measure the compressed size even of a file over 1 MiB
     #[arg(long)]
     compressed_size: bool,
@@ -80,7 +84,7 @@ impl Passes {
 pub fn run(args: Args) -> Result<ExitCode> {
     let Args { image, targets, output, dsym, no_dsym, passes, compressed_size, resign, dry_run, json, .. } = args;
     let source = targets.source();
-    let options = Options { source, resign, compressed_size, ..passes.options()? };
+    let options = Options { source, exclude: args.exclude, resign, compressed_size, ..passes.options()? };
     let dsym = dsym.map_or(if no_dsym { Dsym::Discard } else { Dsym::Unexpected }, Dsym::Rewrite);
     let outcome = release::shrink_path(&image, &Job { options, output, dsym, dry_run })?;
     if json { terminal::print_json(&outcome) } else { terminal::print(|out| write(out, &outcome, dry_run)) }?;
@@ -97,6 +101,9 @@ pub fn write(out: &mut dyn Write, outcome: &Outcome, dry_run: bool) -> io::Resul
         let count = report.unknown_hot_names.len();
         writeln!(out, "Hot names that the image lacks: {count}, such as {}.", printable(first))?;
     }
+    for dropped in &report.dropped {
+        writeln!(out, "Not done: {}: {}.", dropped.pass, printable(&dropped.cause))?;
+    }
     match report.pages_saved {
         0 => writeln!(out, "No page of 16 KiB is saved.")?,
         1 => writeln!(out, "1 page of 16 KiB is saved.")?,
@@ -111,9 +118,11 @@ pub fn write(out: &mut dyn Write, outcome: &Outcome, dry_run: bool) -> io::Resul
 
 fn write_sizes(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     writeln!(out, "{:<26}{:>12}{:>12}{:>12}", "Bytes", "before", "after", "saved")?;
-    let totals = [("file", Some(report.file)), ("file, deflated", report.compressed), ("code", Some(report.code))];
+    let file = if report.shipped == report.file { "file" } else { "file, less its debug map" };
+    let totals = [(file, Some(report.shipped)), ("file, deflated", report.compressed), ("code", Some(report.code))];
+    let slack = (report.slack.saved() != 0).then_some(("unused, between sections", Some(report.slack)));
     let sections = report.sections.iter().map(|(name, &change)| (name.as_str(), Some(change)));
-    for (name, change) in totals.into_iter().chain(sections) {
+    for (name, change) in totals.into_iter().chain(sections).chain(slack) {
         let Some(change @ Change { before, after }) = change else {
             writeln!(out, "  {name:<24}  not measured without --compressed-size")?;
             continue;

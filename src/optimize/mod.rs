@@ -20,6 +20,7 @@ use std::ops::Range;
 use foldhash::HashSet;
 
 pub use self::exclusion::Exclusion;
+pub(crate) use self::exclusion::resolve as resolve_exclusions;
 pub use self::report::{KindCount, ReasonCount, Report, SliceReport};
 pub use self::skip::Skip;
 pub(crate) use self::skip::open;

@@ -79,7 +79,7 @@ pub fn shrink_file(input: &Input, job: &Job) -> Result<Outcome> {
             Some((_, Ok(dwarf))) => Some((dwarf, dwarf.input.unless_changed(dwarf.rewrite(&old, shrunk))?)),
             None => None,
         };
-        let is_wanted = !job.dry_run && (job.output.is_some() || shrunk.report.pages_saved > 0);
+        let is_wanted = !job.dry_run && (job.output.is_some() || shrunk.report.is_gain());
         is_wanted
             .then(|| Outputs::stage(input, job.output.as_deref().unwrap_or(path), &shrunk.bytes, dwarf))
             .transpose()
@@ -95,7 +95,8 @@ pub fn shrink_file(input: &Input, job: &Job) -> Result<Outcome> {
             let _ = fs::remove_dir_all(bundle.join(RELOCATIONS_FOLDER));
         }
     }
-    Ok(Outcome { written, report: shrunk.report })
+    let is_kept = job.output.is_none() && !shrunk.report.is_gain();
+    Ok(Outcome { written, report: if is_kept { shrunk.report.of_kept_input() } else { shrunk.report } })
 }
 
 /// The files of a job, written but not yet in place.

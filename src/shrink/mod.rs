@@ -39,6 +39,7 @@ mod pieces;
 mod program;
 mod report;
 mod scan;
+mod sizes;
 mod slices;
 mod suspects;
 mod symbols;
@@ -51,9 +52,12 @@ use self::holders::Holders;
 pub use self::hot::HotList;
 use self::program::Program;
 use self::report::Stages;
-pub use self::report::{Change, Function, Held, Reason, Report, Savings};
+pub use self::report::{Function, Held, Reason, Report, Savings};
+use self::sizes::Sizes;
+pub use self::sizes::{Change, Dropped};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
+use crate::optimize::{Exclusion, resolve_exclusions};
 use crate::preserve::{Preserved, Source};
 use crate::read::signature::Signature;
 use crate::read::{self, Image, Section};
@@ -75,6 +79,8 @@ pub struct Options {
     pub outline: bool,
     /// The functions that outlining leaves alone.
     pub hot: HotList,
+    /// Code to hold rigid: it moves whole, and is neither edited nor folded.
+    pub exclude: Vec<Exclusion>,
     /// Replace a signature made with an identity by an ad-hoc one, instead of refusing the image.
     pub resign: bool,
     /// Measure the compressed size even of a large file.
@@ -115,12 +121,11 @@ fn shrink_and_stage<T: Send>(
 
     let (_, after) = slices::arm64_slice(&shrunk.bytes)?;
     shrunk.report.add_sections(&image, &after);
-    let measure = || report::compressed_sizes(data, &shrunk.bytes, options.compressed_size);
-    let (verified, (staged, compressed)) =
+    let measure = || Sizes::measure(data, &shrunk.bytes, options.compressed_size);
+    let (verified, (staged, sizes)) =
         rayon::join(|| verify::require_shrunk(&image, &after, preserved.as_ref()), || (stage(&shrunk), measure()));
     verified?;
-    shrunk.report.file = Change { before: data.len() as u64, after: shrunk.bytes.len() as u64 };
-    shrunk.report.compressed = compressed;
+    shrunk.report.add_sizes(sizes?);
     Ok((shrunk, staged))
 }
 
@@ -145,7 +150,12 @@ fn shrink_image<'a>(
     let shrunk = match inputs.compact(signature, options)? {
         Some(shrunk) => Some(shrunk),
         // Code that is aligned to a page can swallow all that outlining frees, and leave no room for the bodies.
-        None if options.outline => inputs.compact(signature, &Options { outline: false, ..options.clone() })?,
+        None if options.outline => {
+            let mut shrunk = inputs.compact(signature, &Options { outline: false, ..options.clone() })?;
+            let dropped = Dropped::new("outline", "aligned code leaves no room for the outlined bodies");
+            shrunk.iter_mut().for_each(|shrunk| shrunk.report.dropped.push(dropped.clone()));
+            shrunk
+        }
         None => None,
     };
     let Some(mut shrunk) = shrunk else { bail!(Refused, "its code would grow") };
@@ -196,6 +206,9 @@ impl<'a> Inputs<'a> {
             || Optimiser::new(image, functions, &holders.fixups, preserved),
         );
         let (mut program, optimiser) = (program?, optimiser?);
+        for range in resolve_exclusions(&options.exclude, image, functions)? {
+            program.pieces.overlapping(&range).for_each(|piece| piece.hold(Reason::Excluded));
+        }
         optimiser.protect(&mut program)?;
         if !options.no_fold {
             fold::fold(&mut program, unwind);

@@ -1,22 +1,17 @@
 //! What a shrink did: by pass, by section and by function.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 
-use flate2::Compression;
-use flate2::write::DeflateEncoder;
 use rayon::prelude::*;
 use serde::Serialize;
 
 use super::program::Program;
+use super::sizes::{Change, Dropped};
 use crate::addr::Addr;
 use crate::error::Result;
 use crate::read::{Image, Names};
 use crate::remap::AddressMap;
 use crate::text::demangle;
-
-/// Compressing a file takes several times as long as shrinking it, which goes unnoticed only up to here.
-const MAX_COMPRESSED_BY_DEFAULT: usize = 1 << 20;
 
 /// Why a piece of code keeps its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -33,6 +28,7 @@ pub enum Reason {
     JumpTable,
     Unwind,
     Template,
+    Excluded,
 }
 
 impl Reason {
@@ -48,23 +44,8 @@ impl Reason {
             Self::JumpTable => "its jump table's extent is not known",
             Self::Unwind => "its FDE or LSDA cannot be rewritten",
             Self::Template => "it would run anywhere, and the program can make a copy executable",
+            Self::Excluded => "it was excluded on request",
         }
-    }
-}
-
-/// A size in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub struct Change {
-    /// In the input.
-    pub before: u64,
-    /// In the output.
-    pub after: u64,
-}
-
-impl Change {
-    /// Negative if it grew.
-    pub fn saved(self) -> i64 {
-        self.before as i64 - self.after as i64
     }
 }
 
@@ -118,8 +99,14 @@ pub struct Held {
 pub struct Report {
     /// The whole file, other slices included.
     pub file: Change,
-    /// The whole file under deflate, in blocks of 256 KiB. Not measured on a large file unless asked for.
+    /// The whole file less the slice's debug map, which `strip` removes before the file is shipped.
+    pub shipped: Change,
+    /// What is `shipped` under deflate, in blocks of 256 KiB. Not measured on a large file unless asked for.
     pub compressed: Option<Change>,
+    /// The bytes between sections, and up to the end of each segment's last page.
+    pub slack: Change,
+    /// The passes that were asked for, and that the result does not have.
+    pub dropped: Vec<Dropped>,
     /// The sections of instructions.
     pub code: Change,
     /// The pages of 16 KiB that `__TEXT` lost.
@@ -128,7 +115,7 @@ pub struct Report {
     pub saved: Savings,
     /// The change in padding between functions.
     pub padding_saved: i64,
-    /// The sections that changed size, and `__LINKEDIT`.
+    /// The sections that changed size, and `__LINKEDIT` less the debug map.
     pub sections: BTreeMap<String, Change>,
     /// Functions folded into another.
     pub folded: usize,
@@ -215,21 +202,4 @@ impl Report {
         self.sections.insert("__LINKEDIT".into(), Change { before, after });
         self.padding_saved = self.code.saved() - self.saved.fold - self.saved.delete - self.saved.outline;
     }
-}
-
-/// The sizes of two files under deflate, if they are small or it is `wanted`.
-pub(super) fn compressed_sizes(old: &[u8], new: &[u8], wanted: bool) -> Option<Change> {
-    (wanted || old.len() <= MAX_COMPRESSED_BY_DEFAULT).then(|| {
-        let (before, after) = rayon::join(|| deflated_size(old), || deflated_size(new));
-        Change { before, after }
-    })
-}
-
-fn deflated_size(data: &[u8]) -> u64 {
-    let size = |block: &[u8]| {
-        let mut encoder = DeflateEncoder::new(std::io::sink(), Compression::default());
-        encoder.write_all(block).and_then(|()| encoder.try_finish()).expect("a sink takes anything");
-        encoder.total_out()
-    };
-    data.par_chunks(256 << 10).map(size).sum()
 }
