@@ -1,11 +1,11 @@
-//! Phase 2: the places worth a closer look. Every `adrp` is a candidate, hinted or not.
+//! Phase 2: the places worth a closer look. Every `adrp` that writes a register is a candidate, hinted or not.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::arm64::Insn;
+use crate::arm64::{Insn, Reg};
 use crate::preserve::{Hint, HintKind};
 use crate::read::{Code, Pos};
 
@@ -27,6 +27,8 @@ pub fn find(code: &Code<'_>) -> Vec<Piece> {
         let mut piece = Piece { range, pages: Vec::with_capacity(sites.len()), code_references: Vec::new() };
         for &site in &*sites {
             match Insn::decode(code.word(site as Pos), addr + (site as Pos - start) as u64 * 4) {
+                // It writes no register. What follows it may name `sp`, which has the same number.
+                Insn::Adrp { rd: Reg::SP_OR_ZR, .. } => {}
                 Insn::Adrp { page, .. } => {
                     piece.pages.push(site);
                     if code_pages.iter().any(|pages| pages.contains(&page)) {

@@ -74,7 +74,8 @@ pub fn open(slice: Slice<'_>) -> Result<Result<Image<'_>, Skip>> {
         Err(Skip::Arm64e)
     } else if encryption.transpose()?.is_some_and(|encryption| encryption.cryptid != 0) {
         Err(Skip::Encrypted)
-    } else if image.command(LC_SEGMENT_SPLIT_INFO).is_some() {
+    } else if !image.linkedit_data(LC_SEGMENT_SPLIT_INFO)?.is_empty() {
+        // An empty table is how a linker marks a library as not for the shared cache.
         Err(Skip::SplitSegments)
     } else if image.sections.iter().any(|section| is_go(section.name)) {
         Err(Skip::Go)

@@ -1,8 +1,9 @@
 //! Phase 1: input files, parsed on demand and borrowed from their bytes. Nothing here judges.
 
 mod code;
-mod code_tables;
+mod data_in_code;
 pub mod fat;
+mod function_starts;
 mod image;
 pub mod input;
 pub mod limits;
@@ -15,7 +16,8 @@ mod structure;
 mod symbols;
 
 pub use code::{Code, Pos, test_block};
-pub use code_tables::{DataInCode, data_in_code, function_starts};
+pub use data_in_code::{DataInCode, data_in_code};
+pub use function_starts::function_starts;
 pub use image::{Command, Image, Section, Segment};
 pub use names::Names;
 pub use symbols::{Symbol, Symbols, indirect_symbols};

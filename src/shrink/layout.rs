@@ -68,7 +68,8 @@ impl Layout {
         }
         let first = next.offset(rise);
         let start = Addr(first.offset(-(program.outlined.size() as i64)).0 & u64::MAX << text.header.align);
-        let shift = u64::try_from(start - (old.start + reserved)).ok()? / PAGE * PAGE;
+        let unit = PAGE.max(program.align);
+        let shift = u64::try_from(start - (old.start + reserved)).ok()? / unit * unit;
 
         let mut builder = MapBuilder::new(old.clone());
         builder.insert((first - start) as u64);

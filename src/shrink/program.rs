@@ -33,6 +33,8 @@ pub struct Program<'a> {
     pub outlined: Area,
     /// The addresses that code or data holds, from the first unwind table to the end of `__TEXT`.
     pub taken_in_tail: Vec<Addr>,
+    /// The largest alignment of any section, which the block's shift has to keep.
+    pub align: u64,
 }
 
 impl<'a> Program<'a> {
@@ -56,6 +58,7 @@ impl<'a> Program<'a> {
             tables: Vec::new(),
             outlined: Area::default(),
             taken_in_tail: Vec::new(),
+            align: 1 << image.sections.iter().map(|section| section.header.align).max().unwrap_or(0),
         };
         if preserved.is_none() {
             program.refuse_biased_pointers(holders, image.base())?;

@@ -35,6 +35,9 @@ pub fn with_slice(data: &[u8], replaced: usize, replacement: Vec<u8>) -> Result<
         if slice.align > MAX_ALIGN {
             bail!(Refused, "slice {index} is aligned to more than 32 KiB");
         }
+        if old_end > 0 && data[old_end..slice.offset].iter().any(|&byte| byte != 0) {
+            bail!(Refused, "the bytes before slice {index} belong to no slice, and may be an embedded payload");
+        }
         let bytes = if index == replaced { &replacement } else { slice.data };
         let offset = out.len().next_multiple_of(1 << slice.align);
         if is_wide {

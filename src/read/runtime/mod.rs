@@ -12,6 +12,7 @@ mod fixups;
 mod landing_pads;
 mod lsda;
 mod objc_methods;
+pub mod occupied;
 mod unwind_info;
 
 pub use bound_targets::for_each_bound_target;

@@ -63,19 +63,21 @@ impl Layout {
     }
 
     fn compare_segments(&self, before: &Image<'_>, after: &Image<'_>) -> Check {
-        let mut file_end = 0;
+        let mut file_end = 0_usize;
         for (index, (old, new)) in before.segments.iter().zip(&after.segments).enumerate() {
             let length = new.data.len() as u64;
             let sized = if index == before.sections[0].segment {
-                new.size == length && new.size.is_multiple_of(PAGE) && new.size.saturating_add(self.shift) <= old.size
+                new.size == length
+                    && new.size % PAGE == old.size % PAGE
+                    && new.size.saturating_add(self.shift) <= old.size
             } else if old.name == b"__LINKEDIT" {
                 index + 1 == after.segments.len() && new.size >= length
             } else {
                 (old.size, old.data.len()) == (new.size, new.data.len())
             };
-            let in_file = new.data.is_empty() || new.offset == file_end;
+            let in_file = new.data.is_empty() || new.offset == file_end.next_multiple_of(PAGE as usize);
             ensure(sized && in_file && self.forward(old.addr) == Some(new.addr), None, "a segment is out of place")?;
-            file_end += new.data.len();
+            file_end = if new.data.is_empty() { file_end } else { new.offset + new.data.len() };
         }
         ensure(file_end == after.data.len(), None, "the file does not end with its last segment")?;
         if let Some(command) = after.command(LC_ENCRYPTION_INFO_64) {

@@ -1,5 +1,8 @@
 //! The images that are refused before any code is read, each by name.
 
+mod custom_sections;
+mod stray_bytes;
+
 use goblin::mach::constants::{S_DTRACE_DOF, VM_PROT_EXECUTE};
 use goblin::mach::header::{MH_EXECUTE, MH_PIE, SIZEOF_HEADER_64};
 use goblin::mach::load_command::*;
@@ -9,10 +12,9 @@ use super::code::addresses;
 use super::op::Op;
 use crate::addr::Addr;
 use crate::arm64::{Flow, RET};
-use crate::emit::{Linkedit, Table};
 use crate::error::{Result, bail, error};
 use crate::facts::may_hide_code;
-use crate::read::{Image, Section, Segment, Symbols, data_in_code};
+use crate::read::{Image, Section, Segment, Symbols, data_in_code, function_starts};
 
 /// The unit in which the file and its segments shrink.
 pub const PAGE: u64 = 0x4000;
@@ -20,6 +22,8 @@ pub const PAGE: u64 = 0x4000;
 const MAX_TEXT_SIZE: u64 = 124 << 20;
 /// Compilers align functions and loops to a cache line at most.
 const MAX_COMPILER_ALIGN: u32 = 6;
+/// Any more is damage: no offset in an image reaches so far.
+const MAX_ZERO_FILL_ALIGN: u32 = 31;
 const LC_TARGET_TRIPLE: u32 = 0x39;
 const DICE_KIND_DATA: u16 = 1;
 /// Segments that single-file packers add, and read back by file offset.
@@ -30,16 +34,18 @@ pub fn admit<'i, 'a>(image: &'i Image<'a>) -> Result<&'i Section<'a>> {
     sections(image)?;
     commands(image)?;
     segments(image)?;
-    linkedit(image)?;
+    symbols(image)?;
     let lists_pointers = [LC_DYLD_INFO, LC_DYLD_INFO_ONLY, LC_DYLD_CHAINED_FIXUPS].map(|kind| image.command(kind));
     if lists_pointers.iter().all(Option::is_none)
         || image.header.filetype == MH_EXECUTE && image.header.flags & MH_PIE == 0
     {
         bail!(Refused, "it is linked for a fixed address, so nothing lists its pointers");
     }
-    if image.linkedit_data(LC_FUNCTION_STARTS)?.first().is_none_or(|&step| step == 0) {
-        bail!(Refused, "it lists no function starts, without which the result cannot be verified");
+    if function_starts(image)?.is_empty() {
+        bail!(Refused, "it has no function starts, symbols or unwind tables to tell its functions by");
     }
+    stray_bytes::refuse(image)?;
+    custom_sections::refuse_recorded_segments(image)?;
     let text = text(image)?;
     match image
         .sections
@@ -77,7 +83,7 @@ pub fn admit_without_objects(image: &Image<'_>, text: &Section<'_>) -> Result<()
     } else if has_relative_vtables(image)? {
         "it has relative vtables, whose pointers to code only the objects tell"
     } else {
-        return Ok(());
+        return custom_sections::refuse_without_objects(image);
     };
     bail!(Refused, "--image-only is for pure compiler output, and {sign}; give --map or --relocs")
 }
@@ -118,7 +124,7 @@ fn commands(image: &Image<'_>) -> Result<()> {
             | LC_UNIXTHREAD
             | LC_ROUTINES_64
             | LC_ENCRYPTION_INFO_64 => {}
-            // These hold no address or file offset.
+            // These hold no address or file offset. Only an empty split-seg table comes this far.
             LC_LOAD_DYLIB
             | LC_LOAD_WEAK_DYLIB
             | LC_REEXPORT_DYLIB
@@ -139,6 +145,7 @@ fn commands(image: &Image<'_>) -> Result<()> {
             | LC_VERSION_MIN_WATCHOS
             | LC_LINKER_OPTION
             | LC_TARGET_TRIPLE
+            | LC_SEGMENT_SPLIT_INFO
             | LC_DYLIB_CODE_SIGN_DRS => {}
             kind => {
                 bail!(Refused, "load command {kind:#x} ({}) may hold addresses that cannot be moved", cmd_to_str(kind))
@@ -149,6 +156,7 @@ fn commands(image: &Image<'_>) -> Result<()> {
 }
 
 /// The segments have to follow each other in the file and in memory, from `__TEXT` to `__LINKEDIT`.
+/// Each starts a page, but Zig's linker does not round their sizes up.
 fn segments(image: &Image<'_>) -> Result<()> {
     let mapped = &image.segments[usize::from(image.segments.first().is_some_and(|one| one.name == b"__PAGEZERO"))..];
     let [text, .., last] = mapped else { bail!(Refused, "it has no __TEXT and __LINKEDIT segments") };
@@ -158,13 +166,13 @@ fn segments(image: &Image<'_>) -> Result<()> {
     if image.base() != text.addr || mapped.len() < image.segments.len() && image.segments[0].range().end > text.addr {
         bail!(Refused, "__PAGEZERO overlaps __TEXT");
     }
-    let (mut file_end, mut memory_end) = (0, text.addr);
+    let (mut file_end, mut memory_end) = (0_usize, text.addr);
     for (index, segment) in mapped.iter().enumerate() {
         let name = segment.name.escape_ascii();
         if PAYLOAD_SEGMENTS.contains(&segment.name) {
             bail!(Refused, "segment {name} holds an embedded payload");
         }
-        let in_place = segment.data.is_empty() || segment.offset == file_end && (file_end as u64).is_multiple_of(PAGE);
+        let in_place = segment.data.is_empty() || segment.offset == file_end.next_multiple_of(PAGE as usize);
         if !in_place || segment.addr < memory_end || segment.addr.0 % PAGE != 0 {
             bail!(Refused, "segment {name} is not on the 16 KiB page after the segment before it");
         }
@@ -172,7 +180,8 @@ fn segments(image: &Image<'_>) -> Result<()> {
         if index > 0 && segment.initial_protection & VM_PROT_EXECUTE != 0 && !has_code() {
             bail!(Refused, "segment {name} is executable, and has no section of instructions");
         }
-        (file_end, memory_end) = (file_end + segment.data.len(), segment.range().end);
+        file_end = if segment.data.is_empty() { file_end } else { segment.offset + segment.data.len() };
+        memory_end = segment.range().end;
     }
     if last.data.is_empty() || file_end != image.data.len() {
         bail!(Refused, "{} bytes follow __LINKEDIT", image.data.len() - file_end);
@@ -198,21 +207,9 @@ fn segments(image: &Image<'_>) -> Result<()> {
     Ok(())
 }
 
-/// `__LINKEDIT` is written afresh, which would lose anything that a packer has put in it.
-fn linkedit(image: &Image<'_>) -> Result<()> {
-    let (tables, symbols) = (Linkedit::of(image)?, Symbols::parse(image)?);
-    if symbols.iter().any(|symbol| symbol.kind & (N_STAB | N_TYPE) == N_INDR) {
+fn symbols(image: &Image<'_>) -> Result<()> {
+    if Symbols::parse(image)?.iter().any(|symbol| symbol.kind & (N_STAB | N_TYPE) == N_INDR) {
         bail!(Refused, "it has indirect symbols (N_INDR)");
-    }
-    let last_name = symbols.iter().max_by_key(|symbol| symbol.name_offset);
-    let names_end = last_name.map_or(2, |symbol| symbol.name_offset as usize + symbols.name(&symbol).len());
-    let spare_names = tables.get(Table::Strings).get(names_end..).unwrap_or_default();
-    let size = image.segments.last().map_or(0, |segment| segment.data.len());
-    let spare = size.saturating_sub(tables.size() + image.linkedit_data(LC_CODE_SIGNATURE)?.len());
-    let unexplained = spare + spare_names.iter().filter(|&&byte| byte != 0).count();
-    // Tools leave some padding, and a few names that no symbol uses.
-    if unexplained > PAGE as usize / 4 {
-        bail!(Refused, "__LINKEDIT holds {unexplained} bytes that belong to no table, such as an embedded payload");
     }
     Ok(())
 }
@@ -223,7 +220,10 @@ fn text<'i, 'a>(image: &'i Image<'a>) -> Result<&'i Section<'a>> {
     if text.size > MAX_TEXT_SIZE {
         bail!(Refused, "__text is larger than {} MiB", MAX_TEXT_SIZE >> 20);
     }
-    if let Some(section) = image.sections.iter().find(|section| section.header.align > PAGE.ilog2()) {
+    let is_overaligned = |section: &&Section<'_>| {
+        section.header.align > if section.is_zerofill() { MAX_ZERO_FILL_ALIGN } else { PAGE.ilog2() }
+    };
+    if let Some(section) = image.sections.iter().find(is_overaligned) {
         bail!(Refused, "section {} is aligned to more than a page", section.full_name());
     }
     Ok(text)

@@ -1,0 +1,133 @@
+//! Which bytes of dyld's tables mean something. A table's size in its load command may take in more.
+
+use std::ops::Range;
+
+use foldhash::HashSet;
+use object::LittleEndian as LE;
+use object::macho::*;
+use object::read::macho::DyldChainedFixups;
+use scroll::{Pread, Sleb128, Uleb128};
+
+use crate::error::{Result, error};
+
+/// The three grammars of `LC_DYLD_INFO`'s opcode streams.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stream {
+    Rebases,
+    Binds,
+    /// Each entry ends with `DONE`, and so nothing ends the stream.
+    LazyBinds,
+}
+
+/// How many bytes of a stream count: up to its `DONE`, or else to the last opcode that has an effect.
+pub fn opcodes(table: &[u8], stream: Stream) -> Result<usize> {
+    let (mut at, mut end) = (0, 0);
+    while let Some(&byte) = table.get(at) {
+        at += 1;
+        if byte == 0 && stream != Stream::LazyBinds {
+            return Ok(at);
+        }
+        let has_effect = match stream {
+            Stream::Rebases => skip_rebase_operands(table, byte, &mut at)?,
+            Stream::Binds | Stream::LazyBinds => skip_bind_operands(table, byte, &mut at)?,
+        };
+        if has_effect && (stream != Stream::LazyBinds || byte & BIND_OPCODE_MASK == BIND_OPCODE_DO_BIND.0) {
+            end = at;
+        }
+    }
+    Ok(end)
+}
+
+/// Returns whether the opcode rebases.
+fn skip_rebase_operands(table: &[u8], byte: u8, at: &mut usize) -> Result<bool> {
+    let opcode = RebaseOpcode(byte & REBASE_OPCODE_MASK);
+    let numbers = match opcode {
+        REBASE_OPCODE_DO_REBASE_ULEB_TIMES_SKIPPING_ULEB => 2,
+        REBASE_OPCODE_SET_SEGMENT_AND_OFFSET_ULEB
+        | REBASE_OPCODE_ADD_ADDR_ULEB
+        | REBASE_OPCODE_DO_REBASE_ULEB_TIMES
+        | REBASE_OPCODE_DO_REBASE_ADD_ADDR_ULEB => 1,
+        _ => 0,
+    };
+    (0..numbers).try_for_each(|_| Uleb128::read(table, at).map(drop))?;
+    Ok(opcode.0 >= REBASE_OPCODE_DO_REBASE_IMM_TIMES.0)
+}
+
+/// Returns whether the opcode binds, or announces a definition that overrides weak ones.
+fn skip_bind_operands(table: &[u8], byte: u8, at: &mut usize) -> Result<bool> {
+    let opcode = BindOpcode(byte & BIND_OPCODE_MASK);
+    let numbers = match opcode {
+        BIND_OPCODE_SET_SYMBOL_TRAILING_FLAGS_IMM => {
+            skip_string(table, at)?;
+            return Ok(BindSymbolFlags(byte & BIND_IMMEDIATE_MASK).contains(BIND_SYMBOL_FLAGS_NON_WEAK_DEFINITION));
+        }
+        BIND_OPCODE_SET_ADDEND_SLEB => Sleb128::read(table, at).map(|_| 0)?,
+        BIND_OPCODE_DO_BIND_ULEB_TIMES_SKIPPING_ULEB => 2,
+        BIND_OPCODE_SET_DYLIB_ORDINAL_ULEB
+        | BIND_OPCODE_SET_SEGMENT_AND_OFFSET_ULEB
+        | BIND_OPCODE_ADD_ADDR_ULEB
+        | BIND_OPCODE_DO_BIND_ADD_ADDR_ULEB => 1,
+        _ => 0,
+    };
+    (0..numbers).try_for_each(|_| Uleb128::read(table, at).map(drop))?;
+    Ok(opcode.0 >= BIND_OPCODE_DO_BIND.0)
+}
+
+fn skip_string(table: &[u8], at: &mut usize) -> Result<()> {
+    let length = table.get(*at..).and_then(|rest| memchr::memchr(0, rest));
+    *at += length.ok_or_else(|| error!(Malformed, "a name has no end"))? + 1;
+    Ok(())
+}
+
+/// The nodes of an export trie that its root leads to.
+pub fn trie_nodes(table: &[u8]) -> Result<Vec<Range<usize>>> {
+    let (mut nodes, mut seen) = (Vec::new(), HashSet::default());
+    let mut pending = Vec::from_iter((!table.is_empty()).then_some(0));
+    // Nodes that overlap could make the walk quadratic.
+    let mut room = table.len();
+    while let Some(start) = pending.pop() {
+        let mut at = start;
+        let terminal_size = Uleb128::read(table, &mut at)? as usize;
+        at = at.saturating_add(terminal_size);
+        for _ in 0..table.gread::<u8>(&mut at)? {
+            skip_string(table, &mut at)?;
+            let child = Uleb128::read(table, &mut at)? as usize;
+            pending.extend(seen.insert(child).then_some(child));
+        }
+        room = room.checked_sub(at - start).ok_or_else(|| error!(Malformed, "its nodes overlap"))?;
+        nodes.push(start..at);
+    }
+    Ok(nodes)
+}
+
+/// The header, chain starts, imports and names of `LC_DYLD_CHAINED_FIXUPS`.
+pub fn chained_fixups(table: &[u8]) -> Result<Vec<Range<usize>>> {
+    if table.is_empty() {
+        return Ok(Vec::new());
+    }
+    let fixups = DyldChainedFixups::parse(LE, table)?;
+    let header = fixups.header();
+    let part = |start: usize, size: usize| start..start + size;
+    let offset_of = |inner: &[u8]| inner.as_ptr().addr() - table.as_ptr().addr();
+    let import_size = match header.imports_format.get(LE) {
+        DYLD_CHAINED_IMPORT => 4,
+        DYLD_CHAINED_IMPORT_ADDEND => 8,
+        _ => 16,
+    };
+    let starts = header.starts_offset.get(LE) as usize;
+    let mut parts = vec![
+        part(0, size_of_val(header)),
+        part(starts, 4 + 4 * table.pread_with::<u32>(starts, scroll::LE)? as usize),
+        part(header.imports_offset.get(LE) as usize, import_size * header.imports_count.get(LE) as usize),
+    ];
+    for segment in fixups.segments(LE)? {
+        let header = segment?.header();
+        let size = size_of_val(header) + 2 * usize::from(header.page_count.get(LE));
+        parts.push(part(offset_of(object::bytes_of(header)), size));
+    }
+    for import in fixups.imports(LE)? {
+        let name = import?.name;
+        parts.push(part(offset_of(name), name.len()));
+    }
+    Ok(parts)
+}
