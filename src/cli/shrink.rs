@@ -17,7 +17,7 @@ const EXAMPLES: usize = 3;
 /// Make an image smaller, by deleting code and moving everything that refers to it
 ///
 /// It deletes the instructions that `optimize` removes, and folds equal functions. Addresses change,
-/// so the result has a new UUID: run dsymutil first, and give its output to --dsym.
+/// so the result has a new UUID: its dSYM is found and rewritten to match, and so is its debug map.
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").required(true))]
 pub struct Args {
@@ -31,9 +31,12 @@ pub struct Args {
     /// Write the result here, even if no page is saved, instead of replacing the input
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
-    /// Rewrite this dSYM to match: in place, or with --output as OUT.dSYM
+    /// Rewrite this dSYM, instead of looking for it: in place, or with --output as OUT.dSYM
     #[arg(long, value_name = "PATH")]
     dsym: Option<PathBuf>,
+    /// The program that makes a dSYM, if the image has a debug map and none yet
+    #[arg(long, value_name = "PROGRAM", default_value = "dsymutil", conflicts_with_all = ["dsym", "no_dsym"])]
+    dsymutil: PathBuf,
     /// Shrink even though a dSYM or a debug map will no longer match
     #[arg(long, conflicts_with = "dsym")]
     no_dsym: bool,
@@ -85,7 +88,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let Args { image, targets, output, dsym, no_dsym, passes, compressed_size, resign, dry_run, json, .. } = args;
     let source = targets.source();
     let options = Options { source, exclude: args.exclude, resign, compressed_size, ..passes.options()? };
-    let dsym = dsym.map_or(if no_dsym { Dsym::Discard } else { Dsym::Unexpected }, Dsym::Rewrite);
+    let dsym = dsym.map_or(if no_dsym { Dsym::Discard } else { Dsym::Find { dsymutil: args.dsymutil } }, Dsym::Rewrite);
     let outcome = release::shrink_path(&image, &Job { options, output, dsym, dry_run })?;
     if json { terminal::print_json(&outcome) } else { terminal::print(|out| write(out, &outcome, dry_run)) }?;
     Ok(ExitCode::SUCCESS)

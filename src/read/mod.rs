@@ -2,6 +2,7 @@
 
 mod code;
 mod data_in_code;
+mod debug_map;
 pub mod fat;
 mod function_starts;
 mod image;
@@ -17,6 +18,7 @@ mod symbols;
 
 pub use code::{Code, Pos, test_block};
 pub use data_in_code::{DataInCode, data_in_code};
+pub use debug_map::{DebugMap, DebugObject};
 pub use function_starts::function_starts;
 pub use image::{Command, Image, Section, Segment};
 pub use names::Names;

@@ -22,6 +22,7 @@
 mod admit;
 mod assemble;
 mod code;
+mod debug_map;
 mod delete;
 mod encode;
 mod files;
@@ -47,7 +48,7 @@ mod symbols;
 use self::assemble::Parts;
 use self::delete::Optimiser;
 pub use self::files::{Dsym, Job, Outcome};
-pub(crate) use self::files::{dsym_beside, has_debug_map, shrink_file};
+pub(crate) use self::files::{make_dsym, remove_debug_object, shrink_file};
 use self::holders::Holders;
 pub use self::hot::HotList;
 use self::program::Program;
@@ -100,14 +101,16 @@ pub struct Shrunk {
 
 /// Shrinks the arm64 slice of a Mach-O file, thin or fat.
 pub fn shrink(data: &[u8], options: &Options) -> Result<Shrunk> {
-    Ok(shrink_and_stage(data, options, |_| ())?.0)
+    Ok(shrink_and_stage(data, options, None, |_| ())?.0)
 }
 
 /// As [`shrink`], and also what `stage` made of the result while that was being verified. So `stage`
-/// must commit nothing. It does not see the sizes of the files.
+/// must commit nothing. It does not see the sizes of the files. The result has a debug map if a
+/// `debug_object` is named for it.
 fn shrink_and_stage<T: Send>(
     data: &[u8],
     options: &Options,
+    debug_object: Option<&[u8]>,
     stage: impl FnOnce(&Shrunk) -> T + Send,
 ) -> Result<(Shrunk, T)> {
     let (index, image) = slices::arm64_slice(data)?;
@@ -117,6 +120,9 @@ fn shrink_and_stage<T: Send>(
     // Damage explains any other failure, so it is reported first.
     let (shrunk, intact) = rayon::join(|| shrink_image(&image, fresh.as_ref(), options), check_input);
     let (mut shrunk, preserved) = intact.and(shrunk)?;
+    if let Some(object) = debug_object {
+        shrunk.bytes = debug_map::add(&image, &shrunk, object, fresh.as_ref())?;
+    }
     shrunk.bytes = slices::with_slice(data, index, shrunk.bytes)?;
 
     let (_, after) = slices::arm64_slice(&shrunk.bytes)?;

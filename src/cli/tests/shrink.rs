@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use object::Object;
 use object::read::macho::Nlist;
+use object::{Object, ObjectSymbol};
 use tempfile::TempDir;
 
 use crate::support::{Run, assert_snapshot, parse, read, run, testdata};
@@ -58,22 +58,36 @@ fn the_report_gives_each_pass_and_section() {
 #[test]
 fn debugging_information_is_not_stranded() {
     let release = Release::new();
-    assert!(release.shrink(&[]).expect(2).stderr.contains("program.dSYM would no longer match"));
     let other = testdata("tables/compact.dwarf");
     assert!(release.shrink(&[&"--dsym", &other]).expect(2).stderr.contains("UUIDs differ"));
     release.shrink(&[&"--dsym", &release.dsym, &"--dry-run"]).expect(0);
-    let (link, other_name) = (release.folder.path().join("link"), release.folder.path().join("other-name"));
-    std::os::unix::fs::symlink(&release.image, &link).unwrap();
-    assert!(run(&[&"shrink", &link, &"--map", &MAP]).expect(2).stderr.contains("program.dSYM would no longer match"));
-    fs::hard_link(&release.image, other_name).unwrap();
+    fs::hard_link(&release.image, release.folder.path().join("other-name")).unwrap();
+    assert!(release.shrink(&[]).expect(2).stderr.contains("under another name"));
     assert!(release.shrink(&[&"--dsym", &release.dsym]).expect(2).stderr.contains("under another name"));
     assert!(release.is_untouched());
 
     fs::remove_dir_all(&release.dsym).unwrap();
-    assert!(release.shrink(&[]).expect(2).stderr.contains("debug map"));
+    assert!(release.shrink(&[&"--dsymutil", &"no such program"]).expect(2).stderr.contains("debug map"));
     release.shrink(&[&"--no-dsym"]).expect(0);
     let data = fs::read(&release.image).unwrap();
     assert!(!parse(&data).macho_symbol_table().iter().any(|symbol| symbol.is_stab()));
+}
+
+#[test]
+fn the_dsym_is_found_and_the_debug_map_names_one_new_object() {
+    let release = Release::new();
+    let (link, old) = (release.folder.path().join("link"), uuid(&release.image));
+    std::os::unix::fs::symlink(&release.image, &link).unwrap();
+    let written = run(&[&"shrink", &link, &"--map", &MAP, &"--json"]).expect(0).json()["written"].clone();
+    assert!(uuid(&release.image) == uuid(&release.dwarf) && uuid(&release.image) != old);
+
+    let (data, object) = (fs::read(&release.image).unwrap(), fs::read(written[2].as_str().unwrap()).unwrap());
+    let (map, object) = (parse(&data).object_map(), parse(&object));
+    assert!(map.symbols().len() > 3);
+    for function in map.symbols() {
+        assert_eq!(function.object(&map).path(), written[2].as_str().unwrap().as_bytes());
+        assert_eq!(object.symbol_by_name_bytes(function.name()).unwrap().address(), function.address());
+    }
 }
 
 #[test]

@@ -1,19 +1,17 @@
 //! Shrinks a link's output, after `dsymutil` has read its debug map.
 
-use std::io;
 use std::path::Path;
-use std::process::Command;
 
 use super::Link;
-use crate::error::{Context, Result, bail, error};
+use crate::error::{Context, Result, error};
 use crate::preserve::Source;
 use crate::read::input::Input;
-use crate::shrink::{Dsym, Job, Options, Outcome, dsym_beside, has_debug_map, shrink_file};
+use crate::shrink::{Dsym, Job, Options, Outcome, make_dsym, remove_debug_object, shrink_file};
 
 impl Link {
     /// Shrinks the output in place, if there is one; `options.source` is the link's own map.
     ///
-    /// If the image has a debug map, `dsymutil` first makes `IMAGE.dSYM`, which is then rewritten.
+    /// If the image has a debug map, `dsymutil` first makes its dSYM. Both are then rewritten.
     /// With no `dsymutil`, the debugging information is dropped.
     pub fn shrink(&self, options: &Options, dsymutil: Option<&Path>) -> Result<Option<Outcome>> {
         let Some(image) = &self.image else { return Ok(None) };
@@ -21,21 +19,9 @@ impl Link {
         let map = self.map.clone().ok_or_else(|| error!(Refused, "the link left no usable map to shrink it by"));
         let options = Options { source: Some(Source::Map(map.in_file(image)?)), ..options.clone() };
         let input = Input::open(image)?;
-        let dsym = match dsymutil {
-            Some(dsymutil) if has_debug_map(&input).in_file(image)? => make_dsym(dsymutil, image)?,
-            _ => Dsym::Discard,
-        };
+        remove_debug_object(image)?;
+        dsymutil.iter().try_for_each(|dsymutil| make_dsym(dsymutil, &input))?;
+        let dsym = dsymutil.map_or(Dsym::Discard, |dsymutil| Dsym::Find { dsymutil: dsymutil.into() });
         shrink_file(&input, &Job { options, dsym, ..Job::default() }).map(Some)
     }
-}
-
-fn make_dsym(dsymutil: &Path, image: &Path) -> Result<Dsym> {
-    // An absolute path cannot be taken for a flag.
-    let (dsym, image) = (dsym_beside(image), std::path::absolute(image)?);
-    let status = Command::new(dsymutil).arg(&image).arg("-o").arg(dsym_beside(&image)).stdout(io::stderr()).status();
-    let status = status.context(|| format!("cannot run {}; give --dsymutil or --no-dsym", dsymutil.display()))?;
-    if !status.success() {
-        bail!(Refused, "{} failed ({status}), so {} was not shrunk", dsymutil.display(), image.display());
-    }
-    Ok(Dsym::Rewrite(dsym))
 }

@@ -1,15 +1,15 @@
 //! The DWARF sections that hold addresses and can be read without their units.
 
 use foldhash::HashMap;
-use gimli::{BaseAddresses, CieOrFde, DebugAranges, DebugFrame, Reader as _, UnwindSection};
+use gimli::{ArangeHeader, BaseAddresses, CieOrFde, DebugAranges, DebugFrame, Reader as _, UnwindSection};
 
-use super::{check_encoding, close_record};
+use super::{check_encoding, close_record, moved_ranges, moved_set};
 use crate::addr::Addr;
 use crate::error::{Result, bail, error};
-use crate::remap::{AddressMap, frame_program, reader};
+use crate::remap::{AddressMap, Reader, frame_program, reader};
 
-/// `__debug_addr`. An entry may serve as several things, and is mapped as a start; that differs
-/// from an end only across padding.
+/// `__debug_addr`. An entry for code may serve as several things, and is mapped as a start; that
+/// differs from an end only where a function ends.
 pub(super) fn addresses(section: &[u8], map: &AddressMap) -> Result<Vec<u8>> {
     let (mut rest, mut out) = (reader(section), Vec::with_capacity(section.len()));
     while !rest.is_empty() {
@@ -22,7 +22,8 @@ pub(super) fn addresses(section: &[u8], map: &AddressMap) -> Result<Vec<u8>> {
         out.extend(length.to_le_bytes());
         out.extend([*version, 0, 8, 0]);
         let (entries, remainder) = entries.as_chunks();
-        out.extend(entries.iter().flat_map(|&old| map.start(Addr(u64::from_le_bytes(old))).0.to_le_bytes()));
+        let moved = |old| if map.old_text().contains(&old) { map.start(old) } else { map.address(old) };
+        out.extend(entries.iter().flat_map(|&old| moved(Addr(u64::from_le_bytes(old))).0.to_le_bytes()));
         out.extend_from_slice(remainder);
     }
     Ok(out)
@@ -38,17 +39,17 @@ pub(super) fn unit_ranges(section: &[u8], map: &AddressMap) -> Result<Vec<u8>> {
         out.extend(header.encoding().version.to_le_bytes());
         out.extend((header.debug_info_offset().0 as u32).to_le_bytes());
         out.extend([8, 0, 0, 0, 0, 0]); // the sizes of an address and a segment, and padding
-        for entry in header.entries() {
-            let old = entry?.range();
-            let new = map.range(Addr(old.begin)..Addr(old.end));
-            if !new.is_empty() {
-                out.extend([new.start.0, (new.end - new.start) as u64].map(u64::to_le_bytes).as_flattened());
-            }
+        for new in moved_set(map, ranges_of(&header)?) {
+            out.extend([new.start.0, (new.end - new.start) as u64].map(u64::to_le_bytes).as_flattened());
         }
         out.extend([0; 16]);
         close_record(&mut out, start);
     }
     Ok(out)
+}
+
+pub(super) fn ranges_of(header: &ArangeHeader<Reader<'_>>) -> gimli::Result<Vec<gimli::Range>> {
+    header.entries().map(|entry| Ok(entry?.range())).collect()
 }
 
 /// `__debug_frame`: like `__eh_frame`, but with plain addresses and offsets.
@@ -73,9 +74,10 @@ pub(super) fn frames(section: &[u8], map: &AddressMap) -> Result<Vec<u8>> {
         let (cie_offset, cie) = cie.ok_or_else(|| error!(Refused, "an FDE does not follow a plain CIE"))?;
         let fde = partial.parse(|_, _, _| Ok(cie.clone()))?;
         let old = Addr(fde.initial_address())..Addr(fde.end_address());
-        let new = map.range(old.clone());
-        if new.is_empty() {
-            continue;
+        let mut moved = moved_ranges(map, old.clone());
+        let Some(new) = moved.next() else { continue };
+        if moved.next().is_some() {
+            bail!(Refused, "the FDE at {} describes functions that were moved apart", old.start);
         }
         out.extend([0, *cie_offset].map(u32::to_le_bytes).as_flattened());
         out.extend([new.start.0, (new.end - new.start) as u64].map(u64::to_le_bytes).as_flattened());

@@ -3,8 +3,8 @@
 //! It lists its image's segments and sections without their bytes, apart from a copy of
 //! `__eh_frame`. Its own content is a symbol table in `__LINKEDIT`, and `__DWARF`.
 
-use goblin::mach::header::SIZEOF_HEADER_64;
-use goblin::mach::load_command::{LC_SYMTAB, LC_UUID, Section64, SegmentCommand64, SymtabCommand};
+use goblin::mach::header::{Header64, SIZEOF_HEADER_64};
+use goblin::mach::load_command::{LC_SYMTAB, LC_UUID, SIZEOF_SECTION_64, Section64, SegmentCommand64, SymtabCommand};
 use goblin::mach::symbols::{N_SECT, SIZEOF_NLIST_64};
 use scroll::{LE, Pread, Pwrite};
 
@@ -20,7 +20,7 @@ const PAGE: usize = 0x1000;
 const MAX_ALIGNMENT_BITS: u32 = 12;
 
 /// The new symbol table and its strings. The old strings stay where they are.
-pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[(&[u8], Addr)]) -> Result<(Vec<u8>, Vec<u8>)> {
+pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[(Vec<u8>, Addr)]) -> Result<(Vec<u8>, Vec<u8>)> {
     let old = Symbols::parse(dsym)?;
     let (mut entries, mut strings) = (Vec::with_capacity(old.entries.len() + added.len()), old.strings.to_vec());
     for symbol in old.iter().filter(|symbol| !symbol.is_stab()) {
@@ -28,7 +28,7 @@ pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[(&[u8], Addr)
         entries.push(SymbolTable::encode(Symbol { value, ..symbol }));
     }
     let text = dsym.sections.iter().position(|section| section.range() == map.old_text());
-    for &(name, addr) in added {
+    for (name, addr) in added {
         let Some(section) = text.and_then(|index| u8::try_from(index + 1).ok()) else {
             bail!(Mismatch, "the dSYM does not list the image's __text");
         };
@@ -41,10 +41,12 @@ pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[(&[u8], Addr)
 }
 
 /// The whole file. `contents` has the bytes of each section of `dsym`, and counts for those of `__DWARF`.
+/// That segment gains the sections `added`.
 pub(super) fn write(
     dsym: &Image<'_>,
     new: &Image<'_>,
     contents: &[&[u8]],
+    added: &[([u8; 16], &[u8])],
     symbols: (Vec<u8>, Vec<u8>),
 ) -> Result<Vec<u8>> {
     let mut out = Vec::with_capacity(dsym.data.len() + dsym.data.len() / 16);
@@ -53,6 +55,11 @@ pub(super) fn write(
         bail!(Mismatch, "the new image has no UUID");
     };
     out[command.offset + 8..][..16].copy_from_slice(&uuid);
+
+    let commands_end = out.len();
+    let added_size = (added.len() * SIZEOF_SECTION_64) as u32;
+    out.resize(commands_end + added_size as usize, 0);
+    out.pwrite_with(Header64 { sizeofcmds: dsym.header.sizeofcmds + added_size, ..dsym.header }, 0, LE)?;
 
     // Readers expect the symbols first in the file, and `__DWARF` last in memory.
     let mut segments: Vec<_> = dsym.segments.iter().enumerate().collect();
@@ -65,10 +72,20 @@ pub(super) fn write(
         let sections = dsym.sections.iter().zip(contents).filter(|(section, _)| section.segment == index);
         if segment.name == DWARF_SEGMENT {
             header.vmaddr = memory_end;
-            for (section, content) in sections {
-                out.resize(out.len().next_multiple_of(1 << section.header.align.min(MAX_ALIGNMENT_BITS)), 0);
-                let addr = Addr(header.vmaddr) + (out.len() - start) as u64;
-                place_section(&mut out, section, addr, content.len() as u64, content)?;
+            if !added.is_empty() && segment.header_offset + header.cmdsize as usize != commands_end {
+                bail!(Refused, "__DWARF needs another section, and is not the last load command");
+            }
+            (header.nsects, header.cmdsize) = (header.nsects + added.len() as u32, header.cmdsize + added_size);
+            let old = sections.map(|(section, &content)| (section.header, section.header_offset, content));
+            let blank: Section64 = [0; SIZEOF_SECTION_64].pread_with(0, LE)?;
+            let new =
+                added.iter().zip((commands_end..).step_by(SIZEOF_SECTION_64)).map(|(&(sectname, content), at)| {
+                    (Section64 { sectname, segname: header.segname, ..blank }, at, content)
+                });
+            for (section, at, content) in old.chain(new) {
+                out.resize(out.len().next_multiple_of(1 << section.align.min(MAX_ALIGNMENT_BITS)), 0);
+                let addr = header.vmaddr.wrapping_add((out.len() - start) as u64);
+                place_section(&mut out, Section64 { addr, size: content.len() as u64, ..section }, at, content)?;
             }
         } else {
             let model = counterpart(new, segment)?;
@@ -105,12 +122,14 @@ fn mirror_section(out: &mut Vec<u8>, section: &Section<'_>, new: &Image<'_>) -> 
     let Some(model) = new.sections.iter().find(same_name) else {
         bail!(Mismatch, "the image has no section {}", section.full_name());
     };
-    place_section(out, section, model.addr, model.size, if section.data.is_empty() { &[] } else { model.data })
+    let header = Section64 { addr: model.addr.0, size: model.size, ..section.header };
+    place_section(out, header, section.header_offset, if section.data.is_empty() { &[] } else { model.data })
 }
 
-fn place_section(out: &mut Vec<u8>, section: &Section<'_>, addr: Addr, size: u64, content: &[u8]) -> Result<()> {
+/// Appends a section's content, and writes its header at the offset `at`.
+fn place_section(out: &mut Vec<u8>, header: Section64, at: usize, content: &[u8]) -> Result<()> {
     let offset = if content.is_empty() { 0 } else { out.len() as u32 };
-    out.pwrite_with(Section64 { addr: addr.0, size, offset, ..section.header }, section.header_offset, LE)?;
+    out.pwrite_with(Section64 { offset, ..header }, at, LE)?;
     out.extend_from_slice(content);
     Ok(())
 }

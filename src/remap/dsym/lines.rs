@@ -1,5 +1,7 @@
 //! Line programs: each is run, its rows are mapped, and they are encoded again under the old header.
 
+use std::ops::Range;
+
 use gimli::constants::*;
 use gimli::{ColumnType, IncompleteLineProgram, LineProgramHeader, LineRow};
 
@@ -19,26 +21,61 @@ pub(super) fn rewrite<'a>(
     let header = program.header().clone();
     check_encoding(header.encoding())?;
     let out = section.slice()[header.offset().0..header.raw_program_buf().offset_from(section)].to_vec();
-    let mut writer = Writer { out, header: &header, last: None };
-    let (mut rows, mut sequence) = (program.rows(), Vec::new());
+    let (mut rows, mut sequence, mut moved) = (program.rows(), Vec::new(), Vec::new());
     while let Some((_, row)) = rows.next_row()? {
-        if !row.end_sequence() {
+        if row.end_sequence() {
+            split(&sequence, Addr(row.address()), map, functions, &mut moved);
+            sequence.clear();
+        } else {
             sequence.push(*row);
-            continue;
         }
-        let end = map.end(Addr(row.address()));
-        for row in sequence.drain(..) {
-            let (old, new) = (Addr(row.address()), map.start(Addr(row.address())));
-            // A row for code that is gone passes to the next instruction, but never into another function.
-            let next_function = || functions.get(functions.partition_point(|&start| start <= old));
-            if new < end && (map.kept(old).is_some() || next_function().is_none_or(|&next| new < map.end(next))) {
-                writer.push(new, row);
-            }
-        }
-        writer.end_sequence(end);
+    }
+    // dsymutil sorts them too.
+    moved.sort_by_key(|sequence| sequence.code.start);
+    let mut writer = Writer { out, header: &header, last: None };
+    for sequence in moved {
+        sequence.rows.into_iter().for_each(|(addr, row)| writer.push(addr, row));
+        writer.end_sequence(sequence.code.end);
     }
     close_record(&mut writer.out, 0);
     Ok(writer.out)
+}
+
+/// Adjacent code in the new image, and its rows with their new addresses.
+struct Sequence {
+    code: Range<Addr>,
+    rows: Vec<(Addr, LineRow)>,
+}
+
+/// Adds to `out` the sequences that an old one becomes, given its rows and its end.
+fn split(rows: &[LineRow], end: Addr, map: &AddressMap, functions: &[Addr], out: &mut Vec<Sequence>) {
+    let Some(first) = rows.first() else { return };
+    let (earlier, count_before) = (out.len(), |addr: Addr| rows.partition_point(|row| row.address() < addr.0));
+    for part in map.parts(Addr(first.address())..end) {
+        let code = map.range(part.clone());
+        if code.is_empty() {
+            continue;
+        }
+        let own = count_before(part.start)..count_before(part.end);
+        // Code with no row of its own has the last row before it.
+        let has_row = rows.get(own.start).is_some_and(|row| row.address() == part.start.0);
+        let own = own.start.saturating_sub(usize::from(!has_row))..own.end;
+        let moved = rows.get(own).unwrap_or_default().iter().filter_map(|&row| {
+            let old = Addr(row.address()).max(part.start);
+            let new = map.start(old);
+            // A row for code that is gone passes to the next instruction, but never into another function.
+            let next_function = || functions.get(functions.partition_point(|&start| start <= old));
+            let stays_inside = || next_function().is_none_or(|&next| next >= part.end || new < map.end(next));
+            (new < code.end && (map.kept(old).is_some() || stays_inside())).then_some((new, row))
+        });
+        match out[earlier..].last_mut().filter(|last| last.code.end == code.start) {
+            Some(last) => {
+                last.rows.extend(moved);
+                last.code.end = code.end;
+            }
+            None => out.push(Sequence { rows: moved.collect(), code }),
+        }
+    }
 }
 
 struct Writer<'h, 'a> {

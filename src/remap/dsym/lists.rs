@@ -1,5 +1,7 @@
 //! Range lists and location lists, in the formats of DWARF 4 and 5.
 
+use std::ops::Range;
+
 use gimli::{Encoding, Expression};
 
 use super::{close_record, expression};
@@ -32,12 +34,8 @@ impl<'m> Lists<'m> {
         self.out.len()
     }
 
-    /// Adds what is left of a range, with its expression if this is a location list.
-    pub fn push(&mut self, old: gimli::Range, location: Option<Expression<Reader<'_>>>) {
-        let range = self.map.range(Addr(old.begin)..Addr(old.end));
-        if range.is_empty() {
-            return;
-        }
+    /// Adds a range of new addresses, with its old expression if this is a location list.
+    pub fn push(&mut self, range: Range<Addr>, location: Option<Expression<Reader<'_>>>) {
         let is_new_format = self.encoding.version >= 5;
         if range.start < self.base || is_new_format && self.base == Addr(0) {
             self.base = range.start;

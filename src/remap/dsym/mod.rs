@@ -4,19 +4,28 @@
 //! into other sections changed. So references between entries, and the accelerator tables, stay
 //! valid untouched. Line programs and lists hold numbers of variable length, and are written anew.
 //!
-//! Since the map is monotone, scopes stay nested. A function that was folded away is left with an
-//! empty range, or with its thunk's four bytes, and its symbol names the copy that stays.
+//! The map is monotone within a function, so scopes stay nested. What spans several functions, such
+//! as a unit or a sequence of lines, is split where they part. A function that was folded away is
+//! left with an empty range, or with its thunk's four bytes, and its symbol names the copy that stays.
 
+mod abbreviations;
 mod address_tables;
 mod container;
 mod expression;
 mod lines;
 mod lists;
+mod object;
+mod relocation_map;
 mod units;
 
+use std::ops::Range;
+
+use foldhash::HashSet;
 use gimli::SectionId;
 use goblin::mach::header::MH_DSYM;
 
+pub use self::object::debug_object;
+pub use self::relocation_map::rewrite_relocation_map;
 use super::{AddressMap, close_record, reader};
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
@@ -38,17 +47,42 @@ pub fn rewrite_dsym(
     if dsym.uuid().is_none() || dsym.uuid() != old.uuid() {
         bail!(Mismatch, "the dSYM is for another build: its UUID is not the image's");
     }
-    let rewritten = rewrite_dwarf(dsym, map, &function_starts(old)?)?;
+    let functions = function_starts(old)?;
+    let rewritten = rewrite_dwarf(dsym, map, &functions)?;
+    // A unit that is split may be the first to need a list.
+    let lacks = |id| !dsym.sections.iter().any(|section| has_name(section, id));
+    let missing = rewritten.iter().filter(|(id, bytes)| !bytes.is_empty() && lacks(*id));
+    let missing: Vec<_> = missing.map(|(id, bytes)| (macho_name(*id), &bytes[..])).collect();
     let sections = dsym.sections.iter().map(|section| {
         rewritten.iter().find(|&&(id, _)| has_name(section, id)).map_or(section.data, |(_, bytes)| bytes)
     });
-    let added: Vec<_> = added_symbols.iter().map(|(name, addr)| (name.as_ref(), *addr)).collect();
-    container::write(dsym, new, &sections.collect::<Vec<_>>(), container::symbols(dsym, map, &added)?)
+    let moved = functions.iter().map(|&start| map.address(start)).collect();
+    let added = name_new_functions(added_symbols, &function_starts(new)?, &moved);
+    container::write(dsym, new, &sections.collect::<Vec<_>>(), &missing, container::symbols(dsym, map, &added)?)
+}
+
+/// The added symbols, and one for each new function that follows one of them, with that name and a number.
+///
+/// lldb ends a symbol at the next function start, so one name cannot cover several functions.
+fn name_new_functions(
+    added: &[(impl AsRef<[u8]>, Addr)],
+    starts: &[Addr],
+    moved: &HashSet<Addr>,
+) -> Vec<(Vec<u8>, Addr)> {
+    let (mut names, named) = (Vec::new(), added.iter().map(|&(_, addr)| addr).collect::<HashSet<_>>());
+    for (name, first) in added {
+        names.push((name.as_ref().to_vec(), *first));
+        let later = starts[starts.partition_point(|start| start <= first)..].iter();
+        for (&start, number) in later.take_while(|start| !moved.contains(start) && !named.contains(start)).zip(1..) {
+            names.push(([name.as_ref(), format!("_{number}").as_bytes()].concat(), start));
+        }
+    }
+    names
 }
 
 /// The sections that change.
 fn rewrite_dwarf(dsym: &Image<'_>, map: &AddressMap, functions: &[Addr]) -> Result<Vec<(SectionId, Vec<u8>)>> {
-    let data = |id| dsym.sections.iter().find(|section| has_name(section, id)).map_or(&[][..], |section| section.data);
+    let data = |id| section_data(dsym, id);
     if !data(SectionId::DebugTypes).is_empty() {
         bail!(Refused, "__debug_types is not supported");
     }
@@ -65,10 +99,39 @@ fn rewrite_dwarf(dsym: &Image<'_>, map: &AddressMap, functions: &[Addr]) -> Resu
     Ok(sections)
 }
 
-/// Mach-O spells `.debug_info` as `__debug_info`, and cuts the name at 16 bytes.
+/// What is left of a range: no range at all, one, or several if its functions were moved apart.
+pub fn moved_ranges(map: &AddressMap, old: Range<Addr>) -> impl Iterator<Item = Range<Addr>> {
+    let mut parts = map.parts(old).map(|part| map.range(part)).filter(|part| !part.is_empty()).peekable();
+    std::iter::from_fn(move || {
+        let mut range = parts.next()?;
+        while let Some(next) = parts.next_if(|next| next.start == range.end) {
+            range.end = next.end;
+        }
+        Some(range)
+    })
+}
+
+/// What is left of several ranges, ascending and with none that touch.
+fn moved_set(map: &AddressMap, old: impl IntoIterator<Item = gimli::Range>) -> Vec<Range<Addr>> {
+    let mut new: Vec<_> = old.into_iter().flat_map(|old| moved_ranges(map, Addr(old.begin)..Addr(old.end))).collect();
+    new.sort_unstable_by_key(|range| range.start);
+    new.dedup_by(|next, last| (next.start <= last.end).then(|| last.end = last.end.max(next.end)).is_some());
+    new
+}
+
+/// Empty if there is no such section.
+fn section_data<'a>(dsym: &Image<'a>, id: SectionId) -> &'a [u8] {
+    dsym.sections.iter().find(|section| has_name(section, id)).map_or(&[], |section| section.data)
+}
+
+/// Mach-O spells `.debug_info` as `__debug_info`, and cuts or pads the name to 16 bytes.
+fn macho_name(id: SectionId) -> [u8; 16] {
+    let mut spelled = b"__".iter().copied().chain(id.name().bytes().skip(1));
+    std::array::from_fn(|_| spelled.next().unwrap_or(0))
+}
+
 fn has_name(section: &Section<'_>, id: SectionId) -> bool {
-    let name = &id.name().as_bytes()[1..];
-    section.segment_name == DWARF_SEGMENT && section.name.strip_prefix(b"__") == Some(&name[..name.len().min(14)])
+    section.segment_name == DWARF_SEGMENT && section.header.sectname == macho_name(id)
 }
 
 /// What dsymutil writes for arm64.

@@ -1,16 +1,17 @@
 //! `__debug_info`, patched in place, and the tables that its units own.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use foldhash::HashMap;
 use gimli::constants::*;
-use gimli::{Attribute, AttributeValue, Dwarf, Section, SectionId, Unit, UnitHeader};
+use gimli::{Abbreviation, Attribute, AttributeValue, Dwarf, Section, SectionId, Unit, UnitHeader};
 use rayon::prelude::*;
 use scroll::{LE, Pwrite};
 
 use super::lists::Lists;
-use super::{check_encoding, expression, lines};
+use super::{abbreviations, address_tables, check_encoding, expression, lines, moved_ranges, moved_set};
 use crate::addr::Addr;
 use crate::emit::leb128::push_padded;
 use crate::error::{Context, Result, bail, error};
@@ -50,12 +51,16 @@ struct Rewritten {
     links: Vec<(usize, Table, usize)>,
     /// Its header in `__debug_macro`, which repeats the offset of its line program.
     macros: Option<usize>,
+    /// The abbreviations that need a list of ranges in this unit.
+    split: BTreeSet<u64>,
 }
 
 struct Shared<'r, 'a> {
     dwarf: &'r Dwarf<Reader<'a>>,
     map: &'r AddressMap,
     functions: &'r [Addr],
+    /// The old code of each unit that `__debug_aranges` lists, by the unit's offset.
+    code: HashMap<usize, Vec<gimli::Range>>,
     /// Bytes of tables that may still be read. Damaged units can all name the same long one.
     allowance: AtomicUsize,
 }
@@ -69,8 +74,15 @@ pub(super) fn rewrite<'a>(
 ) -> Result<Vec<(SectionId, Vec<u8>)>> {
     use SectionId::*;
     let mut tables = [DebugLine, DebugRanges, DebugRngLists, DebugLoc, DebugLocLists].map(|id| (id, Vec::new()));
-    let allowance = AtomicUsize::new(4 * tables.iter().map(|&(id, _)| data(id).len()).sum::<usize>());
-    let shared = Shared { dwarf, map, functions, allowance };
+    let table_bytes = tables.iter().map(|&(id, _)| data(id).len()).sum::<usize>();
+    // A unit that is split is read twice.
+    let allowance = AtomicUsize::new(8 * table_bytes);
+    let mut code = HashMap::<_, Vec<_>>::default();
+    for header in dwarf.debug_aranges.headers() {
+        let header = header.context(|| DebugAranges.name())?;
+        code.entry(header.debug_info_offset().0).or_default().extend(address_tables::ranges_of(&header)?);
+    }
+    let shared = Shared { dwarf, map, functions, code, allowance };
     let headers: Vec<_> = dwarf.units().collect::<Result<_, _>>().context(|| "__debug_info")?;
     let rewrite = |header: &UnitHeader<Reader<'a>>| {
         shared.rewrite_unit(*header).context(|| format!("the DWARF unit at offset {:#x}", header.offset().0))
@@ -78,8 +90,19 @@ pub(super) fn rewrite<'a>(
     let units: Vec<_> = headers.par_iter().map(rewrite).collect();
 
     let (mut info, mut macros) = (Vec::with_capacity(data(DebugInfo).len()), data(DebugMacro).to_vec());
-    for unit in units {
+    let (mut abbreviations, mut copies) = (data(DebugAbbrev).to_vec(), HashMap::default());
+    for (header, unit) in headers.iter().zip(units) {
         let mut unit = unit?;
+        if !unit.split.is_empty() {
+            let (old, key) = (header.debug_abbrev_offset().0, (unit.version, unit.split.clone()));
+            let new = *copies.entry((old, key)).or_insert(abbreviations.len());
+            if new == abbreviations.len() {
+                let table = data(DebugAbbrev).get(old..).unwrap_or_default();
+                abbreviations.extend(abbreviations::with_ranges(table, &unit.split, unit.version)?);
+            }
+            // The offset follows the length and the version, and from DWARF 5 on, two more bytes.
+            unit.info.pwrite_with(new as u32, if unit.version >= 5 { 8 } else { 6 }, LE)?;
+        }
         let starts = [Table::Lines, Table::Ranges, Table::Locations].map(|table| {
             let (_, section) = tables.iter_mut().find(|(id, _)| *id == table.section(unit.version)).expect("listed");
             section.extend_from_slice(&unit.parts[table as usize]);
@@ -97,7 +120,7 @@ pub(super) fn rewrite<'a>(
         }
         info.append(&mut unit.info);
     }
-    Ok(tables.into_iter().chain([(DebugInfo, info), (DebugMacro, macros)]).collect())
+    Ok(tables.into_iter().chain([(DebugInfo, info), (DebugMacro, macros), (DebugAbbrev, abbreviations)]).collect())
 }
 
 impl<'a> Shared<'_, 'a> {
@@ -109,26 +132,18 @@ impl<'a> Shared<'_, 'a> {
             self.spend(program.header().raw_program_buf().len())?;
             lines = lines::rewrite(program, *self.dwarf.debug_line.reader(), self.map, self.functions)?;
         }
-        let old = &self.dwarf.debug_info.reader().slice()[header.offset().0..][..header.length_including_self()];
-        let lists = || Lists::new(self.map, unit.encoding(), self.map.start(Addr(unit.low_pc)));
-        let mut patcher = Patcher {
-            shared: self,
-            unit: &unit,
-            info: old.to_vec(),
-            ranges: lists(),
-            locations: lists(),
-            written: HashMap::default(),
-            links: Vec::new(),
-            macros: None,
-        };
-        patcher.patch_entries()?;
-        let Patcher { info, ranges, locations, links, macros, .. } = patcher;
+        let mut patcher = Patcher::run(self, &unit, BTreeSet::new())?;
+        if !patcher.found_split.is_empty() {
+            patcher = Patcher::run(self, &unit, patcher.found_split)?;
+        }
+        let Patcher { info, ranges, locations, links, macros, split, .. } = patcher;
         Ok(Rewritten {
             version: header.version(),
             info,
             parts: [lines, ranges.finish(), locations.finish()],
             links,
             macros,
+            split,
         })
     }
 
@@ -148,12 +163,57 @@ struct Patcher<'r, 'a> {
     written: HashMap<(Table, usize), usize>,
     links: Vec<(usize, Table, usize)>,
     macros: Option<usize>,
+    /// The abbreviations whose `DW_AT_high_pc` is written as `DW_AT_ranges`.
+    split: BTreeSet<u64>,
+    /// Those that turn out to need it.
+    found_split: BTreeSet<u64>,
+    /// The new `DW_AT_low_pc` of the unit.
+    base: Addr,
 }
 
 /// An attribute, and where the unit holds it.
 type Field<'a> = (Attribute<Reader<'a>>, Range<usize>);
 
-impl<'a> Patcher<'_, 'a> {
+impl<'r, 'a> Patcher<'r, 'a> {
+    fn run(shared: &'r Shared<'r, 'a>, unit: &'r Unit<Reader<'a>>, mut split: BTreeSet<u64>) -> Result<Self> {
+        let mut entries = unit.entries_raw(None)?;
+        let root = if entries.is_empty() { None } else { entries.read_abbreviation()? };
+        let has = |name, forms: &[DwForm]| {
+            let fits = |one: &gimli::AttributeSpecification| {
+                one.name() == name && (forms.is_empty() || forms.contains(&one.form()))
+            };
+            root.is_some_and(|root| root.attributes().iter().any(fits))
+        };
+        // Units are often split, and seeing that first spares a second run.
+        if let Some(root) = root.filter(|_| has(DW_AT_high_pc, &abbreviations::WIDE_ENOUGH))
+            && let Some(old) = shared.dwarf.unit_ranges(unit)?.next()?
+            && moved_ranges(shared.map, Addr(old.begin)..Addr(old.end)).nth(1).is_some()
+        {
+            split.insert(root.code());
+        }
+        // Lists count from the unit's address. From zero they need no base of their own, which an
+        // older dsymutil could not read.
+        let has_list = has(DW_AT_ranges, &[]) || root.is_some_and(|root| split.contains(&root.code()));
+        let base =
+            if has_list && has(DW_AT_low_pc, &[DW_FORM_addr]) { Addr(0) } else { shared.map.start(Addr(unit.low_pc)) };
+        let lists = || Lists::new(shared.map, unit.encoding(), base);
+        let old = &shared.dwarf.debug_info.reader().slice()[unit.header.offset().0..];
+        let mut patcher = Self {
+            shared,
+            unit,
+            info: old[..unit.header.length_including_self()].to_vec(),
+            ranges: lists(),
+            locations: lists(),
+            written: HashMap::default(),
+            links: Vec::new(),
+            macros: None,
+            split,
+            found_split: BTreeSet::new(),
+            base,
+        };
+        patcher.patch_entries().map(|()| patcher)
+    }
+
     fn patch_entries(&mut self) -> Result<()> {
         let mut entries = self.unit.entries_raw(None)?;
         let mut fields = Vec::new();
@@ -168,7 +228,12 @@ impl<'a> Patcher<'_, 'a> {
                 fields.push((entries.read_attribute(specification)?, start..entries.next_offset().0));
             }
             for field in &fields {
-                self.patch(abbreviation.tag(), field, &fields).context(|| field.0.name())?;
+                let patched = if field.0.name() == DW_AT_high_pc {
+                    self.patch_end(abbreviation, field, &fields)
+                } else {
+                    self.patch(abbreviation.tag(), field, &fields)
+                };
+                patched.context(|| field.0.name())?;
             }
         }
         Ok(())
@@ -180,7 +245,7 @@ impl<'a> Patcher<'_, 'a> {
         match attribute.value() {
             AttributeValue::Addr(old) => {
                 let new = match (name, tag) {
-                    (DW_AT_high_pc, _) => map.range(self.low_pc(siblings)?..Addr(old)).end,
+                    (DW_AT_low_pc, DW_TAG_compile_unit) => self.base,
                     (DW_AT_call_return_pc, _) | (DW_AT_low_pc, DW_TAG_GNU_call_site) => map.end(Addr(old)),
                     _ => map.start(Addr(old)),
                 };
@@ -197,7 +262,7 @@ impl<'a> Patcher<'_, 'a> {
                 bail!(Refused, "lists that are named by index are not supported")
             }
             _ if name == DW_AT_LLVM_STMT_SEQUENCE => bail!(Refused, "offsets of line sequences are not supported"),
-            value if matches!(name, DW_AT_high_pc | DW_AT_entry_pc) => {
+            value if name == DW_AT_entry_pc => {
                 if let Some(offset) = value.udata_value() {
                     let low = self.low_pc(siblings)?;
                     let new = map.range(low..low + offset);
@@ -207,6 +272,44 @@ impl<'a> Patcher<'_, 'a> {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Writes the end of an entry's code, or the offset of a list if that code is no longer in one place.
+    fn patch_end(
+        &mut self,
+        abbreviation: &Abbreviation,
+        (attribute, place): &Field<'a>,
+        siblings: &[Field<'a>],
+    ) -> Result<()> {
+        let (map, low) = (self.shared.map, self.low_pc(siblings)?);
+        let high = match attribute.value() {
+            AttributeValue::Addr(high) => Addr(high),
+            // An index names an entry of `__debug_addr`, which is moved with the others.
+            value => match value.udata_value() {
+                Some(size) => low + size,
+                None => return Ok(()),
+            },
+        };
+        if self.split.contains(&abbreviation.code()) {
+            // A unit's one range may span the code of many others.
+            let is_unit = abbreviation.tag() == DW_TAG_compile_unit;
+            let exact = self.shared.code.get(&self.unit.header.offset().0).filter(|code| is_unit && !code.is_empty());
+            let list =
+                self.push_ranges(exact.cloned().unwrap_or_else(|| vec![gimli::Range { begin: low.0, end: high.0 }]));
+            self.info[place.clone()].fill(0);
+            return self.link(&(place.start..place.start + 4), Table::Ranges, list);
+        }
+        let (start, mut moved) = (map.start(low), moved_ranges(map, low..high));
+        let (first, is_split) = (moved.next().unwrap_or(start..start), moved.next().is_some());
+        if is_split || first.start != start {
+            if !abbreviations::WIDE_ENOUGH.contains(&attribute.form()) {
+                bail!(Refused, "its code was moved apart, and {} has no room to name a list", attribute.form());
+            }
+            self.found_split.insert(abbreviation.code());
+            return Ok(());
+        }
+        let origin = if attribute.form() == DW_FORM_addr { Addr(0) } else { start };
+        self.set_number(attribute.form(), place, (first.end - origin) as u64)
     }
 
     fn low_pc(&self, fields: &[Field<'a>]) -> Result<Addr> {
@@ -248,23 +351,29 @@ impl<'a> Patcher<'_, 'a> {
     }
 
     fn copy_list(&mut self, table: Table, old: usize) -> Result<usize> {
-        let (dwarf, mut size) = (self.shared.dwarf, 0);
-        let lists = if table == Table::Ranges { &mut self.ranges } else { &mut self.locations };
-        let offset = lists.open();
+        let dwarf = self.shared.dwarf;
         if table == Table::Ranges {
-            for range in dwarf.ranges(self.unit, gimli::RangeListsOffset(old))? {
-                lists.push(range?, None);
-                size += 3;
-            }
-        } else {
-            for entry in dwarf.locations(self.unit, gimli::LocationListsOffset(old))? {
-                let entry = entry?;
-                lists.push(entry.range, Some(entry.data));
-                size += 3 + entry.data.0.len();
-            }
+            let ranges: Vec<_> = dwarf.ranges(self.unit, gimli::RangeListsOffset(old))?.collect::<Result<_, _>>()?;
+            self.shared.spend(3 * ranges.len())?;
+            return Ok(self.push_ranges(ranges));
         }
-        lists.close();
-        self.shared.spend(size).map(|()| offset)
+        let offset = self.locations.open();
+        for entry in dwarf.locations(self.unit, gimli::LocationListsOffset(old))? {
+            let gimli::LocationListEntry { range, data } = entry?;
+            self.shared.spend(3 + data.0.len())?;
+            let moved = moved_ranges(self.shared.map, Addr(range.begin)..Addr(range.end));
+            moved.for_each(|range| self.locations.push(range, Some(data)));
+        }
+        self.locations.close();
+        Ok(offset)
+    }
+
+    /// Writes a list for what is left of old ranges, and gives its offset.
+    fn push_ranges(&mut self, old: Vec<gimli::Range>) -> usize {
+        let offset = self.ranges.open();
+        moved_set(self.shared.map, old).into_iter().for_each(|range| self.ranges.push(range, None));
+        self.ranges.close();
+        offset
     }
 }
 

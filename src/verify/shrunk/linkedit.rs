@@ -1,5 +1,6 @@
 //! The tables of `__LINKEDIT`: where they lie, and those that list symbols, functions and data.
 
+use foldhash::HashMap;
 use goblin::mach::load_command::*;
 use goblin::mach::symbols::N_SECT;
 use object::macho::{INDIRECT_SYMBOL_ABS, INDIRECT_SYMBOL_LOCAL};
@@ -9,7 +10,7 @@ use super::correspondence::Correspondence;
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
 use crate::error::Error;
-use crate::read::{Command, Image, Symbol, Symbols, data_in_code, function_starts, indirect_symbols};
+use crate::read::{Command, DebugMap, Image, Symbol, Symbols, data_in_code, function_starts, indirect_symbols};
 
 const LC_ATOM_INFO: u32 = 0x36;
 const OUTLINED_SYMBOL: &[u8] = b"_OUTLINED_CODE";
@@ -49,11 +50,12 @@ pub struct SymbolPairs {
 /// Checks all of the symbol tables but the addresses.
 pub fn compare_symbols(before: &Image<'_>, after: &Image<'_>) -> Check<SymbolPairs> {
     let (old, new) = (Symbols::parse(before)?, Symbols::parse(after)?);
+    let stabs = new.iter().take_while(Symbol::is_stab).count();
     let kept = || old.iter().filter(|symbol| !symbol.is_stab());
     let is_added = |symbol: &Symbol| (symbol.kind, symbol.section, new.name(symbol)) == (N_SECT, 1, OUTLINED_SYMBOL);
     let count = kept().count();
-    let added = new.get(0).filter(|first| new.entries.len() > count && is_added(first));
-    let first = usize::from(added.is_some());
+    let added = new.get(stabs).filter(|first| new.entries.len() > stabs + count && is_added(first));
+    let first = stabs + usize::from(added.is_some());
     ensure(new.entries.len() == first + count, None, "the number of symbols differs")?;
     let mut addresses = Vec::with_capacity(count);
     for (one, other) in kept().zip(new.iter().skip(first)) {
@@ -65,7 +67,20 @@ pub fn compare_symbols(before: &Image<'_>, after: &Image<'_>) -> Check<SymbolPai
     let mut indices = vec![first as u32];
     old.iter().for_each(|symbol| indices.push(indices[indices.len() - 1] + u32::from(!symbol.is_stab())));
     compare_indices(before, after, &indices)?;
+    if stabs > 0 {
+        addresses.extend(compare_debug_maps(&DebugMap::parse(before)?, &DebugMap::parse(after)?)?);
+    }
     Ok(SymbolPairs { addresses, outlined: added.and_then(|symbol| symbol.addr()) })
+}
+
+/// The old and new address of each entry of the new debug map.
+fn compare_debug_maps(old: &DebugMap<'_>, new: &DebugMap<'_>) -> Check<Vec<(Addr, Addr)>> {
+    ensure(new.objects.len() == 1, None, "the debug map names objects that describe the old code")?;
+    let [old_modules, new_modules] = [old, new].map(|map| map.modules.iter().map(|(name, stab)| (name, stab.value)));
+    ensure(old_modules.eq(new_modules), None, "the debug map's Swift modules differ")?;
+    let places: HashMap<_, _> = old.entries.iter().map(|entry| (&entry.name, entry.addr)).collect();
+    let pairs = new.entries.iter().map(|entry| Some((*places.get(&entry.name)?, entry.addr)));
+    pairs.collect::<Option<_>>().ok_or_else(|| wrong(None, "the debug map has gained an entry"))
 }
 
 /// `indices` gives the new index for each old one, and for the end.

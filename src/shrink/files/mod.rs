@@ -1,0 +1,259 @@
+//! Shrinks a file on disk, together with its debugging information.
+
+mod dsym;
+mod outputs;
+mod places;
+
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::{Duration, SystemTime};
+use std::{env, fs};
+
+use serde::Serialize;
+use tempfile::TempDir;
+
+pub use self::dsym::make_dsym;
+use self::dsym::{Dwarf, run_dsymutil};
+use self::outputs::Outputs;
+use self::places::Places;
+use super::debug_map::object_time;
+use super::slices::arm64_slice;
+use super::{Options, Report, Shrunk, shrink_and_stage};
+use crate::error::{Context, Error, Result, bail};
+use crate::read::input::Input;
+use crate::read::{DebugMap, DebugObject, Image};
+use crate::write::{Like, is_same_file};
+
+/// What becomes of an image's debugging information.
+///
+/// Where it is rewritten, an image that has a debug map gets a new one. That names a new file, which
+/// takes the place of the link's objects.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Dsym {
+    /// There should be none: refuse an image that has a debug map or a dSYM.
+    #[default]
+    Unexpected,
+    /// It is not wanted.
+    Discard,
+    /// Rewrite this bundle or DWARF file. If the image goes to another path, the dSYM goes beside it.
+    Rewrite(PathBuf),
+    /// Rewrite the dSYM with the image's UUID, from wherever builds keep it.
+    Find {
+        /// The program that makes the dSYM, if the image has a debug map and none is found.
+        dsymutil: PathBuf,
+    },
+}
+
+/// A shrink of one file.
+#[derive(Clone, Debug, Default)]
+pub struct Job {
+    /// How to shrink.
+    pub options: Options,
+    /// Where to write; by default the input is replaced, if a page is saved.
+    pub output: Option<PathBuf>,
+    /// What becomes of the debugging information.
+    pub dsym: Dsym,
+    /// Write nothing.
+    pub dry_run: bool,
+}
+
+/// What a [`Job`] did.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The image, its dSYM and the object that its debug map names, as far as they were written.
+    pub written: Vec<String>,
+    /// What was done, or would be.
+    #[serde(flatten)]
+    pub report: Report,
+}
+
+/// Shrinks `input`. If the image or its debugging information cannot be written, neither is.
+///
+/// A kill can still come between them. The image goes last, so the same job can then be run again.
+pub fn shrink_file(input: &Input, job: &Job) -> Result<Outcome> {
+    let files = Files::new(input, job)?;
+    let object_name = files.writes_object().then(|| files.object_name());
+    let made = OnceLock::new();
+    let stage = |shrunk: &Shrunk| files.stage(shrunk, &made);
+    let object_name = object_name.as_ref().map(|name| name.as_os_str().as_bytes());
+    let (shrunk, outputs) = input.unless_changed(shrink_and_stage(input, &job.options, object_name, stage))?;
+
+    let written = outputs?.map(Outputs::commit).transpose()?.unwrap_or_default();
+    if !written.is_empty() && !files.writes_object() && !files.old_image_needs_object() {
+        remove_debug_object(files.output)?;
+    }
+    let is_kept = job.output.is_none() && !shrunk.report.is_gain();
+    Ok(Outcome { written, report: if is_kept { shrunk.report.of_kept_input() } else { shrunk.report } })
+}
+
+/// Removes the object that an earlier image at this path named in its debug map, if there is one.
+pub fn remove_debug_object(image: &Path) -> Result<()> {
+    let object = Places::of(image)?.debug_object();
+    if object.is_file() { fs::remove_file(&object).in_file(&object) } else { Ok(()) }
+}
+
+/// Where the DWARF comes from.
+enum Source<'a> {
+    Nowhere,
+    /// At least one file.
+    Dsyms(Vec<Dwarf>),
+    /// This dSYM is not the input's, for that reason. An interrupted run may have rewritten it already.
+    Mismatched(&'a Path, Error),
+    /// The objects of the debug map, which this program links.
+    Objects(&'a Path),
+}
+
+/// What a job reads, and where it writes.
+struct Files<'a> {
+    job: &'a Job,
+    input: &'a Input,
+    old: Image<'a>,
+    /// Those of the old debug map.
+    objects: Vec<DebugObject<'a>>,
+    source: Source<'a>,
+    output: &'a Path,
+    places: Places,
+}
+
+impl<'a> Files<'a> {
+    fn new(input: &'a Input, job: &'a Job) -> Result<Self> {
+        let path = input.path();
+        let (_, old) = arm64_slice(input).in_file(path)?;
+        let objects = DebugMap::objects(&old).in_file(path)?;
+        let source = match &job.dsym {
+            Dsym::Rewrite(dsym) => Dwarf::open(dsym, &old)
+                .map_or_else(|error| Source::Mismatched(dsym, error), |one| Source::Dsyms(vec![one])),
+            Dsym::Find { dsymutil } => match Dwarf::find(path, &old)? {
+                found if !found.is_empty() => Source::Dsyms(found),
+                _ if !objects.is_empty() => Source::Objects(dsymutil),
+                _ => Source::Nowhere,
+            },
+            Dsym::Unexpected if !job.dry_run => {
+                refuse_stranding(path, &old, &objects).map(|()| Source::Nowhere).in_file(path)?
+            }
+            Dsym::Unexpected | Dsym::Discard => Source::Nowhere,
+        };
+        let output = job.output.as_deref().unwrap_or(path);
+        Ok(Self { job, input, old, objects, source, output, places: Places::of(output)? })
+    }
+
+    fn is_in_place(&self) -> bool {
+        self.output.canonicalize().is_ok_and(|output| self.input.path().canonicalize().is_ok_and(|path| path == output))
+    }
+
+    fn old_image_stays(&self) -> bool {
+        !self.is_in_place() || self.input.metadata().nlink() > 1
+    }
+
+    fn old_image_needs_object(&self) -> bool {
+        let object = self.places.debug_object();
+        self.old_image_stays() && self.objects.iter().any(|old| is_same_file(old.file(), &object))
+    }
+
+    fn writes_object(&self) -> bool {
+        !self.objects.is_empty() && !matches!(self.source, Source::Nowhere)
+    }
+
+    /// A link that left the current folder out of its debug map, for the sake of reproducibility, still does.
+    fn object_name(&self) -> PathBuf {
+        let path = self.places.debug_object();
+        let root = env::current_dir().ok().filter(|_| self.objects.iter().any(|object| object.file().is_relative()));
+        root.and_then(|root| path.strip_prefix(root).ok()).unwrap_or(&path).to_owned()
+    }
+
+    /// `None` if nothing is to be written. `made` holds a dSYM that had to be made first.
+    fn stage<'s>(&'s self, shrunk: &Shrunk, made: &'s OnceLock<(TempDir, Dwarf)>) -> Result<Option<Outputs<'s>>> {
+        let (_, new) = arm64_slice(&shrunk.bytes)?;
+        let is_wanted = !self.job.dry_run && (self.job.output.is_some() || shrunk.report.is_gain());
+        let mut outputs = Outputs::default();
+        let dsyms = match &self.source {
+            Source::Dsyms(dsyms) => &dsyms[..if self.is_in_place() { dsyms.len() } else { 1 }],
+            Source::Objects(dsymutil) if is_wanted => {
+                let linked = self.link_objects(dsymutil)?;
+                std::slice::from_ref(&made.get_or_init(|| linked).1)
+            }
+            Source::Mismatched(dsym, error) => {
+                let rewritten = Dwarf::open(dsym, &new).ok().filter(|_| self.is_in_place());
+                let dwarf = rewritten.ok_or_else(|| Error::new(error.kind(), error))?;
+                if is_wanted {
+                    self.stage_object(&dwarf, &dwarf.input, &new, &mut outputs)?;
+                }
+                &[]
+            }
+            Source::Objects(_) | Source::Nowhere => &[],
+        };
+        for (index, dwarf) in dsyms.iter().enumerate() {
+            let bytes = dwarf.rewrite(&self.old, shrunk)?;
+            if is_wanted && index == 0 {
+                self.stage_object(dwarf, &bytes, &new, &mut outputs)?;
+            }
+            if is_wanted {
+                self.stage_dsym(dwarf, &bytes, shrunk, &mut outputs)?;
+            }
+        }
+        is_wanted
+            .then(|| outputs.add_listed(self.output, Like::Input(self.input), &shrunk.bytes).map(|()| outputs))
+            .transpose()
+    }
+
+    /// Makes a dSYM in a temporary folder.
+    fn link_objects(&self, dsymutil: &Path) -> Result<(TempDir, Dwarf)> {
+        let folder = TempDir::with_prefix("macho-opt-").context(|| "cannot make a folder for the dSYM")?;
+        let dsym = std::path::absolute(folder.path().join("input.dSYM"))?;
+        run_dsymutil(dsymutil, self.input.path(), &self.objects, &dsym)?;
+        let mut dwarf = Dwarf::open(&dsym, &self.old)?;
+        dwarf.is_own = false;
+        Ok((folder, dwarf))
+    }
+
+    fn stage_dsym<'s>(&self, dwarf: &'s Dwarf, bytes: &[u8], shrunk: &Shrunk, outputs: &mut Outputs<'s>) -> Result<()> {
+        if !self.is_in_place() || !dwarf.is_own {
+            self.create_folder(outputs)?;
+            return dwarf.stage_copy(&self.places.dsym(), self.output, bytes, &shrunk.map, outputs);
+        }
+        let was_named = matches!(self.job.dsym, Dsym::Rewrite(_));
+        if self.old_image_stays() || !was_named && dwarf.is_link_to_a_copys(self.input) {
+            return refuse_to_replace(dwarf.path());
+        }
+        dwarf.stage_in_place(bytes, &shrunk.map, outputs)
+    }
+
+    /// An archive may lack its folder of dSYMs. The output's own folder has to exist.
+    fn create_folder(&self, outputs: &mut Outputs<'_>) -> Result<()> {
+        fs::metadata(std::path::absolute(self.output)?.with_file_name("")).in_file(self.output)?;
+        outputs.create_folder(&self.places.folder())
+    }
+
+    fn stage_object(&self, dwarf: &Dwarf, bytes: &[u8], new: &Image<'_>, outputs: &mut Outputs<'_>) -> Result<()> {
+        if !self.writes_object() {
+            return Ok(());
+        }
+        let (path, seconds) = (self.places.debug_object(), object_time(&self.objects));
+        if self.old_image_needs_object() {
+            return refuse_to_replace(&path);
+        }
+        let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds)).filter(|_| seconds != 0);
+        self.create_folder(outputs)?;
+        outputs.add_dated(&path, time, &dwarf.debug_object(bytes, new)?)
+    }
+}
+
+fn refuse_to_replace(path: &Path) -> Result<()> {
+    let advice = "the old image stays under another name, and needs it; give -o with a new name";
+    bail!(Refused, "{} cannot be replaced: {advice}", path.display())
+}
+
+/// Every address changes, so debugging information that is left behind would be silently wrong.
+fn refuse_stranding(path: &Path, image: &Image<'_>, objects: &[DebugObject<'_>]) -> Result<()> {
+    let advice = "have it rewritten, or discarded if it is not wanted";
+    if let Some(dwarf) = Dwarf::find(path, image)?.first() {
+        bail!(Refused, "{} would no longer match; {advice}", dwarf.path().display());
+    }
+    if !objects.is_empty() {
+        bail!(Refused, "its debug map would no longer match; {advice}");
+    }
+    Ok(())
+}
