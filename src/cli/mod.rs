@@ -70,7 +70,10 @@ impl Command {
 
 pub fn run() -> ExitCode {
     signals::install();
-    let command = link::Args::implied().map_or_else(|| Cli::parse().command, Command::Link);
+    if let Some(outcome) = link::stand_in().transpose() {
+        return finish(outcome, false);
+    }
+    let command = Cli::parse().command;
     let json = command.wants_json();
     let outcome = match command {
         Command::Optimize(args) => optimize::run(args),
@@ -84,6 +87,10 @@ pub fn run() -> ExitCode {
         Command::Completions(args) => completions::run(args),
         Command::Manual(args) => manual::run(args),
     };
+    finish(outcome, json)
+}
+
+fn finish(outcome: macho_opt::Result<ExitCode>, json: bool) -> ExitCode {
     outcome.unwrap_or_else(|error| {
         terminal::print_error(&error);
         if json {

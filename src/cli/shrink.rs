@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use macho_opt::optimize::Exclusion;
-use macho_opt::shrink::{Change, Dsym, HotList, Job, Options, Outcome, Report};
+use macho_opt::shrink::{Change, Dropped, Dsym, HotList, Job, Options, Outcome, Report};
 use macho_opt::{Result, printable, release};
 
 use super::targets::Targets;
@@ -104,9 +104,7 @@ pub fn write(out: &mut dyn Write, outcome: &Outcome, dry_run: bool) -> io::Resul
         let count = report.unknown_hot_names.len();
         writeln!(out, "Hot names that the image lacks: {count}, such as {}.", printable(first))?;
     }
-    for dropped in &report.dropped {
-        writeln!(out, "Not done: {}: {}.", dropped.pass, printable(&dropped.cause))?;
-    }
+    write_dropped(out, &report.dropped)?;
     match report.pages_saved {
         0 => writeln!(out, "No page of 16 KiB is saved.")?,
         1 => writeln!(out, "1 page of 16 KiB is saved.")?,
@@ -117,6 +115,10 @@ pub fn write(out: &mut dyn Write, outcome: &Outcome, dry_run: bool) -> io::Resul
         [] => writeln!(out, "The input was kept."),
         written => written.iter().try_for_each(|path| writeln!(out, "Wrote {}", printable(path))),
     }
+}
+
+pub fn write_dropped(out: &mut dyn Write, dropped: &[Dropped]) -> io::Result<()> {
+    dropped.iter().try_for_each(|one| writeln!(out, "Not done: {}: {}.", one.pass, printable(&one.cause)))
 }
 
 fn write_sizes(out: &mut dyn Write, report: &Report) -> io::Result<()> {

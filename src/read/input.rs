@@ -15,9 +15,12 @@ use crate::error::{Context, Result, bail};
 /// Below this, one `read` costs less than mapping, faulting and unmapping.
 const MIN_MAPPED_SIZE: u64 = 32 << 10;
 
+/// macOS may kill a process that touches a mapped page of a file whose signature has gone stale.
+const MAY_MAP: bool = !cfg!(target_vendor = "apple");
+
 /// The bytes of a regular file. No descriptor stays open, so thousands can be held at once.
 ///
-/// A large file is mapped, so the process gets `SIGBUS` if another truncates it meanwhile.
+/// Except on macOS, a large file is mapped, so the process gets `SIGBUS` if another truncates it meanwhile.
 pub struct Input {
     bytes: Bytes,
     path: PathBuf,
@@ -46,8 +49,9 @@ impl Input {
             bail!(Refused, "is not a regular file");
         }
         limits::FILE.admit(len as usize)?;
-        let bytes = if len < MIN_MAPPED_SIZE {
-            let mut bytes = Vec::with_capacity(len as usize);
+        let bytes = if len < MIN_MAPPED_SIZE || !MAY_MAP {
+            let mut bytes = Vec::new();
+            bytes.try_reserve_exact(len as usize).map_err(std::io::Error::from)?;
             file.take(len).read_to_end(&mut bytes)?;
             Bytes::Read(bytes)
         } else {

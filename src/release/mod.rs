@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-pub use link::{Link, implied_link_command};
+pub use link::{Link, StandIn, implied_link_command};
 pub use summary::{Entry, Summary};
 
 use crate::error::{Result, bail};

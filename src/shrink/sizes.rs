@@ -59,7 +59,8 @@ pub struct Dropped {
 }
 
 impl Dropped {
-    pub(crate) fn new(pass: &'static str, cause: impl Into<String>) -> Self {
+    /// Notes that `pass` was dropped.
+    pub fn new(pass: &'static str, cause: impl Into<String>) -> Self {
         Self { pass, cause: cause.into() }
     }
 }

@@ -61,11 +61,19 @@ impl LinkCommand {
         values(&self.direct, option).chain(values(&self.forwarded, option)).last()
     }
 
-    /// Whether it is known to link objects that outlive it into an arm64 Mach-O image.
+    /// Whether it is known to link an arm64 Mach-O image, with a linker that writes maps.
     pub fn can_be_mapped(&self) -> bool {
         let links_nothing = self.has(&["-c", "-E"]) || self.passes("-r");
-        // Zig's linker writes no map, and a driver deletes the objects that it compiles on the way.
-        !links_nothing && self.tool != "zig" && !self.compiles() && self.targets_apple() && self.targets_arm64()
+        !links_nothing && self.takes_map_flag() && self.targets_apple() && self.targets_arm64()
+    }
+
+    /// Zig's linker writes no map.
+    pub fn takes_map_flag(&self) -> bool {
+        self.tool != "zig"
+    }
+
+    pub fn links_arm64_last(&self) -> bool {
+        values(&self.direct, "-arch").last().is_none_or(|arch| arch == "arm64")
     }
 
     /// Whether the driver runs the linker once for each of several architectures.
@@ -83,7 +91,8 @@ impl LinkCommand {
     /// Under ThinLTO it makes lld 22 link one more object, an empty one. Unless it is stripped, its
     /// label takes over the unwind entry of the next function, and exceptions through that abort.
     pub fn can_keep_lto_objects(&self) -> bool {
-        self.passes("-dead_strip") || self.uses_classic_linker()
+        let is_xcodes = self.is_macos_tool() && ["", "ld"].contains(&&*self.linker());
+        self.passes("-dead_strip") || self.uses_classic_linker() || is_xcodes
     }
 
     fn uses_classic_linker(&self) -> bool {
@@ -95,6 +104,7 @@ impl LinkCommand {
     /// The linker's name; empty if a driver is left to choose.
     fn linker(&self) -> String {
         let chosen = self.joined_value("--ld-path=").or(self.joined_value("-fuse-ld="));
+        let chosen = chosen.or(self.joined_value("-ld-path=")).or(self.joined_value("-use-ld="));
         if self.is_linker() { self.tool.clone() } else { chosen.map(tool_name).unwrap_or_default() }
     }
 
@@ -102,7 +112,8 @@ impl LinkCommand {
         self.direct.iter().chain(&self.forwarded).any(|word| word == option)
     }
 
-    fn compiles(&self) -> bool {
+    /// Whether it is a driver that also compiles, and so deletes some objects as it exits.
+    pub fn compiles(&self) -> bool {
         let is_source = |word: &OsString| {
             let extension = Path::new(word).extension().and_then(OsStr::to_str);
             extension.is_some_and(|extension| SOURCE_EXTENSIONS.contains(&extension)) && Path::new(word).is_file()
@@ -110,11 +121,15 @@ impl LinkCommand {
         !self.is_linker() && (self.has(&["-x"]) || self.direct.iter().any(is_source))
     }
 
+    fn is_macos_tool(&self) -> bool {
+        cfg!(target_os = "macos") && HOST_TOOLS.contains(&&*self.tool)
+    }
+
     fn targets_apple(&self) -> bool {
-        let host = cfg!(target_os = "macos") && HOST_TOOLS.contains(&&*self.tool);
+        // Zig takes the flags of Apple's drivers too, and a script may hide it, so they are no evidence.
         match self.triple() {
             Some(triple) => triple.contains("-apple-"),
-            None => host || self.has(&["-platform_version"]) || self.tool.starts_with("ld64"),
+            None => self.is_macos_tool() || self.has(&["-platform_version"]) || self.tool.starts_with("ld64"),
         }
     }
 
@@ -189,7 +204,6 @@ mod tests {
             "aarch64-linux-gnu-gcc a.o",
             "clang --target=aarch64-linux-android21 a.o",
             "clang -target arm64e-apple-ios15 a.o",
-            "clang -target arm64-apple-macos11 -x c -",
             "zig cc -target aarch64-apple-macos a.o",
         ] {
             assert!(!parse(line).can_be_mapped(), "{line}");
@@ -207,7 +221,7 @@ mod tests {
 
     #[test]
     fn keeps_lto_objects_only_where_lld_cannot_be_misled() {
-        assert!(!parse("clang -fuse-ld=lld").can_keep_lto_objects() && !parse("clang").can_keep_lto_objects());
+        assert!(!parse("clang -fuse-ld=lld").can_keep_lto_objects() && !parse("wrapper").can_keep_lto_objects());
         assert!(parse("clang -fuse-ld=lld -Wl,-dead_strip").can_keep_lto_objects());
         assert!(parse("arm64-apple-darwin20.0.0-ld").can_keep_lto_objects());
     }

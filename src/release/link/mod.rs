@@ -1,8 +1,11 @@
-//! Runs a link so that its output can be optimised from a map, while the objects still exist.
+//! Runs a link so that its output can be optimised or shrunk from a map, while the objects still exist.
 
 mod command;
+mod jobs;
+mod lto;
 mod response;
 mod shrink;
+mod stand_in;
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -11,18 +14,19 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 
-use memchr::memmem;
 use tempfile::TempDir;
 
 use self::command::LinkCommand;
+pub use self::stand_in::{StandIn, implied_link_command};
 use super::find::is_image_file;
 use super::{Entry, Job, Summary, optimize_image};
-use crate::error::{Context, Error, ErrorKind, Result, bail};
-use crate::optimize::Options;
+use crate::error::{Context, Error, ErrorKind, Result, bail, error};
+use crate::optimize::{self, Options, Skip};
 use crate::preserve::Source;
+use crate::read::fat;
 use crate::read::input::Input;
 
-/// A link that has run. Its map and LTO object last until this is dropped.
+/// A link that has run. Its map and the objects that were kept for it last until this is dropped.
 pub struct Link {
     /// How the command ended.
     pub status: ExitStatus,
@@ -30,13 +34,14 @@ pub struct Link {
     pub image: Option<PathBuf>,
     /// The image's link map, if there is one whose objects still exist.
     pub map: Option<PathBuf>,
-    _extras: Extras,
+    parsed: LinkCommand,
+    extras: Extras,
 }
 
 /// Files that the link writes only because it was asked to here.
 #[derive(Default)]
 struct Extras {
-    map_folder: Option<TempDir>,
+    folder: Option<TempDir>,
     /// A file, or a folder under ThinLTO.
     lto_objects: Option<PathBuf>,
 }
@@ -44,20 +49,49 @@ struct Extras {
 impl Link {
     /// Runs a linker or compiler driver. Its standard output goes to `stdout`; it inherits the rest.
     pub fn run(words: &[OsString], stdout: Stdio) -> Result<Self> {
-        let Some((program, arguments)) = words.split_first() else { bail!(Refused, "the link command is empty") };
-        let parsed = LinkCommand::parse(program, arguments)?;
-        let mut command = Command::new(program);
-        command.args(arguments).stdout(stdout);
-        let mut extras = Extras::default();
-        let map = if parsed.can_be_mapped() { extras.request(&parsed, &mut command)? } else { None };
+        let mut link = Self::new(words)?;
+        let mut command = command_of(words);
+        let wants_map = link.parsed.can_be_mapped() && !link.parsed.compiles();
+        link.map = wants_map.then(|| link.request_map(&mut command)).transpose()?;
+        link.execute(|| status_of(command.stdout(stdout)))?;
+        link.map.take_if(|map| !is_complete(map));
+        Ok(link)
+    }
 
-        // A command such as `cc --version` succeeds, and must not touch an old output.
-        let output = parsed.output();
-        let stamp = || fs::metadata(&output).map(|file| (file.ino(), file.ctime(), file.ctime_nsec())).ok();
-        let before = stamp();
-        let status = command.status().context(|| format!("cannot run {}", program.display()))?;
-        let linked = status.success() && stamp() != before && output.is_file() && is_image_file(&output)?;
-        Ok(Self { status, image: linked.then_some(output), map: map.filter(|map| is_complete(map)), _extras: extras })
+    /// As [`Link::run`], but it goes to more trouble for a map, which shrinking cannot do without.
+    ///
+    /// It runs the jobs of a driver that also compiles. It links a second time if only the output
+    /// shows what the link is for, or to get the objects of link-time optimisation.
+    pub fn run_for_shrinking(words: &[OsString], stdout: impl Fn() -> Stdio) -> Result<Self> {
+        let mut link = Self::new(words)?;
+        if !link.parsed.can_be_mapped() {
+            link.execute(|| status_of(command_of(words).stdout(stdout())))?;
+            if link.image.is_none() || !link.parsed.takes_map_flag() || link.passed_through()?.is_some() {
+                return Ok(link);
+            }
+        }
+        let mut command = command_of(words);
+        link.map = Some(link.request_map(&mut command)?);
+        let mut jobs = Vec::new();
+        if link.parsed.compiles() {
+            let mut driver = command_of(words);
+            driver.args(command.get_args().skip(words.len() - 1));
+            let listed = jobs::list(driver, link.extras.folder()?).context(|| cannot_run(&command))?;
+            jobs = listed.iter().map(|job| command_of(job)).collect();
+            link.map.take_if(|_| jobs.is_empty());
+        }
+        if jobs.is_empty() {
+            jobs.push(command);
+        }
+        link.execute(|| {
+            let mut statuses = jobs.iter_mut().map(|job| status_of(job.stdout(stdout())));
+            statuses.find(|status| !status.as_ref().is_ok_and(ExitStatus::success)).unwrap_or(Ok(ExitStatus::default()))
+        })?;
+        if let Some(map) = link.map.clone().filter(|map| link.image.is_some() && map.is_file() && !is_complete(map)) {
+            link.map = link.recover_lto_objects(&map, &jobs)?;
+        }
+        link.map.take_if(|map| !is_complete(map));
+        Ok(link)
     }
 
     /// Optimises the output in place; `options.source` is the link's own map.
@@ -80,15 +114,61 @@ impl Link {
         let entry = self.image.iter().map(|image| optimize(image).unwrap_or_else(|error| Entry::failed(image, error)));
         Summary { dry_run: false, entries: Vec::from_iter(entry) }
     }
-}
 
-impl Extras {
-    /// Adds the flags that the command lacks, and returns where its map will be.
-    fn request(&mut self, parsed: &LinkCommand, command: &mut Command) -> Result<Option<PathBuf>> {
-        let own_map = parsed.value_of("-map").map(PathBuf::from);
-        if own_map.is_some() && parsed.is_universal() {
-            return Ok(None); // Each architecture overwrites the map of the one before.
+    /// Why the output is of a kind that no command changes, if it is.
+    pub fn passed_through(&self) -> Result<Option<Skip>> {
+        let Some(image) = &self.image else { return Ok(None) };
+        let (input, mut cause) = (Input::open(image)?, None);
+        for slice in fat::slices(&input).in_file(image)? {
+            match optimize::open(slice).in_file(image)? {
+                Ok(_) => return Ok(None),
+                Err(Skip::OtherArchitecture) => {}
+                Err(skip) => cause = Some(skip),
+            }
         }
+        Ok(cause)
+    }
+
+    /// The map, or else why there is none and what to do about it.
+    fn require_map(&self) -> Result<&Path> {
+        let cause = if !self.parsed.takes_map_flag() {
+            "zig's linker writes none"
+        } else if self.parsed.compiles() {
+            "the driver deletes the objects that it compiles; compile with -c, and link in a second command"
+        } else {
+            "the linker wrote none, or none whose objects are kept; see that it gets -map and -object_path_lto"
+        };
+        let other_way = "Or link without --shrink, and run `macho-opt shrink --image-only` on the result";
+        self.map.as_deref().ok_or_else(|| error!(Refused, "shrinking needs a link map, and {cause}. {other_way}"))
+    }
+
+    fn new(words: &[OsString]) -> Result<Self> {
+        let Some((program, arguments)) = words.split_first() else { bail!(Refused, "the link command is empty") };
+        let parsed = LinkCommand::parse(program, arguments)?;
+        Ok(Self { status: ExitStatus::default(), image: None, map: None, parsed, extras: Extras::default() })
+    }
+
+    /// Notes what comes of `link`, which runs the command.
+    fn execute(&mut self, link: impl FnOnce() -> Result<ExitStatus>) -> Result<()> {
+        // A command such as `cc --version` succeeds, and must not touch an old output.
+        let output = self.parsed.output();
+        let stamp = || fs::metadata(&output).map(|file| (file.ino(), file.ctime(), file.ctime_nsec())).ok();
+        let before = stamp();
+        self.status = link()?;
+        let linked = self.status.success() && stamp() != before && output.is_file() && is_image_file(&output)?;
+        self.image = linked.then_some(output);
+        // Each architecture overwrites the command's own map, so the last one's is what it expects.
+        if let (Some(map), Some(own)) = (&self.map, self.parsed.value_of("-map").map(Path::new))
+            && (map != own && map.is_file() && self.parsed.links_arm64_last())
+        {
+            fs::copy(map, own).in_file(own)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the flags that the command lacks, and returns where its map will be.
+    fn request_map(&mut self, command: &mut Command) -> Result<PathBuf> {
+        let Self { parsed, extras, .. } = self;
         if parsed.applies_hints() {
             // The linker would trust every hint, and its mistakes could not be taken back.
             forward(parsed, command, &["-ignore_optimization_hints".as_ref()]);
@@ -97,16 +177,43 @@ impl Extras {
         let wants_objects = parsed.value_of("-object_path_lto").is_none() && parsed.can_keep_lto_objects();
         if wants_objects && output.metadata().map_or(true, |file| file.is_file()) {
             // The image's debug map records this name, so a random one would make builds differ.
-            let lto_objects = self.lto_objects.insert(output.with_added_extension("macho-opt-lto"));
+            let lto_objects = extras.lto_objects.insert(output.with_added_extension("macho-opt-lto"));
             forward(parsed, command, &["-object_path_lto".as_ref(), lto_objects.as_ref()]);
         }
-        if own_map.is_some() {
-            return Ok(own_map);
+        if let Some(own) = parsed.value_of("-map").filter(|_| !parsed.is_universal()) {
+            return Ok(own.into());
         }
-        let folder = TempDir::with_prefix("macho-opt-").context(|| "cannot make a folder for the link map")?;
-        let map = self.map_folder.insert(folder).path().join("link.map");
+        let map = extras.folder()?.join("link.map");
         forward(parsed, command, &["-map".as_ref(), map.as_ref()]);
-        Ok(Some(map))
+        Ok(map)
+    }
+
+    /// Repeats the job that wrote `map`, and gives a copy of it that names the objects which that kept.
+    fn recover_lto_objects(&mut self, map: &Path, jobs: &[Command]) -> Result<Option<PathBuf>> {
+        let names_map = |word: &OsStr| word.as_bytes().ends_with(map.as_os_str().as_bytes());
+        let job = jobs.iter().find(|job| job.get_args().any(names_map)).unwrap_or(&jobs[0]);
+        let arguments: Vec<_> = job.get_args().map(OsStr::to_owned).collect();
+        let (parsed, folder) = (LinkCommand::parse(job.get_program(), &arguments)?, self.extras.folder()?);
+        let mut second = Command::new(job.get_program());
+        second.args(arguments).arg("-o").arg(folder.join("second")).stdin(Stdio::null());
+        let dependencies = parsed.value_of("-dependency_info").map(|_| "-dependency_info");
+        for option in ["-map", "-object_path_lto"].into_iter().chain(dependencies) {
+            forward(&parsed, &mut second, &[option.as_ref(), folder.join(format!("second{option}")).as_ref()]);
+        }
+        // Its diagnostics would repeat those of the first.
+        if !status_of(second.stdout(Stdio::null()).stderr(Stdio::null()))?.success() {
+            return Ok(None);
+        }
+        let named = lto::with_objects_of(&Input::open(map)?, &Input::open(&folder.join("second-map"))?);
+        let copy = folder.join("named.map");
+        named.map(|text| fs::write(&copy, text).in_file(&copy).map(|()| copy.clone())).transpose()
+    }
+}
+
+impl Extras {
+    fn folder(&mut self) -> Result<&Path> {
+        let made = self.folder.take().map_or_else(|| TempDir::with_prefix("macho-opt-"), Ok);
+        Ok(self.folder.insert(made.context(|| "cannot make a folder for the link map")?).path())
     }
 }
 
@@ -119,12 +226,23 @@ impl Drop for Extras {
     }
 }
 
-/// Whether a map exists, and does not use lld's or ld64's name for an LTO object that was not kept.
+fn command_of(words: &[OsString]) -> Command {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    command
+}
+
+fn status_of(command: &mut Command) -> Result<ExitStatus> {
+    command.status().context(|| cannot_run(command))
+}
+
+fn cannot_run(command: &Command) -> String {
+    format!("cannot run {}", command.get_program().display())
+}
+
+/// Whether a map exists, and names no LTO object that was not kept.
 fn is_complete(map: &Path) -> bool {
-    Input::open(map).is_ok_and(|text| {
-        let objects = &text[..memmem::find(&text, b"# Sections:").unwrap_or(0)];
-        ["] /tmp/lto.tmp\n", "] /tmp/lto.o\n"].iter().all(|name| memmem::find(objects, name.as_bytes()).is_none())
-    })
+    Input::open(map).is_ok_and(|text| !lto::lacks_objects(&text))
 }
 
 /// Adds words for the arm64 link, through the driver if there is one.
@@ -136,29 +254,4 @@ fn forward(parsed: &LinkCommand, command: &mut Command, words: &[&OsStr]) {
     } else if !words.iter().any(|word| word.as_bytes().contains(&b',')) {
         command.arg("-Xarch_arm64").arg([&["-Wl".as_ref()], words].concat().join(OsStr::new(",")));
     }
-}
-
-/// The link command that `arguments` belong to, if a build tool ran this program as its linker.
-///
-/// Cargo's `linker` setting names one executable and no arguments. The real linker is then
-/// `linker`, a path or several words, or else the one that rustc would have chosen.
-pub fn implied_link_command(arguments: &[OsString], linker: Option<&OsStr>) -> Option<Vec<OsString>> {
-    let is_input = |word: &OsString| {
-        let extension = Path::new(word).extension();
-        word.as_bytes().starts_with(b"@") || extension.is_some_and(|found| found == "o" || found == "rlib")
-    };
-    let first = arguments.first()?;
-    if !(first.as_bytes().starts_with(b"-") || is_input(first)) || !arguments.iter().any(is_input) {
-        return None;
-    }
-    let default = if first == "-flavor" {
-        "rust-lld"
-    } else if LinkCommand::parse("cc".as_ref(), arguments).is_ok_and(|parsed| parsed.is_linker()) {
-        "ld"
-    } else {
-        "cc"
-    };
-    let linker = linker.filter(|linker| !linker.is_empty()).unwrap_or(default.as_ref());
-    let words = if Path::new(linker).is_file() { vec![linker.into()] } else { response::words(linker.as_bytes()) };
-    Some([&words, arguments].concat())
 }

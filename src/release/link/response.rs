@@ -52,6 +52,19 @@ pub(super) fn words(text: &[u8]) -> Vec<OsString> {
     words.into_iter().chain([word]).filter(|word| !word.is_empty()).map(OsString::from_vec).collect()
 }
 
+/// The text of a response file that holds `words`.
+pub(super) fn text(words: &[OsString]) -> Vec<u8> {
+    let mut text = Vec::new();
+    for word in words {
+        for &byte in word.as_bytes() {
+            text.extend((byte.is_ascii_whitespace() || b"\\\"'".contains(&byte)).then_some(b'\\'));
+            text.push(byte);
+        }
+        text.push(b'\n');
+    }
+    text
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::Link;
-use crate::error::{Context, Result, error};
+use crate::error::{Context, Result};
 use crate::preserve::Source;
 use crate::read::input::Input;
 use crate::shrink::{Dsym, Job, Options, Outcome, make_dsym, remove_debug_object, shrink_file};
@@ -16,7 +16,7 @@ impl Link {
     pub fn shrink(&self, options: &Options, dsymutil: Option<&Path>) -> Result<Option<Outcome>> {
         let Some(image) = &self.image else { return Ok(None) };
         // Doing without the objects takes a promise that only the user can give.
-        let map = self.map.clone().ok_or_else(|| error!(Refused, "the link left no usable map to shrink it by"));
+        let map = self.require_map().map(Path::to_owned);
         let options = Options { source: Some(Source::Map(map.in_file(image)?)), ..options.clone() };
         let input = Input::open(image)?;
         remove_debug_object(image)?;

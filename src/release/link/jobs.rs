@@ -1,0 +1,61 @@
+//! Runs the jobs of a compiler driver one by one.
+//!
+//! A driver that compiles and links in one command deletes its objects as it exits. With `-###` it
+//! only prints its jobs, and the objects that those write stay for as long as they are needed.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+/// The jobs of `driver`, with their temporary files in `folder`. There are none if the driver
+/// rejects the command, or does not list jobs as clang does.
+pub(super) fn list(mut driver: Command, folder: &Path) -> io::Result<Vec<Vec<OsString>>> {
+    let listing = driver.arg("-###").env("TMPDIR", folder).stdin(Stdio::null()).output()?;
+    if !listing.status.success() || memchr::memmem::find(&listing.stderr, b"\"-cc1").is_none() {
+        return Ok(Vec::new());
+    }
+    let (jobs, warnings) = parse(&listing.stderr);
+    io::stderr().write_all(&warnings)?;
+    Ok(jobs)
+}
+
+/// The jobs, and the driver's own warnings. A job is a line of words that are each quoted, and
+/// that each follow a space.
+fn parse(mut text: &[u8]) -> (Vec<Vec<OsString>>, Vec<u8>) {
+    let (mut jobs, mut warnings) = (Vec::new(), Vec::new());
+    while !text.is_empty() {
+        let mut job = Vec::new();
+        while let Some(quoted) = text.strip_prefix(b" \"") {
+            let (mut bytes, mut word) = (quoted.iter(), Vec::new());
+            while let Some(&byte) = bytes.next().filter(|&&byte| byte != b'"') {
+                word.extend(if byte == b'\\' { bytes.next() } else { Some(&byte) });
+            }
+            job.push(OsString::from_vec(word));
+            text = bytes.as_slice();
+        }
+        let line;
+        (line, text) = text.split_at(memchr::memchr(b'\n', text).map_or(text.len(), |end| end + 1));
+        if !job.is_empty() {
+            jobs.push(job);
+        } else if memchr::memmem::find(line, b"warning: ").is_some() {
+            warnings.extend(line);
+        }
+    }
+    (jobs, warnings)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keeps_empty_words_quotes_and_line_breaks() {
+        let text =
+            b"clang version 22\nclang: warning: odd\n (in-process)\n \"cc\" \"\" \"A=\\\"b\nc\\$\\\"\"\n \"ld\"\n";
+        let (jobs, warnings) = parse(text);
+        assert_eq!(jobs, [vec!["cc", "", "A=\"b\nc$\""], vec!["ld"]]);
+        assert_eq!(warnings, b"clang: warning: odd\n");
+    }
+}
