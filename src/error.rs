@@ -23,13 +23,47 @@ pub enum ErrorKind {
     Verification,
 }
 
+/// Why an input was [refused](ErrorKind::Refused).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Refusal {
+    /// It is an archive of objects, which have not been linked yet.
+    StaticLibrary,
+    /// It is some other file that is no linked image.
+    NotAnImage,
+    /// No command changes an image of its kind: it is not plain arm64, or is encrypted, mergeable or Go.
+    PassedThrough,
+    /// A bundle's seal or a wheel's signature covers it.
+    Sealed,
+    /// It is signed with an identity, which would be lost.
+    Identity,
+    /// Its load commands, segments or tables hold something that cannot be moved.
+    Layout,
+    /// The image alone does not tell of every pointer to its code; a map or a sidecar would.
+    NeedsObjects,
+    /// A folder of sidecars has none for it.
+    NoSidecar,
+    /// It may check a hash of its own code.
+    SelfHashing,
+    /// Some of its code or of its unwind information is not understood.
+    Code,
+    /// Its debugging information would be lost, or would no longer match.
+    DebugInfo,
+    /// It is past one of the limits on size.
+    Limit,
+    /// Only the message tells.
+    Other,
+}
+
 /// A failure, with a message that runs from the file down to the cause.
 ///
 /// The message quotes names as the input gave them: pass it through
 /// [`printable`](crate::printable) before showing it on a terminal.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
+    refusal: Option<Refusal>,
     message: Box<str>,
 }
 
@@ -37,7 +71,17 @@ impl Error {
     /// Makes an error from its cause.
     #[cold]
     pub fn new(kind: ErrorKind, cause: impl Display) -> Self {
-        Self { kind, message: cause.to_string().into() }
+        Self { kind, refusal: None, message: cause.to_string().into() }
+    }
+
+    #[cold]
+    pub(crate) fn refused(refusal: Refusal, cause: impl Display) -> Self {
+        Self { refusal: Some(refusal), ..Self::new(ErrorKind::Refused, cause) }
+    }
+
+    /// Why the input was refused, if it was.
+    pub fn refusal(&self) -> Option<Refusal> {
+        (self.kind == ErrorKind::Refused).then(|| self.refusal.unwrap_or(Refusal::Other))
     }
 
     /// The class of failure.
@@ -74,8 +118,12 @@ macro_rules! malformed_from {
 
 malformed_from!(goblin::error::Error, scroll::Error, object::Error, gimli::Error);
 
-/// Builds an [`Error`]: `error!(Malformed, "section {name} is truncated")`.
+/// Builds an [`Error`]: `error!(Malformed, "section {name} is truncated")`, or with a
+/// [`Refusal`], `error!(Refused(Layout), "it has no __TEXT")`.
 macro_rules! error {
+    (Refused($refusal:ident), $($message:tt)*) => {
+        $crate::error::Error::refused($crate::error::Refusal::$refusal, format_args!($($message)*))
+    };
     ($kind:ident, $($message:tt)*) => {
         $crate::error::Error::new($crate::error::ErrorKind::$kind, format_args!($($message)*))
     };
@@ -95,6 +143,9 @@ pub(crate) trait Context<T>: Sized {
     /// Prefixes the message with `place`, which is worked out only on failure.
     fn context<P: Display>(self, place: impl FnOnce() -> P) -> Result<T>;
 
+    /// Gives this cause to a refusal that has none yet.
+    fn refusing(self, refusal: Refusal) -> Result<T>;
+
     /// Prefixes the message with a file's name.
     fn in_file(self, path: &Path) -> Result<T> {
         self.context(|| path.display())
@@ -106,7 +157,11 @@ impl<T, E: Into<Error>> Context<T> for Result<T, E> {
     fn context<P: Display>(self, place: impl FnOnce() -> P) -> Result<T> {
         self.map_err(|inner| {
             let inner = inner.into();
-            Error::new(inner.kind, format_args!("{}: {inner}", place()))
+            Error { message: format!("{}: {inner}", place()).into(), ..inner }
         })
+    }
+
+    fn refusing(self, refusal: Refusal) -> Result<T> {
+        self.map_err(Into::into).map_err(|inner| Error { refusal: inner.refusal.or(Some(refusal)), ..inner })
     }
 }

@@ -48,7 +48,7 @@ mod text;
 mod write;
 
 pub use addr::Addr;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Refusal, Result};
 pub use patched::Patched;
 pub use read::input::Input;
 pub use text::{JSON_VERSION, printable};

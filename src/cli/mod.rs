@@ -95,7 +95,9 @@ fn finish(outcome: macho_opt::Result<ExitCode>, json: bool) -> ExitCode {
         terminal::print_error(&error);
         if json {
             // The status tells of the failure even if this cannot be written.
-            let _ = terminal::print_json(&serde_json::json!({ "error": error.to_string(), "kind": error.kind() }));
+            let fields =
+                serde_json::json!({ "error": error.to_string(), "kind": error.kind(), "refusal": error.refusal() });
+            let _ = terminal::print_json(&fields);
         }
         ExitCode::from(status_of(error.kind()))
     })

@@ -28,7 +28,7 @@ impl Limit {
                 20.. => format!("{} MiB", self.max >> 20),
                 _ => self.max.to_string(),
             };
-            bail!(Refused, "has {count} {}, over the limit of {max}", self.unit);
+            bail!(Refused(Limit), "has {count} {}, over the limit of {max}", self.unit);
         }
         Ok(())
     }

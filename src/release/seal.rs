@@ -64,5 +64,5 @@ pub(super) fn sealed_bundle() -> Error {
 }
 
 fn refusal(fact: impl std::fmt::Display) -> Error {
-    error!(Refused, "{fact}, and any change would break the seal: run this step before signing with codesign")
+    error!(Refused(Sealed), "{fact}, and any change would break the seal: run this step before signing with codesign")
 }

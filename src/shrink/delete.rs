@@ -43,7 +43,9 @@ impl<'a> Optimiser<'a> {
         for protected in &self.facts.protected {
             let Range { start, end } = protected.range;
             let reason = match protected.reason {
-                facts::Reason::SelfHashing => bail!(Refused, "it may hash its own code, from {start} to {end}"),
+                facts::Reason::SelfHashing => {
+                    bail!(Refused(SelfHashing), "it may hash its own code, from {start} to {end}")
+                }
                 facts::Reason::Data | facts::Reason::MayBeData => Reason::DataInCode,
                 facts::Reason::ComputedBranch => Reason::ComputedBranch,
                 facts::Reason::Entered => Reason::SeveralEntries,

@@ -55,9 +55,10 @@ use self::program::Program;
 use self::report::Stages;
 pub use self::report::{Function, Held, Reason, Report, Savings};
 use self::sizes::Sizes;
+pub(crate) use self::sizes::deflated_size;
 pub use self::sizes::{Change, Dropped};
 use crate::addr::Addr;
-use crate::error::{Result, bail};
+use crate::error::{Context, Refusal, Result, bail};
 use crate::optimize::{Exclusion, resolve_exclusions};
 use crate::preserve::{Preserved, Source};
 use crate::read::signature::Signature;
@@ -119,7 +120,7 @@ fn shrink_and_stage<T: Send>(
     let check_input = || signature.iter().try_for_each(|signature| sign::check(image.data, signature));
     // Damage explains any other failure, so it is reported first.
     let (shrunk, intact) = rayon::join(|| shrink_image(&image, fresh.as_ref(), options), check_input);
-    let (mut shrunk, preserved) = intact.and(shrunk)?;
+    let (mut shrunk, preserved) = intact.and(shrunk.refusing(Refusal::Code))?;
     if let Some(object) = debug_object {
         shrunk.bytes = debug_map::add(&image, &shrunk, object, fresh.as_ref())?;
     }
@@ -141,9 +142,9 @@ fn shrink_image<'a>(
     signature: Option<&Fresh>,
     options: &Options,
 ) -> Result<(Shrunk, Option<Preserved>)> {
-    let text = admit::admit(image)?;
+    let text = admit::admit(image).refusing(Refusal::Layout)?;
     if options.source.is_none() {
-        admit::admit_without_objects(image, text)?;
+        admit::admit_without_objects(image, text).refusing(Refusal::NeedsObjects)?;
     }
     let load = || options.source.as_ref().map(|source| Preserved::load(image, source)).transpose();
     let read_tables = || (Holders::read(image), Unwind::read(image), read::Code::new(image));

@@ -19,7 +19,7 @@ pub fn arm64_slice(data: &[u8]) -> Result<(usize, Image<'_>)> {
             Err(skip) => cause = skip,
         }
     }
-    bail!(Refused, "it cannot be shrunk: {cause}")
+    bail!(Refused(PassedThrough), "it cannot be shrunk: {cause}")
 }
 
 /// A file like `data`, with `replacement` for one slice.

@@ -43,7 +43,7 @@ pub fn check(data: &[u8], signature: &Signature) -> Result<()> {
 pub fn admit(signature: &Signature, resign: bool) -> Result<()> {
     if needs_replacing(signature) && !resign {
         bail!(
-            Refused,
+            Refused(Identity),
             "signed with an identity, which any change would void: run this step before codesign, \
              or pass --resign for an ad-hoc signature instead"
         );

@@ -2,29 +2,32 @@
 //!
 //! A driver that compiles and links in one command deletes its objects as it exits. With `-###` it
 //! only prints its jobs, and the objects that those write stay for as long as they are needed.
+//! The jobs of a universal link also let one architecture have a map of its own.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-/// The jobs of `driver`, with their temporary files in `folder`. There are none if the driver
-/// rejects the command, or does not list jobs as clang does.
-pub(super) fn list(mut driver: Command, folder: &Path) -> io::Result<Vec<Vec<OsString>>> {
-    let listing = driver.arg("-###").env("TMPDIR", folder).stdin(Stdio::null()).output()?;
-    if !listing.status.success() || memchr::memmem::find(&listing.stderr, b"\"-cc1").is_none() {
-        return Ok(Vec::new());
-    }
-    let (jobs, warnings) = parse(&listing.stderr);
-    io::stderr().write_all(&warnings)?;
-    Ok(jobs)
+/// What a driver would do.
+#[derive(Default)]
+pub(super) struct Listing {
+    pub jobs: Vec<Vec<OsString>>,
+    /// The driver's own, as it printed them.
+    pub warnings: Vec<u8>,
 }
 
-/// The jobs, and the driver's own warnings. A job is a line of words that are each quoted, and
-/// that each follow a space.
-fn parse(mut text: &[u8]) -> (Vec<Vec<OsString>>, Vec<u8>) {
-    let (mut jobs, mut warnings) = (Vec::new(), Vec::new());
+/// The jobs of `driver`, with their temporary files in `folder`. There are none if the driver
+/// rejects the command, or does not list jobs as clang does.
+pub(super) fn list(mut driver: Command, folder: &Path) -> io::Result<Listing> {
+    let listing = driver.arg("-###").env("TMPDIR", folder).stdin(Stdio::null()).output()?;
+    Ok(if listing.status.success() { parse(&listing.stderr) } else { Listing::default() })
+}
+
+/// A job is a line of words that are each quoted, and that each follow a space.
+fn parse(mut text: &[u8]) -> Listing {
+    let Listing { mut jobs, mut warnings } = Listing::default();
     while !text.is_empty() {
         let mut job = Vec::new();
         while let Some(quoted) = text.strip_prefix(b" \"") {
@@ -43,7 +46,7 @@ fn parse(mut text: &[u8]) -> (Vec<Vec<OsString>>, Vec<u8>) {
             warnings.extend(line);
         }
     }
-    (jobs, warnings)
+    Listing { jobs, warnings }
 }
 
 #[cfg(test)]
@@ -54,7 +57,7 @@ mod tests {
     fn keeps_empty_words_quotes_and_line_breaks() {
         let text =
             b"clang version 22\nclang: warning: odd\n (in-process)\n \"cc\" \"\" \"A=\\\"b\nc\\$\\\"\"\n \"ld\"\n";
-        let (jobs, warnings) = parse(text);
+        let Listing { jobs, warnings } = parse(text);
         assert_eq!(jobs, [vec!["cc", "", "A=\"b\nc$\""], vec!["ld"]]);
         assert_eq!(warnings, b"clang: warning: odd\n");
     }

@@ -9,6 +9,7 @@ mod stand_in;
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -52,7 +53,7 @@ impl Link {
         let mut link = Self::new(words)?;
         let mut command = command_of(words);
         let wants_map = link.parsed.can_be_mapped() && !link.parsed.compiles();
-        link.map = wants_map.then(|| link.request_map(&mut command)).transpose()?;
+        link.map = wants_map.then(|| link.request_map(None, &mut command)).transpose()?;
         link.execute(|| status_of(command.stdout(stdout)))?;
         link.map.take_if(|map| !is_complete(map));
         Ok(link)
@@ -60,7 +61,7 @@ impl Link {
 
     /// As [`Link::run`], but it goes to more trouble for a map, which shrinking cannot do without.
     ///
-    /// It runs the jobs of a driver that also compiles. It links a second time if only the output
+    /// It runs the jobs of a driver that does more than one link would. It links a second time if only the output
     /// shows what the link is for, or to get the objects of link-time optimisation.
     pub fn run_for_shrinking(words: &[OsString], stdout: impl Fn() -> Stdio) -> Result<Self> {
         let mut link = Self::new(words)?;
@@ -70,19 +71,7 @@ impl Link {
                 return Ok(link);
             }
         }
-        let mut command = command_of(words);
-        link.map = Some(link.request_map(&mut command)?);
-        let mut jobs = Vec::new();
-        if link.parsed.compiles() {
-            let mut driver = command_of(words);
-            driver.args(command.get_args().skip(words.len() - 1));
-            let listed = jobs::list(driver, link.extras.folder()?).context(|| cannot_run(&command))?;
-            jobs = listed.iter().map(|job| command_of(job)).collect();
-            link.map.take_if(|_| jobs.is_empty());
-        }
-        if jobs.is_empty() {
-            jobs.push(command);
-        }
+        let mut jobs = link.jobs_with_map(words)?;
         link.execute(|| {
             let mut statuses = jobs.iter_mut().map(|job| status_of(job.stdout(stdout())));
             statuses.find(|status| !status.as_ref().is_ok_and(ExitStatus::success)).unwrap_or(Ok(ExitStatus::default()))
@@ -166,21 +155,44 @@ impl Link {
         Ok(())
     }
 
-    /// Adds the flags that the command lacks, and returns where its map will be.
-    fn request_map(&mut self, command: &mut Command) -> Result<PathBuf> {
-        let Self { parsed, extras, .. } = self;
+    /// The command, or the jobs that it stands for, with the flags that make the arm64 link write `self.map`.
+    fn jobs_with_map(&mut self, words: &[OsString]) -> Result<Vec<Command>> {
+        let mut command = command_of(words);
+        if self.parsed.compiles() || self.parsed.is_universal() {
+            let listed = jobs::list(command_of(words), self.extras.folder()?).context(|| cannot_run(&command))?;
+            let mut jobs: Vec<_> = listed.jobs.iter().map(|job| command_of(job)).collect();
+            for (job, words) in jobs.iter_mut().zip(&listed.jobs) {
+                let parsed = LinkCommand::parse(&words[0], &words[1..])?;
+                if parsed.is_linker() && parsed.can_be_mapped() {
+                    self.map = Some(self.request_map(Some(&parsed), job)?);
+                }
+            }
+            if self.map.is_some() {
+                io::stderr().write_all(&listed.warnings)?;
+                return Ok(jobs);
+            }
+        }
+        if !self.parsed.compiles() {
+            self.map = Some(self.request_map(None, &mut command)?);
+        }
+        Ok(vec![command])
+    }
+
+    /// Adds the flags that the command or its linker's `job` lacks, and returns where the map will be.
+    fn request_map(&mut self, job: Option<&LinkCommand>, command: &mut Command) -> Result<PathBuf> {
+        let (parsed, extras) = (job.unwrap_or(&self.parsed), &mut self.extras);
         if parsed.applies_hints() {
             // The linker would trust every hint, and its mistakes could not be taken back.
             forward(parsed, command, &["-ignore_optimization_hints".as_ref()]);
         }
-        let output = parsed.output();
+        let output = self.parsed.output();
         let wants_objects = parsed.value_of("-object_path_lto").is_none() && parsed.can_keep_lto_objects();
         if wants_objects && output.metadata().map_or(true, |file| file.is_file()) {
             // The image's debug map records this name, so a random one would make builds differ.
             let lto_objects = extras.lto_objects.insert(output.with_added_extension("macho-opt-lto"));
             forward(parsed, command, &["-object_path_lto".as_ref(), lto_objects.as_ref()]);
         }
-        if let Some(own) = parsed.value_of("-map").filter(|_| !parsed.is_universal()) {
+        if let Some(own) = parsed.value_of("-map").filter(|_| !self.parsed.is_universal()) {
             return Ok(own.into());
         }
         let map = extras.folder()?.join("link.map");
