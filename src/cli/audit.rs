@@ -1,13 +1,16 @@
 //! `macho-opt audit`.
 
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anstyle::AnsiColor;
 use macho_opt::audit::{self, Change, Filter, Listing, Place, Snapshot, Subject};
 use macho_opt::optimize::{self, Exclusion};
-use macho_opt::{Error, ErrorKind, Input, Result, printable, shrink};
+use macho_opt::release::{for_each_image, holds_images, open_macho};
+use macho_opt::{Error, ErrorKind, Result, printable, shrink};
 
+use super::many::{self, Reports, Skip};
 use super::shrink::Passes;
 use super::targets::Targets;
 use super::{DIFFERENT, terminal};
@@ -18,7 +21,7 @@ use super::{DIFFERENT, terminal};
 #[derive(clap::Args)]
 #[command(mut_group("Passes", |passes| passes.requires("shrink")))]
 pub struct Args {
-    /// An executable, dylib or bundle
+    /// An executable, dylib or bundle, or a folder, wheel or .ipa that holds some
     image: PathBuf,
     #[command(flatten)]
     targets: Targets,
@@ -28,6 +31,8 @@ pub struct Args {
     /// Leave a function or a range of hexadecimal addresses alone; may be repeated
     #[arg(long, value_name = "SYMBOL|START-END")]
     exclude: Vec<Exclusion>,
+    #[command(flatten)]
+    skip: Skip,
     /// Compare the rewrites with this stored snapshot, and exit with 1 if they differ
     #[arg(long, value_name = "FILE")]
     snapshot: Option<PathBuf>,
@@ -92,20 +97,32 @@ impl Output {
     }
 
     pub fn print(&self, listing: &Listing<'_>) -> Result<()> {
-        terminal::print(|out| match self.format {
+        terminal::print(|out| self.write(out, listing))
+    }
+
+    pub fn write(&self, out: &mut dyn Write, listing: &Listing<'_>) -> io::Result<()> {
+        match self.format {
             Format::Text => listing.write_text(out),
             Format::Json => listing.write_json(out),
             Format::Html => listing.write_html(out),
-        })
+        }
+    }
+
+    /// For the listings of several images.
+    pub fn reports(&self) -> Result<Reports> {
+        match self.format {
+            Format::Html => Err(Error::new(ErrorKind::Refused, "an HTML page shows one image; name that image")),
+            _ => Ok(Reports::new(self.is_json())),
+        }
     }
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let Args { image, targets, hints_only, exclude, snapshot, update, output, filters, shrink, passes } = args;
-    let source = targets.source();
-    let subject = match shrink {
-        true => Subject::Shrink(shrink::Options { source, exclude, ..passes.options()? }),
-        false => Subject::Optimize(optimize::Options { source, hints_only, exclude, ..Default::default() }),
+    let Args { image, targets, hints_only, exclude, skip, snapshot, update, output, filters, shrink, passes } = args;
+    let passes = passes.options()?;
+    let subject = |source| match (shrink, exclude.clone()) {
+        (true, exclude) => Subject::Shrink(shrink::Options { source, exclude, ..passes.clone() }),
+        (false, exclude) => Subject::Optimize(optimize::Options { source, hints_only, exclude, ..Default::default() }),
     };
     let Filters { symbol, referent, address, kind, verdict, reason } = filters;
     let filter = Filter {
@@ -116,7 +133,24 @@ pub fn run(args: Args) -> Result<ExitCode> {
         verdicts: verdict,
         reasons: reason,
     };
-    let input = Input::open(&image)?;
+    if holds_images(&image) {
+        if snapshot.is_some() || !exclude.is_empty() {
+            return Err(Error::new(ErrorKind::Refused, "--snapshot and --exclude describe one image; name that image"));
+        }
+        let (sources, mut reports) = (many::sources(targets)?, output.reports()?);
+        for_each_image(&image, &skip.globs, |name, input| {
+            let source = if shrink { sources.require(input) } else { Ok(sources.of(input)) };
+            match source.and_then(|source| audit::audit(input, &subject(source), &filter)) {
+                Ok(listing) => reports.add(name, 0, |out| output.write(out, &listing)),
+                // As in a run of `shrink`, an image that is declined fails nothing.
+                Err(error) => reports.add_error(name, &error, error.refusal().filter(|_| shrink).map(|_| 0)),
+            }
+        })?;
+        return reports
+            .finish(&image, |passed| if passed { "Nothing was written." } else { "Some could not be read." });
+    }
+    let input = open_macho(&image)?;
+    let subject = subject(targets.source_of(&input)?);
     let Some(path) = snapshot else {
         output.print(&audit::audit(&input, &subject, &filter)?)?;
         return Ok(ExitCode::SUCCESS);

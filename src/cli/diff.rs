@@ -3,10 +3,13 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use macho_opt::{Input, Result, audit};
+use macho_opt::Result;
+use macho_opt::audit::{self, Listing};
+use macho_opt::release::{for_each_pair, holds_images, open_macho};
 
 use super::DIFFERENT;
 use super::audit::Output;
+use super::many::{self, Skip};
 use super::targets::Targets;
 
 /// Explain how two images of one link differ, whoever rewrote it
@@ -15,19 +18,33 @@ use super::targets::Targets;
 /// the same, and 1 if it is not.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The original image
+    /// The original image, or a folder, wheel or .ipa
     before: PathBuf,
-    /// The rewritten image
+    /// The rewritten one
     after: PathBuf,
     #[command(flatten)]
     targets: Targets,
     #[command(flatten)]
+    skip: Skip,
+    #[command(flatten)]
     pub output: Output,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    let (before, after) = (Input::open(&args.before)?, Input::open(&args.after)?);
-    let listing = audit::diff(&before, &after, args.targets.source().as_ref())?;
-    args.output.print(&listing)?;
-    Ok(if listing.code_differs() { ExitCode::from(DIFFERENT) } else { ExitCode::SUCCESS })
+pub fn run(Args { before, after, targets, skip, output }: Args) -> Result<ExitCode> {
+    let status = |listing: &Listing<'_>| if listing.code_differs() { DIFFERENT } else { 0 };
+    if !holds_images(&before) && !holds_images(&after) {
+        let (before, after) = (open_macho(&before)?, open_macho(&after)?);
+        let listing = audit::diff(&before, &after, targets.source_of(&before)?.as_ref())?;
+        output.print(&listing)?;
+        return Ok(status(&listing).into());
+    }
+    let (sources, mut reports) = (many::sources(targets)?, output.reports()?);
+    for_each_pair(&before, &after, &skip.globs, |name, pair| {
+        match pair.map(|(old, new)| audit::diff(old, new, sources.of(old).as_ref())) {
+            Ok(Ok(listing)) => reports.add(name, status(&listing), |out| output.write(out, &listing)),
+            Ok(Err(error)) => reports.add_error(name, &error, None),
+            Err(missing) => reports.add_error(name, &missing, Some(DIFFERENT)),
+        }
+    })?;
+    reports.finish(&before, |same| if same { "All hold the same code." } else { "Not all hold the same code." })
 }

@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use indicatif::{ProgressBar, ProgressStyle};
 use macho_opt::Result;
 use macho_opt::optimize::{Exclusion, Options};
-use macho_opt::release::{self, Job, Progress};
+use macho_opt::release::{self, Job};
 
+use super::many::Skip;
 use super::targets::Targets;
 use super::{summary, terminal};
 
@@ -31,6 +31,8 @@ pub struct Args {
     /// Leave a function or a range of hexadecimal addresses alone; may be repeated
     #[arg(long, value_name = "SYMBOL|START-END")]
     exclude: Vec<Exclusion>,
+    #[command(flatten)]
+    skip: Skip,
     /// Replace a signature made with an identity by an ad-hoc one, instead of refusing the image
     #[arg(long)]
     resign: bool,
@@ -43,20 +45,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let Args { paths, targets, output, hints_only, exclude, resign, dry_run, json } = args;
+    let Args { paths, targets, output, hints_only, exclude, skip, resign, dry_run, json } = args;
     let source = targets.source();
-    let job = Job { options: Options { source, hints_only, resign, exclude }, output, dry_run };
-
-    // It draws only on a terminal.
-    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {elapsed}").expect("the template is valid");
-    let bar = ProgressBar::new(0).with_style(style);
-    let summary = release::optimize_paths(&paths, &job, &|step| match step {
-        Progress::Found(count) => bar.inc_length(count as u64),
-        Progress::Done => bar.inc(1),
-    });
-    bar.finish_and_clear();
-
-    let summary = summary?;
+    let job = Job { options: Options { source, hints_only, resign, exclude }, output, dry_run, skip: skip.globs };
+    let summary = terminal::with_progress(|progress| release::optimize_paths(&paths, &job, progress))?;
     let status = summary::print_errors(&summary);
     if json { terminal::print_json(&summary) } else { terminal::print(|out| summary::write(out, &summary)) }?;
     Ok(status)

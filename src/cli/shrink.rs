@@ -8,21 +8,23 @@ use macho_opt::optimize::Exclusion;
 use macho_opt::shrink::{Change, Dropped, Dsym, HotList, Job, Options, Outcome, Report};
 use macho_opt::{Result, printable, release};
 
+use super::many::Skip;
 use super::targets::Targets;
-use super::terminal;
+use super::{shrink_summary, summary, terminal};
 
 /// The rigid functions that are named for each reason.
 const EXAMPLES: usize = 3;
 
-/// Make an image smaller, by deleting code and moving everything that refers to it
+/// Make images smaller, by deleting code and moving everything that refers to it
 ///
 /// It deletes the instructions that `optimize` removes, and folds equal functions. Addresses change,
 /// so the result has a new UUID: its dSYM is found and rewritten to match, and so is its debug map.
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").required(true))]
 pub struct Args {
-    /// An executable, dylib or bundle
-    image: PathBuf,
+    /// Images, wheels and .ipa files, or folders, bundles and Xcode archives to search for them
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
     #[command(flatten)]
     targets: Targets,
     /// Promise that the image holds nothing but the output of C, C++ and Rust compilers, with no relative vtables
@@ -31,7 +33,7 @@ pub struct Args {
     /// Write the result here, even if no page is saved, instead of replacing the input
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
-    /// Rewrite this dSYM, instead of looking for it: in place, or with --output as OUT.dSYM
+    /// Rewrite this dSYM, instead of looking for it: in place, or with --output as OUT.dSYM; for several images, a folder of dSYMs
     #[arg(long, value_name = "PATH")]
     dsym: Option<PathBuf>,
     /// The program that makes a dSYM, if the image has a debug map and none yet
@@ -45,6 +47,8 @@ pub struct Args {
     /// Hold a function or a range of hexadecimal addresses rigid; may be repeated
     #[arg(long, value_name = "SYMBOL|START-END")]
     exclude: Vec<Exclusion>,
+    #[command(flatten)]
+    skip: Skip,
     /// Measure the compressed size even of a file over 1 MiB
     #[arg(long)]
     compressed_size: bool,
@@ -85,13 +89,22 @@ impl Passes {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let Args { image, targets, output, dsym, no_dsym, passes, compressed_size, resign, dry_run, json, .. } = args;
+    let Args { paths, targets, output, dsym, no_dsym, passes, compressed_size, resign, dry_run, json, .. } = args;
     let source = targets.source();
     let options = Options { source, exclude: args.exclude, resign, compressed_size, ..passes.options()? };
     let dsym = dsym.map_or(if no_dsym { Dsym::Discard } else { Dsym::Find { dsymutil: args.dsymutil } }, Dsym::Rewrite);
-    let outcome = release::shrink_path(&image, &Job { options, output, dsym, dry_run })?;
-    if json { terminal::print_json(&outcome) } else { terminal::print(|out| write(out, &outcome, dry_run)) }?;
-    Ok(ExitCode::SUCCESS)
+    let (job, skip) = (Job { options, output, dsym, dry_run }, args.skip.globs);
+    if let ([image], []) = (&paths[..], &skip[..])
+        && !release::holds_images(image)
+    {
+        let outcome = release::shrink_path(image, &job)?;
+        if json { terminal::print_json(&outcome) } else { terminal::print(|out| write(out, &outcome, dry_run)) }?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let summary = terminal::with_progress(|progress| release::shrink_paths(&paths, &job, &skip, progress))?;
+    let status = summary::print_errors(&summary);
+    if json { terminal::print_json(&summary) } else { terminal::print(|out| shrink_summary::write(out, &summary)) }?;
+    Ok(status)
 }
 
 pub fn write(out: &mut dyn Write, outcome: &Outcome, dry_run: bool) -> io::Result<()> {
@@ -171,6 +184,6 @@ fn write_rigid(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     Ok(())
 }
 
-fn share(part: i64, whole: u64) -> String {
+pub fn share(part: i64, whole: u64) -> String {
     format!("{:>8.2}%", 100.0 * part as f64 / whole.max(1) as f64)
 }

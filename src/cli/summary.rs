@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anstyle::Style;
 use macho_opt::optimize::{Report, Skip, SliceReport};
 use macho_opt::printable;
-use macho_opt::release::{Entry, Summary};
+use macho_opt::release::{ArchiveSize, Entry, Summary};
 
 use super::{status_of, terminal};
 
@@ -14,18 +14,27 @@ use super::{status_of, terminal};
 const REASONS_SHOWN: usize = 4;
 
 /// Prints each error, and returns the highest exit status that any calls for.
-pub fn print_errors(summary: &Summary) -> ExitCode {
+pub fn print_errors<R>(summary: &Summary<R>) -> ExitCode {
     summary.errors().for_each(terminal::print_error);
     summary.errors().map(|error| status_of(error.kind())).max().unwrap_or(0).into()
 }
 
+pub fn write_skipped<R>(out: &mut dyn Write, summary: &Summary<R>) -> io::Result<()> {
+    summary.skipped.iter().try_for_each(|path| writeln!(out, "Skipped: {}", printable(&path.to_string_lossy())))
+}
+
 pub fn write(out: &mut dyn Write, summary: &Summary) -> io::Result<()> {
+    write_skipped(out, summary)?;
     match &summary.entries[..] {
         [] => writeln!(out, "no arm64 image found"),
         [Entry { outcome: Err(_), .. }] => Ok(()),
         [entry @ Entry { outcome: Ok(report), .. }] => write_one(out, entry, report, summary.dry_run),
         _ => write_many(out, summary),
-    }
+    }?;
+    summary.archives.iter().try_for_each(|ArchiveSize { path, size, .. }| {
+        let (name, growth) = (path.to_string_lossy(), -100.0 * size.saved() as f64 / size.before as f64);
+        writeln!(out, "{}: from {} to {} bytes ({:+.2}%)", printable(&name), size.before, size.after, growth + 0.0)
+    })
 }
 
 fn write_one(out: &mut dyn Write, entry: &Entry, report: &Report, dry_run: bool) -> io::Result<()> {

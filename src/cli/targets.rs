@@ -3,19 +3,26 @@
 use std::path::PathBuf;
 
 use macho_opt::preserve::Source;
+use macho_opt::release::Sources;
+use macho_opt::{Input, Result};
 
 #[derive(clap::Args)]
 pub struct Targets {
     /// The input image's link map; the objects that it names must still exist
     #[arg(long, group = "source")]
     map: Option<PathBuf>,
-    /// The input image's sidecar, from `macho-opt preserve`
-    #[arg(long, value_name = "SIDECAR", group = "source")]
+    /// The input image's sidecar, from `macho-opt preserve`, or a folder in which to find each image's
+    #[arg(long, value_name = "SIDECAR|DIR", group = "source")]
     relocs: Option<PathBuf>,
 }
 
 impl Targets {
     pub fn source(self) -> Option<Source> {
         self.map.map(Source::Map).or(self.relocs.map(Source::Sidecar))
+    }
+
+    /// The source of one image, which a folder of sidecars has to hold.
+    pub fn source_of(self, image: &Input) -> Result<Option<Source>> {
+        Sources::new(self.source())?.require(image)
     }
 }

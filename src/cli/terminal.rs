@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 
 use anstyle::{AnsiColor, Style};
+use indicatif::{ProgressBar, ProgressStyle};
+use macho_opt::release::Progress;
 use macho_opt::{Error, ErrorKind, JSON_VERSION, Result, printable};
 use serde::Serialize;
 
@@ -20,16 +22,30 @@ pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()>
 
 /// Writes one JSON document to standard output: the format's version, and then `fields`.
 pub fn print_json(fields: &impl Serialize) -> Result<()> {
+    print(|out| write_json(out, fields))
+}
+
+pub fn write_json(out: &mut dyn Write, fields: &impl Serialize) -> io::Result<()> {
     #[derive(Serialize)]
     struct Document<T> {
         version: u32,
         #[serde(flatten)]
         fields: T,
     }
-    print(|out| {
-        serde_json::to_writer_pretty(&mut *out, &Document { version: JSON_VERSION, fields })?;
-        writeln!(out)
-    })
+    serde_json::to_writer_pretty(&mut *out, &Document { version: JSON_VERSION, fields })?;
+    writeln!(out)
+}
+
+/// Runs `work` under a progress bar, which is drawn only on a terminal.
+pub fn with_progress<T>(work: impl FnOnce(&(dyn Fn(Progress) + Sync)) -> T) -> T {
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {elapsed}").expect("the template is valid");
+    let bar = ProgressBar::new(0).with_style(style);
+    let outcome = work(&|step| match step {
+        Progress::Found(count) => bar.inc_length(count as u64),
+        Progress::Done => bar.inc(1),
+    });
+    bar.finish_and_clear();
+    outcome
 }
 
 /// The style, if standard output is a terminal that wants colour; otherwise none.

@@ -4,9 +4,11 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use macho_opt::verify::{Counts, Note, Options, Outcome, SliceOutcome, verify_files};
+use macho_opt::release::{for_each_pair, holds_images, open_macho};
+use macho_opt::verify::{Counts, Note, Options, Outcome, SliceOutcome, verify_inputs};
 use macho_opt::{Result, printable};
 
+use super::many::{self, Reports, Skip};
 use super::targets::Targets;
 use super::{DIFFERENT, terminal};
 
@@ -17,12 +19,14 @@ use super::{DIFFERENT, terminal};
 /// map or sidecar tells of every pointer to code that must have moved.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The original image
+    /// The original image, or a folder, wheel or .ipa
     before: PathBuf,
-    /// The rewritten image
+    /// The rewritten one
     after: PathBuf,
     #[command(flatten)]
     targets: Targets,
+    #[command(flatten)]
+    skip: Skip,
     /// Also fail on assumed changes, and list them
     #[arg(long)]
     strict: bool,
@@ -31,10 +35,27 @@ pub struct Args {
     pub json: bool,
 }
 
-pub fn run(Args { before, after, targets, strict, json }: Args) -> Result<ExitCode> {
-    let outcome = verify_files(&before, &after, &Options { source: targets.source(), strict })?;
-    if json { terminal::print_json(&outcome) } else { terminal::print(|out| write(out, &outcome)) }?;
-    Ok(if outcome.passed { ExitCode::SUCCESS } else { ExitCode::from(DIFFERENT) })
+pub fn run(Args { before, after, targets, skip, strict, json }: Args) -> Result<ExitCode> {
+    let status = |outcome: &Outcome| if outcome.passed { 0 } else { DIFFERENT };
+    let report = |out: &mut dyn Write, outcome: &Outcome| match json {
+        true => terminal::write_json(out, outcome),
+        false => write(out, outcome),
+    };
+    if !holds_images(&before) && !holds_images(&after) {
+        let (before, after) = (open_macho(&before)?, open_macho(&after)?);
+        let outcome = verify_inputs(&before, &after, &Options { source: targets.source_of(&before)?, strict })?;
+        terminal::print(|out| report(out, &outcome))?;
+        return Ok(status(&outcome).into());
+    }
+    let (sources, mut reports) = (many::sources(targets)?, Reports::new(json));
+    for_each_pair(&before, &after, &skip.globs, |name, pair| {
+        match pair.map(|(old, new)| verify_inputs(old, new, &Options { source: sources.of(old), strict })) {
+            Ok(Ok(outcome)) => reports.add(name, status(&outcome), |out| report(out, &outcome)),
+            Ok(Err(error)) => reports.add_error(name, &error, None),
+            Err(missing) => reports.add_error(name, &missing, Some(DIFFERENT)),
+        }
+    })?;
+    reports.finish(&before, |passed| if passed { "All passed. No other file was compared." } else { "Not all passed." })
 }
 
 fn write(out: &mut dyn Write, outcome: &Outcome) -> io::Result<()> {

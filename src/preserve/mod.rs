@@ -28,6 +28,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 pub use command::{Summary, preserve};
+pub(crate) use sidecar::SidecarKey;
 pub(crate) use targets::{DataTarget, InstructionField, InstructionTarget};
 
 use self::targets::PackedTargets;

@@ -62,6 +62,11 @@ impl Input {
         Ok(Self { bytes, path: path.into(), metadata })
     }
 
+    /// A member of this archive, whose path is that of a file in a folder.
+    pub(crate) fn member(&self, name: &Path, contents: Vec<u8>) -> Self {
+        Self { bytes: Bytes::Read(contents), path: self.path.join(name), metadata: self.metadata.clone() }
+    }
+
     /// The path as it was given.
     pub fn path(&self) -> &Path {
         &self.path

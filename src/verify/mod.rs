@@ -45,7 +45,7 @@ mod values;
 
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 
-pub use outcome::{Options, Outcome, SliceOutcome, verify, verify_files};
+pub use outcome::{Options, Outcome, SliceOutcome, verify, verify_files, verify_inputs};
 pub use report::{Cause, Counts, Fault, Note};
 pub(crate) use report::{Region, Report, SliceReport, Verdict};
 pub use show::{Line, Problem};

@@ -64,7 +64,12 @@ pub fn verify(before: &[u8], after: &[u8], options: &Options) -> Result<Outcome>
 
 /// As [`verify`], for files on disk.
 pub fn verify_files(before: &Path, after: &Path, options: &Options) -> Result<Outcome> {
-    verify_named((&Input::open(before)?, before), (&Input::open(after)?, after), options)
+    verify_inputs(&Input::open(before)?, &Input::open(after)?, options)
+}
+
+/// As [`verify`], for files or members of archives that are open.
+pub fn verify_inputs(before: &Input, after: &Input, options: &Options) -> Result<Outcome> {
+    verify_named((before, before.path()), (after, after.path()), options)
 }
 
 fn verify_named(before: (&[u8], &Path), after: (&[u8], &Path), options: &Options) -> Result<Outcome> {

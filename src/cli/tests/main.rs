@@ -1,5 +1,6 @@
 //! Tests that run the command. They see only the library's public API.
 
+mod artefacts;
 mod audit;
 mod conventions;
 mod optimize;

@@ -14,19 +14,19 @@ use zip::{DateTime, ZipArchive, ZipWriter};
 
 use crate::support::{command, finish, run, testdata};
 
-fn sample(name: &str) -> Vec<u8> {
+pub fn sample(name: &str) -> Vec<u8> {
     fs::read(testdata("sample").join(name)).unwrap()
 }
 
 /// An image, and what `optimize` makes of it alone.
-fn image_and_result() -> (Vec<u8>, Vec<u8>) {
+pub fn image_and_result() -> (Vec<u8>, Vec<u8>) {
     let image = sample("lld-nohints");
     let result = macho_opt::optimize::optimize(&image, &Default::default()).unwrap().result.to_vec();
     assert!(result != image);
     (image, result)
 }
 
-fn put(folder: &TempDir, name: &str, contents: &[u8]) -> PathBuf {
+pub fn put(folder: &TempDir, name: &str, contents: &[u8]) -> PathBuf {
     let path = folder.path().join(name);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(&path, contents).unwrap();
@@ -34,12 +34,12 @@ fn put(folder: &TempDir, name: &str, contents: &[u8]) -> PathBuf {
 }
 
 #[track_caller]
-fn assert_holds(path: &Path, contents: &[u8]) {
+pub fn assert_holds(path: &Path, contents: &[u8]) {
     assert!(fs::read(path).unwrap() == contents, "{} holds other bytes", path.display());
 }
 
 #[track_caller]
-fn assert_refused(args: &[&dyn AsRef<OsStr>], cause: &str) {
+pub fn assert_refused(args: &[&dyn AsRef<OsStr>], cause: &str) {
     let stderr = run(args).expect(2).stderr;
     assert!(stderr.contains(cause), "{stderr}");
 }
@@ -120,7 +120,7 @@ fn a_seal_is_never_broken() {
     }
 }
 
-fn zip_of(members: &[(&str, &[u8])]) -> Vec<u8> {
+pub fn zip_of(members: &[(&str, &[u8])]) -> Vec<u8> {
     let mut writer = ZipWriter::new(Cursor::new(Vec::new()));
     for (index, (name, contents)) in members.iter().enumerate() {
         let time = DateTime::from_date_and_time(2020, 1, 1 + index as u8, 3, 4, 6).unwrap();
@@ -132,7 +132,7 @@ fn zip_of(members: &[(&str, &[u8])]) -> Vec<u8> {
 }
 
 /// Each member's name, mode, times and contents, in order.
-fn unpacked(archive: &[u8]) -> Vec<(String, Vec<u8>)> {
+pub fn unpacked(archive: &[u8]) -> Vec<(String, Vec<u8>)> {
     let mut archive = ZipArchive::new(Cursor::new(archive)).unwrap();
     let unpack = |index| {
         let (mut member, mut contents) = (archive.by_index(index).unwrap(), Vec::new());
@@ -143,7 +143,7 @@ fn unpacked(archive: &[u8]) -> Vec<(String, Vec<u8>)> {
 }
 
 /// Its RECORD lists `listed`, under a name that needs quoting, with CRLF line ends.
-fn wheel(image: &[u8], listed: &[u8]) -> Vec<u8> {
+pub fn wheel(image: &[u8], listed: &[u8]) -> Vec<u8> {
     let hash = base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(sha2::Sha256::digest(listed));
     let record = format!("\"p/a,b.so\",sha256={hash},{}\r\n\r\np-1.dist-info/RECORD,,\r\n", listed.len());
     zip_of(&[("p/z.py", b"pass\n"), ("p-1.dist-info/RECORD", record.as_bytes()), ("p/a,b.so", image)])

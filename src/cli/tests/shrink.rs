@@ -124,3 +124,31 @@ fn the_passes_of_link_need_shrink() {
     assert!(run(&[&"link", &"--outline", &"--", &"true"]).expect(2).stderr.contains("--shrink"));
     run(&[&"link", &"--shrink", &"--outline", &"--", &"true"]).expect(0);
 }
+
+#[test]
+fn the_debug_map_is_no_saving_and_nothing_is_saved_in_an_input_that_is_kept() {
+    let release = Release::new();
+    let report = release.shrink(&[&"--no-dsym", &"--dry-run", &"--json"]).expect(0).json();
+    let saved = |size: &str| report[size]["before"].as_i64().unwrap() - report[size]["after"].as_i64().unwrap();
+    let stabs = parse(&read("shrink/program")).macho_symbol_table().iter().filter(|symbol| symbol.is_stab()).count();
+    assert!(stabs > 0 && saved("file") - saved("shipped") >= 16 * stabs as i64);
+
+    let kept = release.shrink(&[&"--exclude", &"100000000-200000000", &"--no-dsym", &"--json"]).expect(0).json();
+    assert!(release.is_untouched() && kept["dropped"][0]["pass"] == "shrink");
+    assert!(["file", "shipped", "code"].iter().all(|&size| kept[size]["before"] == kept[size]["after"]));
+    assert_eq!(kept["saved"], serde_json::json!({ "fold": 0, "delete": 0, "outline": 0 }));
+}
+
+#[test]
+fn an_excluded_function_is_neither_folded_nor_edited() {
+    let release = Release::new();
+    let functions = |flags: &[&dyn AsRef<std::ffi::OsStr>]| {
+        let report = release.shrink(&[&[&"--dry-run" as &dyn AsRef<_>, &"--json"], flags].concat()).expect(0).json();
+        report["functions"].as_array().unwrap().clone()
+    };
+    let folded = functions(&[]).into_iter().find(|function| !function["folded_into"].is_null()).unwrap();
+    let held = functions(&[&"--exclude", &folded["name"].as_str().unwrap()]);
+    let held = held.iter().find(|function| function["address"] == folded["address"]).unwrap();
+    assert!(held["rigid"] == "excluded" && held["size"]["before"] == held["size"]["after"]);
+    assert!(release.shrink(&[&"--exclude", &"absent"]).expect(2).stderr.contains("no function is named absent"));
+}

@@ -203,18 +203,24 @@ fn bound_sections<'i, 'a>(image: &'i Image<'a>) -> impl Iterator<Item = &'i Sect
         .filter(|section| section.header.flags & S_ATTR_DEBUG == 0 && section.segment_name != b"__DWARF")
 }
 
-/// The digests of what neither `strip` nor `optimize` changes, each with its name.
-fn digests(image: &Image) -> Result<[(&'static str, Digest); 3]> {
-    let of_all = |parts: Vec<&[u8]>| digest(parts.into_iter().flat_map(digest).collect::<Vec<_>>().as_slice());
+fn of_all(parts: Vec<&[u8]>) -> Digest {
+    digest(parts.into_iter().flat_map(digest).collect::<Vec<_>>().as_slice())
+}
+
+pub(super) fn commands_digest(image: &Image) -> Digest {
     let segments = image.segments.iter().filter(|segment| !matches!(segment.name, b"__LINKEDIT" | b"__DWARF"));
     let segments: Vec<_> = segments.map(|segment| segment.header_offset).collect();
     let is_bound = |kind, offset| BOUND_COMMANDS.contains(&kind) || segments.binary_search(&offset).is_ok();
     let commands = image.commands.iter().filter(|command| is_bound(command.kind, command.offset));
     // The header's first 16 bytes give the architecture and the kind of file.
-    let commands = [&image.data[..16]].into_iter().chain(commands.map(|command| command.bytes));
+    of_all([&image.data[..16]].into_iter().chain(commands.map(|command| command.bytes)).collect())
+}
+
+/// The digests of what neither `strip` nor `optimize` changes, each with its name.
+fn digests(image: &Image) -> Result<[(&'static str, Digest); 3]> {
     let data = bound_sections(image).filter(|section| !section.is_code()).map(|section| section.data);
     Ok([
-        ("UUID or other load commands", of_all(commands.collect())),
+        ("UUID or other load commands", commands_digest(image)),
         ("data sections", of_all(data.collect())),
         ("fixups", of_all(fixup_tables(image)?)),
     ])

@@ -21,6 +21,25 @@ fn digest(bytes: &[u8]) -> Digest {
     XxHash3_128::oneshot(bytes).to_le_bytes()
 }
 
+/// What pairs a sidecar with its image: the digest of the UUID and the other load commands that it is bound to.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct SidecarKey(Vec<u8>);
+
+impl SidecarKey {
+    pub fn of_image(image: &Image) -> Self {
+        Self(binding::commands_digest(image).into())
+    }
+
+    /// `None` if the file is no sidecar.
+    pub fn of_file(file: &[u8]) -> Result<Option<Self>> {
+        if !file.starts_with(MAGIC) {
+            return Ok(None);
+        }
+        let digests = Reader(body(file)?).list(Reader::bytes).context(|| "the sidecar is damaged")?;
+        Ok(digests.first().map(|digest| Self(digest.to_vec())))
+    }
+}
+
 pub(super) fn write(image: &Image, preserved: &Preserved) -> Result<Vec<u8>> {
     let mut out = Writer([&MAGIC[..], &VERSION.to_le_bytes()].concat());
     binding::write(&mut out, image, preserved)?;

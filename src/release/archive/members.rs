@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufWriter, Cursor, Read, Write};
 
-use scroll::{LE, Pread};
+use libdeflater::{CompressionLvl, Compressor};
+use scroll::{LE, Pread, Pwrite};
 use zip::result::ZipError;
-use zip::write::{PreparedZipFile, ZipFileBuilder};
-use zip::{ZipArchive, ZipWriter};
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use crate::error::{Error, Result, bail, error};
-use crate::patched::Patched;
-use crate::read::limits;
+use crate::read::{fat, limits};
 use crate::release::find::first_bytes;
 
 /// The most that all members together may unpack to.
@@ -20,10 +19,22 @@ const MAX_TOTAL_SIZE: u128 = 32 << 30;
 const MAX_MEMBER_SIZE: u64 = 2 << 30;
 /// The extra field with 64-bit sizes, which the writer makes for itself.
 const ZIP64_FIELD: u16 = 1;
+const DEFLATED: u16 = 8;
+/// Where the method is in a member's two headers, and how far after it the CRC and the unpacked size are.
+const LOCAL_METHOD: usize = 8;
+const CENTRAL_METHOD: usize = 10;
+const METHOD_TO_CRC: usize = 6;
+const METHOD_TO_SIZE: usize = 14;
+/// libdeflate's first level with a near-optimal parse. On arm64 images it beats zlib's best by 2 to
+/// 5%, and the levels above it gain 0.1% more.
+const DEFLATE_LEVEL: i32 = 10;
+
+/// A member's new form, in an archive of its own.
+pub struct Replacement(ZipArchive<Cursor<Vec<u8>>>);
 
 /// A zip file within the limits. Clones share the directory, and read independently.
 #[derive(Clone)]
-pub(super) struct Members<'a>(ZipArchive<Cursor<&'a [u8]>>);
+pub struct Members<'a>(ZipArchive<Cursor<&'a [u8]>>);
 
 impl From<ZipError> for Error {
     fn from(cause: ZipError) -> Self {
@@ -44,6 +55,14 @@ fn zip64_entries(data: &[u8]) -> Option<usize> {
     Some(tail.pread_with::<u64>(record + 32, LE).ok()? as usize)
 }
 
+fn deflate(contents: &[u8]) -> Vec<u8> {
+    let mut compressor = Compressor::new(CompressionLvl::new(DEFLATE_LEVEL).expect("the level exists"));
+    let mut stream = vec![0; compressor.deflate_compress_bound(contents.len())];
+    let size = compressor.deflate_compress(contents, &mut stream).expect("the bound holds any stream");
+    stream.truncate(size);
+    stream
+}
+
 impl<'a> Members<'a> {
     pub fn parse(data: &'a [u8]) -> Result<Self> {
         limits::ZIP_ENTRIES.admit(zip64_entries(data).unwrap_or(0))?;
@@ -59,7 +78,7 @@ impl<'a> Members<'a> {
             total += u128::from(entry.size());
         }
         if total > MAX_TOTAL_SIZE {
-            bail!(Refused, "unpacks to {total} bytes, over the limit of {} GiB", MAX_TOTAL_SIZE >> 30);
+            bail!(Refused(Limit), "unpacks to {total} bytes, over the limit of {} GiB", MAX_TOTAL_SIZE >> 30);
         }
         if zip.has_duplicate_names() || zip.has_overlapping_files()? {
             bail!(Malformed, "two entries share a name or their contents");
@@ -70,6 +89,10 @@ impl<'a> Members<'a> {
     /// In the order of their indices.
     pub fn names(&self) -> Vec<&[u8]> {
         self.0.file_names_raw().collect()
+    }
+
+    pub fn index_of(&self, name: &[u8]) -> Option<usize> {
+        self.0.index_for_name_raw(name)
     }
 
     /// The start of a member that is a regular file; otherwise nothing.
@@ -83,7 +106,11 @@ impl<'a> Members<'a> {
         let member = self.0.by_index(index)?;
         let (size, mut contents) = (member.size(), Vec::new());
         if size > MAX_MEMBER_SIZE || contents.try_reserve_exact(size as usize + 1).is_err() {
-            bail!(Refused, "unpacks to {size} bytes, over the limit of {} GiB or free memory", MAX_MEMBER_SIZE >> 30);
+            bail!(
+                Refused(Limit),
+                "unpacks to {size} bytes, over the limit of {} GiB or free memory",
+                MAX_MEMBER_SIZE >> 30
+            );
         }
         if member.take(size + 1).read_to_end(&mut contents)? as u64 != size {
             bail!(Malformed, "does not unpack to its stated size, {size} bytes");
@@ -91,11 +118,19 @@ impl<'a> Members<'a> {
         Ok(contents)
     }
 
+    /// A member's contents, if it is a Mach-O file.
+    pub fn macho(&mut self, index: usize) -> Result<Option<Vec<u8>>> {
+        fat::is_macho(&self.first_bytes(index)?).then(|| self.contents(index)).transpose()
+    }
+
     /// Compresses new contents for a member, keeping its method, mode, times and comment.
-    pub fn replacement(&mut self, index: usize, contents: &Patched) -> Result<PreparedZipFile> {
+    ///
+    /// The zip library takes a finished deflate stream only from another archive. So the stream is
+    /// stored in one, whose headers are then made to say what it is.
+    pub fn replacement(&mut self, index: usize, contents: &[u8]) -> Result<Replacement> {
         let member = self.0.by_index_raw(index)?;
-        let mut options =
-            member.options().into_full_options().validate_extra_fields(false).with_file_comment(member.comment());
+        let options = member.options().compression_method(CompressionMethod::Stored).compression_level(None);
+        let mut options = options.large_file(false).into_full_options().validate_extra_fields(false);
         let (fields, offset) = (member.extra_data().unwrap_or_default(), &mut 0);
         while *offset < fields.len() {
             let (id, size): (u16, u16) = (fields.gread_with(offset, LE)?, fields.gread_with(offset, LE)?);
@@ -104,18 +139,28 @@ impl<'a> Members<'a> {
                 options.add_extra_field(id, field, false)?;
             }
         }
-        let mut builder = ZipFileBuilder::new(member.name()?, options)?;
-        crate::write::in_chunks(contents, |chunk| builder.write_all(chunk))?;
-        Ok(builder.finish()?)
+        let stream = (member.compression() != CompressionMethod::Stored).then(|| deflate(contents));
+        let mut writer = ZipWriter::new(Cursor::new(Vec::new()));
+        writer.start_file(member.name()?, options.with_file_comment(member.comment()))?;
+        writer.write_all(stream.as_deref().unwrap_or(contents))?;
+        let archive = writer.finish_into_readable()?;
+        let directory = archive.central_directory_start() as usize;
+        let mut bytes = archive.into_inner().into_inner();
+        for method in [LOCAL_METHOD, directory + CENTRAL_METHOD].into_iter().filter(|_| stream.is_some()) {
+            bytes.pwrite_with(DEFLATED, method, LE)?;
+            bytes.pwrite_with(libdeflater::crc32(contents), method + METHOD_TO_CRC, LE)?;
+            bytes.pwrite_with(contents.len() as u32, method + METHOD_TO_SIZE, LE)?;
+        }
+        Ok(Replacement(ZipArchive::new(Cursor::new(bytes))?))
     }
 
     /// Writes every member in order. Those with no replacement are copied still compressed.
-    pub fn write(&mut self, mut replacements: BTreeMap<usize, PreparedZipFile>, file: &mut File) -> Result<()> {
+    pub fn write(&mut self, mut replacements: BTreeMap<usize, Replacement>, file: &mut File) -> Result<()> {
         let mut writer = ZipWriter::new(BufWriter::with_capacity(1 << 18, file));
         writer.set_raw_comment(self.0.comment().into())?;
         for index in 0..self.0.len() {
             match replacements.remove(&index) {
-                Some(replacement) => writer.add_prepared_file(replacement)?,
+                Some(Replacement(mut archive)) => writer.raw_copy_file(archive.by_index_raw(0)?)?,
                 None => writer.raw_copy_file(self.0.by_index_raw(index)?)?,
             }
         }

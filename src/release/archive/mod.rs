@@ -1,4 +1,4 @@
-//! Wheels and `.ipa` files: zip archives whose images are optimised in memory.
+//! Wheels and `.ipa` files: zip archives whose images are worked on in memory.
 //!
 //! An image that is refused or damaged stays as it is, and the others go on. A fault in the
 //! archive itself stops everything, since writing it again could hide that fault.
@@ -7,20 +7,26 @@ mod members;
 mod record;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Seek;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rayon::prelude::*;
-use zip::write::PreparedZipFile;
 
-use self::members::Members;
-use self::record::{NewHash, Record};
+pub(super) use self::members::Members;
+use self::members::Replacement;
+use self::record::{NewRow, Record};
+use super::dsyms::Place;
 use super::find::is_image;
-use super::{Entry, Job, Progress, seal};
-use crate::error::{Context, Error, Result, bail};
-use crate::optimize::optimize;
+use super::walk::{Member, Reworked, Step, Walk};
+use super::{ArchiveSize, Entry, Progress, Summary, glob, seal};
+use crate::error::{Context, Error, Result, bail, error};
 use crate::read::fat;
 use crate::read::input::Input;
-use crate::write::{Like, Staged};
+use crate::shrink::Change;
+use crate::write::{Like, Staged, commit_all};
 
 pub(super) fn is_archive(path: &Path) -> bool {
     has_extension(path, "whl") || has_extension(path, "ipa")
@@ -30,7 +36,12 @@ fn has_extension(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
 
-struct Archive<'a> {
+/// A member's name.
+pub(super) fn path_of(name: &[u8]) -> &Path {
+    OsStr::from_bytes(name).as_ref()
+}
+
+pub(super) struct Archive<'a> {
     path: &'a Path,
     members: &'a Members<'a>,
     names: Vec<&'a [u8]>,
@@ -40,40 +51,37 @@ struct Archive<'a> {
     record: Option<(usize, Record)>,
 }
 
-/// What became of one image.
-struct Outcome {
-    index: usize,
-    entry: Entry,
-    replacement: Option<PreparedZipFile>,
-    hash: Option<NewHash>,
+/// All that is to be written.
+#[derive(Default)]
+struct Changes {
+    /// By the index of the member.
+    replacements: BTreeMap<usize, Replacement>,
+    rows: Vec<NewRow>,
+    /// The dSYMs that lie outside the archive.
+    files: Vec<(Place, Vec<u8>)>,
 }
 
-/// Optimises every image in an archive, and writes the archive if the job calls for it.
-pub(super) fn optimize_members(input: &Input, job: &Job, progress: &(dyn Fn(Progress) + Sync)) -> Result<Vec<Entry>> {
-    let members = Members::parse(input).in_file(input.path())?;
-    let archive = Archive::new(input.path(), &members).in_file(input.path())?;
-    let outcomes = input.unless_changed(archive.optimize(job, progress))?;
+/// Applies `step` to every image in an archive, and writes the archive if the walk calls for it.
+pub(super) fn rework<S: Step>(input: &Input, walk: &Walk<'_>, step: &S) -> Result<Summary<S::Report>> {
+    let path = input.path();
+    let members = Members::parse(input).in_file(path)?;
+    let archive = Archive::new(path, &members).in_file(path)?;
+    let skipped_part = |name| glob::matched_in(walk.skip, path, path_of(name));
+    let outcomes = input.unless_changed(archive.rework(|name| skipped_part(name).is_none(), walk, step))?;
 
-    let mut entries: Vec<_> = archive.sealed.iter().map(|folder| archive.sealed_entry(folder)).collect();
-    let (mut replacements, mut hashes) = (BTreeMap::new(), Vec::new());
-    for Outcome { index, entry, replacement, hash } in outcomes {
+    let sealed = archive.sealed.iter().filter(|folder| skipped_part(&folder[..folder.len() - 1]).is_none());
+    let mut entries: Vec<_> = sealed.map(|folder| archive.sealed_entry(folder)).collect();
+    let mut changes = Changes::default();
+    for (entry, own) in outcomes {
         entries.push(entry);
-        replacements.extend(replacement.map(|replacement| (index, replacement)));
-        hashes.extend(hash);
+        changes.replacements.extend(own.replacements);
+        changes.rows.extend(own.rows);
+        changes.files.extend(own.files);
     }
-    let Some(target) = job.target(input, !replacements.is_empty()) else { return Ok(entries) };
-    let staged = if replacements.is_empty() {
-        Staged::bytes(target, Like::Input(input), input)
-    } else {
-        Staged::with(target, Like::Input(input), |file| {
-            if let Some((index, record)) = &archive.record {
-                replacements.insert(*index, members.clone().replacement(*index, &record.with(hashes))?);
-            }
-            members.clone().write(replacements, file)
-        })
-    };
-    staged?.commit()?;
-    Ok(entries)
+    let size = Change { before: input.len() as u64, after: archive.write(input, changes, walk)? };
+    let skipped: BTreeSet<_> = archive.names.iter().filter_map(|name| skipped_part(name)).collect();
+    let skipped = skipped.into_iter().map(|part| path.join(part)).collect();
+    Ok(Summary { entries, archives: vec![ArchiveSize { path: path.into(), size }], skipped, ..Summary::default() })
 }
 
 impl<'a> Archive<'a> {
@@ -89,61 +97,113 @@ impl<'a> Archive<'a> {
         Ok(Self { path, members, names, sealed, record })
     }
 
-    fn optimize(&self, job: &Job, progress: &(dyn Fn(Progress) + Sync)) -> Result<Vec<Outcome>> {
+    /// The contents of a member that may be replaced.
+    pub fn read_writable(&self, name: &[u8]) -> Result<Vec<u8>> {
+        if self.is_sealed(name) {
+            bail!(Refused(Sealed), "is inside a sealed bundle");
+        }
+        let contents = self.members.clone().contents(self.index_of(name)?)?;
+        self.record.iter().try_for_each(|(_, record)| record.check(name, &contents))?;
+        Ok(contents)
+    }
+
+    fn index_of(&self, name: &[u8]) -> Result<usize> {
+        self.members.index_of(name).ok_or_else(|| error!(Mismatch, "has left the archive since it was listed"))
+    }
+
+    fn rework<S: Step>(
+        &self,
+        is_wanted: impl Fn(&'a [u8]) -> bool + Sync,
+        walk: &Walk<'_>,
+        step: &S,
+    ) -> Result<Vec<(Entry<S::Report>, Changes)>> {
         let sniff = |index: usize| {
             let start = self.members.clone().first_bytes(index).context(|| text(self.names[index]));
             start.map(|start| fat::is_macho(&start).then_some(index)).transpose()
         };
-        let unsealed = (0..self.names.len()).into_par_iter().filter(|&index| !self.is_sealed(self.names[index]));
-        let binaries: Vec<usize> = first_error(unsealed.filter_map(sniff))?;
-        progress(Progress::Found(binaries.len()));
+        let is_open = |&index: &usize| !self.is_sealed(self.names[index]) && is_wanted(self.names[index]);
+        let binaries: Vec<usize> =
+            first_error((0..self.names.len()).into_par_iter().filter(is_open).filter_map(sniff))?;
+        (walk.progress)(Progress::Found(binaries.len()));
         first_error(binaries.into_par_iter().with_max_len(1).filter_map(|index| {
-            let outcome = self.optimize_member(index, job).context(|| text(self.names[index]));
-            progress(Progress::Done);
+            let outcome = self.rework_member(index, step).context(|| text(self.names[index]));
+            (walk.progress)(Progress::Done);
             outcome.transpose()
         }))
     }
 
-    fn optimize_member(&self, index: usize, job: &Job) -> Result<Option<Outcome>> {
-        let (name, mut members) = (self.names[index], self.members.clone());
-        let contents = members.contents(index)?;
-        if !is_image(&contents) {
+    fn rework_member<S: Step>(&self, index: usize, step: &S) -> Result<Option<(Entry<S::Report>, Changes)>> {
+        let (name, contents) = (self.names[index], &self.members.clone().contents(index)?);
+        if !is_image(contents) {
             return Ok(None);
         }
-        let record = self.record.as_ref().map(|(_, record)| record);
-        record.iter().try_for_each(|record| record.check(name, &contents))?;
-        let optimized = match seal::refuse_sealing_image(&contents).and_then(|()| optimize(&contents, &job.options)) {
-            Ok(optimized) => optimized,
-            Err(error) => {
-                return Ok(Some(Outcome {
-                    index,
-                    entry: self.failed(text(name), error),
-                    replacement: None,
-                    hash: None,
-                }));
-            }
+        self.record.iter().try_for_each(|(_, record)| record.check(name, contents))?;
+        let (member, mut changes) =
+            (Member { archive: self, place: Place::member(self.path, name), contents }, Changes::default());
+        let reworked = seal::refuse_sealing_image(contents).and_then(|()| step.member(&member));
+        let Reworked { report, installed, image, dwarf } = match reworked {
+            Ok(reworked) => reworked,
+            Err(error) => return Ok(Some((self.failed(text(name), contents.len(), error), changes))),
         };
-        let (mut replacement, mut hash) = (None, None);
-        if !optimized.result.is_unchanged() && !job.dry_run {
-            replacement = Some(members.replacement(index, &optimized.result)?);
-            hash = record.map(|record| record.hash(name, &optimized.result)).transpose()?;
+        image.iter().try_for_each(|image| self.replace(index, image, &mut changes))?;
+        match dwarf {
+            Some((Place { member: Some(name), .. }, bytes)) => {
+                self.replace(self.index_of(&name)?, &bytes, &mut changes)?
+            }
+            outside => changes.files.extend(outside),
         }
-        let entry = Entry { member: Some(text(name)), ..Entry::optimized(self.path, optimized) };
-        Ok(Some(Outcome { index, entry, replacement, hash }))
+        let entry = Entry::new(self.path, contents.len(), Ok(report));
+        Ok(Some((Entry { member: Some(text(name)), changed: image.is_some(), installed, ..entry }, changes)))
+    }
+
+    fn replace(&self, index: usize, contents: &[u8], changes: &mut Changes) -> Result<()> {
+        changes.replacements.insert(index, self.members.clone().replacement(index, contents)?);
+        changes
+            .rows
+            .extend(self.record.as_ref().map(|(_, record)| record.row(self.names[index], contents)).transpose()?);
+        Ok(())
+    }
+
+    /// Writes the archive and the dSYMs outside it, or none of them. Gives the archive's new size.
+    fn write(&self, input: &Input, Changes { mut replacements, rows, files }: Changes, walk: &Walk<'_>) -> Result<u64> {
+        let mut size = input.len() as u64;
+        if replacements.is_empty() {
+            let output = walk.output.filter(|_| !walk.dry_run);
+            return output
+                .iter()
+                .try_for_each(|to| Staged::bytes(to, Like::Input(input), input)?.commit())
+                .map(|()| size);
+        }
+        if let Some((index, record)) = &self.record {
+            replacements.insert(*index, self.members.clone().replacement(*index, &record.with(rows))?);
+        }
+        let fill = |file: &mut File| {
+            self.members.clone().write(replacements, file)?;
+            size = file.seek(std::io::SeekFrom::End(0))?;
+            Ok(())
+        };
+        if walk.dry_run {
+            tempfile::tempfile().map_err(Error::from).and_then(|mut file| fill(&mut file)).in_file(self.path)?;
+        } else {
+            let dsyms = files.iter().map(|(place, bytes)| Staged::bytes(&place.file, Like::Data, bytes));
+            let archive = Staged::with(walk.output.unwrap_or(self.path), Like::Input(input), fill);
+            commit_all(dsyms.chain([archive]).collect::<Result<_>>()?)?;
+        }
+        Ok(size)
     }
 
     fn is_sealed(&self, name: &[u8]) -> bool {
         memchr::memchr_iter(b'/', name).any(|slash| self.sealed.contains(&name[..=slash]))
     }
 
-    fn sealed_entry(&self, folder: &[u8]) -> Entry {
+    fn sealed_entry<R>(&self, folder: &[u8]) -> Entry<R> {
         let bundle = seal::bundle_of(text(&folder[..folder.len() - 1]).as_ref());
-        self.failed(bundle.display().to_string(), seal::sealed_bundle())
+        self.failed(bundle.display().to_string(), 0, seal::sealed_bundle())
     }
 
-    fn failed(&self, member: String, error: Error) -> Entry {
+    fn failed<R>(&self, member: String, size: usize, error: Error) -> Entry<R> {
         let outcome = Err(error).context(|| &member).in_file(self.path);
-        Entry { path: self.path.into(), member: Some(member), changed: false, outcome }
+        Entry { member: Some(member), ..Entry::new(self.path, size, outcome) }
     }
 }
 
@@ -152,7 +212,11 @@ fn read_record(members: &Members, names: &[&[u8]]) -> Result<(usize, Record)> {
         (0..names.len()).filter(move |&index| names[index].ends_with(suffix) && depth(names[index]) == 1)
     };
     if let Some(index) = find(b".dist-info/RECORD.jws").chain(find(b".dist-info/RECORD.p7s")).next() {
-        bail!(Refused, "{} signs the wheel, and any change would void that: run this step first", text(names[index]));
+        bail!(
+            Refused(Sealed),
+            "{} signs the wheel, and any change would void that: run this step first",
+            text(names[index])
+        );
     }
     let [index] = find(b".dist-info/RECORD").collect::<Vec<_>>()[..] else {
         bail!(Malformed, "a wheel must have exactly one NAME.dist-info/RECORD");

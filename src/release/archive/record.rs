@@ -5,79 +5,89 @@ use std::ops::Range;
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
-use sha2::digest::DynDigest;
+use memchr::memmem;
+use sha2::{Digest, Sha256, Sha384, Sha512};
 
 use crate::error::{Result, bail, error};
-use crate::patched::Patched;
 
-/// Optimising changes no size, so a new hash takes exactly the place of the old one, and the
-/// file keeps its quoting and line endings.
+/// New digits take the place of the old ones, so the file keeps its quoting and line endings.
 pub(super) struct Record {
     text: Vec<u8>,
-    hashes: HashMap<Vec<u8>, ListedHash>,
+    rows: HashMap<Vec<u8>, Row>,
 }
 
-struct ListedHash {
+struct Row {
     function: Vec<u8>,
-    /// Where its base-64 digits are in the text.
-    digits: Range<usize>,
+    /// Where the base-64 digits of the hash are in the text.
+    hash: Range<usize>,
+    /// Where the size is, unless it is left out.
+    size: Option<Range<usize>>,
 }
 
-/// New digits for a hash, and where they go.
-pub(super) type NewHash = (usize, String);
+/// The new fields of a row, each with the text that it replaces.
+pub(super) struct NewRow(Vec<(Range<usize>, String)>);
 
 impl Record {
     pub fn parse(text: Vec<u8>) -> Result<Self> {
         let mut reader = csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(&*text);
-        let (mut hashes, mut row) = (HashMap::new(), csv::ByteRecord::new());
+        let (mut rows, mut row) = (HashMap::new(), csv::ByteRecord::new());
         while reader.read_byte_record(&mut row).map_err(|cause| error!(Malformed, "{cause}"))? {
             let Some(equals) = row.get(1).and_then(|hash| memchr::memchr(b'=', hash)) else { continue };
             let (function, padded) = (&row[1][..equals], &row[1][equals + 1..]);
             let digits = &padded[..memchr::memchr(b'=', padded).unwrap_or(padded.len())];
             let line = row.position().map_or(0, |start| start.byte() as usize)..reader.position().byte() as usize;
-            let Some(start) = memchr::memmem::rfind(&text[line.clone()], digits).map(|at| line.start + at) else {
+            let Some(start) = memmem::rfind(&text[line.clone()], digits).map(|at| line.start + at) else {
                 bail!(Malformed, "the hash of {} is not plain base 64", row[0].escape_ascii());
             };
-            let listed = ListedHash { function: function.into(), digits: start..start + digits.len() };
-            if hashes.insert(row[0].to_vec(), listed).is_some() {
+            let hash = start..start + digits.len();
+            let size = row.get(2).filter(|size| !size.is_empty()).and_then(|size| {
+                memmem::find(&text[hash.end..line.end], size).map(|at| hash.end + at..hash.end + at + size.len())
+            });
+            if rows.insert(row[0].to_vec(), Row { function: function.into(), hash, size }).is_some() {
                 bail!(Malformed, "{} is listed twice", row[0].escape_ascii());
             }
         }
-        Ok(Self { text, hashes })
+        Ok(Self { text, rows })
     }
 
     /// Fails unless a member matches its listed hash: a new one would hide the damage.
     pub fn check(&self, name: &[u8], contents: &[u8]) -> Result<()> {
-        let (start, digits) = self.hash(name, &Patched::new(contents))?;
-        if self.hashes[name].digits.len() != digits.len() || !self.text[start..].starts_with(digits.as_bytes()) {
+        let (listed, hash) = self.hash(name, contents)?;
+        if self.text[listed.hash.clone()] != *hash.as_bytes() {
             bail!(Mismatch, "does not match its hash in RECORD: the wheel is damaged");
         }
         Ok(())
     }
 
-    /// Hashes a member with the function that is listed for it.
-    pub fn hash(&self, name: &[u8], contents: &Patched) -> Result<NewHash> {
-        let Some(listed) = self.hashes.get(name) else { bail!(Mismatch, "has no hash in RECORD") };
-        let mut hasher: Box<dyn DynDigest> = match &*listed.function {
-            b"sha256" => Box::new(sha2::Sha256::default()),
-            b"sha384" => Box::new(sha2::Sha384::default()),
-            b"sha512" => Box::new(sha2::Sha512::default()),
-            other => bail!(Refused, "RECORD hashes it with {}, which is not supported", other.escape_ascii()),
-        };
-        crate::write::in_chunks(contents, |chunk| {
-            hasher.update(chunk);
-            Ok(())
-        })?;
-        let mut hash = vec![0; hasher.output_size()];
-        hasher.finalize_into_reset(&mut hash).expect("the buffer has the hash's size");
-        Ok((listed.digits.start, URL_SAFE_NO_PAD.encode(hash)))
+    /// The row for a member's new contents.
+    pub fn row(&self, name: &[u8], contents: &[u8]) -> Result<NewRow> {
+        let (listed, hash) = self.hash(name, contents)?;
+        let size = listed.size.clone().map(|place| (place, contents.len().to_string()));
+        Ok(NewRow([(listed.hash.clone(), hash)].into_iter().chain(size).collect()))
     }
 
-    /// The text with new hashes, each of a member that passed [`check`](Self::check).
-    pub fn with(&self, mut hashes: Vec<NewHash>) -> Patched<'_> {
-        let mut text = Patched::new(&self.text);
-        hashes.sort();
-        hashes.iter().for_each(|(start, digits)| text.put(*start, digits.as_bytes()));
+    /// Hashes a member with the function that is listed for it.
+    fn hash(&self, name: &[u8], contents: &[u8]) -> Result<(&Row, String)> {
+        let Some(listed) = self.rows.get(name) else { bail!(Mismatch, "has no hash in RECORD") };
+        let hash = match &*listed.function {
+            b"sha256" => URL_SAFE_NO_PAD.encode(Sha256::digest(contents)),
+            b"sha384" => URL_SAFE_NO_PAD.encode(Sha384::digest(contents)),
+            b"sha512" => URL_SAFE_NO_PAD.encode(Sha512::digest(contents)),
+            other => bail!(Refused, "RECORD hashes it with {}, which is not supported", other.escape_ascii()),
+        };
+        Ok((listed, hash))
+    }
+
+    /// The text with new rows, each of a different member.
+    pub fn with(&self, rows: Vec<NewRow>) -> Vec<u8> {
+        let mut fields: Vec<_> = rows.into_iter().flat_map(|row| row.0).collect();
+        fields.sort_by_key(|(place, _)| place.start);
+        let (mut text, mut copied) = (Vec::new(), 0);
+        for (place, field) in fields {
+            text.extend([&self.text[copied..place.start], field.as_bytes()].concat());
+            copied = place.end;
+        }
+        text.extend(&self.text[copied..]);
         text
     }
 }

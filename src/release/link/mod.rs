@@ -20,7 +20,8 @@ use tempfile::TempDir;
 use self::command::LinkCommand;
 pub use self::stand_in::{StandIn, implied_link_command};
 use super::find::is_image_file;
-use super::{Entry, Job, Summary, optimize_image};
+use super::optimize::optimize_image;
+use super::{Entry, Job, Summary};
 use crate::error::{Context, Error, ErrorKind, Result, bail, error};
 use crate::optimize::{self, Options, Skip};
 use crate::preserve::Source;
@@ -101,7 +102,7 @@ impl Link {
             }
         };
         let entry = self.image.iter().map(|image| optimize(image).unwrap_or_else(|error| Entry::failed(image, error)));
-        Summary { dry_run: false, entries: Vec::from_iter(entry) }
+        Summary { entries: Vec::from_iter(entry), ..Summary::default() }
     }
 
     /// Why the output is of a kind that no command changes, if it is.

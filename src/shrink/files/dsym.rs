@@ -45,10 +45,7 @@ impl Dwarf {
             if bundle.is_some() && !fat::is_macho(&input) {
                 continue;
             }
-            let matches = |slice: &fat::Slice| {
-                Image::parse(slice.data).is_ok_and(|dsym| dsym.uuid().is_some() && dsym.uuid() == image.uuid())
-            };
-            if let Some(slice) = fat::slices(&input).in_file(&file)?.iter().position(matches) {
+            if let Some(slice) = slice_of(&input, image).in_file(&file)? {
                 return Ok(Self { input, slice, bundle, is_own: true });
             }
         }
@@ -96,13 +93,7 @@ impl Dwarf {
 
     /// The whole file for the new image.
     pub fn rewrite(&self, old: &Image<'_>, shrunk: &Shrunk) -> Result<Vec<u8>> {
-        let rewrite = || {
-            let dsym = Image::parse(fat::slices(&self.input)?[self.slice].data)?;
-            let (_, new) = arm64_slice(&shrunk.bytes)?;
-            let slice = remap::rewrite_dsym(&dsym, old, &new, &shrunk.map, &shrunk.added_symbols)?;
-            with_slice(&self.input, self.slice, slice)
-        };
-        self.input.unless_changed(rewrite())
+        self.input.unless_changed(rewrite_dwarf(&self.input, old, shrunk))
     }
 
     /// The object for the debug map of `image`, from `bytes`, the form of this file that matches it.
@@ -131,7 +122,7 @@ impl Dwarf {
     ) -> Result<()> {
         let target = new.join(DWARF_FOLDER).join(output.file_name().unwrap_or_default());
         if is_same_file(self.path(), new) || self.real_path() == target.canonicalize().ok() {
-            bail!(Refused, "{} is the input's dSYM, so the output's cannot go there", new.display());
+            bail!(Refused(DebugInfo), "{} is the input's dSYM, so the output's cannot go there", new.display());
         }
         outputs.create_folder(&new.join(DWARF_FOLDER))?;
         if let Some(old) = &self.bundle {
@@ -156,6 +147,26 @@ impl Dwarf {
     }
 }
 
+/// The position of the slice of a DWARF file that has the UUID of `image`.
+fn slice_of(file: &[u8], image: &Image<'_>) -> Result<Option<usize>> {
+    let matches = |slice: &fat::Slice| {
+        Image::parse(slice.data).is_ok_and(|dsym| dsym.uuid().is_some() && dsym.uuid() == image.uuid())
+    };
+    Ok(fat::slices(file)?.iter().position(matches))
+}
+
+/// What the DWARF file of `old` becomes for the new image.
+pub fn rewrite_dwarf(file: &[u8], old: &Image<'_>, shrunk: &Shrunk) -> Result<Vec<u8>> {
+    let index = slice_of(file, old)?.ok_or_else(|| error!(Mismatch, "it no longer has the image's UUID"))?;
+    let (dsym, (_, new)) = (Image::parse(fat::slices(file)?[index].data)?, arm64_slice(&shrunk.bytes)?);
+    with_slice(file, index, remap::rewrite_dsym(&dsym, old, &new, &shrunk.map, &shrunk.added_symbols)?)
+}
+
+/// Whether an image has a dSYM where builds keep them.
+pub fn has_dsym(input: &Input) -> Result<bool> {
+    Ok(!Dwarf::find(input.path(), &arm64_slice(input)?.1)?.is_empty())
+}
+
 /// Makes the dSYM of an image that has just been linked, if it has a debug map.
 ///
 /// A compiler driver that was given sources has made the dSYM already, and deleted the objects.
@@ -174,8 +185,11 @@ pub fn run_dsymutil(dsymutil: &Path, image: &Path, objects: &[DebugObject<'_>], 
     // dsymutil would succeed, and leave the dSYM empty.
     if let Some(first) = objects.first().filter(|_| !objects.iter().any(|object| object.file().exists())) {
         let remedy = "give --dsym, or --no-dsym if debugging information is not wanted";
-        let cause =
-            error!(Refused, "its debug map names no object that exists, such as {}; {remedy}", first.file().display());
+        let cause = error!(
+            Refused(DebugInfo),
+            "its debug map names no object that exists, such as {}; {remedy}",
+            first.file().display()
+        );
         return Err(cause).in_file(image);
     }
     let mut command = Command::new(dsymutil);
@@ -183,7 +197,7 @@ pub fn run_dsymutil(dsymutil: &Path, image: &Path, objects: &[DebugObject<'_>], 
     let remedy = "give --dsymutil, or --no-dsym if debugging information is not wanted";
     let status = status.context(|| format!("cannot run {} to read the debug map; {remedy}", dsymutil.display()))?;
     if !status.success() {
-        bail!(Refused, "{} failed ({status}), so {} was not shrunk", dsymutil.display(), image.display());
+        bail!(Refused(DebugInfo), "{} failed ({status}), so {} was not shrunk", dsymutil.display(), image.display());
     }
     Ok(())
 }

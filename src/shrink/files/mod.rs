@@ -14,8 +14,8 @@ use std::{env, fs};
 use serde::Serialize;
 use tempfile::TempDir;
 
-pub use self::dsym::make_dsym;
 use self::dsym::{Dwarf, run_dsymutil};
+pub use self::dsym::{has_dsym, make_dsym, rewrite_dwarf};
 use self::outputs::Outputs;
 use self::places::Places;
 use super::debug_map::object_time;
@@ -243,17 +243,17 @@ impl<'a> Files<'a> {
 
 fn refuse_to_replace(path: &Path) -> Result<()> {
     let advice = "the old image stays under another name, and needs it; give -o with a new name";
-    bail!(Refused, "{} cannot be replaced: {advice}", path.display())
+    bail!(Refused(DebugInfo), "{} cannot be replaced: {advice}", path.display())
 }
 
 /// Every address changes, so debugging information that is left behind would be silently wrong.
 fn refuse_stranding(path: &Path, image: &Image<'_>, objects: &[DebugObject<'_>]) -> Result<()> {
     let advice = "have it rewritten, or discarded if it is not wanted";
     if let Some(dwarf) = Dwarf::find(path, image)?.first() {
-        bail!(Refused, "{} would no longer match; {advice}", dwarf.path().display());
+        bail!(Refused(DebugInfo), "{} would no longer match; {advice}", dwarf.path().display());
     }
     if !objects.is_empty() {
-        bail!(Refused, "its debug map would no longer match; {advice}");
+        bail!(Refused(DebugInfo), "its debug map would no longer match; {advice}");
     }
     Ok(())
 }

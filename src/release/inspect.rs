@@ -1,0 +1,112 @@
+//! Reads the images of folders and archives, for the commands that change nothing and so ignore seals.
+
+use std::collections::BTreeSet;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use walkdir::WalkDir;
+
+use super::archive::{self, Members};
+use super::find::{is_image, is_image_file};
+use super::{Glob, glob};
+use crate::error::{Context, Result, error};
+use crate::read::input::Input;
+
+/// Whether `path` is a folder, a bundle, a wheel or an `.ipa`, and not one image.
+pub fn holds_images(path: &Path) -> bool {
+    path.is_dir() || archive::is_archive(path)
+}
+
+/// Calls `visit` with each arm64 image in a folder or an archive, and its name there, in order of name.
+pub fn for_each_image(root: &Path, skip: &[Glob], mut visit: impl FnMut(&Path, &Input) -> Result<()>) -> Result<()> {
+    side_by_side(&[root], Path::new(""), skip, &mut |name, images| {
+        images.into_iter().flatten().try_for_each(|image| visit(name, &image))
+    })
+}
+
+/// As [`for_each_image`], with the images of one name in two places. It is an error if only one has it.
+///
+/// A folder may be compared with an archive that holds the same.
+pub fn for_each_pair(
+    before: &Path,
+    after: &Path,
+    skip: &[Glob],
+    mut visit: impl FnMut(&Path, Result<(&Input, &Input)>) -> Result<()>,
+) -> Result<()> {
+    side_by_side(&[before, after], Path::new(""), skip, &mut |name, images| match &images[..] {
+        [Some(old), Some(new)] => visit(name, Ok((old, new))),
+        _ => {
+            let lacking = if images[0].is_none() { before } else { after };
+            visit(name, Err(error!(Mismatch, "{} has no image {}", lacking.display(), name.display())))
+        }
+    })
+}
+
+type Visitor<'a> = dyn FnMut(&Path, Vec<Option<Input>>) -> Result<()> + 'a;
+
+/// Visits each name that is an image under any of `roots`, with what each has there.
+fn side_by_side(roots: &[&Path], prefix: &Path, skip: &[Glob], visit: &mut Visitor<'_>) -> Result<()> {
+    let open = |root: &&Path| (!root.is_dir()).then(|| Input::open(root)).transpose();
+    let archives = roots.iter().map(open).collect::<Result<Vec<_>>>()?;
+    let sides = roots.iter().zip(&archives).map(|(root, archive)| Side::new(root, archive.as_ref()));
+    let (sides, mut names) = (sides.collect::<Result<Vec<_>>>()?, BTreeSet::new());
+    sides.iter().try_for_each(|side| side.names(skip).map(|own| names.extend(own)))?;
+    for name in names {
+        if archive::is_archive(&name) && roots.iter().all(|root| root.is_dir()) {
+            let inner: Vec<_> = roots.iter().map(|root| root.join(&name)).collect();
+            side_by_side(&inner.iter().map(PathBuf::as_path).collect::<Vec<_>>(), &name, skip, visit)?;
+            continue;
+        }
+        let images = sides.iter().map(|side| side.image(&name)).collect::<Result<Vec<_>>>()?;
+        if images.iter().any(Option::is_some) {
+            visit(&prefix.join(name), images)?;
+        }
+    }
+    Ok(())
+}
+
+enum Side<'a> {
+    Folder(&'a Path),
+    Archive(&'a Input, Members<'a>),
+}
+
+impl<'a> Side<'a> {
+    fn new(root: &'a Path, archive: Option<&'a Input>) -> Result<Self> {
+        match archive {
+            None => Ok(Self::Folder(root)),
+            Some(input) if archive::is_archive(root) => Ok(Self::Archive(input, Members::parse(input).in_file(root)?)),
+            Some(_) => Err(error!(Refused, "is one file, and the other path holds several")).in_file(root),
+        }
+    }
+
+    /// Of all files that are not skipped.
+    fn names(&self, skip: &[Glob]) -> Result<Vec<PathBuf>> {
+        match self {
+            Self::Folder(root) => {
+                let is_wanted = |entry: &walkdir::DirEntry| entry.depth() == 0 || !glob::matches(skip, entry.path());
+                let entries = WalkDir::new(root).into_iter().filter_entry(is_wanted);
+                let files = entries.filter(|entry| entry.as_ref().map_or(true, |entry| entry.file_type().is_file()));
+                let name = |entry: walkdir::DirEntry| entry.path().strip_prefix(root).unwrap_or(entry.path()).into();
+                files.map(|entry| entry.map(name).map_err(|problem| error!(Io, "{problem}"))).collect()
+            }
+            Self::Archive(input, members) => {
+                let names = members.names().into_iter().map(archive::path_of);
+                Ok(names.filter(|name| glob::matched_in(skip, input.path(), name).is_none()).map(Into::into).collect())
+            }
+        }
+    }
+
+    fn image(&self, name: &Path) -> Result<Option<Input>> {
+        match self {
+            Self::Folder(root) => {
+                let path = root.join(name);
+                (path.is_file() && is_image_file(&path)?).then(|| Input::open(&path)).transpose()
+            }
+            Self::Archive(input, members) => {
+                let Some(index) = members.index_of(name.as_os_str().as_bytes()) else { return Ok(None) };
+                let contents = members.clone().macho(index).in_file(name).in_file(input.path())?;
+                Ok(contents.filter(|contents| is_image(contents)).map(|contents| input.member(name, contents)))
+            }
+        }
+    }
+}

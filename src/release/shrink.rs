@@ -1,0 +1,114 @@
+//! `shrink` on every image of a release.
+
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use super::dsyms::{Dsyms, Place};
+use super::walk::{Member, Reworked, Step, Walk};
+use super::{Entry, Glob, Progress, Sources, Summary, open_macho, seal};
+use crate::error::{Context, Refusal, Result, bail};
+use crate::read::DebugMap;
+use crate::read::input::Input;
+use crate::shrink::{self, Change, Dsym, Job, Options, Outcome, Report, arm64_slice, deflated_size};
+
+/// Shrinks the image at `path`. It and its dSYM are written together or not at all.
+pub fn shrink_path(path: &Path, job: &Job) -> Result<Outcome> {
+    let input = open_macho(path)?;
+    seal::refuse_sealed(&input, job.output.as_deref())?;
+    let source = Sources::new(job.options.source.clone())?.require(&input).in_file(path)?;
+    shrink::shrink_file(&input, &Job { options: Options { source, ..job.options.clone() }, ..job.clone() })
+}
+
+/// Shrinks images, wheels and `.ipa` files, and those under folders, in parallel.
+///
+/// Each dSYM under the paths is rewritten with the image that has its UUID. [`Dsym::Rewrite`] names
+/// one more place to look. An image that is refused in a folder or an archive is
+/// [declined](Entry::declined), which is no error. The call itself fails only if the job cannot
+/// apply to these paths.
+pub fn shrink_paths(
+    paths: &[PathBuf],
+    job: &Job,
+    skip: &[Glob],
+    progress: &(dyn Fn(Progress) + Sync),
+) -> Result<Summary<Report>> {
+    let walk = Walk { paths, output: job.output.as_deref(), dry_run: job.dry_run, skip, progress };
+    let sources = Sources::new(job.options.source.clone())?;
+    walk.admit(sources.is_of_one_image() || !job.options.exclude.is_empty())?;
+    let dsyms = match &job.dsym {
+        Dsym::Discard => Dsyms::default(),
+        Dsym::Rewrite(more) => Dsyms::pair(paths, Some(more))?,
+        _ => Dsyms::pair(paths, None)?,
+    };
+    let mut summary = walk.run(&Shrink { job, sources, dsyms });
+    // What stays as it is gets downloaded too.
+    summary.entries.par_iter_mut().filter(|entry| entry.member.is_none() && entry.download.is_none()).for_each(
+        |entry| entry.download = Input::open(&entry.path).ok().map(|input| Change::none(deflated_size(&input))),
+    );
+    Ok(summary)
+}
+
+struct Shrink<'a> {
+    job: &'a Job,
+    sources: Sources,
+    dsyms: Dsyms,
+}
+
+impl Shrink<'_> {
+    fn options_for(&self, image: &[u8]) -> Result<Options> {
+        Ok(Options { source: self.sources.require(image)?, ..self.job.options.clone() })
+    }
+
+    /// Whether the image has a debug map, and if so, whether `dsymutil` could still read any of its objects.
+    fn debug_map(image: &[u8]) -> Result<Option<bool>> {
+        let objects = DebugMap::objects(&arm64_slice(image)?.1)?;
+        Ok((!objects.is_empty()).then(|| objects.iter().any(|object| object.file().exists())))
+    }
+}
+
+impl Step for Shrink<'_> {
+    type Report = Report;
+    const DECLINES: bool = true;
+
+    fn file(&self, input: &Input) -> Result<Entry<Report>> {
+        let path = input.path();
+        let has_dead_map = Self::debug_map(input).in_file(path)? == Some(false);
+        let options = Options { compressed_size: true, ..self.options_for(input).in_file(path)? };
+        let dsym = match (self.dsyms.of(&Place::file(path)).in_file(path)?, &self.job.dsym) {
+            (Some(dwarf), _) => {
+                seal::refuse_sealed_path(&dwarf.file).in_file(path)?;
+                Dsym::Rewrite(dwarf.bundle().into())
+            }
+            (None, Dsym::Discard) => Dsym::Discard,
+            (None, _) if has_dead_map && !shrink::has_dsym(input)? => Dsym::Discard,
+            (None, Dsym::Rewrite(_)) => Dsym::Find { dsymutil: "dsymutil".into() },
+            (None, other) => other.clone(),
+        };
+        let report = shrink::shrink_file(input, &Job { options, dsym, ..self.job.clone() })?.report;
+        let (changed, installed, download) = (report.is_gain(), report.shipped, report.compressed);
+        Ok(Entry { changed, installed, download, ..Entry::new(path, input.len(), Ok(report)) })
+    }
+
+    fn member(&self, member: &Member<'_>) -> Result<Reworked<Report>> {
+        let has_live_map = Self::debug_map(member.contents)? == Some(true);
+        let (options, dwarf) = (self.options_for(member.contents)?, self.dsyms.of(&member.place)?);
+        if dwarf.is_none() && has_live_map && self.job.dsym != Dsym::Discard {
+            let remedy = "run dsymutil on it and give --dsym, or give --no-dsym if that is not wanted";
+            bail!(Refused(DebugInfo), "its debug map names objects that exist, and would be lost; {remedy}");
+        }
+        if dwarf.is_some_and(|dwarf| dwarf.member.is_none()) && self.job.output.is_some() {
+            bail!(Refused(DebugInfo), "the input still needs its dSYM; copy both, and shrink the copies without -o");
+        }
+        let shrunk = shrink::shrink(member.contents, &options)?;
+        if !shrunk.report.is_gain() {
+            let report = shrunk.report.of_kept_input();
+            return Ok(Reworked { installed: report.shipped, report, image: None, dwarf: None });
+        }
+        let rewrite = |dwarf: &Place| -> Result<_> {
+            let bytes = shrink::rewrite_dwarf(&member.read_writable(dwarf)?, &arm64_slice(member.contents)?.1, &shrunk);
+            Ok((dwarf.clone(), bytes.refusing(Refusal::DebugInfo).context(|| dwarf)?))
+        };
+        let dwarf = dwarf.map(rewrite).transpose()?;
+        Ok(Reworked { installed: shrunk.report.shipped, report: shrunk.report, image: Some(shrunk.bytes), dwarf })
+    }
+}
