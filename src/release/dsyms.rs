@@ -66,7 +66,7 @@ impl Dsyms {
         let (files, others) = (files_under(paths), files_under(more));
         let is_named = |path: &Path| more.is_some_and(|more| more == path);
         let mut dwarfs = HashMap::<_, Vec<_>>::new();
-        for (uuid, place) in uuids(files.iter().chain(&others), |path| is_dwarf(path) || is_named(path)) {
+        for (uuid, place) in uuids(files.iter().chain(&others), Kind::Dwarf, |path| is_dwarf(path) || is_named(path)) {
             dwarfs.entry(uuid).or_default().push(place);
         }
         let mut dsyms = Self::default();
@@ -74,7 +74,7 @@ impl Dsyms {
             return Ok(dsyms);
         }
         let holds_images = |path: &&PathBuf| archive::is_archive(path) || is_image_file(path).unwrap_or(false);
-        for (uuid, image) in uuids(files.iter().filter(holds_images), |path| !is_dwarf(path)) {
+        for (uuid, image) in uuids(files.iter().filter(holds_images), Kind::Image, |path| !is_dwarf(path)) {
             let in_reach = |dwarf: &&Place| dwarf.member.is_none() || dwarf.file == image.file;
             let nearness = |dwarf: &&Place| dwarf.path().iter().zip(&image.path()).take_while(|(a, b)| a == b).count();
             let nearest = dwarfs.get(&uuid).into_iter().flatten().filter(in_reach).max_by_key(nearness);
@@ -107,16 +107,26 @@ fn files_under<'a>(roots: impl IntoIterator<Item = &'a PathBuf>) -> Vec<PathBuf>
     files.map(|entry| entry.into_path()).collect()
 }
 
-/// The arm64 UUIDs of those files, and members of archives, that are `wanted`.
-fn uuids<'a>(files: impl Iterator<Item = &'a PathBuf>, wanted: impl Fn(&Path) -> bool) -> Vec<([u8; 16], Place)> {
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Image,
+    Dwarf,
+}
+
+/// The arm64 UUIDs of the files and members of archives of one kind. Only those with `wanted` names are read.
+fn uuids<'a>(
+    files: impl Iterator<Item = &'a PathBuf>,
+    kind: Kind,
+    wanted: impl Fn(&Path) -> bool,
+) -> Vec<([u8; 16], Place)> {
     let mut found = Vec::new();
     for input in files.filter(|path| archive::is_archive(path) || wanted(path)).flat_map(|path| Input::open(path)) {
         let path = input.path();
         if !archive::is_archive(path) {
-            found.extend(uuid_of(&input).map(|uuid| (uuid, Place::file(path))));
+            found.extend(uuid_of(&input, kind).map(|uuid| (uuid, Place::file(path))));
         } else if let Ok(members) = Members::parse(&input) {
             for (index, name) in members.names().into_iter().enumerate().filter(|one| wanted(archive::path_of(one.1))) {
-                let uuid = members.clone().macho(index).ok().flatten().and_then(|contents| uuid_of(&contents));
+                let uuid = members.clone().macho(index).ok().flatten().and_then(|contents| uuid_of(&contents, kind));
                 found.extend(uuid.map(|uuid| (uuid, Place::member(path, name))));
             }
         }
@@ -124,7 +134,8 @@ fn uuids<'a>(files: impl Iterator<Item = &'a PathBuf>, wanted: impl Fn(&Path) ->
     found
 }
 
-fn uuid_of(file: &[u8]) -> Option<[u8; 16]> {
+fn uuid_of(file: &[u8], kind: Kind) -> Option<[u8; 16]> {
     let slices = fat::slices(file).ok()?.into_iter().filter(|slice| slice.cpu_type == CPU_TYPE_ARM64);
-    slices.flat_map(|slice| Image::parse(slice.data)).find(Image::is_arm64)?.uuid()
+    let image = slices.flat_map(|slice| Image::parse(slice.data)).find(Image::is_arm64)?;
+    image.uuid().filter(|_| image.is_linked() == (kind == Kind::Image))
 }
