@@ -78,13 +78,16 @@ pub struct Passes {
     /// Do not outline from these functions: one symbol a line, or a linker's order file
     #[arg(long, value_name = "FILE", requires = "outline")]
     hot: Option<PathBuf>,
+    /// Drop the debug map and the local symbols, as `strip -x` does; the dSYM keeps their names
+    #[arg(long)]
+    strip: bool,
 }
 
 impl Passes {
     pub fn options(self) -> Result<Options> {
-        let Self { no_fold, compact_unwind, outline, hot } = self;
+        let Self { no_fold, compact_unwind, outline, hot, strip } = self;
         let hot = hot.as_deref().map(HotList::read).transpose()?.unwrap_or_default();
-        Ok(Options { no_fold, compact_unwind, outline, hot, ..Options::default() })
+        Ok(Options { no_fold, compact_unwind, outline, hot, strip, ..Options::default() })
     }
 }
 
@@ -116,6 +119,9 @@ pub fn write(out: &mut dyn Write, outcome: &Outcome, dry_run: bool) -> io::Resul
     if let [first, ..] = &report.unknown_hot_names[..] {
         let count = report.unknown_hot_names.len();
         writeln!(out, "Hot names that the image lacks: {count}, such as {}.", printable(first))?;
+    }
+    if report.stripped > 0 {
+        writeln!(out, "Local symbols stripped: {}.", report.stripped)?;
     }
     write_dropped(out, &report.dropped)?;
     match report.pages_saved {

@@ -18,7 +18,7 @@ mod symbols;
 
 pub use code::{Code, Pos, test_block};
 pub use data_in_code::{DataInCode, data_in_code};
-pub use debug_map::{DebugMap, DebugObject};
+pub use debug_map::{DebugEntry, DebugMap, DebugObject};
 pub use function_starts::function_starts;
 pub use image::{Command, Image, Section, Segment};
 pub use names::Names;

@@ -9,7 +9,7 @@ mod lsda;
 mod unwind;
 
 pub use address_map::{AddressMap, MapBuilder};
-pub use dsym::{debug_object, moved_ranges, rewrite_dsym, rewrite_relocation_map};
+pub use dsym::{added_functions, debug_object, moved_ranges, rewrite_dsym, rewrite_relocation_map};
 pub use unwind::{NewFunction, Unwind, UnwindTables};
 
 type Reader<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;

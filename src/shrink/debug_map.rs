@@ -1,12 +1,13 @@
 //! A debug map for the new addresses. It names one object, which `remap::debug_object` makes.
 
+use foldhash::HashSet;
 use goblin::mach::symbols::{N_FUN, N_GSYM, N_OSO, N_SO};
 
 use super::Shrunk;
 use super::symbols::NewSymbols;
 use crate::error::Result;
 use crate::read::{DebugMap, DebugObject, Image, Symbol};
-use crate::remap::moved_ranges;
+use crate::remap::{added_functions, moved_ranges};
 use crate::sign::Fresh;
 
 /// The `n_desc` by which lldb knows that an `N_OSO` names DWARF.
@@ -20,6 +21,15 @@ pub fn object_time(objects: &[DebugObject<'_>]) -> u64 {
 /// The slice `shrunk`, which was made from `old`, with a debug map that names the file `object`.
 pub fn add(old: &Image<'_>, shrunk: &Shrunk, object: &[u8], signature: Option<&Fresh>) -> Result<Vec<u8>> {
     let (debug_map, map) = (DebugMap::parse(old)?, &shrunk.map);
+    let new = Image::parse(&shrunk.bytes)?;
+    let mut added = added_functions(old, &new, map, &shrunk.added_symbols)?;
+    // An image that was shrunk before has such names already.
+    let taken: HashSet<_> = debug_map.entries.iter().map(|entry| &*entry.name).collect();
+    for function in &mut added {
+        while taken.contains(&*function.name) {
+            function.name.push(b'_');
+        }
+    }
     let stab = |kind, section, value| Symbol { name_offset: 0, kind, section, desc: 0, value };
     let mut stabs = debug_map.modules;
     stabs.extend(debug_map.source.iter().map(|&name| (name, stab(N_SO, 0, 0))));
@@ -36,7 +46,10 @@ pub fn add(old: &Image<'_>, shrunk: &Shrunk, object: &[u8], signature: Option<&F
             stabs.push((b"", stab(N_FUN, 0, code.map_or(0, |code| (code.end - code.start) as u64))));
         }
     }
+    for function in &added {
+        stabs.push((&function.name, stab(N_FUN, 1, function.code.start.0)));
+        stabs.push((b"", stab(N_FUN, 0, (function.code.end - function.code.start) as u64)));
+    }
     stabs.push((b"", stab(N_SO, 1, 0)));
-    let new = Image::parse(&shrunk.bytes)?;
     NewSymbols::edited(&new, &stabs, |_, symbol| Some(symbol))?.replace_in(&new, signature)
 }

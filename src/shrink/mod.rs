@@ -84,6 +84,8 @@ pub struct Options {
     pub hot: HotList,
     /// Code to hold rigid: it moves whole, and is neither edited nor folded.
     pub exclude: Vec<Exclusion>,
+    /// Drop the debug map and the local symbols, as `strip -x` does. A dSYM keeps their names.
+    pub strip: bool,
     /// Replace a signature made with an identity by an ad-hoc one, instead of refusing the image.
     pub resign: bool,
     /// Measure the compressed size even of a large file.
@@ -122,7 +124,9 @@ fn shrink_and_stage<T: Send>(
     // Damage explains any other failure, so it is reported first.
     let (shrunk, intact) = rayon::join(|| shrink_image(&image, fresh.as_ref(), options), check_input);
     let (mut shrunk, preserved) = intact.and(shrunk.refusing(Refusal::Code))?;
-    if let Some(object) = debug_object {
+    if options.strip {
+        (shrunk.bytes, shrunk.report.stripped) = symbols::strip(&Image::parse(&shrunk.bytes)?, fresh.as_ref())?;
+    } else if let Some(object) = debug_object {
         shrunk.bytes = debug_map::add(&image, &shrunk, object, fresh.as_ref())?;
     }
     shrunk.bytes = slices::with_slice(data, index, shrunk.bytes)?;

@@ -117,6 +117,8 @@ pub struct Report {
     pub padding_saved: i64,
     /// The sections that changed size, and `__LINKEDIT` less the debug map.
     pub sections: BTreeMap<String, Change>,
+    /// The local symbols that were stripped, not counting the debug map.
+    pub stripped: usize,
     /// Functions folded into another.
     pub folded: usize,
     /// Those of them that left a branch in their place.

@@ -3,11 +3,11 @@
 //! `dsymutil` would take the debug map's addresses and the objects' offsets, succeed, and give
 //! wrong lines. So that map goes, and `debug_map` may add another to the finished image.
 
-use foldhash::{HashMap, HashMapExt};
+use foldhash::{HashMap, HashMapExt, HashSet};
 use goblin::mach::load_command::{
     DysymtabCommand, LC_CODE_SIGNATURE, LC_DYSYMTAB, LinkeditDataCommand, SegmentCommand64,
 };
-use goblin::mach::symbols::N_SECT;
+use goblin::mach::symbols::{N_SECT, SIZEOF_NLIST_64};
 use object::macho::{INDIRECT_SYMBOL_ABS, INDIRECT_SYMBOL_LOCAL};
 use scroll::{LE, Pread, Pwrite};
 
@@ -20,6 +20,17 @@ use crate::remap::AddressMap;
 use crate::sign::Fresh;
 
 const SIGNATURE_ALIGN: usize = 16;
+
+/// A finished image without what `strip -x` drops, and the number of those symbols. They are all that
+/// are not external, but for any that the indirect table needs.
+pub fn strip(image: &Image<'_>, signature: Option<&Fresh>) -> Result<(Vec<u8>, usize)> {
+    let needed: HashSet<_> = indirect_symbols(image)?.iter().map(|&entry| u32::from_le_bytes(entry) as usize).collect();
+    let symbols = NewSymbols::edited(image, &[], |index, symbol| {
+        (symbol.is_external() || needed.contains(&index)).then_some(symbol)
+    })?;
+    let dropped = Symbols::parse(image)?.entries.len() - symbols.entries.len() / SIZEOF_NLIST_64;
+    Ok((symbols.replace_in(image, signature)?, dropped))
+}
 
 pub struct NewSymbols {
     entries: Vec<u8>,

@@ -1,5 +1,7 @@
 //! The DWARF sections that hold addresses and can be read without their units.
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 use gimli::{ArangeHeader, BaseAddresses, CieOrFde, DebugAranges, DebugFrame, Reader as _, UnwindSection};
 
@@ -33,19 +35,24 @@ pub(super) fn addresses(section: &[u8], map: &AddressMap) -> Result<Vec<u8>> {
 pub(super) fn unit_ranges(section: &[u8], map: &AddressMap) -> Result<Vec<u8>> {
     let mut out = Vec::with_capacity(section.len());
     for header in DebugAranges::from(reader(section)).headers() {
-        let (header, start) = (header?, out.len());
+        let header = header?;
         check_encoding(header.encoding())?;
-        out.extend([0; 4]);
-        out.extend(header.encoding().version.to_le_bytes());
-        out.extend((header.debug_info_offset().0 as u32).to_le_bytes());
-        out.extend([8, 0, 0, 0, 0, 0]); // the sizes of an address and a segment, and padding
-        for new in moved_set(map, ranges_of(&header)?) {
-            out.extend([new.start.0, (new.end - new.start) as u64].map(u64::to_le_bytes).as_flattened());
-        }
-        out.extend([0; 16]);
-        close_record(&mut out, start);
+        push_unit_ranges(&mut out, header.debug_info_offset().0 as u32, &moved_set(map, ranges_of(&header)?));
     }
     Ok(out)
+}
+
+/// Appends the table of the unit at the offset `unit`.
+pub(super) fn push_unit_ranges(out: &mut Vec<u8>, unit: u32, ranges: &[Range<Addr>]) {
+    let start = out.len();
+    out.extend([0, 0, 0, 0, 2, 0]); // the length and the version
+    out.extend(unit.to_le_bytes());
+    out.extend([8, 0, 0, 0, 0, 0]); // the sizes of an address and a segment, and padding
+    for range in ranges {
+        out.extend([range.start.0, (range.end - range.start) as u64].map(u64::to_le_bytes).as_flattened());
+    }
+    out.extend([0; 16]);
+    close_record(out, start);
 }
 
 pub(super) fn ranges_of(header: &ArangeHeader<Reader<'_>>) -> gimli::Result<Vec<gimli::Range>> {

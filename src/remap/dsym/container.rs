@@ -9,7 +9,7 @@ use goblin::mach::symbols::{N_SECT, SIZEOF_NLIST_64};
 use scroll::{LE, Pread, Pwrite};
 
 use super::DWARF_SEGMENT;
-use crate::addr::Addr;
+use super::added::AddedFunction;
 use crate::emit::SymbolTable;
 use crate::error::{Result, bail};
 use crate::read::{Image, Section, Segment, Symbol, Symbols};
@@ -20,7 +20,7 @@ const PAGE: usize = 0x1000;
 const MAX_ALIGNMENT_BITS: u32 = 12;
 
 /// The new symbol table and its strings. The old strings stay where they are.
-pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[(Vec<u8>, Addr)]) -> Result<(Vec<u8>, Vec<u8>)> {
+pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[AddedFunction]) -> Result<(Vec<u8>, Vec<u8>)> {
     let old = Symbols::parse(dsym)?;
     let (mut entries, mut strings) = (Vec::with_capacity(old.entries.len() + added.len()), old.strings.to_vec());
     for symbol in old.iter().filter(|symbol| !symbol.is_stab()) {
@@ -28,12 +28,12 @@ pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[(Vec<u8>, Add
         entries.push(SymbolTable::encode(Symbol { value, ..symbol }));
     }
     let text = dsym.sections.iter().position(|section| section.range() == map.old_text());
-    for (name, addr) in added {
+    for AddedFunction { name, code } in added {
         let Some(section) = text.and_then(|index| u8::try_from(index + 1).ok()) else {
             bail!(Mismatch, "the dSYM does not list the image's __text");
         };
         let name_offset = strings.len() as u32;
-        entries.push(SymbolTable::encode(Symbol { name_offset, kind: N_SECT, section, desc: 0, value: addr.0 }));
+        entries.push(SymbolTable::encode(Symbol { name_offset, kind: N_SECT, section, desc: 0, value: code.start.0 }));
         strings.extend_from_slice(name);
         strings.push(0);
     }

@@ -9,6 +9,7 @@
 //! left with an empty range, or with its thunk's four bytes, and its symbol names the copy that stays.
 
 mod abbreviations;
+mod added;
 mod address_tables;
 mod container;
 mod expression;
@@ -20,10 +21,10 @@ mod units;
 
 use std::ops::Range;
 
-use foldhash::HashSet;
 use gimli::SectionId;
 use goblin::mach::header::MH_DSYM;
 
+pub use self::added::added_functions;
 pub use self::object::debug_object;
 pub use self::relocation_map::rewrite_relocation_map;
 use super::{AddressMap, close_record, reader};
@@ -47,8 +48,12 @@ pub fn rewrite_dsym(
     if dsym.uuid().is_none() || dsym.uuid() != old.uuid() {
         bail!(Mismatch, "the dSYM is for another build: its UUID is not the image's");
     }
-    let functions = function_starts(old)?;
-    let rewritten = rewrite_dwarf(dsym, map, &functions)?;
+    let mut rewritten = rewrite_dwarf(dsym, map, &function_starts(old)?)?;
+    let added = added_functions(old, new, map, added_symbols)?;
+    // A dSYM that holds only symbols gains no DWARF.
+    if !section_data(dsym, SectionId::DebugInfo).is_empty() {
+        added::describe(&added, &mut rewritten);
+    }
     // A unit that is split may be the first to need a list.
     let lacks = |id| !dsym.sections.iter().any(|section| has_name(section, id));
     let missing = rewritten.iter().filter(|(id, bytes)| !bytes.is_empty() && lacks(*id));
@@ -56,28 +61,7 @@ pub fn rewrite_dsym(
     let sections = dsym.sections.iter().map(|section| {
         rewritten.iter().find(|&&(id, _)| has_name(section, id)).map_or(section.data, |(_, bytes)| bytes)
     });
-    let moved = functions.iter().map(|&start| map.address(start)).collect();
-    let added = name_new_functions(added_symbols, &function_starts(new)?, &moved);
     container::write(dsym, new, &sections.collect::<Vec<_>>(), &missing, container::symbols(dsym, map, &added)?)
-}
-
-/// The added symbols, and one for each new function that follows one of them, with that name and a number.
-///
-/// lldb ends a symbol at the next function start, so one name cannot cover several functions.
-fn name_new_functions(
-    added: &[(impl AsRef<[u8]>, Addr)],
-    starts: &[Addr],
-    moved: &HashSet<Addr>,
-) -> Vec<(Vec<u8>, Addr)> {
-    let (mut names, named) = (Vec::new(), added.iter().map(|&(_, addr)| addr).collect::<HashSet<_>>());
-    for (name, first) in added {
-        names.push((name.as_ref().to_vec(), *first));
-        let later = starts[starts.partition_point(|start| start <= first)..].iter();
-        for (&start, number) in later.take_while(|start| !moved.contains(start) && !named.contains(start)).zip(1..) {
-            names.push(([name.as_ref(), format!("_{number}").as_bytes()].concat(), start));
-        }
-    }
-    names
 }
 
 /// The sections that change.

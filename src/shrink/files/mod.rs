@@ -154,7 +154,7 @@ impl<'a> Files<'a> {
     }
 
     fn writes_object(&self) -> bool {
-        !self.objects.is_empty() && !matches!(self.source, Source::Nowhere)
+        !self.objects.is_empty() && !self.job.options.strip && !matches!(self.source, Source::Nowhere)
     }
 
     /// A link that left the current folder out of its debug map, for the sake of reproducibility, still does.

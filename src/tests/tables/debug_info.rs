@@ -31,7 +31,7 @@ impl Facts {
         let dwarf = gimli::Dwarf::load(|id| gimli::Result::Ok(section(dsym, id)))?;
         for header in dwarf.units() {
             let unit = dwarf.unit(header?)?;
-            facts.add_lines(&unit)?;
+            unit.line_program.iter().try_for_each(|program| facts.add_lines(program.clone()))?;
             facts.add_entries(unit.unit_ref(&dwarf))?;
         }
         for header in dwarf.debug_aranges.headers() {
@@ -50,8 +50,8 @@ impl Facts {
         }
     }
 
-    fn add_lines(&mut self, unit: &gimli::Unit<Reader<'_>>) -> gimli::Result<()> {
-        let (mut rows, mut last) = (unit.line_program.clone().unwrap().rows(), None::<gimli::LineRow>);
+    fn add_lines(&mut self, program: gimli::IncompleteLineProgram<Reader<'_>>) -> gimli::Result<()> {
+        let (mut rows, mut last) = (program.rows(), None::<gimli::LineRow>);
         while let Some((_, next)) = rows.next_row()? {
             if let Some(row) = last.replace(*next).filter(|row| !row.end_sequence()) {
                 let flags = (row.is_stmt(), row.prologue_end(), row.epilogue_begin(), row.discriminator());
@@ -134,7 +134,11 @@ fn every_instruction_keeps_its_line_scopes_variables_and_frame() {
                     assert_eq!(new.code.get(&now), old.code.get(&addr), "{name}, seed {seed}, at {addr}");
                 }
             }
-            assert_eq!(new.code.get(&map.new_text().start), None);
+            let added = &new.code[&map.new_text().start];
+            assert!(
+                added.len() == 3 && added.iter().all(|fact| !fact.starts_with("line")),
+                "only its own unit: {added:?}"
+            );
             assert_eq!(new.variables, old.variables.iter().map(|&addr| map.address(addr)).collect::<Vec<_>>());
             for (&before, &after) in old.return_addresses.iter().zip(&new.return_addresses) {
                 assert!([map.end(before), map.start(before)].contains(&after));

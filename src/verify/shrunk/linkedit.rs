@@ -1,6 +1,6 @@
 //! The tables of `__LINKEDIT`: where they lie, and those that list symbols, functions and data.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use goblin::mach::load_command::*;
 use goblin::mach::symbols::N_SECT;
 use object::macho::{INDIRECT_SYMBOL_ABS, INDIRECT_SYMBOL_LOCAL};
@@ -10,7 +10,9 @@ use super::correspondence::Correspondence;
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
 use crate::error::Error;
-use crate::read::{Command, DebugMap, Image, Symbol, Symbols, data_in_code, function_starts, indirect_symbols};
+use crate::read::{
+    Command, DebugEntry, DebugMap, Image, Symbol, Symbols, data_in_code, function_starts, indirect_symbols,
+};
 
 const LC_ATOM_INFO: u32 = 0x36;
 const OUTLINED_SYMBOL: &[u8] = b"_OUTLINED_CODE";
@@ -45,13 +47,23 @@ pub struct SymbolPairs {
     pub addresses: Vec<(Addr, Addr)>,
     /// Where the new symbol for the outlined bodies is.
     pub outlined: Option<Addr>,
+    /// Whether the new image lacks the local symbols, and so may have bodies with no name.
+    pub is_stripped: bool,
 }
 
 /// Checks all of the symbol tables but the addresses.
 pub fn compare_symbols(before: &Image<'_>, after: &Image<'_>) -> Check<SymbolPairs> {
     let (old, new) = (Symbols::parse(before)?, Symbols::parse(after)?);
     let stabs = new.iter().take_while(Symbol::is_stab).count();
-    let kept = || old.iter().filter(|symbol| !symbol.is_stab());
+    // Either all local symbols stay, or only those that the indirect table names, as after `strip -x`.
+    let needed = |image: &Image<'_>| -> Check<HashSet<_>> {
+        Ok(indirect_symbols(image)?.iter().map(|&entry| u32::from_le_bytes(entry) as usize).collect())
+    };
+    let (old_needed, new_needed) = (needed(before)?, needed(after)?);
+    let is_stripped = new.iter().enumerate().all(|(index, one)| one.is_external() || new_needed.contains(&index));
+    let stays =
+        |index, one: &Symbol| !one.is_stab() && (!is_stripped || one.is_external() || old_needed.contains(&index));
+    let kept = || old.iter().enumerate().filter(|(index, symbol)| stays(*index, symbol)).map(|(_, symbol)| symbol);
     let is_added = |symbol: &Symbol| (symbol.kind, symbol.section, new.name(symbol)) == (N_SECT, 1, OUTLINED_SYMBOL);
     let count = kept().count();
     let added = new.get(stabs).filter(|first| new.entries.len() > stabs + count && is_added(first));
@@ -65,12 +77,12 @@ pub fn compare_symbols(before: &Image<'_>, after: &Image<'_>) -> Check<SymbolPai
         addresses.extend(one.addr().zip(other.addr()));
     }
     let mut indices = vec![first as u32];
-    old.iter().for_each(|symbol| indices.push(indices[indices.len() - 1] + u32::from(!symbol.is_stab())));
+    old.iter().enumerate().for_each(|(index, one)| indices.push(indices[index] + u32::from(stays(index, &one))));
     compare_indices(before, after, &indices)?;
     if stabs > 0 {
         addresses.extend(compare_debug_maps(&DebugMap::parse(before)?, &DebugMap::parse(after)?)?);
     }
-    Ok(SymbolPairs { addresses, outlined: added.and_then(|symbol| symbol.addr()) })
+    Ok(SymbolPairs { addresses, outlined: added.and_then(|symbol| symbol.addr()), is_stripped })
 }
 
 /// The old and new address of each entry of the new debug map.
@@ -79,7 +91,9 @@ fn compare_debug_maps(old: &DebugMap<'_>, new: &DebugMap<'_>) -> Check<Vec<(Addr
     let [old_modules, new_modules] = [old, new].map(|map| map.modules.iter().map(|(name, stab)| (name, stab.value)));
     ensure(old_modules.eq(new_modules), None, "the debug map's Swift modules differ")?;
     let places: HashMap<_, _> = old.entries.iter().map(|entry| (&entry.name, entry.addr)).collect();
-    let pairs = new.entries.iter().map(|entry| Some((*places.get(&entry.name)?, entry.addr)));
+    let is_body = |entry: &DebugEntry<'_>| entry.name.starts_with(OUTLINED_SYMBOL) && !places.contains_key(&entry.name);
+    let pairs =
+        new.entries.iter().filter(|entry| !is_body(entry)).map(|entry| Some((*places.get(&entry.name)?, entry.addr)));
     pairs.collect::<Option<_>>().ok_or_else(|| wrong(None, "the debug map has gained an entry"))
 }
 

@@ -53,7 +53,9 @@ pub fn pair_functions<'a>(pair: &'a Pair<'a>, holders: &Holders) -> Check<Corres
     starts.dedup();
     if let Some(start) = holders.symbols.outlined {
         ensure(start == text.start, None, "the outlined bodies do not start __text")?;
-        search.bodies.end = search.end_of_bodies(&starts);
+        search.bodies.end = search.end_of_bodies(&starts, 1);
+    } else if holders.symbols.is_stripped {
+        search.bodies.end = search.end_of_bodies(&starts, 0);
     }
     search.spread()?;
     let own = search.place_in_order(&starts[starts.partition_point(|&start| start < search.bodies.end)..])?;
@@ -120,7 +122,7 @@ impl Search<'_> {
     }
 
     /// The bodies end at the first function, which may come before any that is known yet.
-    fn end_of_bodies(&self, starts: &[Addr]) -> Addr {
+    fn end_of_bodies(&self, starts: &[Addr], fewest_bodies: usize) -> Addr {
         let (text, numbers) = (&self.pair.layout.new_text, self.in_text());
         let known = numbers.clone().filter_map(|number| Some((self.entries[number]?, std::cmp::Reverse(number)))).min();
         let (limit, first_known) = known.map_or((text.end, numbers.end), |(entry, number)| (entry, number.0));
@@ -132,7 +134,8 @@ impl Search<'_> {
             let mut fits = |start| rest.by_ref().take(MAX_GONE).any(|&one| align(&bodies, one, start).is_ok());
             earlier[first..].iter().take(MAX_GONE).all(|&start| fits(start))
         };
-        let first = (earlier.len().saturating_sub(unknown.len()).max(1)..earlier.len()).find(begins_functions);
+        let first =
+            (earlier.len().saturating_sub(unknown.len()).max(fewest_bodies)..earlier.len()).find(begins_functions);
         first.map_or(limit, |first| earlier[first]).clamp(text.start, text.end)
     }
 
