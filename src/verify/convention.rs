@@ -11,6 +11,9 @@ pub const PROBE_SIZE: Reg = Reg(9);
 pub const PROBE_POINTER: Reg = Reg(16);
 /// The system may change it at any time.
 pub const PLATFORM: Reg = Reg(18);
+/// The imports after whose call nothing runs.
+pub const NEVER_RETURN: [&[u8]; 6] =
+    [b"_abort", b"_exit", b"___stack_chk_fail", b"___assert_rtn", b"___cxa_throw", b"__Unwind_Resume"];
 
 pub const CALLEE_SAVED: RegSet = RegSet::span(19, 29);
 pub const ARGUMENTS: RegSet = RegSet::span(0, 7);

@@ -19,7 +19,7 @@ use crate::arm64::{Effects, Flow, Insn, MemOp, Reg};
 pub enum Wanted {
     /// The verdict on every word.
     Everything,
-    /// Only the words that fail. Unless `strict`, a long proof is not sought for what may be assumed.
+    /// Only the words that fail. Under `strict`, those that are only assumed do.
     Failures { strict: bool },
 }
 
@@ -28,10 +28,9 @@ pub fn judge(program: &Program<'_>, changes: &[Pos], wanted: Wanted) -> Vec<Regi
     // Each share has its own answers. A fixed number of them keeps the work linear, and the same on any threads.
     const SHARES: usize = 32;
     const SMALLEST_SHARE: usize = 512;
-    let hasty = wanted == Wanted::Failures { strict: false };
     let shares = changes.par_chunks(changes.len().div_ceil(SHARES).max(SMALLEST_SHARE)).with_max_len(1);
     let judged = shares.flat_map_iter(|share| {
-        let mut judge = Judge { program, values: Values::new(program), reads: Reads::new(program), hasty };
+        let mut judge = Judge { program, values: Values::new(program), reads: Reads::new(program) };
         share.iter().map(move |&pos| judge.word(pos))
     });
     let Wanted::Failures { strict } = wanted else { return regions(judged.collect(), changes) };
@@ -119,8 +118,6 @@ struct Judge<'a> {
     program: &'a Program<'a>,
     values: Values<'a>,
     reads: Reads<'a>,
-    /// Whether assumed is as good as proved.
-    hasty: bool,
 }
 
 impl Judge<'_> {
@@ -207,14 +204,9 @@ impl Judge<'_> {
     /// other value was built for some reader, and if none is found it is the one that cannot be seen.
     fn unread(&mut self, pos: Pos, reg: Reg, old: &Version, new: &Version) -> Verdict {
         let bare_page = matches!(old.insn, Insn::Adrp { rd, .. } if rd == reg);
-        let mut search = |near| {
-            let fate = self.reads.after(pos, Subject::new(reg, bare_page, near));
-            let spent = (old.destination() != Some(reg) || fate.old_value_spent)
-                && (new.destination() != Some(reg) || fate.new_value_spent);
-            (fate, spent)
-        };
-        let near = self.hasty.then(|| search(true)).filter(|(fate, spent)| *spent || fate.doubt.is_none());
-        let (fate, spent) = near.unwrap_or_else(|| search(false));
+        let fate = self.reads.after(pos, Subject::new(reg, bare_page));
+        let spent = (old.destination() != Some(reg) || fate.old_value_spent)
+            && (new.destination() != Some(reg) || fate.new_value_spent);
         match (fate.read, fate.doubt) {
             (Some(at), _) if spent && self.may_be_filler(at, reg) => {
                 Verdict::Assumed(self.reason(Gap { cause: Cause::ReadAsFiller, reg, at }))

@@ -1,54 +1,87 @@
 //! Scratch registers that the unwinder hands to a landing pad, because a callee saved them.
 
-use foldhash::HashMap;
-
 use super::code::{Pos, Side};
-use super::convention::SOMETIMES_SAVED;
+use super::convention::{NEVER_RETURN, SOMETIMES_SAVED};
 use super::program::Program;
-use crate::arm64::{Effects, Flow, Reg, RegSet};
+use super::solver::{Analysis, Needs, Solver};
+use crate::arm64::{Effects, Flow, Reg};
 
-/// How far each pad is followed.
-const WINDOW: usize = 32;
+pub struct PadReads<'a>(Solver<Search<'a>>);
 
-/// What the pads of each function read, by the function's start.
-#[derive(Default)]
-pub struct PadReads(HashMap<Pos, RegSet>);
+impl<'a> PadReads<'a> {
+    pub fn new(program: &'a Program<'a>) -> Self {
+        Self(Solver::new(Search { program }))
+    }
 
-impl PadReads {
-    /// Whether a pad is seen to read `reg`, should the call at `site` throw.
-    pub fn after_call(&mut self, program: &Program<'_>, site: Pos, reg: Reg) -> bool {
-        if !SOMETIMES_SAVED.contains(reg) || program.pads.is_empty() {
-            return false;
-        }
-        let function = program.code.function(site);
-        let of_all = || {
-            let rest = &program.pads[program.pads.partition_point(|&pad| pad < function.start)..];
-            let own = rest.iter().take_while(|&&pad| pad < function.end);
-            own.fold(RegSet::NONE, |read, &pad| read | read_from(program, pad, function.end))
-        };
-        self.0.entry(function.start).or_insert_with(of_all).contains(reg)
+    /// Whether a pad may read `reg`, should the call at `site` throw.
+    pub fn after_call(&mut self, site: Pos, reg: Reg) -> bool {
+        let program = self.0.analysis.program;
+        SOMETIMES_SAVED.contains(reg)
+            && !program.pads.is_empty()
+            && self.0.ask((Start::PadsOf(program.code.function(site).start), reg))
     }
 }
 
-/// On the way that takes no conditional branch. A call before a join may be one that never returns.
-fn read_from(program: &Program<'_>, pad: Pos, end: Pos) -> RegSet {
-    let code = program.code;
-    let next = |&pos: &Pos| match code.flow(pos) {
-        Flow::Jump(distance) => code.reach(pos, distance),
-        Flow::Call(_) | Flow::CallTo(_) if pos + 1 == end || program.is_join(pos + 1) => None,
-        flow => flow.falls_through().then_some(pos + 1),
-    };
-    let (mut intact, mut read) = (SOMETIMES_SAVED, RegSet::NONE);
-    let is_instruction = |&pos: &Pos| code.is_instruction(pos);
-    for pos in
-        std::iter::successors(Some(pad).filter(is_instruction), |pos| next(pos).filter(is_instruction)).take(WINDOW)
-    {
-        let effects = Effects::of(code.word(Side::Before, pos));
-        if effects == Effects::UNKNOWN {
-            break;
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Start {
+    /// Every pad of the function that starts here.
+    PadsOf(Pos),
+    At(Pos),
+}
+
+struct Search<'a> {
+    program: &'a Program<'a>,
+}
+
+impl Analysis for Search<'_> {
+    /// May some path read the register before it writes it? Any call on the way may be one that keeps it.
+    type Question = (Start, Reg);
+    type Link = ();
+    type Answer = bool;
+
+    fn open(&mut self, (start, reg): Self::Question, needs: &mut Needs<Self>) -> bool {
+        let (code, pads) = (self.program.code, &self.program.pads);
+        let from = |pos| ((Start::At(pos), reg), ());
+        let mut pos = match start {
+            Start::At(pos) => pos,
+            Start::PadsOf(function) => {
+                let before = |limit| pads.partition_point(|&pad| pad < limit);
+                needs.extend(pads[before(function)..before(code.function(function).end)].iter().copied().map(from));
+                return false;
+            }
+        };
+        while code.is_instruction(pos) && code.flow(pos) != Flow::Trap {
+            let (effects, flow) = (Effects::of(code.word(Side::Before, pos)), code.flow(pos));
+            match flow {
+                _ if effects.reads.contains(reg) => return true,
+                _ if effects.writes.contains(reg) => break,
+                Flow::Jump(distance) | Flow::Branch(distance) => needs.extend(code.reach(pos, distance).map(from)),
+                Flow::Call(_) | Flow::CallTo(_) if self.never_returns(pos) => break,
+                _ => {}
+            }
+            pos += 1;
+            if !flow.falls_through() {
+                break;
+            } else if pos.is_multiple_of(64) {
+                needs.push(from(pos));
+                break;
+            }
         }
-        read |= effects.reads & intact;
-        intact = intact - effects.clobbers;
+        false
     }
-    read
+
+    fn carry(&mut self, (): (), answer: bool, _: &mut Needs<Self>) -> bool {
+        answer
+    }
+}
+
+impl Search<'_> {
+    /// Whether the call ends its function, or goes to the stub of an import that is known not to return.
+    fn never_returns(&self, call: Pos) -> bool {
+        let (program, code) = (self.program, self.program.code);
+        let is_branch = |&pos: &Pos| code.is_instruction(pos) && matches!(code.flow(pos), Flow::JumpTo(_));
+        let stub_end = program.target(call).map(|stub| stub + 2).filter(is_branch);
+        call + 1 == code.function(call).end
+            || stub_end.and_then(|pos| program.import_at(pos)).is_some_and(|name| NEVER_RETURN.contains(&name))
+    }
 }

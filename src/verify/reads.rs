@@ -28,13 +28,13 @@ pub struct Subject {
     is_no_argument: bool,
     /// The search has entered a callee.
     inherited: bool,
-    /// The search goes only one call down or up, and doubts the rest.
+    /// The proof has failed already, so the search goes only one call down or up.
     near: bool,
 }
 
 impl Subject {
-    pub fn new(reg: Reg, bare_page: bool, near: bool) -> Self {
-        Self { reg, is_no_argument: bare_page && NEVER_PASS_A_PAGE.contains(reg), inherited: false, near }
+    pub fn new(reg: Reg, bare_page: bool) -> Self {
+        Self { reg, is_no_argument: bare_page && NEVER_PASS_A_PAGE.contains(reg), inherited: false, near: false }
     }
 
     fn in_callee(self) -> Self {
@@ -95,7 +95,7 @@ pub struct Reads<'a>(Solver<Search<'a>>);
 
 impl<'a> Reads<'a> {
     pub fn new(program: &'a Program<'a>) -> Self {
-        Self(Solver::new(Search { program, dispatch: Dispatch::new(program), pads: PadReads::default() }))
+        Self(Solver::new(Search { program, dispatch: Dispatch::new(program), pads: PadReads::new(program) }))
     }
 
     /// The fate of a difference that the instruction at `pos` leaves.
@@ -105,7 +105,7 @@ impl<'a> Reads<'a> {
         if READ_BY_UNKNOWN_CALLER.contains(subject.reg) {
             fate = fate.join(Fate::doubting(Cause::ReadByCaller, ret));
         }
-        let subject = Subject { near: subject.near || fate.doubt.is_some(), ..subject };
+        let subject = Subject { near: fate.doubt.is_some(), ..subject };
         let function = self.0.analysis.program.code.function(pos);
         fate.join(self.0.ask((Place::Callers(function.start), subject)))
     }
@@ -137,7 +137,7 @@ enum Link {
 struct Search<'a> {
     program: &'a Program<'a>,
     dispatch: Dispatch<'a>,
-    pads: PadReads,
+    pads: PadReads<'a>,
 }
 
 impl Analysis for Search<'_> {
@@ -260,7 +260,7 @@ impl Search<'_> {
         if is_call && subject.near && subject.inherited {
             return Fate::doubting(Cause::NotFollowed, site);
         }
-        if is_call && !subject.inherited && self.pads.after_call(self.program, site, subject.reg) {
+        if is_call && !subject.inherited && self.pads.after_call(site, subject.reg) {
             return Fate::doubting(Cause::ReadAfterCall, site);
         }
         let target = self.program.target(site);

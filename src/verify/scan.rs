@@ -12,9 +12,6 @@ use super::edges::{Edge, LIST};
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, RET, Reg};
 
-/// How far a built address is followed to its uses.
-const WINDOW: Pos = 64;
-
 /// What one part of the code holds.
 #[derive(Default)]
 pub struct Findings {
@@ -144,9 +141,10 @@ impl Part<'_> {
     }
 }
 
-/// The instructions in the straight line after `site` that read what it leaves in `reg`.
+/// The instructions in the straight line after `site` that read what it leaves in `reg`. The line ends at
+/// the next write, so the lines of one register never overlap, and all of them take linear time.
 pub fn users(code: &Code<'_>, side: Side, site: Pos, reg: Reg) -> impl Iterator<Item = Pos> {
-    let mut holds = true;
+    let mut holds = reg != Reg::SP_OR_ZR;
     let step = move |pos| {
         if !holds || !code.is_instruction(pos) {
             return None;
@@ -156,5 +154,5 @@ pub fn users(code: &Code<'_>, side: Side, site: Pos, reg: Reg) -> impl Iterator<
         holds = flow.falls_through() && !lost_in_call && !effects.clobbers.contains(reg);
         Some((effects.reads.contains(reg) && effects != Effects::UNKNOWN).then_some(pos))
     };
-    (site + 1..site + WINDOW).map_while(step).flatten()
+    (site + 1..).map_while(step).flatten()
 }
