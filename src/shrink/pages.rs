@@ -30,7 +30,8 @@ pub struct Users {
 /// Follows `page`, written at `from`, until it is overwritten.
 pub fn users(code: &Code, function: &Range<Addr>, from: Addr, page: Reg) -> Users {
     let (mut users, mut seen, mut pending) = (Users::default(), HashSet::new(), vec![from + 4]);
-    while let Some(at) = pending.pop() {
+    // An `adrp` into `xzr` has no users: as a base, that number is `sp`.
+    while let Some(at) = pending.pop().filter(|_| page != Reg::SP_OR_ZR) {
         if !function.contains(&at) || !seen.insert(at) {
             continue;
         }

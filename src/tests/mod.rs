@@ -5,6 +5,7 @@ mod optimize;
 mod preserve;
 mod shrink;
 mod shrunk;
+mod stray_bytes;
 pub mod support;
 mod tables;
 mod verify;

@@ -201,7 +201,7 @@ fn slices_that_cannot_be_judged_are_left_and_named() {
     let (encryption, data_in_code) = (image.command(0x2c).unwrap(), image.command(0x29).unwrap());
     assert_eq!(skip_after(8, &[2]), Some(Skip::Arm64e));
     assert_eq!(skip_after(encryption.offset + 16, &[1]), Some(Skip::Encrypted));
-    assert_eq!(skip_after(data_in_code.offset, &[0x1e]), Some(Skip::SplitSegments));
+    assert_eq!(skip_after(image.command(0x26).unwrap().offset, &[0x1e]), Some(Skip::SplitSegments));
     assert_eq!(skip_after(image.section("__TEXT", "__cstring").unwrap().header_offset, b"__gopclntab"), Some(Skip::Go));
     assert_eq!(skip_after(data_in_code.offset, &[0x36]), Some(Skip::Mergeable));
     assert_eq!(skip_after(data_in_code.offset, &[0x38]), Some(Skip::UnknownCommand));

@@ -94,7 +94,7 @@ impl Search<'_, '_> {
     fn follow(&mut self, start: Page, reg: Reg, old: Addr) -> Check {
         let (original, layout) = (self.original, &self.pair.layout);
         let (mut seen, mut pending, mut is_used) = (HashSet::new(), vec![(start.index + 1, start.new)], false);
-        while let Some((index, mut new)) = pending.pop() {
+        while let Some((index, mut new)) = pending.pop().filter(|_| reg != Reg::SP_OR_ZR) {
             if index >= original.words.len() || seen.len() > MAX_STEPS || !seen.insert((index, new)) {
                 continue;
             }
