@@ -22,6 +22,8 @@ pub struct Body<'a> {
     landmarks: Vec<u64>,
     /// Built on the first walk back to a join: most functions never need it.
     sources: OnceCell<Sources>,
+    /// The ends of the straight run that was last found reachable.
+    pub(super) reached: Cell<Option<(Pos, Pos)>>,
 }
 
 /// The branches within a function, as a linked list for each target. Links count from 1.
@@ -83,7 +85,7 @@ impl<'a> Body<'a> {
     pub(super) fn new(code: &'a Code<'a>, joins: &'a Marks, range: Range<Pos>) -> Self {
         let (addr, words) = (code.addr_of(range.start), code.words(range.clone()).into());
         let landmarks = code.test_blocks(range.clone(), is_landmark).collect();
-        Self { range, addr, words, code, joins, landmarks, sources: OnceCell::new() }
+        Self { range, addr, words, code, joins, landmarks, sources: OnceCell::new(), reached: Cell::new(None) }
     }
 
     /// The present word at any position in code, in this function or not.

@@ -4,7 +4,7 @@ use goblin::mach::constants::VM_PROT_EXECUTE;
 use rayon::prelude::*;
 
 use super::addresses::Tracer;
-use super::{Facts, Reason};
+use super::{Facts, Reason, Sources};
 use crate::arm64::{Flow, Reg};
 use crate::read::{Code, Image, Pos, Section};
 
@@ -31,11 +31,11 @@ pub fn may_hide_code(image: &Image<'_>, section: &Section<'_>) -> bool {
 impl Facts<'_> {
     /// Instructions whose function is to be left alone, each with the reason. To be asked before
     /// the cases of jump tables count as entries: there `x30` is a register like any other.
-    pub(super) fn unconventional_code(&self, image: &Image<'_>) -> Vec<(Pos, Reason)> {
-        let code = self.code;
+    pub(super) fn unconventional_code(&self, sources: Sources<'_>) -> Vec<(Pos, Reason)> {
+        let Sources { image, code, .. } = sources;
         let has_hidden_code = image.sections.iter().any(|section| may_hide_code(image, section));
         let of_piece = |piece: std::ops::Range<Pos>| {
-            let mut tracer = Tracer::new(code, &self.joins, &self.imports);
+            let mut tracer = Tracer::new(sources, &self.joins, &self.imports);
             let (mut found, mut done) = (Vec::new(), None);
             for entry in self.entries.within(piece.clone()).filter(|&entry| may_use_return_address(code, entry)) {
                 let function = code.function_of(entry);

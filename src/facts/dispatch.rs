@@ -53,7 +53,6 @@ pub fn classify_all(code: &Code<'_>, body: &Body<'_>, branches: &[Pos]) -> Vec<(
 /// The tables whose entries count from the table itself. Such a function takes no address of its
 /// own, and a target that was spilled comes back to its `br` looking like any pointer.
 fn self_relative_tables(code: &Code<'_>, body: &Body<'_>) -> Vec<Dispatch> {
-    const NEARBY: usize = 16;
     let search = Search { code, body, fuel: Cell::new(LIMIT) };
     let mut tables = Vec::new();
     let is_entry_load = |word| word & 0xffe0_1c00 == 0xb8a0_1800; // ldrsw xe, [xt, xi, lsl #2]
@@ -62,7 +61,10 @@ fn self_relative_tables(code: &Code<'_>, body: &Body<'_>) -> Vec<Dispatch> {
         let adds_both = |&pos: &Pos| {
             matches!(Computed::decode(body.word(pos)), Computed::Sum { rn, rm, .. } if RegSet::of(rn) | RegSet::of(rm) == operands)
         };
-        tables.extend((load + 1..body.range.end).take(NEARBY).find(adds_both).and_then(|sum| search.table(sum)));
+        // The search ends at the next write of the entry, so all of them together are linear.
+        let is_over = |&pos: &Pos| Reg::at(word, 0) == Reg::SP_OR_ZR || Effects::of(body.word(pos)).clobbers.contains(Reg::at(word, 0));
+        let sum = (load + 1..body.range.end).find(|pos| adds_both(pos) || is_over(pos)).filter(adds_both);
+        tables.extend(sum.map(|sum| search.table(sum).unwrap_or(Dispatch::Table(None))));
     });
     tables
 }

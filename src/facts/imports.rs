@@ -18,12 +18,19 @@ const PROBE_ADDRESS: Reg = Reg(16);
 const NEVER_RETURN: [&[u8]; 6] =
     [b"_abort", b"_exit", b"___stack_chk_fail", b"___assert_rtn", b"___cxa_throw", b"__Unwind_Resume"];
 
+const TAKE_LENGTH_THIRD: [&[u8]; 7] =
+    [b"_memcmp", b"_bcmp", b"_bcopy", b"_memcpy", b"_memmove", b"___memcpy_chk", b"___memmove_chk"];
+
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Habits {
     /// The registers that it reads besides the usual arguments.
     pub reads: RegSet,
     /// The arguments that point at bytes which it reads.
     pub scans: RegSet,
+    /// The argument that tells how many, if it only copies or compares them.
+    pub length: Option<Reg>,
+    /// Whether it stops at the first zero byte.
+    pub reads_string: bool,
     /// Whether it takes a checksum of those bytes.
     pub hashes: bool,
     /// Whether it gives the address of a loaded image, or of a section in one.
@@ -82,6 +89,8 @@ impl Imports {
             let habits = Habits {
                 reads,
                 scans: scanned_arguments(name),
+                length: TAKE_LENGTH_THIRD.contains(&name).then_some(Reg(2)),
+                reads_string: matches!(name, b"_strcmp" | b"_strlen"),
                 hashes: is_checksum(name),
                 finds_image: finds_image(name),
                 never_returns: NEVER_RETURN.contains(&name),

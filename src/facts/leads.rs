@@ -90,6 +90,7 @@ impl<'a> Leads<'a> {
 
     #[inline]
     fn follow(&self, origin: Pos, tracer: &mut Tracer<'_>) {
+        tracer.set_out(origin);
         match Insn::decode(self.code.word(origin), self.code.addr_of(origin)) {
             Insn::Adrp { rd, page } if self.pages.contains_key(&page) => self.walk(origin, rd, page, tracer),
             Insn::Adr { rd, target } if self.built(origin, rd, target, tracer) => self.walk(origin, rd, target, tracer),
@@ -114,6 +115,9 @@ impl<'a> Leads<'a> {
                 }
             };
             let Some(next) = next.filter(|_| !held.regs.is_empty()) else { return };
+            if next != pos + 1 || Flow::is_call(code.word(pos)) && held.regs.intersects(ARGUMENTS) {
+                tracer.lead_through(pos, next);
+            }
             pos = next;
             if held.spilled.is_some() || !held.regs.iter().all(|reg| is_bystander(code.word(pos), reg)) {
                 self.step(origin, pos, &mut held, tracer);
@@ -176,7 +180,7 @@ impl<'a> Leads<'a> {
         let is_constant = self.constants.iter().any(|range| range.contains(&place));
         let assigned = self.assigned.get(&place).into_iter().flatten().copied();
         for target in self.fixups.rebase_at(place).map(|rebase| rebase.target).into_iter().chain(assigned) {
-            if tracer.trace_pointer(pos, reg, target, is_constant) {
+            if tracer.trace_pointer(pos, reg, place, target, is_constant) {
                 tracer.findings.extend([origin, pos].map(|pos| Finding::Witness(self.code.addr_of(pos))));
             }
         }

@@ -131,7 +131,7 @@ impl<'a> Facts<'a> {
 
         excluded.iter().for_each(|range| guard.add(range.clone(), Reason::Excluded));
         listed.unknown_handlers.into_iter().for_each(|range| guard.add(range, Reason::UnknownHandlers));
-        facts.unconventional_code(image).into_iter().for_each(|(pos, reason)| guard.add_function_around(pos, reason));
+        facts.unconventional_code(sources).into_iter().for_each(|(pos, reason)| guard.add_function_around(pos, reason));
         facts.note_labels(&listed.labels, &mut guard);
         let computed = [facts.note_addresses(&findings), facts.note_dispatches(image, &mut guard)].concat();
         computed.iter().for_each(|&branch| facts.open.set(code.function_of(branch)));
@@ -236,10 +236,14 @@ impl<'a> Facts<'a> {
 
     /// Whether some known way leads to `pos`. Data that follows a `ret` or `b` has none.
     pub fn is_reachable(&self, body: &Body<'_>, pos: Pos) -> bool {
-        const LIMIT: usize = 1024;
-        let mut run = std::iter::successors(Some(pos), |&pos| body.falls_from(pos)).enumerate();
-        run.any(|(steps, pos)| steps == LIMIT || self.joins.get(pos) || self.entries.get(pos))
-            || self.has_computed_branch(body.range.start)
+        const LIMIT: usize = 1 << 14;
+        let known = |pos| body.reached.get().filter(|&(first, last)| (first..=last).contains(&pos));
+        let mut run = std::iter::successors(Some(pos), |&pos| body.falls_from(pos)).take(LIMIT);
+        let Some(way_in) = run.find(|&pos| known(pos).is_some() || self.joins.get(pos) || self.entries.get(pos)) else {
+            return self.has_computed_branch(body.range.start);
+        };
+        body.reached.set(Some(known(way_in).map_or((way_in, pos), |(first, last)| (first, last.max(pos)))));
+        true
     }
 
     /// Whether the only way to `end` is straight on from `start`.
@@ -290,7 +294,7 @@ fn trace_addresses(sources: Sources<'_>, joins: &Marks, imports: &Imports, candi
     let Sources { image, code, fixups, .. } = sources;
     let trace_all = |trace: &(dyn Fn(&Piece, &mut Tracer<'_>) + Sync)| -> Vec<_> {
         let trace_piece = |piece| {
-            let mut tracer = Tracer::new(code, joins, imports);
+            let mut tracer = Tracer::new(sources, joins, imports);
             trace(piece, &mut tracer);
             tracer.findings
         };

@@ -80,9 +80,10 @@ impl Facts<'_> {
                     break;
                 }
                 let (effects, flow) = (Effects::of(code.word(pos)), Flow::of(code.word(pos)));
-                if effects != Effects::UNKNOWN {
-                    read |= effects.reads & intact;
+                if flow == Flow::Trap {
+                    break;
                 }
+                read |= effects.reads & intact;
                 intact = intact - effects.writes;
                 match flow {
                     Flow::Jump(distance) | Flow::Branch(distance) => {

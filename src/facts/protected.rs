@@ -110,6 +110,14 @@ impl<'a> Guard<'a> {
         }
         for &finding in findings {
             let addr = finding.addr();
+            if let Finding::Lost { is_page: true, .. } = finding {
+                let on_page = (0..0x1000).step_by(4).filter_map(|offset| code.function_at(addr + offset));
+                let mut functions: Vec<_> = on_page.collect();
+                functions.dedup();
+                functions
+                    .into_iter()
+                    .for_each(|function| self.add(code.addresses(code.function(function)), Reason::SearchLimit));
+            }
             let Some(pos) = code.pos_of(addr).filter(|_| !self.is_marked(addr)) else { continue };
             let is_start = code.is_bound(pos) && code.addr_of(pos) == addr;
             match finding {
@@ -123,6 +131,7 @@ impl<'a> Guard<'a> {
                 Finding::Indexed(_) if !anchors.contains(&addr) => {
                     self.add_function_around(pos, Reason::ComputedBranch)
                 }
+                Finding::Lost { .. } => self.add_function_around(pos, Reason::SearchLimit),
                 // Rewritten, it might hide the evidence from a second run.
                 Finding::Witness(_) => self.add(addr..addr + 4, Reason::ReadsCode),
                 Finding::Scanned(_) | Finding::PerhapsScanned(_) if bounded.contains(&addr) => {}
@@ -131,7 +140,9 @@ impl<'a> Guard<'a> {
                     let section = code.section_of(pos).unwrap_or(pos..pos);
                     self.add(code.addresses(pos..section.end), Reason::SelfHashing);
                 }
-                Finding::Scanned(_) | Finding::PerhapsScanned(_) => self.add_function_around(pos, Reason::Data),
+                Finding::Scanned(_) | Finding::PerhapsScanned(_) | Finding::Peeked(_) => {
+                    self.add_function_around(pos, Reason::Data)
+                }
                 _ => {}
             }
         }

@@ -1,5 +1,6 @@
 //! Follows a code address that is stored: in a stack slot, in a structure on the stack, or in a global.
 
+use super::trail::Hop;
 use super::{DEPTH, Finding, Form, Holder, Source, Tracer};
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, Reg, RegSet};
@@ -83,7 +84,7 @@ impl Tracer<'_> {
 
     /// Looks along one path for the loads of a stack slot, where unoptimised code keeps every
     /// variable, and for the address of a structure around it.
-    fn follow_slot(&mut self, holder: Holder, base: Reg, slot: i64) {
+    fn follow_slot(&mut self, mut holder: Holder, base: Reg, slot: i64) {
         let (mut next, mut source) = (Some(holder.pos + 1), holder.source.min(Source::Memory));
         let mut rewritten = RegSet::NONE;
         let code = self.code;
@@ -115,7 +116,9 @@ impl Tracer<'_> {
                 },
             }
             next = match Flow::of(word) {
-                Flow::Jump(distance) => self.code.target(pos, distance),
+                Flow::Jump(distance) => self.code.target(pos, distance).inspect(|&target| {
+                    holder.trail = self.trails.extend(holder.trail, Hop::branch(pos, target, holder.call));
+                }),
                 Flow::Call(_) | Flow::CallTo(_) if !self.is_unoptimised(pos) => None,
                 Flow::Call(_) | Flow::CallTo(_) => {
                     // The callee may have been given the slot to overwrite.

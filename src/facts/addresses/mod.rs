@@ -6,21 +6,31 @@
 //! against rewriting; nothing is proved by what it fails to find.
 
 mod memory;
+mod replay;
+mod trail;
 
 pub use self::memory::Transfer;
+use self::replay::{Edge, Replay, pair_extent};
+use self::trail::{Hop, Trail, Trails};
 use super::body::Seen;
-use super::imports::Imports;
+use super::imports::{Habits, Imports};
 use super::marks::Marks;
+use super::{ARGUMENTS, Sources};
 use crate::addr::Addr;
 use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet, is_bystander};
 use crate::read::{Code, Pos};
 
-/// Instructions followed from one reference.
-const LIMIT: usize = 2048;
+/// Instructions followed from one reference in its own function, and in all others.
+const OWN_LIMIT: usize = 1 << 16;
+const CALLEE_LIMIT: usize = 2048;
 /// How many calls deep an address is followed.
 const DEPTH: u8 = 4;
 /// The same in a register that carries no arguments, which only outlined code and helpers read.
 const SCRATCH_DEPTH: u8 = 2;
+/// How often a search is made again without the ways that tags rule out. What is left then stands.
+const REFUTATIONS: usize = 32;
+/// The most bytes that count as a look at a few instructions, and not as a copy of the code.
+const FEW_WORDS: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Finding {
@@ -28,12 +38,16 @@ pub enum Finding {
     Taken(Addr),
     /// Exactly these bytes are accessed.
     Read { addr: Addr, size: u64 },
+    /// Some words are accessed here, which may be a part of a larger constant.
+    Peeked(Addr),
     /// Memory is accessed from here on, to an unknown extent.
     Scanned(Addr),
     /// The same, through a variable that held this address at some time.
     PerhapsScanned(Addr),
     /// Memory is read in sequence from the header, or unless `sure` from some distance past it.
     Swept { addr: Addr, sure: bool },
+    /// The search for the uses of this address, or of this page of code, reached a limit.
+    Lost { addr: Addr, is_page: bool },
     /// A variable is added to the address.
     Indexed(Addr),
     /// The instruction here leads to a pointer through which code is read.
@@ -80,31 +94,76 @@ struct Holder {
     depth: u8,
     /// The call that it last entered, or 0.
     call: Pos,
+    /// The address before any constant was added to it.
+    root: Addr,
     source: Source,
+    trail: Trail,
 }
 
 impl Holder {
     fn new(pos: Pos, reg: Reg, addr: Addr, form: Form) -> Self {
-        Self { pos, reg, addr, form, depth: 0, call: 0, source: Source::Instruction }
+        Self {
+            pos,
+            reg,
+            addr,
+            form,
+            depth: 0,
+            call: 0,
+            root: addr,
+            source: Source::Instruction,
+            trail: Trail::default(),
+        }
     }
 }
 
+/// A read from a function's start on, which counts only if the program can take the path to it.
+#[derive(Clone, Copy)]
+struct Scan {
+    holder: Holder,
+    /// The register that holds the number of bytes, if an import reads them.
+    length: Option<Reg>,
+}
+
 pub struct Tracer<'a> {
+    sources: Sources<'a>,
     code: &'a Code<'a>,
     joins: &'a Marks,
     imports: &'a Imports,
     pending: Vec<Holder>,
     seen: Seen,
+    trails: Trails,
+    /// The path so far, before any register holds an address of code.
+    lead: Trail,
+    /// Where the address that is being followed was loaded from.
+    record: Option<Addr>,
+    /// The edges that a tag rules out in this search.
+    barred: Vec<Edge>,
+    scans: Vec<Scan>,
+    /// Each instruction that has read at an exact address in this search, with that address.
+    readers: Vec<(Pos, Addr)>,
     pub findings: Vec<Finding>,
 }
 
 impl<'a> Tracer<'a> {
-    pub fn new(code: &'a Code<'a>, joins: &'a Marks, imports: &'a Imports) -> Self {
-        Self { code, joins, imports, pending: Vec::new(), seen: Seen::default(), findings: Vec::new() }
+    pub fn new(sources: Sources<'a>, joins: &'a Marks, imports: &'a Imports) -> Self {
+        let (pending, seen, trails, lead, record, barred, scans, readers, findings) = Default::default();
+        let code = sources.code;
+        Self { sources, code, joins, imports, pending, seen, trails, lead, record, barred, scans, readers, findings }
+    }
+
+    /// Starts a path that leads to [`Tracer::trace_pointer`].
+    pub fn set_out(&mut self, origin: Pos) {
+        (self.lead, self.record) = (self.trails.set_out(origin), None);
+    }
+
+    /// Notes a branch or a call on that path.
+    pub fn lead_through(&mut self, from: Pos, to: Pos) {
+        self.lead = self.trails.extend(self.lead, Hop::branch(from, to, 0));
     }
 
     /// Follows the address that the `adrp`, `adr` or literal load at `pos` gives.
     pub fn trace(&mut self, pos: Pos) {
+        self.set_out(pos);
         match Insn::decode(self.code.word(pos), self.code.addr_of(pos)) {
             Insn::Adrp { rd, page } => self.continue_after(Holder::new(pos, rd, page, Form::Page)),
             Insn::Adr { rd, target } => self.take(Holder::new(pos, rd, target, Form::Exact)),
@@ -116,14 +175,17 @@ impl<'a> Tracer<'a> {
         self.run();
     }
 
-    /// Follows the pointer that `pos` loads into `reg`, and returns whether code may be read through it.
-    pub fn trace_pointer(&mut self, pos: Pos, reg: Reg, target: Addr, is_constant: bool) -> bool {
+    /// Follows the pointer that `pos` loads from `place` into `reg`, and returns whether code may be read through it.
+    pub fn trace_pointer(&mut self, pos: Pos, reg: Reg, place: Addr, target: Addr, is_constant: bool) -> bool {
         let (known, source) = (self.findings.len(), if is_constant { Source::Memory } else { Source::Variable });
         if self.code.pos_of(target).is_some() {
-            self.continue_after(Holder { source, ..Holder::new(pos, reg, target, Form::Exact) });
+            self.record = Some(place);
+            self.continue_after(Holder { source, trail: self.lead, ..Holder::new(pos, reg, target, Form::Exact) });
             self.run();
         }
-        self.findings[known..].iter().any(|finding| !matches!(finding, Finding::Measured { kept: false, .. }))
+        self.findings[known..]
+            .iter()
+            .any(|finding| !matches!(finding, Finding::Measured { kept: false, .. } | Finding::Lost { .. }))
     }
 
     /// Whether memory is read in sequence from the header, which `pos` puts in `reg`, or if
@@ -135,6 +197,7 @@ impl<'a> Tracer<'a> {
 
     /// Whether the code at `entry` reads through its return address, or returns some way past it.
     pub fn looks_past_call(&mut self, entry: Pos) -> bool {
+        self.set_out(entry);
         // Any address in code can stand for the callers'.
         self.pending.push(Holder::new(entry, Reg::LR, self.code.addr_of(entry), Form::Exact));
         let looks =
@@ -149,14 +212,62 @@ impl<'a> Tracer<'a> {
         self.findings.split_off(known)
     }
 
+    /// Follows the pending holder. The search takes both ways at a branch, so one that finds a scan
+    /// on a path which a tag rules out is made again without that way.
     fn run(&mut self) {
-        let mut fuel = LIMIT;
+        let Some(&first) = self.pending.last() else { return };
+        self.barred.clear();
+        for round in 1..=REFUTATIONS {
+            let barred = self.barred.len();
+            self.search();
+            for scan in std::mem::take(&mut self.scans) {
+                self.weigh(scan, barred, round == REFUTATIONS);
+            }
+            if self.barred.len() == barred {
+                return;
+            }
+            self.pending.push(first);
+        }
+    }
+
+    /// Keeps a scan, or bars an edge of its path. The search has avoided the first `avoided` edges.
+    fn weigh(&mut self, Scan { holder, length }: Scan, avoided: usize, is_last_round: bool) {
+        let (addr, hops) = (holder.addr, self.trails.hops(holder.trail));
+        // The verifier knows no tags, and takes a load in the line after the address for a read of its first word.
+        if holder.source == Source::Instruction && self.is_in_own_function(holder) {
+            self.findings.push(Finding::Read { addr, size: 1 });
+        }
+        match Replay::run(self.sources, self.joins, self.record, self.trails.origin, &hops, holder.pos) {
+            // The search cannot avoid an edge that comes before the address is loaded, so no way is left.
+            Err(edge) if self.barred[..avoided].contains(&edge) => {}
+            Err(edge) if !is_last_round => self.barred.push(edge),
+            Ok(replay) if let Some(size @ ..=FEW_WORDS) = length.and_then(|reg| replay.number(reg)) => {
+                self.findings.extend([Finding::Read { addr, size }, Finding::Peeked(addr)]);
+            }
+            _ => self.findings.push(Finding::Scanned(addr)),
+        }
+    }
+
+    fn search(&mut self) {
+        let (mut own_fuel, mut callee_fuel) = (OWN_LIMIT, CALLEE_LIMIT);
         self.seen.clear();
+        self.readers.clear();
         while let Some(holder) = self.pending.pop() {
-            if let Some(pos) = self.next_of_interest(holder, &mut fuel) {
-                self.step(Holder { pos, ..holder });
+            let fuel = if self.is_in_own_function(holder) { &mut own_fuel } else { &mut callee_fuel };
+            match self.next_of_interest(holder, fuel) {
+                Some(pos) => self.step(Holder { pos, ..holder }),
+                None if *fuel == 0 => self.note_lost(holder),
+                None => {}
             }
         }
+    }
+
+    fn is_in_own_function(&self, holder: Holder) -> bool {
+        self.code.function_of(holder.pos) == self.code.function_of(self.trails.origin)
+    }
+
+    fn note_lost(&mut self, holder: Holder) {
+        self.findings.push(Finding::Lost { addr: holder.addr, is_page: holder.form == Form::Page });
     }
 
     /// Runs on to the next instruction that branches or may name the holder's register, unless the path ends first.
@@ -214,13 +325,12 @@ impl<'a> Tracer<'a> {
         {
             let depth = holder.depth + u8::from(self.code.is_bound(pos));
             let limit = if (8..=17).contains(&holder.reg.0) { SCRATCH_DEPTH.max(holder.depth) } else { DEPTH };
-            if depth <= limit && !(is_call && is_callee_saved) {
-                self.pending.push(Holder {
-                    pos,
-                    depth,
-                    call: if is_call { holder.pos } else { holder.call },
-                    ..holder
-                });
+            if depth <= limit && !(is_call && is_callee_saved) && !self.is_barred(holder, true) {
+                let call = if is_call { holder.pos } else { holder.call };
+                let trail = self.trails.extend(holder.trail, Hop::branch(holder.pos, pos, call));
+                self.pending.push(Holder { pos, depth, call, trail, ..holder });
+            } else if depth > limit && ARGUMENTS.contains(holder.reg) && holder.form == Form::Exact {
+                self.note_lost(holder);
             }
         }
         if let Flow::Jump(distance) | Flow::Call(distance) = flow
@@ -229,13 +339,21 @@ impl<'a> Tracer<'a> {
             && habits.scans.contains(holder.reg)
             && !matches!(holder.form, Form::Behind(_))
         {
-            if habits.hashes { self.note_sweep(holder, true) } else { self.note(holder, Finding::Scanned(holder.addr)) }
+            if habits.hashes { self.note_sweep(holder, true) } else { self.note_import_read(holder, habits) }
         }
         if flow == Flow::Return && holder.call != 0 {
-            self.continue_after(Holder { pos: holder.call, call: 0, ..holder });
-        } else if flow.falls_through() && (!is_call || is_callee_saved && !self.is_last_call(holder.pos)) {
+            let trail = self.trails.extend(holder.trail, Hop::branch(holder.pos, holder.call + 1, 0));
+            self.continue_after(Holder { pos: holder.call, call: 0, trail, ..holder });
+        } else if flow.falls_through()
+            && !self.is_barred(holder, false)
+            && (!is_call || is_callee_saved && !self.is_last_call(holder.pos))
+        {
             self.continue_after(holder);
         }
+    }
+
+    fn is_barred(&self, holder: Holder, is_taken: bool) -> bool {
+        self.barred.contains(&Edge { branch: holder.pos, is_taken, call: holder.call })
     }
 
     /// Whether the call at `pos` seems never to return, as a panic or a throw does.
@@ -249,11 +367,53 @@ impl<'a> Tracer<'a> {
 
     /// Notes that bytes are read in sequence, and whether the first is `sure` to be the holder's own.
     fn note_sweep(&mut self, holder: Holder, sure: bool) {
-        self.findings.push(match holder.addr {
-            addr if !self.touches_code(addr) => Finding::Swept { addr, sure },
-            addr if holder.source == Source::Variable => Finding::PerhapsScanned(addr),
-            addr => Finding::Scanned(addr),
-        });
+        match holder.addr {
+            addr if !self.touches_code(addr) => self.findings.push(Finding::Swept { addr, sure }),
+            addr if holder.source == Source::Variable => self.findings.push(Finding::PerhapsScanned(addr)),
+            _ => self.note_scan(holder, None),
+        }
+    }
+
+    /// A string ends at its first zero byte, which code has every few words, so it is no checksum.
+    fn note_import_read(&mut self, holder: Holder, habits: Habits) {
+        match habits.reads_string {
+            true => self.note(holder, Finding::Peeked(holder.addr)),
+            false => self.note_scan(holder, habits.length),
+        }
+    }
+
+    /// Only a scan from a function's start passes for a checksum, and so is worth a closer look.
+    fn note_scan(&mut self, holder: Holder, length: Option<Reg>) {
+        let is_start = self.code.pos_of(holder.addr).is_some_and(|pos| self.code.is_bound(pos));
+        match is_start && holder.source >= Source::Memory {
+            true => self.scans.push(Scan { holder, length }),
+            false => self.note(holder, Finding::Scanned(holder.addr)),
+        }
+    }
+
+    /// Notes an access through the holder's register.
+    fn note_access(&mut self, holder: Holder, word: u32) {
+        let Holder { pos, addr, form, .. } = holder;
+        // A vectorised loop starts with its pointer some way in, and reads behind it.
+        if holder.root != addr && extent(word).is_none() {
+            self.note_scan(Holder { addr: holder.root, ..holder }, None);
+        }
+        match extent(word) {
+            Some((offset, size)) if form != Form::Derived => {
+                self.readers.extend((form == Form::Exact).then_some((pos, addr)));
+                self.note(holder, Finding::Read { addr: addr.offset(offset), size });
+                if !matches!(Insn::decode(word, Addr(0)), Insn::Access { .. }) {
+                    self.note(holder, Finding::Peeked(addr));
+                }
+            }
+            _ if steps_through_memory(word) => self.note_sweep(holder, form == Form::Exact),
+            // A loop has come round with the address advanced, so it reads on from where it began.
+            _ if let Some(&(_, first)) = self.readers.iter().find(|reader| reader.0 == pos) => {
+                self.note_scan(Holder { addr: first, ..holder }, None);
+                self.note_scan(holder, None);
+            }
+            _ => self.note_scan(holder, None),
+        }
     }
 
     /// Keeps a finding if the holder's source is good enough for it.
@@ -275,20 +435,14 @@ impl<'a> Tracer<'a> {
             Insn::Add { rd, imm, .. } if form != Form::Derived => {
                 let sum = Holder { reg: rd, addr: addr.offset(imm), form: Form::Derived, ..holder };
                 return match form {
-                    Form::Page => self.take(Holder { form: Form::Exact, ..sum }),
+                    Form::Page => self.take(Holder { form: Form::Exact, root: sum.addr, ..sum }),
                     // `f + 1` is how a function pointer is tested against -1 and 0.
                     _ if imm.abs() < 4 => self.continue_after(Holder { addr, ..sum }),
                     _ => self.take(sum),
                 };
             }
             Insn::Move { rd, .. } => return self.continue_after(Holder { reg: rd, ..holder }),
-            Insn::Access { op, rn, offset, .. } if rn == reg && form != Form::Derived => {
-                Finding::Read { addr: addr.offset(offset), size: 1 << op.scale() }
-            }
-            _ if Effects::memory_base(word) == Some(reg) && steps_through_memory(word) => {
-                return self.note_sweep(holder, form == Form::Exact);
-            }
-            _ if Effects::memory_base(word) == Some(reg) => Finding::Scanned(addr),
+            _ if Effects::memory_base(word) == Some(reg) => return self.note_access(holder, word),
             _ if Effects::memory_base(word).is_some() && form == Form::Page => return,
             _ if Effects::memory_base(word).is_some() => {
                 self.follow_store(holder, word);
@@ -303,16 +457,36 @@ impl<'a> Tracer<'a> {
                 Computed::Difference { kept } => {
                     Finding::Measured { at, addr, kept, is_first: Reg::at(word, 5) == reg }
                 }
+                // No address fits in a result of 32 bits.
+                _ if word >> 31 == 0 => return,
                 computed => {
                     if matches!(computed, Computed::Sum { .. }) && form == Form::Exact {
                         self.note(holder, Finding::Indexed(addr));
                     }
-                    let form = if matches!(computed, Computed::Select { .. }) { form } else { Form::Derived };
-                    return writes.iter().for_each(|reg| self.continue_after(Holder { reg, form, ..holder }));
+                    let next = match computed {
+                        Computed::Select { rn, rm } => {
+                            let condition = (rn != rm).then_some(rn == reg);
+                            let hop = Hop { condition, ..Hop::branch(at, at + 1, holder.call) };
+                            Holder { trail: self.trails.extend(holder.trail, hop), ..holder }
+                        }
+                        _ => Holder { form: Form::Derived, ..holder },
+                    };
+                    return writes.iter().for_each(|reg| self.continue_after(Holder { reg, ..next }));
                 }
             },
         };
         self.note(holder, finding);
+    }
+}
+
+/// The offset and the most bytes of an access that has no index and leaves its base as it is.
+fn extent(word: u32) -> Option<(i64, u64)> {
+    match Insn::decode(word, Addr(0)) {
+        Insn::Access { op, offset, .. } => Some((offset, 1 << op.scale())),
+        _ if word & 0x3a80_0000 == 0x2800_0000 => Some(pair_extent(word)).map(|(offset, size)| (offset, size as u64)),
+        _ if word & 0xbe9f_0000 == 0x0c00_0000 => Some((0, 64)), // ld1 to ld4
+        _ if word & 0x3f00_0000 == 0x0800_0000 => Some((0, 16)), // ldar, ldxr, cas
+        _ => None,
     }
 }
 
@@ -329,8 +503,9 @@ impl Finding {
     pub fn addr(self) -> Addr {
         match self {
             Self::Taken(addr) | Self::Scanned(addr) | Self::Stored(addr) => addr,
-            Self::PerhapsScanned(addr) | Self::Indexed(addr) | Self::Witness(addr) => addr,
+            Self::Peeked(addr) | Self::PerhapsScanned(addr) | Self::Indexed(addr) | Self::Witness(addr) => addr,
             Self::Read { addr, .. }
+            | Self::Lost { addr, .. }
             | Self::Swept { addr, .. }
             | Self::Assigned { addr, .. }
             | Self::Reached { addr, .. }
