@@ -42,9 +42,11 @@ pub fn shrink_paths(
     };
     let mut summary = walk.run(&Shrink { job, sources, dsyms });
     // What stays as it is gets downloaded too.
-    summary.entries.par_iter_mut().filter(|entry| entry.member.is_none() && entry.download.is_none()).for_each(
-        |entry| entry.download = Input::open(&entry.path).ok().map(|input| Change::none(deflated_size(&input))),
-    );
+    let is_unmeasured =
+        |entry: &Entry<Report>| entry.member.is_none() && entry.download.is_none() && entry.installed.before > 0;
+    summary.entries.par_iter_mut().filter(|entry| is_unmeasured(entry)).for_each(|entry| {
+        entry.download = Input::open(&entry.path).ok().map(|input| Change::none(deflated_size(&input)))
+    });
     Ok(summary)
 }
 
@@ -92,7 +94,7 @@ impl Step for Shrink<'_> {
     fn member(&self, member: &Member<'_>) -> Result<Reworked<Report>> {
         let has_live_map = Self::debug_map(member.contents)? == Some(true);
         let (options, dwarf) = (self.options_for(member.contents)?, self.dsyms.of(&member.place)?);
-        if dwarf.is_none() && has_live_map && self.job.dsym != Dsym::Discard {
+        if dwarf.is_none() && has_live_map && self.job.dsym != Dsym::Discard && !options.strip {
             let remedy = "run dsymutil on it and give --dsym, or give --no-dsym if that is not wanted";
             bail!(Refused(DebugInfo), "its debug map names objects that exist, and would be lost; {remedy}");
         }

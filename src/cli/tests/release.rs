@@ -261,3 +261,23 @@ fn colour_follows_the_environment() {
     };
     assert!(!has_colour(&[]) && has_colour(&["CLICOLOR_FORCE"]) && !has_colour(&["CLICOLOR_FORCE", "NO_COLOR"]));
 }
+
+#[test]
+fn link_says_why_it_did_not_shrink() {
+    let folder = tempdir().unwrap();
+    let link = |linker: &str| {
+        let mut link = command();
+        link.env("MACHO_OPT_LINKER", linker).env("MACHO_OPT_FLAGS", "--json --no-dsym");
+        let words = ["-Wl,--macho-opt-shrink", "-platform_version", "main.o", "-o"];
+        finish(link.args(words).arg(folder.path().join("out")))
+    };
+    let kept = link(&fake_linker(&folder, "lld-nohints.map")).expect(0);
+    assert!(kept.json()["dropped"][0]["pass"] == "shrink" && kept.json()["removed"].as_u64() > Some(0));
+    assert!(kept.stderr.contains("did not apply --shrink: no page"), "{}", kept.stderr);
+
+    for (on_map, cause) in [("true", "the linker wrote none"), ("exit 1", "fails when it is asked")] {
+        let script = format!("cp testdata/sample/lld-nohints \"$4\"; [ $# = 4 ] || {on_map}");
+        let stderr = link(&format!("sh {}", put(&folder, "mapless", script.as_bytes()).display())).expect(2).stderr;
+        assert!(stderr.contains(cause) && stderr.contains("--image-only"), "{stderr}");
+    }
+}

@@ -72,11 +72,14 @@ impl Link {
                 return Ok(link);
             }
         }
-        let mut jobs = link.jobs_with_map(words)?;
+        let (first_image, mut jobs) = (link.image.clone(), link.jobs_with_map(words)?);
         link.execute(|| {
             let mut statuses = jobs.iter_mut().map(|job| status_of(job.stdout(stdout())));
             statuses.find(|status| !status.as_ref().is_ok_and(ExitStatus::success)).unwrap_or(Ok(ExitStatus::default()))
         })?;
+        if let Some(image) = first_image.filter(|_| !link.status.success()) {
+            return Err(no_map("the linker fails when it is asked for one")).in_file(&image);
+        }
         if let Some(map) = link.map.clone().filter(|map| link.image.is_some() && map.is_file() && !is_complete(map)) {
             link.map = link.recover_lto_objects(&map, &jobs)?;
         }
@@ -128,8 +131,7 @@ impl Link {
         } else {
             "the linker wrote none, or none whose objects are kept; see that it gets -map and -object_path_lto"
         };
-        let other_way = "Or link without --shrink, and run `macho-opt shrink --image-only` on the result";
-        self.map.as_deref().ok_or_else(|| error!(Refused, "shrinking needs a link map, and {cause}. {other_way}"))
+        self.map.as_deref().ok_or_else(|| no_map(cause))
     }
 
     fn new(words: &[OsString]) -> Result<Self> {
@@ -237,6 +239,11 @@ impl Drop for Extras {
             let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
         }
     }
+}
+
+fn no_map(cause: &str) -> Error {
+    let remedy = "To do without, link without --shrink and run `macho-opt shrink --image-only` on the result";
+    error!(Refused(NeedsObjects), "shrinking needs a link map, and {cause}. {remedy}")
 }
 
 fn command_of(words: &[OsString]) -> Command {

@@ -15,13 +15,23 @@ use crate::preserve::{DataTarget, Preserved};
 use crate::read::fat;
 use crate::read::link_inputs::Hint;
 
+/// The reasons that leave whole functions as they are, or all of them.
+const NOTED: [(Reason, &str); 6] = [
+    (Reason::Unconfirmed, "the verifier doubts their functions"),
+    (Reason::SelfHashing, "the program may check a hash of their code"),
+    (Reason::Writable, "their code is in a writable segment"),
+    (Reason::Data, "their code is marked or read as data"),
+    (Reason::MayBeData, "their functions may be data"),
+    (Reason::UnknownHandlers, "their functions' exception tables are not understood"),
+];
+
 /// What became of the hints.
 #[derive(Default)]
 pub struct Applied {
     /// Instructions that are now `nop`.
     pub removed: usize,
-    /// Why some or all were left, beyond the planner's usual reasons.
-    pub note: Option<String>,
+    /// Why some or all were left, beyond what is wrong with single sequences.
+    pub notes: Vec<String>,
 }
 
 /// `bytes` is the finished image, not yet signed.
@@ -32,18 +42,20 @@ pub fn apply_all(preserved: Preserved, bytes: &mut [u8]) -> Result<Applied> {
     // The image is right as it stands, so code that cannot be analysed is no reason to fail the link.
     let (plan, patches) = match verified_plan(bytes, preserved) {
         Err(error) if error.kind() != ErrorKind::Verification => {
-            return Ok(Applied { removed: 0, note: Some(format!("no hint was applied: {error}")) });
+            return Ok(Applied { removed: 0, notes: vec![format!("no hint was applied: {error}")] });
         }
         verified => verified?,
     };
     for (offset, word) in patches {
         bytes[offset..][..4].copy_from_slice(&word.to_le_bytes());
     }
-    let withdrawn = plan.outcomes().filter(|outcome| outcome.verdict == Verdict::Left(Reason::Unconfirmed)).count();
+    let note = |(reason, cause): (Reason, &str)| {
+        let count = plan.outcomes().filter(|outcome| outcome.verdict == Verdict::Left(reason)).count();
+        (count > 0).then(|| format!("hinted sequences left because {cause}: {count}"))
+    };
     Ok(Applied {
         removed: plan.outcomes().map(|outcome| usize::from(outcome.removed)).sum(),
-        note: (withdrawn > 0)
-            .then(|| format!("hinted sequences left because the verifier doubts their functions: {withdrawn}")),
+        notes: NOTED.into_iter().filter_map(note).collect(),
     })
 }
 

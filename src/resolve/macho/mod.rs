@@ -90,7 +90,7 @@ pub(super) fn link(files: Vec<InputFile>, out: &Path, options: &Options) -> Resu
     }
     let bytes = image.len() as u64;
     rayon::join(|| write::commit_all(outputs), || drop(image)).0?;
-    Ok(Linked { bytes, removed: hints.removed, notes: hints.note.into_iter().collect(), ..linked })
+    Ok(Linked { bytes, removed: hints.removed, notes: hints.notes, ..linked })
 }
 
 fn summary(layout: &Layout) -> Linked {
