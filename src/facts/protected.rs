@@ -11,6 +11,7 @@ use super::addresses::Finding;
 use crate::addr::Addr;
 use crate::arm64::{Flow, NOP, is_instruction};
 use crate::error::Result;
+use crate::read::runtime::UnwindInfo;
 use crate::read::{Code, Image, Pos, Section, Symbols, data_in_code};
 
 /// The ends of the symbols that bound a FIPS module of BoringSSL or AWS-LC, which may be prefixed.
@@ -37,6 +38,7 @@ pub struct Guard<'a> {
     ranges: Vec<Protected>,
     /// The marked data, ascending.
     marked: Vec<Range<Addr>>,
+    unwind: UnwindInfo,
 }
 
 impl<'a> Guard<'a> {
@@ -45,7 +47,7 @@ impl<'a> Guard<'a> {
         let mut marked: Vec<_> = data_in_code(image)?.into_iter().map(|entry| entry.range).collect();
         marked.sort_by_key(|range| range.start);
         let ranges = marked.iter().map(|range| Protected { range: range.clone(), reason: Reason::Data }).collect();
-        let mut guard = Self { code, ranges, marked };
+        let mut guard = Self { code, ranges, marked, unwind: UnwindInfo::parse(image)? };
         if let Some(module) = hashed_module(image)? {
             guard.add(module, Reason::SelfHashing);
         }
@@ -131,7 +133,12 @@ impl<'a> Guard<'a> {
                 Finding::Indexed(_) if !anchors.contains(&addr) => {
                     self.add_function_around(pos, Reason::ComputedBranch)
                 }
-                Finding::Lost { .. } => self.add_function_around(pos, Reason::SearchLimit),
+                // It may be a constant with a label, unless a compiler has described its frame.
+                Finding::Lost { .. }
+                    if !is_start || self.unwind.entry_at(addr).is_none_or(|entry| entry.encoding == 0) =>
+                {
+                    self.add_function_around(pos, Reason::SearchLimit)
+                }
                 // Rewritten, it might hide the evidence from a second run.
                 Finding::Witness(_) => self.add(addr..addr + 4, Reason::ReadsCode),
                 Finding::Scanned(_) | Finding::PerhapsScanned(_) if bounded.contains(&addr) => {}

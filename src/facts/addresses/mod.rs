@@ -20,7 +20,7 @@ use crate::addr::Addr;
 use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet, is_bystander};
 use crate::read::{Code, Pos};
 
-/// Instructions followed from one reference in its own function, and in all others.
+/// Instructions followed from one reference in its own function or as a page, and in all others.
 const OWN_LIMIT: usize = 1 << 16;
 const CALLEE_LIMIT: usize = 2048;
 /// How many calls deep an address is followed.
@@ -253,7 +253,9 @@ impl<'a> Tracer<'a> {
         self.seen.clear();
         self.readers.clear();
         while let Some(holder) = self.pending.pop() {
-            let fuel = if self.is_in_own_function(holder) { &mut own_fuel } else { &mut callee_fuel };
+            // Entries are found only here: in the reference's own function, and wherever a page goes.
+            let finds_entries = holder.form == Form::Page || self.is_in_own_function(holder);
+            let fuel = if finds_entries { &mut own_fuel } else { &mut callee_fuel };
             match self.next_of_interest(holder, fuel) {
                 Some(pos) => self.step(Holder { pos, ..holder }),
                 None if *fuel == 0 => self.note_lost(holder),
