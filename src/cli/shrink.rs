@@ -121,7 +121,7 @@ pub fn write(out: &mut dyn Write, outcome: &Outcome, dry_run: bool) -> io::Resul
         writeln!(out, "Hot names that the image lacks: {count}, such as {}.", printable(first))?;
     }
     if report.stripped > 0 {
-        writeln!(out, "Local symbols stripped: {}.", report.stripped)?;
+        writeln!(out, "Symbols stripped: {}.", report.stripped)?;
     }
     write_dropped(out, &report.dropped)?;
     match report.pages_saved {

@@ -125,7 +125,7 @@ fn shrink_and_stage<T: Send>(
     let (shrunk, intact) = rayon::join(|| shrink_image(&image, fresh.as_ref(), options), check_input);
     let (mut shrunk, preserved) = intact.and(shrunk.refusing(Refusal::Code))?;
     if options.strip {
-        (shrunk.bytes, shrunk.report.stripped) = symbols::strip(&Image::parse(&shrunk.bytes)?, fresh.as_ref())?;
+        symbols::strip(&image, &mut shrunk, fresh.as_ref())?;
     } else if let Some(object) = debug_object {
         shrunk.bytes = debug_map::add(&image, &shrunk, object, fresh.as_ref())?;
     }

@@ -117,7 +117,7 @@ pub struct Report {
     pub padding_saved: i64,
     /// The sections that changed size, and `__LINKEDIT` less the debug map.
     pub sections: BTreeMap<String, Change>,
-    /// The local symbols that were stripped, not counting the debug map.
+    /// The symbols that were stripped, those of the debug map included.
     pub stripped: usize,
     /// Functions folded into another.
     pub folded: usize,

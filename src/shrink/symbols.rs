@@ -11,6 +11,7 @@ use goblin::mach::symbols::{N_SECT, SIZEOF_NLIST_64};
 use object::macho::{INDIRECT_SYMBOL_ABS, INDIRECT_SYMBOL_LOCAL};
 use scroll::{LE, Pread, Pwrite};
 
+use super::Shrunk;
 use super::admit::PAGE;
 use crate::addr::Addr;
 use crate::emit::{Linkedit, SymbolTable, Table};
@@ -21,15 +22,16 @@ use crate::sign::Fresh;
 
 const SIGNATURE_ALIGN: usize = 16;
 
-/// A finished image without what `strip -x` drops, and the number of those symbols. They are all that
-/// are not external, but for any that the indirect table needs.
-pub fn strip(image: &Image<'_>, signature: Option<&Fresh>) -> Result<(Vec<u8>, usize)> {
-    let needed: HashSet<_> = indirect_symbols(image)?.iter().map(|&entry| u32::from_le_bytes(entry) as usize).collect();
-    let symbols = NewSymbols::edited(image, &[], |index, symbol| {
-        (symbol.is_external() || needed.contains(&index)).then_some(symbol)
-    })?;
-    let dropped = Symbols::parse(image)?.entries.len() - symbols.entries.len() / SIZEOF_NLIST_64;
-    Ok((symbols.replace_in(image, signature)?, dropped))
+/// Drops from `shrunk`, a finished slice, what `strip -x` drops: every symbol that is not external, but
+/// for any that the indirect table needs.
+pub fn strip(old: &Image<'_>, shrunk: &mut Shrunk, signature: Option<&Fresh>) -> Result<()> {
+    let new = Image::parse(&shrunk.bytes)?;
+    let needed: HashSet<_> = indirect_symbols(&new)?.iter().map(|&entry| u32::from_le_bytes(entry) as usize).collect();
+    let keep = |index, symbol: Symbol| (symbol.is_external() || needed.contains(&index)).then_some(symbol);
+    let symbols = NewSymbols::edited(&new, &[], keep)?;
+    shrunk.report.stripped = Symbols::parse(old)?.entries.len() - symbols.entries.len() / SIZEOF_NLIST_64;
+    shrunk.bytes = symbols.replace_in(&new, signature)?;
+    Ok(())
 }
 
 pub struct NewSymbols {

@@ -48,7 +48,7 @@ impl Release {
 
 #[test]
 fn the_report_gives_each_pass_and_section() {
-    let report = run(&[&"shrink", &PROGRAM, &"--map", &MAP, &"--outline", &"--dry-run"]).expect(0).stdout;
+    let report = run(&[&"shrink", &PROGRAM, &"--map", &MAP, &"--outline", &"--no-dsym", &"--dry-run"]).expect(0).stdout;
     // The compressor's output may change with its version.
     let (deflated, rest): (Vec<_>, Vec<_>) = report.lines().partition(|line| line.contains("deflated"));
     assert_eq!(deflated.len(), 1);
@@ -88,6 +88,34 @@ fn the_dsym_is_found_and_the_debug_map_names_one_new_object() {
         assert_eq!(function.object(&map).path(), written[2].as_str().unwrap().as_bytes());
         assert_eq!(object.symbol_by_name_bytes(function.name()).unwrap().address(), function.address());
     }
+}
+
+#[test]
+fn verify_checks_the_debug_map_and_what_was_stripped() {
+    let release = Release::new();
+    let output = release.folder.path().join("small");
+    // The status of `verify`, once `edit` has had the first symbol of the kind `n_type`.
+    let verify_with = |n_type: u8, edit: fn(&mut [u8])| {
+        let mut data = fs::read(&output).unwrap();
+        let file = parse(&data);
+        let symbol = file.macho_symbol_table().iter().find(|symbol| object::bytes_of(*symbol)[4] == n_type).unwrap();
+        let at = data.element_offset(&object::bytes_of(symbol)[0]).unwrap();
+        edit(&mut data[at..][..16]);
+        let changed = release.folder.path().join("changed");
+        fs::write(&changed, data).unwrap();
+        run(&[&"verify", &release.image, &changed, &"--map", &MAP])
+    };
+    const FUNCTION_STAB: u8 = 0x24;
+    const EXTERNAL: u8 = 0x0f;
+    release.shrink(&[&"--outline", &"-o", &output]).expect(0);
+    verify_with(FUNCTION_STAB, |_| ()).expect(0);
+    assert!(verify_with(FUNCTION_STAB, |entry| entry[8] ^= 4).expect(1).stdout.contains("symbol"));
+
+    release.shrink(&[&"--outline", &"--strip", &"-o", &output]).expect(0);
+    assert!(!output.with_extension("macho-opt-debug").exists(), "nothing names the earlier debug object now");
+    assert!(parse(&fs::read(&output).unwrap()).symbols().all(|symbol| symbol.is_global() || symbol.is_undefined()));
+    verify_with(EXTERNAL, |_| ()).expect(0);
+    assert!(verify_with(EXTERNAL, |entry| entry[0] ^= 1).expect(1).stdout.contains("symbol"));
 }
 
 #[test]

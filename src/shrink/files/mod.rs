@@ -212,7 +212,13 @@ impl<'a> Files<'a> {
     fn stage_dsym<'s>(&self, dwarf: &'s Dwarf, bytes: &[u8], shrunk: &Shrunk, outputs: &mut Outputs<'s>) -> Result<()> {
         if !self.is_in_place() || !dwarf.is_own {
             self.create_folder(outputs)?;
-            return dwarf.stage_copy(&self.places.dsym(), self.output, bytes, &shrunk.map, outputs);
+            return dwarf.stage_copy(
+                &self.places.as_given(&self.places.dsym()),
+                self.output,
+                bytes,
+                &shrunk.map,
+                outputs,
+            );
         }
         let was_named = matches!(self.job.dsym, Dsym::Rewrite(_));
         if self.old_image_stays() || !was_named && dwarf.is_link_to_a_copys(self.input) {
@@ -237,7 +243,7 @@ impl<'a> Files<'a> {
         }
         let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds)).filter(|_| seconds != 0);
         self.create_folder(outputs)?;
-        outputs.add_dated(&path, time, &dwarf.debug_object(bytes, new)?)
+        outputs.add_dated(&self.places.as_given(&path), time, &dwarf.debug_object(bytes, new)?)
     }
 }
 

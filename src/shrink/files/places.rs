@@ -23,6 +23,8 @@ const OBJECT_EXTENSION: &str = "macho-opt-debug";
 
 /// The places for one image, which need not exist yet.
 pub struct Places {
+    /// As the user named it.
+    given: PathBuf,
     /// Absolute.
     image: PathBuf,
     /// The bundles around it, from the innermost.
@@ -38,12 +40,12 @@ pub struct Candidate {
 
 impl Places {
     pub fn of(image: &Path) -> Result<Self> {
-        let given = std::path::absolute(image).in_file(image)?;
-        let folder = given.parent().and_then(|folder| folder.canonicalize().ok());
-        let image = folder.zip(given.file_name()).map(|(folder, name)| folder.join(name)).unwrap_or(given);
+        let (given, absolute) = (image.to_owned(), std::path::absolute(image).in_file(image)?);
+        let folder = absolute.parent().and_then(|folder| folder.canonicalize().ok());
+        let image = folder.zip(absolute.file_name()).map(|(folder, name)| folder.join(name)).unwrap_or(absolute);
         let nested = image.ancestors().skip(1).zip(image.ancestors());
         let bundles = nested.filter(|&(folder, child)| is_bundle(folder, child, &image));
-        Ok(Self { bundles: bundles.map(|(folder, _)| folder.to_owned()).collect(), image })
+        Ok(Self { bundles: bundles.map(|(folder, _)| folder.to_owned()).collect(), given, image })
     }
 
     /// Where a new dSYM goes.
@@ -54,6 +56,12 @@ impl Places {
     /// Where the object that a new debug map names goes.
     pub fn debug_object(&self) -> PathBuf {
         self.folder().join(self.name()).with_added_extension(OBJECT_EXTENSION)
+    }
+
+    /// One of these places, spelled as the image was if it lies beside it.
+    pub fn as_given(&self, path: &Path) -> PathBuf {
+        let name = path.file_name().filter(|_| path.parent() == self.image.parent());
+        name.map_or_else(|| path.to_owned(), |name| self.given.with_file_name(name))
     }
 
     /// The nearest folder that is not shipped with the image.
