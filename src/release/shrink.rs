@@ -8,8 +8,8 @@ use super::dsyms::{Dsyms, Place};
 use super::walk::{Member, Reworked, Step, Walk};
 use super::{Entry, Glob, Progress, Sources, Summary, open_macho, seal};
 use crate::error::{Context, Refusal, Result, bail};
-use crate::read::DebugMap;
 use crate::read::input::Input;
+use crate::read::{DebugMap, DebugObject};
 use crate::shrink::{self, Change, Dsym, Job, Options, Outcome, Report, arm64_slice, deflated_size};
 
 /// Shrinks the image at `path`. It and its dSYM are written together or not at all.
@@ -50,6 +50,16 @@ pub fn shrink_paths(
     Ok(summary)
 }
 
+/// Whether an image has no dSYM, and a debug map from which none can be made.
+pub(super) fn has_only_a_dead_debug_map(input: &Input) -> Result<bool> {
+    let objects = DebugMap::objects(&arm64_slice(input)?.1)?;
+    Ok(!objects.is_empty() && !any_exists(&objects) && !shrink::has_dsym(input)?)
+}
+
+fn any_exists(objects: &[DebugObject<'_>]) -> bool {
+    objects.iter().any(|object| object.file().exists())
+}
+
 struct Shrink<'a> {
     job: &'a Job,
     sources: Sources,
@@ -60,12 +70,6 @@ impl Shrink<'_> {
     fn options_for(&self, image: &[u8]) -> Result<Options> {
         Ok(Options { source: self.sources.require(image)?, ..self.job.options.clone() })
     }
-
-    /// Whether the image has a debug map, and if so, whether `dsymutil` could still read any of its objects.
-    fn debug_map(image: &[u8]) -> Result<Option<bool>> {
-        let objects = DebugMap::objects(&arm64_slice(image)?.1)?;
-        Ok((!objects.is_empty()).then(|| objects.iter().any(|object| object.file().exists())))
-    }
 }
 
 impl Step for Shrink<'_> {
@@ -74,7 +78,6 @@ impl Step for Shrink<'_> {
 
     fn file(&self, input: &Input) -> Result<Entry<Report>> {
         let path = input.path();
-        let has_dead_map = Self::debug_map(input).in_file(path)? == Some(false);
         let options = Options { compressed_size: true, ..self.options_for(input).in_file(path)? };
         let dsym = match (self.dsyms.of(&Place::file(path)).in_file(path)?, &self.job.dsym) {
             (Some(dwarf), _) => {
@@ -82,7 +85,7 @@ impl Step for Shrink<'_> {
                 Dsym::Rewrite(dwarf.bundle().into())
             }
             (None, Dsym::Discard) => Dsym::Discard,
-            (None, _) if has_dead_map && !shrink::has_dsym(input)? => Dsym::Discard,
+            (None, _) if has_only_a_dead_debug_map(input).in_file(path)? => Dsym::Discard,
             (None, Dsym::Rewrite(_)) => Dsym::Find { dsymutil: "dsymutil".into() },
             (None, other) => other.clone(),
         };
@@ -92,7 +95,7 @@ impl Step for Shrink<'_> {
     }
 
     fn member(&self, member: &Member<'_>) -> Result<Reworked<Report>> {
-        let has_live_map = Self::debug_map(member.contents)? == Some(true);
+        let has_live_map = any_exists(&DebugMap::objects(&arm64_slice(member.contents)?.1)?);
         let (options, dwarf) = (self.options_for(member.contents)?, self.dsyms.of(&member.place)?);
         if dwarf.is_none() && has_live_map && self.job.dsym != Dsym::Discard && !options.strip {
             let remedy = "run dsymutil on it and give --dsym, or give --no-dsym if that is not wanted";

@@ -6,6 +6,7 @@ use super::Link;
 use crate::error::{Context, Result};
 use crate::preserve::Source;
 use crate::read::input::Input;
+use crate::release::shrink::has_only_a_dead_debug_map;
 use crate::shrink::{Dsym, Job, Options, Outcome, make_dsym, remove_debug_object, shrink_file};
 
 impl Link {
@@ -20,6 +21,8 @@ impl Link {
         let options = Options { source: Some(Source::Map(map.in_file(image)?)), ..options.clone() };
         let input = Input::open(image)?;
         remove_debug_object(image)?;
+        // A link that keeps no LTO object leaves such a map, and is no less ordinary for that.
+        let dsymutil = if has_only_a_dead_debug_map(&input).in_file(image)? { None } else { dsymutil };
         dsymutil.iter().try_for_each(|dsymutil| make_dsym(dsymutil, &input))?;
         let dsym = dsymutil.map_or(Dsym::Discard, |dsymutil| Dsym::Find { dsymutil: dsymutil.into() });
         shrink_file(&input, &Job { options, dsym, ..Job::default() }).map(Some)
