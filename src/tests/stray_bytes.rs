@@ -101,6 +101,18 @@ fn one_byte_outside_every_section_is_refused() {
 }
 
 #[test]
+fn the_slack_of_the_unwind_table_is_no_place_for_a_payload() {
+    let mut data = unsigned("sample/ios");
+    let image = Image::parse(&data).unwrap();
+    let table = image.section("__TEXT", "__unwind_info").unwrap();
+    let (size_field, end) = (table.header_offset + 40, table.offset + table.data.len());
+    grow(&mut data, size_field, PAYLOAD.len());
+    assert!(!is_refused(&data));
+    data[end..][..PAYLOAD.len()].copy_from_slice(PAYLOAD);
+    assert!(is_refused(&data));
+}
+
+#[test]
 fn a_signature_may_be_followed_by_the_hashes_of_an_earlier_one() {
     const ROOM: usize = 64;
     let mut data = read("sample/lld-nohints");

@@ -1,4 +1,4 @@
-//! Which bytes of dyld's tables mean something. A table's size in its load command may take in more.
+//! Which bytes of dyld's and the unwinder's tables mean something. The size that a table is given may take in more.
 
 use std::ops::Range;
 
@@ -8,6 +8,7 @@ use object::macho::*;
 use object::read::macho::DyldChainedFixups;
 use scroll::{Pread, Sleb128, Uleb128};
 
+use super::UnwindInfo;
 use crate::error::{Result, error};
 
 /// The three grammars of `LC_DYLD_INFO`'s opcode streams.
@@ -130,4 +131,39 @@ pub fn chained_fixups(table: &[u8]) -> Result<Vec<Range<usize>>> {
         parts.push(part(offset_of(name), name.len()));
     }
     Ok(parts)
+}
+
+/// The header, lists and second-level pages of `__unwind_info`.
+pub fn unwind_info(table: &[u8]) -> Result<Vec<Range<usize>>> {
+    const HEADER_SIZE: usize = 28;
+    const INDEX_ENTRY_SIZE: usize = 12;
+    if table.is_empty() {
+        return Ok(Vec::new());
+    }
+    let word = |at: usize| table.pread_with::<u32>(at, scroll::LE).map(|word| word as usize);
+    let half = |at: usize| table.pread_with::<u16>(at, scroll::LE).map(usize::from);
+    let list = |start: usize, count: usize, size: usize| start..start + count * size;
+    let index = list(word(20)?, word(24)?, INDEX_ENTRY_SIZE);
+    let mut parts = vec![0..HEADER_SIZE, list(word(4)?, word(8)?, 4), list(word(12)?, word(16)?, 4), index.clone()];
+    // The last entry only ends the one before it.
+    for entry in index.step_by(INDEX_ENTRY_SIZE).rev().skip(1) {
+        parts.push(word(entry + 8)?..word(entry + INDEX_ENTRY_SIZE + 8)?);
+        let page = word(entry + 4)?;
+        let entries = |size| half(page + 4).and_then(|start| Ok(list(page + start, half(page + 6)?, size)));
+        if word(page)? == UnwindInfo::REGULAR_PAGE as usize {
+            parts.extend([page..page + 8, entries(8)?]);
+        } else {
+            parts.extend([page..page + 12, entries(4)?, list(page + half(page + 8)?, half(page + 10)?, 4)]);
+        }
+    }
+    Ok(parts)
+}
+
+/// How many bytes of `__eh_frame` come before its terminator.
+pub fn eh_frame(table: &[u8]) -> usize {
+    let mut end = 0;
+    while let Ok(length @ 1..) = table.pread_with::<u32>(end, scroll::LE) {
+        end += 4 + length as usize;
+    }
+    end.min(table.len())
 }

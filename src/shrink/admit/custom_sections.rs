@@ -5,6 +5,7 @@
 //! of pointers, such as `linkme` makes, pass: dyld's fixups list those.
 
 use std::io;
+use std::ops::Range;
 
 use flate2::bufread::ZlibDecoder;
 use goblin::mach::constants::{S_COALESCED, S_REGULAR};
@@ -64,13 +65,21 @@ const OPEN_FILES: [&[u8]; 5] = [b"_open", b"_openat", b"_fopen", b"_freopen", b"
 /// The most that cargo-auditable's own reader inflates.
 const MAX_DEPENDENCY_LIST: u64 = 8 << 20;
 
-/// Refuses a custom segment whose place in the file is on record. The objects do not tell of that.
-pub fn refuse_recorded_segments(image: &Image<'_>) -> Result<()> {
-    let sections: Vec<_> = custom(image).filter(|section| !is_in_usual_segment(section)).collect();
+/// Refuses a payload whose place in the file is on record. The objects do not tell of that.
+///
+/// Some number may equal an offset by chance, and here no flag helps. So in the usual segments only
+/// plain bytes count, in a program that opens files.
+pub fn refuse_recorded_payloads(image: &Image<'_>) -> Result<()> {
+    let is_swift = |section: &Section<'_>| memmem::find(section.name, b"swift").is_some();
+    let mut sections: Vec<_> =
+        custom(image).filter(|section| !is_swift(section) && !is_dependency_list(section)).collect();
     if sections.is_empty() {
         return Ok(());
     }
-    refuse_recorded_offsets(image, &Fixups::parse(image)?, &sections)
+    let fixups = Fixups::parse(image)?;
+    let opens_files = opens_files(&fixups);
+    sections.retain(|section| !is_in_usual_segment(section) || opens_files && !has_pointer(&fixups, section.range()));
+    refuse_recorded_offsets(image, &fixups, &sections)
 }
 
 /// Refuses each custom section that only the objects could vouch for.
@@ -81,10 +90,7 @@ pub fn refuse_without_objects(image: &Image<'_>) -> Result<()> {
     }
     let (fixups, starts) = (Fixups::parse(image)?, function_starts(image)?);
     refuse_recorded_offsets(image, &fixups, &sections)?;
-    let opens_files = fixups.binds.iter().any(|bind| {
-        let name = bind.import.name.split(|&byte| byte == b'$').next().unwrap_or_default();
-        OPEN_FILES.contains(&name) || memmem::find(name, b"basic_filebuf").is_some()
-    });
+    let opens_files = opens_files(&fixups);
     for section in sections {
         let name = section.full_name();
         if let Some(place) = offset_to_code(image, &fixups, &starts, section) {
@@ -100,6 +106,13 @@ pub fn refuse_without_objects(image: &Image<'_>) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn opens_files(fixups: &Fixups<'_>) -> bool {
+    fixups.binds.iter().any(|bind| {
+        let name = bind.import.name.split(|&byte| byte == b'$').next().unwrap_or_default();
+        OPEN_FILES.contains(&name) || memmem::find(name, b"basic_filebuf").is_some()
+    })
 }
 
 fn is_in_usual_segment(section: &Section<'_>) -> bool {
@@ -127,11 +140,12 @@ fn is_dependency_list(section: &Section<'_>) -> bool {
 fn numbers(section: &Section<'_>, fixups: &Fixups<'_>, step: usize) -> impl Iterator<Item = (Addr, i32)> {
     let all = section.data.array_windows().enumerate().step_by(step);
     all.map(|(offset, &bytes)| (section.addr + offset as u64, i32::from_le_bytes(bytes)))
-        .filter(|&(place, number)| number != 0 && !overlaps_pointer(fixups, place))
+        .filter(|&(place, number)| number != 0 && !has_pointer(fixups, place..place + 4))
 }
 
-fn overlaps_pointer(fixups: &Fixups<'_>, place: Addr) -> bool {
-    let reach = place.offset(-7)..place + 4;
+/// Whether any byte of `range` belongs to a pointer.
+fn has_pointer(fixups: &Fixups<'_>, range: Range<Addr>) -> bool {
+    let reach = range.start.offset(-7)..range.end;
     let rebase = fixups.rebases.get(fixups.rebases.partition_point(|rebase| rebase.place < reach.start));
     let bind = fixups.binds.get(fixups.binds.partition_point(|bind| bind.place < reach.start));
     rebase.is_some_and(|rebase| rebase.place < reach.end) || bind.is_some_and(|bind| bind.place < reach.end)
@@ -167,7 +181,7 @@ fn refuse_recorded_offsets(image: &Image<'_>, fixups: &Fixups<'_>, sections: &[&
         for (place, word) in addresses(&holder.range()).zip(holder.data.as_chunks().0) {
             let offset = u32::from_le_bytes(*word) as usize;
             if let Ok(index) = sections.binary_search_by_key(&offset, |section| section.offset)
-                && !overlaps_pointer(fixups, place)
+                && !has_pointer(fixups, place..place + 4)
             {
                 let name = sections[index].full_name();
                 bail!(

@@ -17,7 +17,7 @@ use scroll::{BE, Pread, Uleb128};
 use crate::error::{Context, Result, bail, error};
 use crate::read::runtime::occupied::{self, Stream};
 use crate::read::signature::{HashKind, Signature};
-use crate::read::{Image, Symbols, indirect_symbols};
+use crate::read::{Image, Section, Symbols, indirect_symbols};
 
 /// How the names that compilers make begin.
 const NAME_PREFIXES: [&[u8]; 5] = [b"_", b"l_", b"l.", b"ltmp", b"GCC_except_table"];
@@ -25,7 +25,7 @@ const NAME_PREFIXES: [&[u8]; 5] = [b"_", b"l_", b"l.", b"ltmp", b"GCC_except_tab
 pub fn refuse(image: &Image<'_>) -> Result<()> {
     let mut claims = Claims { file: image.data, ranges: Vec::new() };
     claims.ranges.push(0..SIZEOF_HEADER_64 + image.header.sizeofcmds as usize);
-    image.sections.iter().for_each(|section| claims.add(section.data));
+    claims.add_sections(image)?;
     claims.add_dyld_tables(image)?;
     claims.add_code_tables(image)?;
     claims.add_symbols(image)?;
@@ -56,6 +56,20 @@ impl Claims<'_> {
         let Some(start) = table.first().and_then(|first| self.file.element_offset(first)) else { return };
         let in_file = |offset: usize| start + offset.min(table.len());
         self.ranges.extend(parts.into_iter().map(|part| in_file(part.start)..in_file(part.end)));
+    }
+
+    /// The unwind tables are written afresh, so only what their formats explain is carried over.
+    fn add_sections(&mut self, image: &Image<'_>) -> Result<()> {
+        for Section { segment_name, name, data, .. } in &image.sections {
+            match (*segment_name, *name) {
+                (b"__TEXT", b"__unwind_info") => {
+                    self.add_parts(data, occupied::unwind_info(data).context(|| "__unwind_info")?)
+                }
+                (b"__TEXT", b"__eh_frame") => self.add(&data[..occupied::eh_frame(data)]),
+                _ => self.add(data),
+            }
+        }
+        Ok(())
     }
 
     fn add_dyld_tables(&mut self, image: &Image<'_>) -> Result<()> {
