@@ -65,11 +65,11 @@ const OPEN_FILES: [&[u8]; 5] = [b"_open", b"_openat", b"_fopen", b"_freopen", b"
 /// The most that cargo-auditable's own reader inflates.
 const MAX_DEPENDENCY_LIST: u64 = 8 << 20;
 
-/// Refuses a payload whose place in the file is on record. The objects do not tell of that.
+/// Refuses what may be a payload that is found by file offset. The objects do not tell of that.
 ///
 /// Some number may equal an offset by chance, and here no flag helps. So in the usual segments only
 /// plain bytes count, in a program that opens files.
-pub fn refuse_recorded_payloads(image: &Image<'_>) -> Result<()> {
+pub fn refuse_payloads(image: &Image<'_>) -> Result<()> {
     let is_swift = |section: &Section<'_>| memmem::find(section.name, b"swift").is_some();
     let mut sections: Vec<_> =
         custom(image).filter(|section| !is_swift(section) && !is_dependency_list(section)).collect();
@@ -79,7 +79,18 @@ pub fn refuse_recorded_payloads(image: &Image<'_>) -> Result<()> {
     let fixups = Fixups::parse(image)?;
     let opens_files = opens_files(&fixups);
     sections.retain(|section| !is_in_usual_segment(section) || opens_files && !has_pointer(&fixups, section.range()));
-    refuse_recorded_offsets(image, &fixups, &sections)
+    refuse_recorded_offsets(image, &fixups, &sections)?;
+    // LLVM's bitcode and coverage maps are there for tools, which find them by name.
+    sections
+        .retain(|section| opens_files && !is_in_usual_segment(section) && !section.segment_name.starts_with(b"__LLVM"));
+    match sections.iter().find(|section| !is_found_in_memory(image, &fixups, section)) {
+        Some(section) => bail!(
+            Refused,
+            "nothing refers to section {}, so it may be a payload that is read from the file; shrink the image before it is added",
+            section.full_name()
+        ),
+        None => Ok(()),
+    }
 }
 
 /// Refuses each custom section that only the objects could vouch for.
@@ -90,18 +101,12 @@ pub fn refuse_without_objects(image: &Image<'_>) -> Result<()> {
     }
     let (fixups, starts) = (Fixups::parse(image)?, function_starts(image)?);
     refuse_recorded_offsets(image, &fixups, &sections)?;
-    let opens_files = opens_files(&fixups);
     for section in sections {
         let name = section.full_name();
         if let Some(place) = offset_to_code(image, &fixups, &starts, section) {
             bail!(
                 Refused,
                 "section {name} may hold an offset to code at {place}, which only the objects tell; give --map or --relocs"
-            );
-        } else if opens_files && !is_in_usual_segment(section) && !is_found_in_memory(image, &fixups, section) {
-            bail!(
-                Refused,
-                "nothing refers to section {name}, so it may be a payload that is read from the file; shrink the image before it is added, or give --map or --relocs"
             );
         }
     }

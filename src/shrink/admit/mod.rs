@@ -45,7 +45,7 @@ pub fn admit<'i, 'a>(image: &'i Image<'a>) -> Result<&'i Section<'a>> {
         bail!(Refused, "it has no function starts, symbols or unwind tables to tell its functions by");
     }
     stray_bytes::refuse(image)?;
-    custom_sections::refuse_recorded_payloads(image)?;
+    custom_sections::refuse_payloads(image)?;
     let text = text(image)?;
     match image
         .sections
