@@ -276,7 +276,9 @@ impl Scan<'_> {
         let takes_own = self.found.taken.iter().any(|target| self.range.contains(target));
         if let Some(at) = computed {
             // Its table would count from somewhere else than this function, and so change.
-            if self.around.preserved.is_none() && !takes_own {
+            // A label's address may also come from a pointer, such as a GOT slot.
+            let has_label = takes_own || self.found.rigid == Some(Reason::AddressTaken);
+            if self.around.preserved.is_none() && !has_label {
                 bail!(Refused, "the branch at {at} goes to a sum, and its table cannot be found");
             }
             self.hold(Reason::ComputedBranch);
