@@ -22,6 +22,7 @@
 #![warn(missing_docs, unnameable_types)]
 
 pub mod audit;
+pub mod certificate;
 pub mod optimize;
 pub mod preserve;
 pub mod release;

@@ -77,3 +77,22 @@ impl Flow {
         !matches!(self, Self::Jump(_) | Self::JumpTo(_) | Self::Return | Self::Trap)
     }
 }
+
+/// The `b` for a `bl` and the `br` for a `blr`. Any other word stays as it is.
+#[inline]
+pub fn without_link(word: u32) -> u32 {
+    match Flow::of(word) {
+        Flow::Call(_) => word & !(1 << 31),
+        Flow::CallTo(_) => word & !(1 << 21),
+        _ => word,
+    }
+}
+
+/// The `bl` for a `b` and the `blr` for a `br`. Any other word stays as it is.
+pub fn with_link(word: u32) -> u32 {
+    match Flow::of(word) {
+        Flow::Jump(_) => word | 1 << 31,
+        Flow::JumpTo(_) => word | 1 << 21,
+        _ => word,
+    }
+}

@@ -202,3 +202,17 @@ pub fn pc_relative(word: u32) -> Option<&'static Field> {
         _ => Insn::is_literal(word).then_some(&OFFSET19),
     }
 }
+
+/// The field in which `word` can take a page offset: that of an `add`, or of a load, store or prefetch
+/// with an unsigned offset.
+#[inline]
+pub fn page_offset_field(word: u32) -> Option<&'static Field> {
+    if word & 0x7fc0_0000 == 0x1100_0000 {
+        Some(&SCALED12[0])
+    } else if word & 0x3b00_0000 == 0x3900_0000 {
+        // A prefetch is scaled as a load of 64 bits is.
+        Some(&SCALED12[MemOp::of(word).map_or(3, MemOp::scale)])
+    } else {
+        None
+    }
+}

@@ -19,8 +19,8 @@ mod tests;
 pub use bystander::{is_bystander, leaves_alone};
 pub use computed::Computed;
 pub use effects::Effects;
-pub use flow::Flow;
-pub use insn::{Insn, MemOp, NOP, RET, pc_relative};
+pub use flow::{Flow, with_link, without_link};
+pub use insn::{Insn, MemOp, NOP, RET, page_offset_field, pc_relative};
 pub use reg::{Reg, RegSet};
 pub use show::{disassemble, is_instruction};
 

@@ -10,6 +10,7 @@ use super::shrunk::{DELETE, FOLD, OUTLINE};
 use super::{file_name, open};
 use crate::addr::Addr;
 use crate::arm64::NOP;
+use crate::certificate::Certificate;
 use crate::error::{Context, Result};
 use crate::plan::Kind;
 use crate::preserve::{Preserved, Source};
@@ -25,12 +26,25 @@ type Key = (Result<Kind, &'static str>, Verdict, Option<u8>);
 ///
 /// `source` is that of `before`. It names the objects, and the pointers that shrinking must have moved.
 pub fn diff<'a>(before: &'a Input, after: &Input, source: Option<&Source>) -> Result<Listing<'a>> {
+    diff_with(before, after, source, None)
+}
+
+/// As [`diff`]. If `after` was shrunk, `certificate` says where everything went.
+pub fn diff_with<'a>(
+    before: &'a Input,
+    after: &Input,
+    source: Option<&Source>,
+    certificate: Option<&Certificate>,
+) -> Result<Listing<'a>> {
     let (old, skipped) = open(before).in_file(before.path())?;
     let (new, _) = open(after).in_file(after.path())?;
     let list = || -> Result<_> {
         let check = || -> Result<_> {
             let preserved = old.as_ref().zip(source).map(|(old, source)| Preserved::load(old, source)).transpose()?;
-            Ok((verify::files_with(before, after, preserved.as_ref())?, preserved))
+            Ok((
+                verify::files_with(before, after, verify::Evidence { preserved: preserved.as_ref(), certificate })?,
+                preserved,
+            ))
         };
         let tables = |old| Ok((Builder::new(old, Naming::Exact)?, Fixups::parse(old)?));
         let (checked, tables): (_, Result<_>) = rayon::join(check, || old.as_ref().map(tables).transpose());

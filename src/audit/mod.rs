@@ -31,7 +31,7 @@ mod snapshot;
 mod text;
 mod totals;
 
-pub use self::diff::diff;
+pub use self::diff::{diff, diff_with};
 pub use self::filter::{Filter, Place};
 pub use self::listing::Listing;
 use self::names::Naming;

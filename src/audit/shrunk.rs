@@ -16,7 +16,7 @@ pub const FOLD: &str = "Fold";
 pub const OUTLINE: &str = "Outline";
 pub const RIGID: &str = "Rigid";
 
-pub const REASONS: [Reason; 10] = [
+pub const REASONS: [Reason; 11] = [
     Reason::Assembly,
     Reason::LinkerCode,
     Reason::DataInCode,
@@ -27,6 +27,7 @@ pub const REASONS: [Reason; 10] = [
     Reason::Unwind,
     Reason::Template,
     Reason::Excluded,
+    Reason::BiasedAddress,
 ];
 
 pub fn list<'a>(image: &Image<'a>, options: &Options, naming: Naming) -> Result<Listing<'a>> {

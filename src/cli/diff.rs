@@ -10,7 +10,7 @@ use macho_opt::release::{for_each_pair, holds_images, open_macho};
 use super::DIFFERENT;
 use super::audit::Output;
 use super::many::{self, Skip};
-use super::targets::Targets;
+use super::targets::{AddressMap, Targets};
 
 /// Explain how two images of one link differ, whoever rewrote it
 ///
@@ -25,22 +25,25 @@ pub struct Args {
     #[command(flatten)]
     targets: Targets,
     #[command(flatten)]
+    address_map: AddressMap,
+    #[command(flatten)]
     skip: Skip,
     #[command(flatten)]
     pub output: Output,
 }
 
-pub fn run(Args { before, after, targets, skip, output }: Args) -> Result<ExitCode> {
+pub fn run(Args { before, after, targets, address_map, skip, output }: Args) -> Result<ExitCode> {
     let status = |listing: &Listing<'_>| if listing.code_differs() { DIFFERENT } else { 0 };
+    let certificate = address_map.read()?;
     if !holds_images(&before) && !holds_images(&after) {
         let (before, after) = (open_macho(&before)?, open_macho(&after)?);
-        let listing = audit::diff(&before, &after, targets.source_of(&before)?.as_ref())?;
+        let listing = audit::diff_with(&before, &after, targets.source_of(&before)?.as_ref(), certificate.as_ref())?;
         output.print(&listing)?;
         return Ok(status(&listing).into());
     }
     let (sources, mut reports) = (many::sources(targets)?, output.reports()?);
     for_each_pair(&before, &after, &skip.globs, |name, pair| {
-        match pair.map(|(old, new)| audit::diff(old, new, sources.of(old).as_ref())) {
+        match pair.map(|(old, new)| audit::diff_with(old, new, sources.of(old).as_ref(), certificate.as_ref())) {
             Ok(Ok(listing)) => reports.add(name, status(&listing), |out| output.write(out, &listing)),
             Ok(Err(error)) => reports.add_error(name, &error, None),
             Err(missing) => reports.add_error(name, &missing, Some(DIFFERENT)),

@@ -1,11 +1,12 @@
 //! `macho-opt shrink`.
 
 use std::io::{self, Write};
+use std::num::ParseIntError;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use macho_opt::optimize::Exclusion;
-use macho_opt::shrink::{Change, Dropped, Dsym, HotList, Job, Options, Outcome, Report};
+use macho_opt::shrink::{Change, Dropped, Dsym, Job, Options, Outcome, Report, SymbolList};
 use macho_opt::{Result, printable, release};
 
 use super::many::Skip;
@@ -17,7 +18,7 @@ const EXAMPLES: usize = 3;
 
 /// Make images smaller, by deleting code and moving everything that refers to it
 ///
-/// It deletes the instructions that `optimize` removes, and folds equal functions. Addresses change,
+/// It deletes the instructions that `optimize` removes, and folds equal functions and constants. Addresses change,
 /// so the result has a new UUID: its dSYM is found and rewritten to match, and so is its debug map.
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").required(true))]
@@ -42,6 +43,9 @@ pub struct Args {
     /// Shrink even though a dSYM or a debug map will no longer match
     #[arg(long, conflicts_with = "dsym")]
     no_dsym: bool,
+    /// Write where each address went, for `verify` and for translating old profiles; for one image
+    #[arg(long, value_name = "FILE")]
+    address_map: Option<PathBuf>,
     #[command(flatten)]
     passes: Passes,
     /// Hold a function or a range of hexadecimal addresses rigid; may be repeated
@@ -66,9 +70,18 @@ pub struct Args {
 /// The choice of passes.
 #[derive(clap::Args, Default)]
 pub struct Passes {
-    /// Keep equal functions apart
+    /// Keep equal functions apart, and equal constants
     #[arg(long)]
     no_fold: bool,
+    /// Keep equal constants apart
+    #[arg(long)]
+    no_fold_constants: bool,
+    /// Put the functions of this linker's order file first, in its order
+    #[arg(long, value_name = "FILE")]
+    order_file: Option<PathBuf>,
+    /// Keep this many bytes free after the load commands, if the image has them; decimal, or hexadecimal with 0x
+    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
+    headerpad: Option<u64>,
     /// Replace FDEs by compact encodings; profilers lose exact unwinding in prologues and epilogues
     #[arg(long)]
     compact_unwind: bool,
@@ -85,10 +98,26 @@ pub struct Passes {
 
 impl Passes {
     pub fn options(self) -> Result<Options> {
-        let Self { no_fold, compact_unwind, outline, hot, strip } = self;
-        let hot = hot.as_deref().map(HotList::read).transpose()?.unwrap_or_default();
-        Ok(Options { no_fold, compact_unwind, outline, hot, strip, ..Options::default() })
+        let Self { no_fold, no_fold_constants, compact_unwind, outline, strip, .. } = self;
+        let read =
+            |path: Option<PathBuf>| path.as_deref().map(SymbolList::read).transpose().map(Option::unwrap_or_default);
+        let (hot, order, header_pad) = (read(self.hot)?, read(self.order_file)?, self.headerpad.unwrap_or(0));
+        Ok(Options {
+            no_fold,
+            no_fold_constants,
+            order,
+            header_pad,
+            compact_unwind,
+            outline,
+            hot,
+            strip,
+            ..Options::default()
+        })
     }
+}
+
+fn parse_bytes(text: &str) -> std::result::Result<u64, ParseIntError> {
+    text.strip_prefix("0x").map_or_else(|| text.parse::<u32>(), |digits| u32::from_str_radix(digits, 16)).map(u64::from)
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -96,7 +125,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let source = targets.source();
     let options = Options { source, exclude: args.exclude, resign, compressed_size, ..passes.options()? };
     let dsym = dsym.map_or(if no_dsym { Dsym::Discard } else { Dsym::Find { dsymutil: args.dsymutil } }, Dsym::Rewrite);
-    let (job, skip) = (Job { options, output, dsym, dry_run }, args.skip.globs);
+    let (job, skip) = (Job { options, output, dsym, address_map: args.address_map, dry_run }, args.skip.globs);
     if let ([image], []) = (&paths[..], &skip[..])
         && !release::holds_images(image)
     {
@@ -119,6 +148,10 @@ pub fn write(out: &mut dyn Write, outcome: &Outcome, dry_run: bool) -> io::Resul
     if let [first, ..] = &report.unknown_hot_names[..] {
         let count = report.unknown_hot_names.len();
         writeln!(out, "Hot names that the image lacks: {count}, such as {}.", printable(first))?;
+    }
+    if let [first, ..] = &report.unknown_ordered_names[..] {
+        let count = report.unknown_ordered_names.len();
+        writeln!(out, "Names in the order file that the image lacks: {count}, such as {}.", printable(first))?;
     }
     if report.stripped > 0 {
         writeln!(out, "Symbols stripped: {}.", report.stripped)?;
@@ -167,6 +200,9 @@ fn write_passes(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     ];
     for (name, bytes, detail) in rows.into_iter().filter(|row| row.0 == "delete" || row.1 != 0) {
         writeln!(out, "  {name:<24}{bytes:>12}{}{detail}", share(bytes, report.code.before))?;
+    }
+    if report.folded_constants > 0 {
+        writeln!(out, "Constants folded: {}, which saves {} bytes", report.folded_constants, report.constants_saved)?;
     }
     if *converted_fdes > 0 {
         writeln!(out, "FDEs replaced by compact encodings: {converted_fdes}")?;

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use macho_opt::certificate::Certificate;
 use macho_opt::preserve::Source;
 use macho_opt::release::Sources;
 use macho_opt::{Input, Result};
@@ -24,5 +25,19 @@ impl Targets {
     /// The source of one image, which a folder of sidecars has to hold.
     pub fn source_of(self, image: &Input) -> Result<Option<Source>> {
         Sources::new(self.source())?.require(image)
+    }
+}
+
+/// The address map of a shrunk image.
+#[derive(clap::Args)]
+pub struct AddressMap {
+    /// What `shrink --address-map` wrote for AFTER; without it, a search finds where everything went
+    #[arg(long, value_name = "FILE")]
+    address_map: Option<PathBuf>,
+}
+
+impl AddressMap {
+    pub fn read(&self) -> Result<Option<Certificate>> {
+        self.address_map.as_deref().map(Certificate::read).transpose()
     }
 }

@@ -9,7 +9,7 @@ use macho_opt::verify::{Counts, Note, Options, Outcome, SliceOutcome, verify_inp
 use macho_opt::{Result, printable};
 
 use super::many::{self, Reports, Skip};
-use super::targets::Targets;
+use super::targets::{AddressMap, Targets};
 use super::{DIFFERENT, terminal};
 
 /// Decide from the two files alone whether AFTER behaves as BEFORE
@@ -26,6 +26,8 @@ pub struct Args {
     #[command(flatten)]
     targets: Targets,
     #[command(flatten)]
+    address_map: AddressMap,
+    #[command(flatten)]
     skip: Skip,
     /// Also fail on assumed changes, and list them
     #[arg(long)]
@@ -35,21 +37,25 @@ pub struct Args {
     pub json: bool,
 }
 
-pub fn run(Args { before, after, targets, skip, strict, json }: Args) -> Result<ExitCode> {
+pub fn run(Args { before, after, targets, address_map, skip, strict, json }: Args) -> Result<ExitCode> {
     let status = |outcome: &Outcome| if outcome.passed { 0 } else { DIFFERENT };
     let report = |out: &mut dyn Write, outcome: &Outcome| match json {
         true => terminal::write_json(out, outcome),
         false => write(out, outcome),
     };
+    let certificate = address_map.read()?;
     if !holds_images(&before) && !holds_images(&after) {
         let (before, after) = (open_macho(&before)?, open_macho(&after)?);
-        let outcome = verify_inputs(&before, &after, &Options { source: targets.source_of(&before)?, strict })?;
+        let outcome =
+            verify_inputs(&before, &after, &Options { source: targets.source_of(&before)?, certificate, strict })?;
         terminal::print(|out| report(out, &outcome))?;
         return Ok(status(&outcome).into());
     }
     let (sources, mut reports) = (many::sources(targets)?, Reports::new(json));
     for_each_pair(&before, &after, &skip.globs, |name, pair| {
-        match pair.map(|(old, new)| verify_inputs(old, new, &Options { source: sources.of(old), strict })) {
+        match pair.map(|(old, new)| {
+            verify_inputs(old, new, &Options { source: sources.of(old), certificate: certificate.clone(), strict })
+        }) {
             Ok(Ok(outcome)) => reports.add(name, status(&outcome), |out| report(out, &outcome)),
             Ok(Err(error)) => reports.add_error(name, &error, None),
             Err(missing) => reports.add_error(name, &missing, Some(DIFFERENT)),

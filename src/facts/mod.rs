@@ -9,6 +9,7 @@ mod body;
 mod conventions;
 mod dispatch;
 mod entries;
+mod geometry;
 mod graph;
 mod imports;
 mod leads;
@@ -30,6 +31,7 @@ pub use self::body::Body;
 pub use self::conventions::may_hide_code;
 use self::dispatch::Dispatch;
 use self::entries::Listed;
+pub use self::geometry::Geometry;
 use self::graph::{Branches, Callers, Edge};
 use self::imports::{Habits, Imports};
 use self::leads::Leads;
@@ -74,8 +76,7 @@ pub struct Facts<'a> {
     has_probes: bool,
     /// Each `br` or `blr` with an address in the image that it is seen to reach. Ascending.
     known_targets: Vec<(Pos, Pos)>,
-    /// The ranges of data that `shrink` moves as one block.
-    data_blocks: Vec<Range<Addr>>,
+    pub geometry: Geometry<'a>,
 }
 
 /// What the analysis starts from.
@@ -126,7 +127,7 @@ impl<'a> Facts<'a> {
             pads: listed.pads,
             has_probes: image.has_probes(),
             known_targets,
-            data_blocks: data_blocks(image),
+            geometry: Geometry::without_objects(image),
         };
 
         excluded.iter().for_each(|range| guard.add(range.clone(), Reason::Excluded));
@@ -253,9 +254,8 @@ impl<'a> Facts<'a> {
             && (start + 1..=end).all(|pos| !self.joins.get(pos) && !self.entries.get(pos))
     }
 
-    /// Whether the distance between two addresses survives `shrink`.
-    pub fn in_one_data_block(&self, a: Addr, b: Addr) -> bool {
-        self.data_blocks.iter().any(|block| block.contains(&a) && block.contains(&b))
+    pub fn with_geometry(self, geometry: Geometry<'a>) -> Self {
+        Self { geometry, ..self }
     }
 
     /// Whether code follows `pos`.
@@ -307,15 +307,4 @@ fn trace_addresses(sources: Sources<'_>, joins: &Marks, imports: &Imports, candi
     findings.par_sort_unstable();
     findings.dedup();
     findings
-}
-
-/// The part of each segment that follows its code, from the one that holds `__text` on.
-fn data_blocks(image: &Image<'_>) -> Vec<Range<Addr>> {
-    let code = || image.sections.iter().filter(|section| section.is_code());
-    let first_code = code().map(|section| section.addr).min().unwrap_or_default();
-    let blocks = image.segments.iter().enumerate().map(|(index, segment)| {
-        let code_end = code().filter(|section| section.segment == index).map(|section| section.range().end).max();
-        code_end.unwrap_or(segment.addr)..segment.range().end
-    });
-    blocks.filter(|block| block.start > first_code).collect()
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ops::{ControlFlow, Range};
 
 use super::body::{Body, Seen, Step};
-use super::{Facts, Reason, StrayPages};
+use super::{Facts, Geometry, Reason, StrayPages};
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, RegSet, leaves_alone};
 use crate::read::Pos;
@@ -27,6 +27,19 @@ pub struct Known {
     pub addr: Addr,
     /// Whether it is the bare result of an `adrp`.
     pub is_page: bool,
+    /// Whether arithmetic has carried it out of the object that it belongs to, as in `names - 640`.
+    pub is_biased: bool,
+}
+
+impl Known {
+    /// The address that an instruction gets by adding an offset to this one.
+    #[inline]
+    pub fn plus(self, offset: i64, geometry: &Geometry) -> Self {
+        let addr = self.addr.offset(offset);
+        let is_page_offset = self.is_page && addr.page() == self.addr;
+        let stays = is_page_offset || geometry.keeps_distance(self.addr, addr);
+        Self { addr, is_page: false, is_biased: self.is_biased || !stays }
+    }
 }
 
 /// What lies on one path back from the user of an `adrp`.
@@ -78,11 +91,11 @@ impl<'a> Values<'a> {
     }
 
     fn evaluate(&self, insn: Insn, operand: impl FnOnce(Reg) -> Result<Known, Reason>) -> Result<Known, Reason> {
-        let whole = |addr| Known { addr, is_page: false };
+        let whole = |addr| Known { addr, is_page: false, is_biased: false };
         match insn {
-            Insn::Adrp { page, .. } => Ok(Known { addr: page, is_page: true }),
+            Insn::Adrp { page, .. } => Ok(Known { addr: page, is_page: true, is_biased: false }),
             Insn::Adr { target, .. } => Ok(whole(target)),
-            Insn::Add { rn, imm, .. } => Ok(whole(operand(rn)?.addr.offset(imm))),
+            Insn::Add { rn, imm, .. } => Ok(operand(rn)?.plus(imm, &self.facts.geometry)),
             Insn::Move { rm, .. } => operand(rm),
             Insn::Access { op: MemOp::LOAD_X, rn, offset, .. } if self.facts.slots.any() => {
                 self.facts.slots.target(operand(rn)?.addr.offset(offset)).map(whole).ok_or(Reason::Entered)
@@ -214,7 +227,7 @@ impl<'a> Values<'a> {
             }
             path.push(run);
         });
-        let mut values = [Known { addr: Addr(0), is_page: false }; 32];
+        let mut values = [Known { addr: Addr(0), is_page: false, is_biased: false }; 32];
         let mut known = RegSet::NONE;
         for pos in path.drain(..len).rev().flatten() {
             let word = self.body.word(pos);

@@ -102,7 +102,7 @@ impl<'a> Editor<'a> {
     pub fn remove_repeat(&mut self, def: Definition) -> Result<Done, Reason> {
         self.admit(def.pos)?;
         // `shrink` moves code apart, so two addresses in a page of code may not stay in one.
-        let is_data = self.facts.in_one_data_block(def.value.addr, def.value.addr);
+        let is_data = self.facts.geometry.keeps_page(def.value.addr);
         if !is_data || self.values().before(def.reg, def.pos)? != def.value {
             return Err(Reason::Entered);
         }
@@ -162,7 +162,7 @@ impl<'a> Editor<'a> {
         let add = Insn::Add { rd: rt, rn: def.reg, imm: target - target.page() }.encode(self.body.addr(load));
         // The load still needs its page, so no other way may lead to it with the old one.
         let is_sole_way = self.facts.is_straight_run(&self.body, def.pos, load);
-        let is_data = self.facts.in_one_data_block(target.page(), target);
+        let is_data = self.facts.geometry.keeps_page(target.page()) && !self.facts.geometry.moves();
         let (Some(page), Some(add), true) = (page, add, is_sole_way && is_data && rt != Reg::SP_OR_ZR) else {
             return Err(Reason::OutOfReach);
         };
@@ -191,7 +191,9 @@ impl<'a> Editor<'a> {
             let mut note_user = |pos| {
                 let offset =
                     self.body.insn(pos).offset_from(def.reg).filter(|_| pos != def.pos).ok_or(Reason::ReadLater)?;
-                let target = def.value.addr.offset(offset);
+                let Known { addr: target, is_biased: false, .. } = def.value.plus(offset, &self.facts.geometry) else {
+                    return Err(Reason::ReadLater);
+                };
                 if origin == Origin::Pc && self.restate(pos, self.body.word(pos), target, origin).is_none() {
                     return Err(self.why_not_pc_relative(pos, target));
                 }
@@ -219,7 +221,7 @@ impl<'a> Editor<'a> {
         }
         for &(pos, _) in &users {
             self.may_change(pos)?;
-            if self.values().base(def.reg, pos, &self.strays)?.addr != def.value.addr {
+            if self.values().base(def.reg, pos, &self.strays)? != def.value {
                 return Err(Reason::Entered);
             }
         }
@@ -239,7 +241,10 @@ impl<'a> Editor<'a> {
         let mut forms = bypass.into_iter().chain([(user, target)]);
         let from_pc = forms.clone().find_map(|(form, target)| match form {
             Insn::Add { rd, .. } if rd != Reg::SP_OR_ZR => Insn::Adr { rd, target }.encode(pc),
-            Insn::Access { op, rt, .. } => Insn::Literal { op, rt, target }.encode(pc),
+            Insn::Access { op, rt, .. } => {
+                let reaches = |_: &u32| self.facts.geometry.literal_reaches.is_none_or(|reaches| reaches(pc, target));
+                Insn::Literal { op, rt, target }.encode(pc).filter(reaches)
+            }
             _ => None,
         });
         match from_pc {
@@ -252,14 +257,19 @@ impl<'a> Editor<'a> {
     fn restate_from_register(&self, pos: Pos, form: Insn, target: Addr, origin: Origin) -> Option<(u32, Origin)> {
         let encode = |(rn, base): (Reg, Known)| {
             let is_own_page = base.is_page && base.addr == target.page();
-            let (needed, start) = if is_own_page { (Origin::Page, target) } else { (Origin::Neighbour, base.addr) };
+            let (geometry, needed) = (&self.facts.geometry, if is_own_page { Origin::Page } else { Origin::Neighbour });
+            let stays_near = match is_own_page {
+                true => geometry.keeps_page(target),
+                false if base.is_page => geometry.keeps_page(base.addr) && geometry.keeps_distance(base.addr, target),
+                false => !base.is_biased && geometry.keeps_distance(base.addr, target),
+            };
             let insn = match form {
                 Insn::Add { rd, .. } if rd != Reg::SP_OR_ZR => Insn::Add { rd, rn, imm: target - base.addr },
                 Insn::Access { op, rt, .. } => Insn::Access { op, rt, rn, offset: target - base.addr },
                 _ => return None,
             };
             let word = insn.encode(self.body.addr(pos))?;
-            (needed <= origin && self.facts.in_one_data_block(start, target)).then_some((needed, word, rn, base))
+            (needed <= origin && stays_near).then_some((needed, word, rn, base))
         };
         let mut options: Vec<_> = self.values().likely_near(pos, target).filter_map(encode).collect();
         options.sort_by_key(|option| option.0);

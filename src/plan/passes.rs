@@ -139,7 +139,7 @@ impl Passes<'_> {
     /// The `adrp` as a definition, while it is there and worth trying.
     fn page_of(candidate: &Candidate) -> Option<(Definition, Shape)> {
         let shape = candidate.shape.filter(|shape| candidate.had_user || shape.user.is_some())?;
-        let value = Known { addr: shape.page, is_page: true };
+        let value = Known { addr: shape.page, is_page: true, is_biased: false };
         Some((Definition { pos: candidate.pos, reg: shape.reg, value, only_user: candidate.claim.users[0] }, shape))
     }
 

@@ -6,6 +6,7 @@ use std::path::Path;
 use foldhash::HashSet;
 use rayon::prelude::*;
 
+use super::data::DataFacts;
 use super::link::{
     Derived, Files, Layout, Link, Piece, Placed, Replayed, STALE, Treatment, Verdict, beside_map, is_made_by_linker,
 };
@@ -30,6 +31,7 @@ struct Share {
     rewrites: Vec<Rewrite>,
     unnamed_data: Vec<Range<Addr>>,
     targets: PackedTargets,
+    data: DataFacts,
 }
 
 pub(super) fn load(image: &Image, fixups: &Fixups, path: &Path, purpose: Purpose) -> Result<Preserved> {
@@ -72,6 +74,8 @@ impl Preserved {
             scope.spawn(|_| self.hints = merge(shares, |share| &share.hints, |&hint| hint));
             scope.spawn(|_| self.data_targets = merge(shares, |share| &share.data_targets, |target| target.place));
             scope.spawn(|_| self.rewrites = merge(shares, |share| &share.rewrites, |rewrite| rewrite.place));
+            let data = move || DataFacts::merge(shares.iter().map(|share| &share.data));
+            self.data = (purpose == Purpose::Moving).then(data);
             let targets = || PackedTargets::merge(shares.iter().map(|share| &share.targets));
             self.instruction_targets = (purpose == Purpose::Moving).then(targets);
         });
@@ -97,6 +101,9 @@ impl Share {
         let mut share = Self::default();
         let (mut targets, mut constants) = (Vec::new(), unnamed::Constants::new(placed));
         let hinted_sections = share.take_hints(placed)?;
+        if purpose == Purpose::Moving {
+            share.data = DataFacts::of_object(link.image, placed, link.bounds_named_by(placed));
+        }
         link.replay(placed, |replayed| {
             check_match(placed, replayed, &share.hints)?;
             if replayed.is_code {
@@ -121,6 +128,7 @@ impl Share {
                 let target = share.take_target(link.image, field)?;
                 if purpose == Purpose::Moving {
                     targets.extend(target);
+                    share.data.note(field);
                     constants.note(&field.relocation, replayed.is_code);
                 }
             }

@@ -16,6 +16,7 @@
 
 mod codec;
 mod command;
+mod data;
 mod from_map;
 pub(crate) mod link;
 mod rewrites;
@@ -24,10 +25,12 @@ mod targets;
 mod trace;
 mod unnamed;
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::path::PathBuf;
 
 pub use command::{Summary, preserve};
+pub(crate) use data::{DataAtom, DataFacts};
 pub(crate) use sidecar::SidecarKey;
 pub(crate) use targets::{DataTarget, InstructionField, InstructionTarget};
 
@@ -110,6 +113,8 @@ pub(crate) struct Preserved {
     pub unnamed_data: Vec<Range<Addr>>,
     /// Every word of an atom that is not as first linked. So a `nop` not listed here was in the object.
     pub rewrites: Vec<Rewrite>,
+    /// `None` from a sidecar of version 1, or unless loaded for [`Purpose::Moving`].
+    pub data: Option<DataFacts>,
     /// `None` unless loaded for [`Purpose::Moving`].
     instruction_targets: Option<PackedTargets>,
 }
@@ -151,23 +156,35 @@ impl Preserved {
         sidecar::write(image, self)
     }
 
-    /// The relocated instructions in a range, ascending. They are decoded as they are asked for.
-    pub fn instruction_targets_in(&self, range: Range<Addr>) -> impl Iterator<Item = InstructionTarget> {
-        self.packed_targets().within(range)
-    }
-
     fn packed_targets(&self) -> &PackedTargets {
         self.instruction_targets.as_ref().expect("instruction targets are loaded by whatever moves code")
+    }
+
+    /// The addend in the target of the instruction or pointer at `place`. A sidecar of version 1 knows
+    /// only those of pointers that have to do with code.
+    #[inline]
+    pub fn addend_at(&self, place: Addr) -> i64 {
+        match &self.data {
+            Some(data) => data.addends.binary_search_by_key(&place, |one| one.0).map_or(0, |at| data.addends[at].1),
+            None => self.data_targets.binary_search_by_key(&place, |one| one.place).map_or(0, |at| {
+                let target = &self.data_targets[at];
+                if target.subtrahend.is_none() { data::untagged(target.addend) } else { 0 }
+            }),
+        }
     }
 
     /// The atom that holds an address.
     pub fn atom_at(&self, addr: Addr) -> Option<&Atom> {
         self.atoms[..self.atoms.partition_point(|atom| atom.addr <= addr)].last().filter(|atom| addr < atom.range().end)
     }
+}
 
-    /// What the instruction at `place` was, if it has been rewritten.
-    pub fn original(&self, place: Addr) -> Option<u32> {
-        let index = self.rewrites.binary_search_by_key(&place, |rewrite| rewrite.place).ok()?;
-        Some(self.rewrites[index].original)
+/// The bytes of `image` with each rewritten instruction as it was first linked.
+pub(crate) fn restore<'a>(image: &Image<'a>, rewrites: &[Rewrite]) -> Cow<'a, [u8]> {
+    let mut data = Cow::from(image.data);
+    for rewrite in rewrites {
+        let word = image.offset_of(rewrite.place).and_then(|offset| data.to_mut()[offset..].first_chunk_mut());
+        word.into_iter().for_each(|word| *word = rewrite.original.to_le_bytes());
     }
+    data
 }

@@ -105,11 +105,6 @@ impl PackedTargets {
         merged
     }
 
-    pub fn within(&self, range: Range<Addr>) -> impl Iterator<Item = InstructionTarget> {
-        let targets = self.blocks_from(self.block_near(range.start)).flat_map(|(first, bytes)| unpack(first, bytes));
-        targets.filter(move |one| one.place >= range.start).take_while(move |one| one.place < range.end)
-    }
-
     /// The first block that may hold a place or a later one.
     fn block_near(&self, place: Addr) -> usize {
         self.blocks.partition_point(|block| block.0 <= place).saturating_sub(1)

@@ -31,15 +31,20 @@ fn is_stubs(section: &Section<'_>) -> bool {
 
 impl<'a> Code<'a> {
     pub fn new(image: &Image<'a>) -> Result<Self> {
-        Self::of_sections(image, |section| !is_stubs(section))
+        Self::of_sections(image, |section| !is_stubs(section), &[])
     }
 
     /// With the stubs counted as code, for checking a tool that rewrites them, as ld64 does.
     pub fn with_stubs(image: &Image<'a>) -> Result<Self> {
-        Self::of_sections(image, |_| true)
+        Self::with_stubs_and_cuts(image, &[])
     }
 
-    fn of_sections(image: &Image<'a>, wanted: impl Fn(&Section<'_>) -> bool) -> Result<Self> {
+    /// The same, with a function starting at each of `cuts` too.
+    pub fn with_stubs_and_cuts(image: &Image<'a>, cuts: &[Addr]) -> Result<Self> {
+        Self::of_sections(image, |_| true, cuts)
+    }
+
+    fn of_sections(image: &Image<'a>, wanted: impl Fn(&Section<'_>) -> bool, cuts: &[Addr]) -> Result<Self> {
         let mut sections = Vec::new();
         for section in image.sections.iter().filter(|s| s.is_code() && wanted(s) && s.data.len() >= 4) {
             if image.offset_of(section.addr) != Some(section.offset)
@@ -55,7 +60,8 @@ impl<'a> Code<'a> {
         let main = sections.iter().max_by_key(|(range, _)| range.len()).cloned().unwrap_or_default();
         let mut code = Self { words: image.data.as_chunks().0, sections, main, bounds: Vec::new(), ranks: Vec::new() };
         let mut ranks = vec![(0, 0u64); code.end() / 64 + 1];
-        let starts = function_starts(image)?.into_iter().filter_map(|addr| code.pos_of(addr));
+        let starts =
+            function_starts(image)?.into_iter().chain(cuts.iter().copied()).filter_map(|addr| code.pos_of(addr));
         let mut bounds: Vec<_> =
             starts.chain(code.sections().flat_map(|r| [r.start, r.end])).map(|pos| pos as u32).collect();
         bounds.sort();

@@ -98,6 +98,11 @@ impl Section<'_> {
         matches!(self.kind(), S_ZEROFILL | S_GB_ZEROFILL | S_THREAD_LOCAL_ZEROFILL)
     }
 
+    /// Whether only the unwinder reads it.
+    pub fn is_unwind_table(&self) -> bool {
+        self.segment_name == b"__TEXT" && matches!(self.name, b"__unwind_info" | b"__eh_frame" | b"__gcc_except_tab")
+    }
+
     /// `__SEGMENT,__section`, for messages.
     pub fn full_name(&self) -> String {
         format!("{},{}", self.segment_name.escape_ascii(), self.name.escape_ascii())

@@ -32,6 +32,9 @@ pub fn shrink_paths(
     skip: &[Glob],
     progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Summary<Report>> {
+    if let Some(path) = &job.address_map {
+        bail!(Refused, "{} would describe one image, so name just that image", path.display());
+    }
     let walk = Walk { paths, output: job.output.as_deref(), dry_run: job.dry_run, skip, progress };
     let sources = Sources::new(job.options.source.clone())?;
     walk.admit(sources.is_of_one_image() || !job.options.exclude.is_empty())?;

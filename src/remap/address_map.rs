@@ -1,8 +1,9 @@
-//! The map from an image's addresses before a compaction to those after it.
+//! The map from an image's addresses before shrinking to those after it.
 //!
-//! Code keeps its order, so the map is a list of runs, each of which is kept, deleted, replaced or
-//! folded. That makes it monotone, and tables of ranges (line rows, call sites, frame rows,
-//! scopes) stay sorted and nested just by mapping their boundaries.
+//! Code is a list of runs, each of which is kept, deleted, replaced or folded. Atoms may change
+//! places, so the map is monotone only inside a *part*: atoms that are still side by side. There,
+//! tables of ranges (line rows, call sites, frame rows, scopes) stay sorted and nested just by
+//! mapping their boundaries. Data is a list of blocks, each of which moves whole.
 //!
 //! An outlined sequence is all of its instructions deleted but for one, the anchor, which is
 //! replaced. The branch that stands for the sequence then inherits the anchor's row in every table.
@@ -48,6 +49,8 @@ pub struct Fold {
 pub struct MapBuilder {
     old_text: Range<Addr>,
     runs: Vec<Run>,
+    /// Where each part but the first starts in the old code.
+    seams: Vec<Addr>,
     old: u32,
     new: u32,
 }
@@ -57,7 +60,7 @@ impl MapBuilder {
     /// If `__text` is 2 GiB or more, which the caller refuses first.
     pub fn new(old_text: Range<Addr>) -> Self {
         assert!((0..1 << 31).contains(&(old_text.end - old_text.start)), "__text is too large to map");
-        Self { old_text, runs: Vec::new(), old: 0, new: 0 }
+        Self { old_text, runs: Vec::new(), seams: Vec::new(), old: 0, new: 0 }
     }
 
     /// The first old address that has not been described yet.
@@ -94,8 +97,17 @@ impl MapBuilder {
     }
 
     /// Adds padding or a new function.
+    #[cfg(test)]
     pub fn insert(&mut self, bytes: u64) {
-        self.new += bytes as u32;
+        self.place(self.new_size() + bytes);
+    }
+
+    /// The next bytes go to this offset of the new `__text`.
+    pub fn place(&mut self, offset: u64) {
+        if offset != u64::from(self.new) && self.old > 0 && self.seams.last() != Some(&self.old_position()) {
+            self.seams.push(self.old_position());
+        }
+        self.new = offset as u32;
     }
 
     fn push(&mut self, old_size: u64, new_size: u64, fate: Fate) {
@@ -110,7 +122,7 @@ impl MapBuilder {
         self.new += new_size;
     }
 
-    /// All that follows `__text` moves by `shift` as one block, and all before it stays.
+    /// All that follows `__text` moves by `shift`, until [`AddressMap::settle`] says otherwise.
     ///
     /// # Panics
     /// Unless exactly the whole of `__text` has been described.
@@ -126,9 +138,11 @@ impl MapBuilder {
         AddressMap {
             buckets: buckets.collect(),
             runs: self.runs,
+            seams: self.seams,
+            lsdas: (Range::default(), Vec::new()),
+            blocks: vec![(self.old_text.end, self.old_text.end.offset(shift))],
             old_text: self.old_text,
             new_text: new_text_start..new_text_start + self.new.into(),
-            shift,
         }
     }
 }
@@ -141,10 +155,24 @@ pub struct AddressMap {
     runs: Vec<Run>,
     /// The run that holds the first byte of each bucket.
     buckets: Vec<u32>,
-    shift: i64,
+    seams: Vec<Addr>,
+    /// The old and new start of each block after `__text`, ascending. A block runs up to the next.
+    blocks: Vec<(Addr, Addr)>,
+    /// The old exception tables if they are written anew, and the old and new address of each in use.
+    lsdas: (Range<Addr>, Vec<(Addr, Addr)>),
 }
 
 impl AddressMap {
+    /// Gives `__text` and the blocks of data their places. The first block starts at the old end of `__text`.
+    pub fn settle(&mut self, new_text: Range<Addr>, blocks: Vec<(Addr, Addr)>) {
+        (self.new_text, self.blocks) = (new_text, blocks);
+    }
+
+    /// Lets the symbols of exception tables follow them. Any other address in `section` goes to its start.
+    pub fn settle_lsdas(&mut self, section: Range<Addr>, lsdas: Vec<(Addr, Addr)>) {
+        self.lsdas = (section, lsdas);
+    }
+
     /// `__text` before.
     pub fn old_text(&self) -> Range<Addr> {
         self.old_text.clone()
@@ -221,9 +249,11 @@ impl AddressMap {
     }
 
     /// Splits a range into the parts that each stay together, and in order.
-    #[allow(dead_code)]
     pub fn parts(&self, old: Range<Addr>) -> impl Iterator<Item = Range<Addr>> {
-        std::iter::once(old)
+        let seams = self.seams[self.seams.partition_point(|&seam| seam <= old.start)..].iter().copied();
+        let blocks = self.blocks[self.blocks.partition_point(|block| block.0 <= old.start)..].iter();
+        let cuts = seams.chain(blocks.map(|block| block.0)).take_while(move |&cut| cut < old.end);
+        cuts.chain([old.end]).scan(old.start, |start, end| Some(std::mem::replace(start, end)..end))
     }
 
     /// What became of the function that holds `old`, if it was folded.
@@ -257,8 +287,17 @@ impl AddressMap {
         self.new_text.start + offset.into()
     }
 
-    fn shifted(&self, old: Addr) -> Addr {
-        if old < self.old_text.end { old } else { old.offset(self.shift) }
+    fn shifted(&self, mut old: Addr) -> Addr {
+        let (section, lsdas) = &self.lsdas;
+        // The start of the section stays its start, since it may also be the end of the data before it.
+        if section.start < old && old < section.end {
+            match lsdas.binary_search_by_key(&old, |lsda| lsda.0) {
+                Ok(index) => return lsdas[index].1,
+                Err(_) => old = section.start,
+            }
+        }
+        let block = self.blocks[..self.blocks.partition_point(|block| block.0 <= old)].last();
+        block.map_or(old, |&(start, new)| new.offset(old - start))
     }
 }
 

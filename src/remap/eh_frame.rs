@@ -99,8 +99,8 @@ impl<'r> Writer<'r> {
         Self { out: Vec::new(), addr, map, cies: HashMap::default(), key: Vec::new() }
     }
 
-    /// Writes an FDE, after its CIE if that is new, and returns its offset.
-    pub fn push(&mut self, cie: &CieRecord<'_>, fde: &Fde, program: &[u8]) -> Result<usize> {
+    /// Writes an FDE, after its CIE if that is new, and returns its offset. `lsda` is a new address.
+    pub fn push(&mut self, cie: &CieRecord<'_>, fde: &Fde, lsda: Option<Addr>, program: &[u8]) -> Result<usize> {
         let cie_offset = self.cie_offset(cie)?;
         let start = self.out.len();
         let function = self.map.range(fde.function.clone());
@@ -109,8 +109,8 @@ impl<'r> Writer<'r> {
         self.push_pointer(function.start, cie.address_size)?;
         self.out.extend_from_slice(&(function.end - function.start).to_le_bytes()[..cie.address_size]);
         self.out.push(cie.lsda_size as u8);
-        match fde.lsda {
-            Some(lsda) => self.push_pointer(self.map.address(lsda), cie.lsda_size)?,
+        match lsda {
+            Some(lsda) => self.push_pointer(lsda, cie.lsda_size)?,
             None => self.out.extend_from_slice(&[0; 8][..cie.lsda_size]),
         }
         frame_program::rewrite(program, cie.code_alignment, fde.function.clone(), self.map, &mut self.out)?;

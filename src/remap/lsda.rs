@@ -1,128 +1,236 @@
-//! Rewrites an LSDA's call sites in place, and tells whether two LSDAs mean the same.
+//! Exception tables (LSDAs): what each means, and `__gcc_except_tab` written anew.
+//!
+//! Only the unwind tables refer to an LSDA. So each is written in just the room that it needs, and
+//! functions whose new tables are equal share one.
 
 use std::ops::Range;
 
-use gimli::Reader as _;
+use foldhash::HashMap;
+use gimli::{DW_EH_PE_omit, DW_EH_PE_udata4, DW_EH_PE_uleb128, DwEhPe, Reader as _};
 
 use super::eh_frame::pointer_size;
-use super::{AddressMap, Reader, reader};
+use super::{AddressMap, reader};
 use crate::addr::Addr;
 use crate::emit::leb128::{push_padded, push_signed, push_unsigned, unsigned_size};
 use crate::error::{Result, bail};
 use crate::read::Image;
-use crate::read::runtime::Lsda;
+use crate::read::runtime::{CallSite, Lsda, LsdaUse};
 
-/// Enough for any 32-bit number, and so for every reader.
-const MAX_WIDTH: usize = 5;
 /// A longer list of catch clauses is taken for a loop.
 const MAX_CLAUSES: usize = 256;
+/// Compilers align the table of types to this many bytes.
+const TYPE_ALIGN: usize = 4;
 
-/// The new call-site table. It has the size of the old one, since the actions follow it directly.
-pub(super) fn rewrite(lsda: &Lsda<'_>, function: Range<Addr>, map: &AddressMap) -> Result<Vec<u8>> {
-    let new = map.range(function.clone());
-    let offset = |addr: Addr| (addr.clamp(new.start, new.end) - new.start) as u64;
-    let mut sites = Vec::new();
-    for site in lsda.call_sites(function) {
-        let site = site?;
-        let range = map.range(site.range);
-        let pad = site.landing_pad.map(|pad| offset(map.start(pad)));
-        if pad == Some(0) {
-            bail!(Refused, "a landing pad would start its function, where it reads as none");
-        }
-        sites.push([offset(range.start), offset(range.end) - offset(range.start), pad.unwrap_or(0), site.action]);
-    }
-
-    let is_uleb = |field: usize| lsda.uses_uleb || field == 3;
-    let fields = || sites.iter().flat_map(|site| site.iter().copied().enumerate());
-    let needed: usize = fields().map(|(field, value)| if is_uleb(field) { unsigned_size(value) } else { 4 }).sum();
-    let mut slack = lsda.table.len().saturating_sub(needed);
-    let mut table = Vec::with_capacity(lsda.table.len());
-    for (field, value) in fields() {
-        if is_uleb(field) {
-            let padding = slack.min(MAX_WIDTH.saturating_sub(unsigned_size(value)));
-            push_padded(&mut table, value, unsigned_size(value) + padding);
-            slack -= padding;
-        } else {
-            table.extend((value as u32).to_le_bytes());
-        }
-    }
-    if table.len() != lsda.table.len() {
-        bail!(Refused, "its call sites no longer fit their table");
-    }
-    Ok(table)
+/// One function's LSDA, with no more of each part than its call sites lead to.
+pub(super) struct Handlers<'a> {
+    function: Range<Addr>,
+    sites: Vec<CallSite>,
+    uses_uleb: bool,
+    type_encoding: DwEhPe,
+    actions: &'a [u8],
+    /// What the selectors from 1 up stand for. `None` catches everything.
+    types: Vec<Option<Addr>>,
+    /// The lists of types that negative selectors let through.
+    filters: &'a [u8],
 }
 
-/// Appends bytes that are equal for LSDAs that mean the same, wherever they and their functions are.
-pub(super) fn describe(image: &Image<'_>, addr: Addr, function: Range<Addr>, out: &mut Vec<u8>) -> Option<()> {
-    let lsda = Lsda::parse(image, addr).ok()?;
-    let actions = Actions { image, lsda: &lsda };
-    out.push(lsda.type_encoding.0);
-    for site in lsda.call_sites(function.clone()) {
-        let site = site.ok()?;
-        for addr in [site.range.start, site.range.end, site.landing_pad.unwrap_or(function.start)] {
-            push_signed(out, addr - function.start);
-        }
-        if site.action != 0 {
-            actions.describe_chain(lsda.table_addr + lsda.table.len() as u64 + (site.action - 1), out)?;
-        }
-        out.push(0);
-    }
-    Some(())
+/// The bytes of an LSDA, with its types left blank.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Encoded {
+    bytes: Vec<u8>,
+    /// The offset and size of each type's field, and the old address that it refers to.
+    types: Vec<(usize, usize, Addr)>,
 }
 
-struct Actions<'r, 'a> {
-    image: &'r Image<'a>,
-    lsda: &'r Lsda<'a>,
-}
-
-impl<'a> Actions<'_, 'a> {
-    fn bytes(&self, addr: Addr) -> Option<Reader<'a>> {
-        self.image.bytes_from(addr).map(reader)
+impl<'a> Handlers<'a> {
+    /// `None` if the table is not understood.
+    pub fn read(image: &Image<'a>, used: &LsdaUse) -> Option<Self> {
+        let lsda = Lsda::parse(image, used.lsda).ok()?;
+        let sites: Vec<_> = lsda.call_sites(used.function.clone()).collect::<Result<_>>().ok()?;
+        let actions = &image.bytes_from(lsda.table_addr)?[lsda.table.len()..];
+        let filters = lsda.types_end.and_then(|end| image.bytes_from(end)).unwrap_or_default();
+        let mut extent = Extent::default();
+        for first in sites.iter().filter_map(|site| site.action.checked_sub(1)) {
+            extent.follow(actions, filters, first as usize)?;
+        }
+        let read_type = |number: u64| {
+            let size = pointer_size(lsda.type_encoding).ok()?;
+            let place = Addr(lsda.types_end?.0.checked_sub(number * size as u64)?);
+            let mut field = reader(image.bytes_from(place).filter(|_| place >= lsda.table_addr)?);
+            let distance = if size == 4 { field.read_i32().ok()?.into() } else { field.read_i64().ok()? };
+            Some((distance != 0).then(|| place.offset(distance)))
+        };
+        Some(Self {
+            function: used.function.clone(),
+            sites,
+            uses_uleb: lsda.uses_uleb,
+            type_encoding: lsda.type_encoding,
+            actions: &actions[..extent.actions],
+            types: (1..=extent.types).map(read_type).collect::<Option<_>>()?,
+            filters: &filters[..extent.filters],
+        })
     }
 
+    /// From the start of the function to the last address that the table names.
+    pub fn span(&self) -> Range<Addr> {
+        let ends = self.sites.iter().flat_map(|site| [Some(site.range.end), site.landing_pad]).flatten();
+        self.function.start..ends.max().unwrap_or(self.function.start)
+    }
+
+    /// Appends bytes that are equal for LSDAs that mean the same, wherever they and their functions are.
+    pub fn describe(&self, out: &mut Vec<u8>) {
+        let start = self.function.start;
+        out.push(self.type_encoding.0);
+        for length in [self.sites.len(), self.actions.len(), self.types.len(), self.filters.len()] {
+            push_unsigned(out, length as u64);
+        }
+        for site in &self.sites {
+            for addr in [site.range.start, site.range.end, site.landing_pad.unwrap_or(start)] {
+                push_signed(out, addr - start);
+            }
+            push_unsigned(out, site.action);
+        }
+        self.types.iter().for_each(|target| push_unsigned(out, target.unwrap_or_default().0));
+        out.extend([self.actions, self.filters].concat());
+    }
+
+    /// The table for the function's new code.
+    pub fn encode(&self, map: &AddressMap) -> Result<Encoded> {
+        let sites = self.call_site_table(map)?;
+        let mut rest = vec![if self.uses_uleb { DW_EH_PE_uleb128.0 } else { DW_EH_PE_udata4.0 }];
+        push_unsigned(&mut rest, sites.len() as u64);
+        rest.extend([&sites, self.actions].concat());
+        let mut encoded = Encoded { bytes: vec![DW_EH_PE_omit.0, self.type_encoding.0], types: Vec::new() };
+        let size = if self.types.is_empty() { 0 } else { pointer_size(self.type_encoding)? };
+        if self.type_encoding != DW_EH_PE_omit {
+            // Padding the distance to the end of the types aligns them, and does not change that distance.
+            let distance = (rest.len() + size * self.types.len()) as u64;
+            let unpadded = encoded.bytes.len() + unsigned_size(distance) + rest.len();
+            let padding = if size == 0 { 0 } else { unpadded.wrapping_neg() % TYPE_ALIGN };
+            push_padded(&mut encoded.bytes, distance, unsigned_size(distance) + padding);
+        }
+        encoded.bytes.extend(rest);
+        for target in self.types.iter().rev() {
+            encoded.types.extend(target.map(|target| (encoded.bytes.len(), size, target)));
+            encoded.bytes.resize(encoded.bytes.len() + size, 0);
+        }
+        encoded.bytes.extend(self.filters);
+        Ok(encoded)
+    }
+
+    fn call_site_table(&self, map: &AddressMap) -> Result<Vec<u8>> {
+        let own = map.parts(self.function.clone()).next().unwrap_or_default();
+        let new = map.range(own.clone());
+        let offset = |old: Addr| (if old < own.end { map.start(old) } else { new.end } - new.start) as u64;
+        let mut rows = Vec::<[u64; 4]>::with_capacity(self.sites.len());
+        for site in &self.sites {
+            let (start, end, pad) = (offset(site.range.start), offset(site.range.end), site.landing_pad.map(offset));
+            if pad == Some(0) {
+                bail!(Refused, "a landing pad would start its function, where it reads as none");
+            }
+            let handler = [pad.unwrap_or(0), site.action];
+            match rows.last_mut() {
+                _ if start >= end => {}
+                Some(last) if last[0] + last[1] == start && last[2..] == handler => last[1] += end - start,
+                _ => rows.push([start, end - start, handler[0], handler[1]]),
+            }
+        }
+        let mut table = Vec::with_capacity(6 * rows.len());
+        for [offsets @ .., action] in rows {
+            for value in offsets {
+                if self.uses_uleb {
+                    push_unsigned(&mut table, value)
+                } else {
+                    table.extend((value as u32).to_le_bytes())
+                }
+            }
+            push_unsigned(&mut table, action);
+        }
+        Ok(table)
+    }
+}
+
+/// How much of each table behind the call sites is in use. Nothing in an LSDA says where they end.
+#[derive(Default)]
+struct Extent {
+    actions: usize,
+    types: u64,
+    filters: usize,
+}
+
+impl Extent {
     /// An action is a selector, which the landing pad receives, and the distance to the next action.
     /// A positive selector picks a type to catch, and a negative one a list of types to let through.
-    fn describe_chain(&self, mut action: Addr, out: &mut Vec<u8>) -> Option<()> {
+    fn follow(&mut self, actions: &[u8], filters: &[u8], mut action: usize) -> Option<()> {
         for _ in 0..MAX_CLAUSES {
-            let mut rest = self.bytes(action)?;
-            let before = rest.len();
+            let mut rest = reader(actions.get(action..)?);
             let selector = rest.read_sleb128().ok()?;
-            let link = action + (before - rest.len()) as u64;
-            out.push(1);
-            push_signed(out, selector);
-            match selector {
-                0 => {}
-                1.. => self.describe_type(selector as u64, out)?,
-                ..0 => self.describe_list(self.lsda.types_end? + !selector as u64, out)?,
+            let (link, distance) = (actions.len() - rest.len(), rest.read_sleb128().ok()?);
+            self.actions = self.actions.max(actions.len() - rest.len());
+            match u64::try_from(selector) {
+                Ok(number) => self.types = self.types.max(number),
+                Err(_) => self.follow_filter(filters, !selector as usize)?,
             }
-            match rest.read_sleb128().ok()? {
-                0 => return Some(()),
-                distance => action = link.offset(distance),
+            if distance == 0 {
+                return Some(());
             }
+            action = link.checked_add_signed(distance as isize)?;
         }
         None
     }
 
-    fn describe_list(&self, list: Addr, out: &mut Vec<u8>) -> Option<()> {
-        let mut rest = self.bytes(list)?;
+    fn follow_filter(&mut self, filters: &[u8], start: usize) -> Option<()> {
+        let mut rest = reader(filters.get(start..)?);
         for _ in 0..MAX_CLAUSES {
             let number = rest.read_uleb128().ok()?;
-            push_unsigned(out, number);
+            (self.types, self.filters) = (self.types.max(number), self.filters.max(filters.len() - rest.len()));
             if number == 0 {
                 return Some(());
             }
-            self.describe_type(number, out)?;
         }
         None
     }
+}
 
-    fn describe_type(&self, number: u64, out: &mut Vec<u8>) -> Option<()> {
-        let size = pointer_size(self.lsda.type_encoding).ok()?;
-        let place = Addr(self.lsda.types_end?.0.checked_sub(number.checked_mul(size as u64)?)?);
-        let mut field = self.bytes(place)?;
-        let distance = if size == 4 { field.read_i32().ok()?.into() } else { field.read_i64().ok()? };
-        // Zero catches everything.
-        push_unsigned(out, if distance == 0 { 0 } else { place.offset(distance).0 });
-        Some(())
+/// The new `__gcc_except_tab`, before it has an address.
+#[derive(Default)]
+pub struct ExceptionTables {
+    bytes: Vec<u8>,
+    types: Vec<(usize, usize, Addr)>,
+    /// For each use of an LSDA, where its table is. A function that is folded has none.
+    pub(super) offsets: Vec<Option<u32>>,
+}
+
+impl ExceptionTables {
+    /// `tables` holds each table with the index of its use, in the order that they are to be written.
+    pub(super) fn new(use_count: usize, tables: &[(usize, Encoded)]) -> Self {
+        let mut all = Self { offsets: vec![None; use_count], ..Self::default() };
+        let mut written = HashMap::default();
+        for (index, table) in tables {
+            all.offsets[*index] = Some(*written.entry(table).or_insert_with(|| all.push(table)));
+        }
+        all.bytes.resize(all.bytes.len().next_multiple_of(TYPE_ALIGN), 0);
+        all
+    }
+
+    fn push(&mut self, table: &Encoded) -> u32 {
+        let start = self.bytes.len().next_multiple_of(if table.types.is_empty() { 1 } else { TYPE_ALIGN });
+        self.bytes.resize(start, 0);
+        self.bytes.extend(&table.bytes);
+        self.types.extend(table.types.iter().map(|&(offset, size, target)| (start + offset, size, target)));
+        start as u32
+    }
+
+    /// The section's bytes at `addr`.
+    pub fn bytes_at(&self, addr: Addr, map: &AddressMap) -> Result<Vec<u8>> {
+        let mut bytes = self.bytes.clone();
+        for &(offset, size, target) in &self.types {
+            let distance = map.address(target) - (addr + offset as u64);
+            if size == 4 && i32::try_from(distance).is_err() {
+                bail!(Refused, "the type at {target} is out of an exception table's reach");
+            }
+            bytes[offset..][..size].copy_from_slice(&distance.to_le_bytes()[..size]);
+        }
+        Ok(bytes)
     }
 }

@@ -10,7 +10,8 @@ mod unwind;
 
 pub use address_map::{AddressMap, MapBuilder};
 pub use dsym::{added_functions, debug_object, moved_ranges, rewrite_dsym, rewrite_relocation_map};
-pub use unwind::{NewFunction, Unwind, UnwindTables};
+pub use lsda::ExceptionTables;
+pub use unwind::{NewFunction, Unwind};
 
 type Reader<'a> = gimli::EndianSlice<'a, gimli::LittleEndian>;
 

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use goblin::mach::header::SIZEOF_HEADER_64;
 use goblin::mach::load_command::*;
 use scroll::{LE, Pread, Pwrite};
 use twox_hash::XxHash3_128;
 
 use super::admit::PAGE;
+use super::data::Role;
 use super::encode;
-use super::frames::{Frames, is_unwind_table};
 use super::holders::{Holders, rewrite_jump_table};
 use super::layout::Layout;
 use super::program::Program;
@@ -16,7 +17,7 @@ use super::symbols::NewSymbols;
 use crate::addr::Addr;
 use crate::emit::{Linkedit, Table};
 use crate::error::Result;
-use crate::read::{Image, Section, Segment};
+use crate::read::{Image, Segment};
 use crate::sign::Fresh;
 
 /// The one symbol over all the outlined bodies. A symbol for each would cost more than most save.
@@ -28,7 +29,6 @@ pub struct Parts<'a> {
     pub program: &'a Program<'a>,
     pub holders: &'a Holders<'a>,
     pub layout: &'a Layout,
-    pub frames: &'a Frames,
     pub signature: Option<&'a Fresh>,
 }
 
@@ -36,25 +36,24 @@ impl Parts<'_> {
     /// The symbols that the new image has beyond the old one's.
     pub fn added_symbols(&self) -> Vec<(&'static [u8], Addr)> {
         let any = self.program.outlined.size() > 0;
-        any.then_some((OUTLINED_SYMBOL, self.layout.map.new_text().start)).into_iter().collect()
+        any.then_some((OUTLINED_SYMBOL, self.layout.bodies)).into_iter().collect()
     }
 
     /// The whole file, signed.
     pub fn assemble(&self) -> Result<Vec<u8>> {
         let Self { image, layout, .. } = *self;
-        let linkedit_start = layout.file_offset(self.old_linkedit().offset);
+        let linkedit_start = layout.offset_of(self.old_linkedit().addr);
         // Zeroed pages cost nothing until they are written.
         let mut out = vec![0; linkedit_start + 2 * self.old_linkedit().data.len()];
         let mut linkedit = Linkedit::of(image)?;
         let lists = || -> Result<_> {
-            let start = layout.map.new_text().start;
-            let added: Vec<_> = self.program.outlined.starts.iter().map(|&offset| start + offset).collect();
+            let added: Vec<_> = self.program.outlined.starts.iter().map(|&offset| layout.bodies + offset).collect();
             self.holders.rewrite_lists(image.base(), &layout.map, &added, &mut linkedit)?;
             NewSymbols::new(image, &layout.map, &self.added_symbols())
         };
-        let (symbols, chains) = rayon::join(lists, || self.write_segments(&mut out));
+        let (symbols, fixups) = rayon::join(lists, || self.write_segments(&mut out));
         symbols?.install(image, &mut out, &mut linkedit)?;
-        chains?.into_iter().for_each(|table| linkedit.set(Table::ChainedFixups, table));
+        fixups?.into_iter().for_each(|(table, bytes)| linkedit.set(table, bytes));
 
         let tables_end = linkedit_start + linkedit.size();
         let signature = self.signature.map_or(tables_end..tables_end, |signature| {
@@ -74,67 +73,75 @@ impl Parts<'_> {
         self.image.segments.last().expect("an admitted image ends with __LINKEDIT")
     }
 
-    fn text_offset(&self, new: Addr) -> usize {
-        (new - self.image.base()) as usize
-    }
-
-    /// Writes all but `__LINKEDIT` and the load commands' changes. Gives the table of the chains, if any.
-    fn write_segments(&self, out: &mut [u8]) -> Result<Option<Vec<u8>>> {
+    /// Writes all but `__LINKEDIT` and the load commands' changes. Gives the new tables of pointers.
+    fn write_segments(&self, out: &mut [u8]) -> Result<Vec<(Table, Vec<u8>)>> {
         let Self { image, program, layout, .. } = *self;
-        let (old_text, new_text) = (layout.map.old_text(), layout.map.new_text());
-        out[..self.text_offset(old_text.start)].copy_from_slice(&image.data[..self.text_offset(old_text.start)]);
-        self.copy_block(out);
-        encode::text(program, &layout.map, &mut out[self.text_offset(new_text.start)..self.text_offset(new_text.end)])?;
-        for code in &program.others {
-            let Some(offset) = image.offset_of(code.range().start) else { continue };
-            encode::section(program, code, &layout.map, &mut out[layout.file_offset(offset)..])?;
+        let text = layout.map.new_text();
+        self.copy_data(out);
+        encode::text(
+            program,
+            layout,
+            &mut out[layout.sections.offset_of(text.start)..][..(text.end - text.start) as usize],
+        )?;
+        for code in program.others.iter().filter(|code| image.offset_of(code.range().start).is_some()) {
+            encode::section(program, code, layout, &mut out[layout.offset_of(code.range().start)..])?;
         }
-        for (_, addr, bytes) in &self.frames.sections {
-            out[self.text_offset(*addr)..][..bytes.len()].copy_from_slice(bytes);
+        for (index, bytes) in &layout.tables {
+            out[layout.sections.offset_of(layout.sections.ranges[*index].start)..][..bytes.len()]
+                .copy_from_slice(bytes);
         }
-        for (addr, bytes) in &self.frames.lsda_patches {
-            let old = image.offset_of(*addr + layout.shift).expect("the LSDA was read from the file");
-            out[layout.file_offset(old)..][..bytes.len()].copy_from_slice(bytes);
-        }
-        program.tables.iter().try_for_each(|table| rewrite_jump_table(table, image, layout, out))?;
+        program.tables.iter().try_for_each(|table| rewrite_jump_table(table, layout, out))?;
         self.holders.rewrite_fields(image, layout, out)?;
-        self.holders.rewrite_pointers(image, layout, out)
+        self.holders.rewrite_pointers(image, &program.data, layout, out)
     }
 
-    /// Copies all from the end of `__text` to `__LINKEDIT`, but for the unwind tables and the pages cut.
-    fn copy_block(&self, out: &mut [u8]) {
-        let Self { image, layout, .. } = *self;
-        let segment_end = image.segment("__TEXT").map_or(0, |segment| segment.data.len());
-        let tables = image.sections.iter().filter(|section| is_unwind_table(section));
-        let tables = tables.map(|table| self.text_offset(table.addr)..self.text_offset(table.range().end));
-        let kept_end = segment_end - layout.cut as usize;
-        let mut from = self.text_offset(layout.map.old_text().end);
-        for skipped in tables.chain([kept_end..segment_end, self.old_linkedit().offset..0]) {
-            let to = if from < segment_end { skipped.start.min(kept_end) } else { skipped.start };
-            if from < to {
-                out[layout.file_offset(from)..][..to - from].copy_from_slice(&image.data[from..to]);
+    /// Copies the header and all data that stays. The image was admitted with only padding between its sections.
+    fn copy_data(&self, out: &mut [u8]) {
+        let Self { image, program, layout, .. } = *self;
+        let mut copy = |old: Addr, bytes: &[u8]| {
+            if !bytes.is_empty() {
+                out[layout.offset_of(old)..][..bytes.len()].copy_from_slice(bytes);
             }
-            from = from.max(skipped.end);
+        };
+        copy(image.base(), &image.data[..SIZEOF_HEADER_64 + image.header.sizeofcmds as usize]);
+        let has_no_section = |&(index, _): &(usize, &Segment)| image.sections.iter().all(|one| one.segment != index);
+        for (_, segment) in image.segments[..image.segments.len() - 1].iter().enumerate().filter(has_no_section) {
+            copy(segment.addr, segment.data);
+        }
+        for (section, role) in image.sections.iter().zip(&program.data.roles) {
+            match role {
+                Role::Copied => copy(section.addr, section.data),
+                Role::Constants(constants) => {
+                    for unit in constants.units.iter().filter(|unit| unit.survivor.is_none()) {
+                        copy(
+                            unit.range.start,
+                            &section.data[(unit.range.start - section.addr) as usize..][..unit.len() as usize],
+                        );
+                    }
+                }
+                Role::Text | Role::Table => {}
+            }
         }
     }
 
     fn update_commands(&self, out: &mut [u8], signature: Range<usize>) -> Result<()> {
         let Self { image, layout, .. } = *self;
-        for segment in &image.segments {
+        for (segment, new) in image.segments.iter().zip(&layout.sections.segments) {
             let mut command: SegmentCommand64 = out.pread_with(segment.header_offset, LE)?;
-            let range = layout.segment(segment);
-            command.vmaddr = range.start.0;
-            command.fileoff = layout.file_offset(segment.offset) as u64;
-            if segment.name == b"__TEXT" {
-                (command.vmsize, command.filesize) = (range.end.0 - range.start.0, range.end.0 - range.start.0);
-            } else if segment.name == b"__LINKEDIT" {
+            (command.vmaddr, command.vmsize) = (new.range.start.0, (new.range.end - new.range.start) as u64);
+            (command.fileoff, command.filesize) = (new.offset as u64, new.file_size as u64);
+            if segment.name == b"__LINKEDIT" {
                 command.filesize = signature.end as u64 - command.fileoff;
                 command.vmsize = command.filesize.next_multiple_of(PAGE);
             }
             out.pwrite_with(command, segment.header_offset, LE)?;
         }
-        for (index, section) in image.sections.iter().enumerate() {
-            out.pwrite_with(self.section_header(index, section), section.header_offset, LE)?;
+        for (section, new) in image.sections.iter().zip(&layout.sections.ranges) {
+            let segment = &layout.sections.segments[section.segment];
+            let offset =
+                if section.header.offset == 0 { 0 } else { segment.offset as i64 + (new.start - segment.range.start) };
+            let (addr, size, offset) = (new.start.0, (new.end - new.start) as u64, offset as u32);
+            out.pwrite_with(Section64 { addr, size, offset, ..section.header }, section.header_offset, LE)?;
         }
         if let Some(command) = image.command(LC_CODE_SIGNATURE) {
             let (dataoff, datasize) = (signature.start as u32, signature.len() as u32);
@@ -146,31 +153,19 @@ impl Parts<'_> {
         Ok(())
     }
 
-    fn section_header(&self, index: usize, section: &Section<'_>) -> Section64 {
-        let map = &self.layout.map;
-        let rewritten = match self.frames.sections.iter().find(|table| table.0 == index) {
-            Some((_, addr, bytes)) => Some(*addr..*addr + bytes.len() as u64),
-            None => (index == 0).then(|| map.new_text()),
-        };
-        let (addr, size, offset) = match rewritten {
-            Some(range) => (range.start, range.end.0 - range.start.0, self.text_offset(range.start)),
-            None => (map.start(section.addr), section.size, self.layout.file_offset(section.offset)),
-        };
-        Section64 { addr: addr.0, size, offset: offset as u32, ..section.header }
-    }
-
     /// The pages that a store may encrypt start where they did, and end with the same data.
     fn encryptable(&self, old: EncryptionInfoCommand64) -> EncryptionInfoCommand64 {
-        let segment_end = self.image.segment("__TEXT").map_or(0, |segment| segment.size);
-        let old_end = u64::from(old.cryptoff) + u64::from(old.cryptsize);
-        let end = old_end.min(segment_end - self.layout.cut).saturating_sub(self.layout.shift);
-        EncryptionInfoCommand64 { cryptsize: (end as u32).saturating_sub(old.cryptoff), ..old }
+        let size = (self.layout.sections.encrypted_end - self.image.base()) as u32;
+        EncryptionInfoCommand64 {
+            cryptsize: if old.cryptsize == 0 { 0 } else { size.saturating_sub(old.cryptoff) },
+            ..old
+        }
     }
 
     /// A hash of the new `__TEXT`, which still holds the old UUID and so stands for the rest too.
     fn renew_uuid(&self, out: &mut [u8]) {
         let Some(command) = self.image.command(LC_UUID).filter(|_| self.image.uuid().is_some()) else { return };
-        let size = self.image.segment("__TEXT").map_or(0, |segment| self.layout.file_offset(segment.data.len()));
+        let size = self.layout.sections.segments[self.image.sections[0].segment].file_size;
         let hash = XxHash3_128::oneshot(&out[..size]);
         let uuid = &mut out[command.offset + 8..][..16];
         uuid.copy_from_slice(&hash.to_be_bytes());

@@ -23,6 +23,8 @@ pub struct Marks {
     /// The rest of the branch group but for `ret`, and words that are no instruction.
     pub oddities: u64,
     gone: u64,
+    /// The words that now run in an outlined body.
+    outlined: u64,
     /// The words that have an entry in [`Code::replacements`], and those of them that take more than four bytes.
     replaced: u64,
     grown: u64,
@@ -54,6 +56,12 @@ impl Marks {
     #[inline]
     pub fn references(&self) -> u64 {
         self.builders() | self.jumps & !self.gone
+    }
+
+    /// The words that do not take just their own four bytes any more.
+    #[inline]
+    pub fn resized(&self) -> u64 {
+        self.gone | self.grown | self.outlined
     }
 
     /// The operations that may be direct branches or calls.
@@ -187,6 +195,19 @@ impl<'a> Code<'a> {
     #[inline]
     pub fn delete(&mut self, range: &Range<Addr>) {
         self.bits(range).for_each(|(block, bits)| self.marks[block].gone |= bits);
+    }
+
+    /// Deletes what is left of a range, since a body now holds it.
+    #[inline]
+    pub fn move_to_body(&mut self, range: &Range<Addr>) {
+        self.bits(range).for_each(|(block, bits)| self.marks[block].outlined |= bits & !self.marks[block].gone);
+        self.delete(range);
+    }
+
+    #[inline]
+    pub fn is_outlined(&self, at: Addr) -> bool {
+        let (block, bit) = self.bit(at);
+        self.marks[block].outlined & bit != 0
     }
 
     /// Of several changes to one word, the last counts. This goes over the whole section, so a

@@ -5,10 +5,11 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::code::{Code, Marks};
-use super::op::{B, BL, Link, Op, is_adrp, is_bit_test, offset_field};
+use super::layout::Layout;
+use super::op::{B, BL, Link, Op, is_adrp, is_bit_test};
 use super::program::Program;
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, Reg};
+use crate::arm64::{Flow, Insn, Reg, page_offset_field};
 use crate::error::{Result, error};
 use crate::reloc::Misfit;
 use crate::reloc::arm64::{ADR21, BRANCH14, BRANCH26, OFFSET19, PAGE21};
@@ -18,6 +19,8 @@ use crate::remap::AddressMap;
 struct Encoder<'a> {
     program: &'a Program<'a>,
     map: &'a AddressMap,
+    /// Where the outlined bodies start.
+    bodies: Addr,
     /// The address of `out`.
     start: Addr,
     out: &'a mut [[u8; 4]],
@@ -25,21 +28,26 @@ struct Encoder<'a> {
 }
 
 /// Fills `out`, the zeroed bytes of the new `__text`.
-pub fn text(program: &Program, map: &AddressMap, out: &mut [u8]) -> Result<()> {
-    let start = map.new_text().start;
-    let mut rest = out;
-    let mut parts = Vec::with_capacity(program.pieces.len());
-    for piece in program.pieces.iter().rev() {
-        let pc = map.start(piece.range.start);
-        parts.push((piece, pc, rest.split_off_mut((pc - start) as usize..).expect("pieces keep their order")));
+pub fn text(program: &Program, layout: &Layout, out: &mut [u8]) -> Result<()> {
+    let (map, start) = (&layout.map, layout.bodies);
+    let standing = program.pieces.iter().filter(|piece| program.size_of(piece) > 0);
+    let mut places: Vec<_> = standing.map(|piece| (map.start(piece.range.start), Some(piece))).collect();
+    places.insert(0, (start, None));
+    places.sort_by_key(|place| place.0);
+    let (mut rest, mut parts, mut body_bytes) = (out, Vec::with_capacity(places.len()), &mut [][..]);
+    for (pc, piece) in places.into_iter().rev() {
+        let bytes = rest.split_off_mut((pc - map.new_text().start) as usize..).expect("the places descend");
+        match piece {
+            Some(piece) => parts.push((piece, pc, bytes)),
+            None => body_bytes = bytes,
+        }
     }
-    let mut bodies = Encoder::new(program, map, start, rest);
+    let mut bodies = Encoder::new(program, layout, start, body_bytes);
     let put_bodies = || program.outlined.ops().iter().try_for_each(|&op| bodies.op_from(start, op));
 
     let failures = parts.into_par_iter().filter_map(|(piece, pc, out)| {
-        let mut encoder = Encoder::new(program, map, pc, out);
+        let mut encoder = Encoder::new(program, layout, pc, out);
         match piece.survivor {
-            Some(_) if !piece.taken => None,
             Some(_) => encoder.op_from(piece.range.start, Op::Relative { word: B, target: piece.range.start }).err(),
             None => encoder.put_code(&program.code, &piece.range, piece.rigid.is_some()).err(),
         }
@@ -49,8 +57,8 @@ pub fn text(program: &Program, map: &AddressMap, out: &mut [u8]) -> Result<()> {
 }
 
 /// Fills `out` with a code section of the block.
-pub fn section(program: &Program, code: &Code, map: &AddressMap, out: &mut [u8]) -> Result<()> {
-    Encoder::new(program, map, map.start(code.range().start), out).put_code(code, &code.range(), true)
+pub fn section(program: &Program, code: &Code, layout: &Layout, out: &mut [u8]) -> Result<()> {
+    Encoder::new(program, layout, layout.map.start(code.range().start), out).put_code(code, &code.range(), true)
 }
 
 #[cold]
@@ -59,8 +67,8 @@ fn out_of_reach(at: Addr, misfit: &Misfit) -> crate::Error {
 }
 
 impl<'a> Encoder<'a> {
-    fn new(program: &'a Program<'a>, map: &'a AddressMap, pc: Addr, out: &'a mut [u8]) -> Self {
-        Self { program, map, start: pc, out: out.as_chunks_mut().0, pc }
+    fn new(program: &'a Program<'a>, layout: &'a Layout, pc: Addr, out: &'a mut [u8]) -> Self {
+        Self { program, map: &layout.map, bodies: layout.bodies, start: pc, out: out.as_chunks_mut().0, pc }
     }
 
     fn put_code(&mut self, code: &Code, range: &Range<Addr>, is_rigid: bool) -> Result<()> {
@@ -111,11 +119,18 @@ impl<'a> Encoder<'a> {
             Op::Gone => {}
             Op::Plain(word) => self.put(word),
             Op::Relative { word, target } => self.relative(word, target)?,
-            Op::Offset { word, target } => self.offset(word, target)?,
+            Op::Offset { word, target } => self.offset(word, self.map.address(target))?,
+            Op::Biased { word, anchor, addend } => {
+                let address = self.map.address(anchor).offset(addend.into());
+                match is_adrp(word) {
+                    true => self.put(PAGE21.encode(word.into(), address.page() - self.pc.page())? as u32),
+                    false => self.offset(word, address)?,
+                }
+            }
             Op::Far { rd, target } => {
                 let rd = u32::from(rd.0);
                 self.relative(0x9000_0000 | rd, target)?; // adrp rd
-                self.offset(0x9100_0000 | rd << 5 | rd, target)?; // add rd, rd
+                self.offset(0x9100_0000 | rd << 5 | rd, self.map.address(target))?; // add rd, rd
             }
             Op::Outlined { body, link: Link::Jump } => self.enter(B, body)?,
             Op::Outlined { body, link: Link::Call } => self.enter(BL, body)?,
@@ -143,14 +158,14 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    fn offset(&mut self, word: u32, target: Addr) -> Result<(), Misfit> {
-        let address = self.map.address(target);
-        self.put(offset_field(word).encode(word.into(), address - address.page())? as u32);
+    fn offset(&mut self, word: u32, address: Addr) -> Result<(), Misfit> {
+        let field = page_offset_field(word).expect("only such words are lifted as page offsets");
+        self.put(field.encode(word.into(), address - address.page())? as u32);
         Ok(())
     }
 
     fn enter(&mut self, word: u32, body: u32) -> Result<(), Misfit> {
-        let entry = self.map.new_text().start + self.program.outlined.entry(body);
+        let entry = self.bodies + self.program.outlined.entry(body);
         self.put(BRANCH26.encode(word.into(), entry - self.pc)? as u32);
         Ok(())
     }

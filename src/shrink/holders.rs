@@ -1,7 +1,10 @@
-//! Everything outside the instructions that holds an address in code, and its rewriting.
+//! Everything outside the instructions that holds an address, and its rewriting.
+
+use std::ops::Range;
 
 use foldhash::HashMap;
 
+use super::data::{Data, Role};
 use super::jump_tables::JumpTable;
 use super::layout::Layout;
 use crate::addr::Addr;
@@ -9,7 +12,7 @@ use crate::emit::{self, ChainLayout, Linkedit, Table};
 use crate::error::{Result, bail, error};
 use crate::preserve::Preserved;
 use crate::read::runtime::{self, Bind, EntryField, EntryPoint, Export, ExportTarget, Fixups, Rebase};
-use crate::read::{DataInCode, Image, data_in_code, function_starts};
+use crate::read::{DataInCode, Image, Section, data_in_code, function_starts};
 use crate::reloc::{Check, Field};
 use crate::remap::AddressMap;
 
@@ -32,19 +35,25 @@ pub struct Holders<'a> {
     pub pads: Vec<Addr>,
     exports: Vec<Export<'a>>,
     entry_points: Vec<EntryPoint>,
+    preserved: Option<&'a Preserved>,
 }
 
 impl<'a> Holders<'a> {
-    /// Reads what the image itself lists.
-    pub fn read(image: &Image<'a>) -> Result<Self> {
+    pub fn read(image: &Image<'a>, preserved: Option<&'a Preserved>) -> Result<Self> {
         let fixups = Fixups::parse(image)?;
         refuse_unmovable_pointers(image, &fixups)?;
         let method = |place: Addr| {
             let distance = image.word_at(place).filter(|&distance| distance != 0)? as i32;
             Some(Difference { place, size: 4, referent: place.offset(distance.into()), addend: 0, subtrahend: place })
         };
+        let relocated = preserved.iter().flat_map(|all| &all.data_targets).filter_map(|target| {
+            let (place, size, referent, addend) = (target.place, target.size.into(), target.referent, target.addend);
+            Some(Difference { place, size, referent, addend, subtrahend: target.subtrahend? })
+        });
+        let methods = runtime::relative_methods(image, &fixups)?.into_iter().filter_map(method);
         Ok(Self {
-            differences: runtime::relative_methods(image, &fixups)?.into_iter().filter_map(method).collect(),
+            differences: relocated.chain(methods).collect(),
+            preserved,
             fixups,
             function_starts: function_starts(image)?,
             data_in_code: data_in_code(image)?,
@@ -54,12 +63,21 @@ impl<'a> Holders<'a> {
         })
     }
 
-    /// Adds the differences that only relocations tell.
-    pub fn add_differences(&mut self, preserved: &Preserved) {
-        self.differences.extend(preserved.data_targets.iter().filter_map(|target| {
-            let (place, size, referent, addend) = (target.place, target.size.into(), target.referent, target.addend);
-            Some(Difference { place, size, referent, addend, subtrahend: target.subtrahend? })
-        }));
+    /// How far the pointer at `place` leads from the symbol that it belongs to, as far as is known.
+    #[inline]
+    pub fn addend_at(&self, place: Addr) -> i64 {
+        self.preserved.map_or(0, |preserved| preserved.addend_at(place))
+    }
+
+    /// The addresses that pointers and differences belong to.
+    pub fn anchors(&self) -> impl Iterator<Item = Addr> {
+        let pointers = self.fixups.rebases.iter().map(|rebase| rebase.target.offset(-self.addend_at(rebase.place)));
+        pointers.chain(self.differences.iter().flat_map(|one| [one.referent, one.subtrahend]))
+    }
+
+    /// Forgets the differences in a section that is written anew.
+    pub fn forget_differences_in(&mut self, section: Range<Addr>) {
+        self.differences.retain(|difference| !section.contains(&difference.place));
     }
 
     /// The addresses that dyld calls or gives to other images.
@@ -92,7 +110,7 @@ impl<'a> Holders<'a> {
             let Some(offset) = image.offset_of(place).filter(|_| change != 0) else { continue };
             let field = Field::word(size, Check::Signed);
             let old = field.read(image.data, offset);
-            old.and_then(|old| field.write(out, layout.file_offset(offset), old.wrapping_add(change)))
+            old.and_then(|old| field.write(out, layout.offset_of(place), old.wrapping_add(change)))
                 .map_err(|misfit| error!(Refused, "the difference at {place}: {misfit}"))?;
         }
         for entry in &self.entry_points {
@@ -102,31 +120,56 @@ impl<'a> Holders<'a> {
                 EntryField::Offset32 => (4, image.base()),
             };
             let value = (map.address(entry.addr) - origin).to_le_bytes();
-            out[layout.file_offset(entry.offset)..][..size].copy_from_slice(&value[..size]);
+            // Load commands stay where they are, and so does all else before `__text`.
+            out[layout.offset_of(old_address(image, entry.offset))..][..size].copy_from_slice(&value[..size]);
         }
         Ok(())
     }
 
-    /// Rewrites the pointers in `out`. Opcodes count from their segment's start, so they stay as
-    /// they are; chains get a new table.
-    pub fn rewrite_pointers(&self, image: &Image<'_>, layout: &Layout, out: &mut [u8]) -> Result<Option<Vec<u8>>> {
+    /// Rewrites the pointers in `out`, and gives the tables that list them if those change.
+    pub fn rewrite_pointers(
+        &self,
+        image: &Image,
+        data: &Data,
+        layout: &Layout,
+        out: &mut [u8],
+    ) -> Result<Vec<(Table, Vec<u8>)>> {
         let map = &layout.map;
-        let mut store = |old_place: Addr, word: u64| {
-            let offset = image.offset_of(old_place).expect("pointers were checked to be in the file");
-            out[layout.file_offset(offset)..][..8].copy_from_slice(&word.to_le_bytes());
+        let mut store = |place: Addr, word: u64| {
+            out[layout.sections.offset_of(place)..][..8].copy_from_slice(&word.to_le_bytes());
         };
-        let moved = self.fixups.rebases.iter().map(|rebase| Rebase { target: map.address(rebase.target), ..*rebase });
-        let Some((page_size, format)) = ChainLayout::style_of(image) else {
-            moved.for_each(|rebase| store(rebase.place, rebase.pointer()));
-            return Ok(None);
+        let moved = |rebase: &Rebase| {
+            let addend = self.addend_at(rebase.place);
+            let target = map.address(rebase.target.offset(-addend)).offset(addend);
+            Rebase { place: map.start(rebase.place), target, ..*rebase }
         };
+        let standing = self.fixups.rebases.iter().filter(|rebase| data.survivor(rebase.place) == rebase.place);
         let fixups = Fixups {
-            rebases: moved.map(|rebase| Rebase { place: map.start(rebase.place), ..rebase }).collect(),
+            rebases: standing.map(moved).collect(),
             binds: self.fixups.binds.iter().map(|bind| Bind { place: map.start(bind.place), ..*bind }).collect(),
         };
-        let segments: Vec<_> = image.segments.iter().map(|segment| layout.segment(segment)).collect();
-        let chains = ChainLayout { segments: &segments, base: image.base(), page_size, format };
-        emit::chained_fixups(&fixups, &chains, |place, word| store(place + layout.shift, word)).map(Some)
+        let segments: Vec<_> = layout.sections.segments.iter().map(|segment| segment.range.clone()).collect();
+        if let Some((page_size, format)) = ChainLayout::style_of(image) {
+            let chains = ChainLayout { segments: &segments, base: image.base(), page_size, format };
+            return Ok(vec![(Table::ChainedFixups, emit::chained_fixups(&fixups, &chains, store)?)]);
+        }
+        fixups.rebases.iter().for_each(|rebase| store(rebase.place, rebase.pointer()));
+        // Opcodes count from their segment's start, so they stay as they are unless something moves within one.
+        let moves_within = |(section, role): (&Section, &Role)| {
+            let (old, new) = (image.segments[section.segment].addr, segments[section.segment].start);
+            old != image.base()
+                && (matches!(role, Role::Constants(_)) || map.start(section.addr) - new != section.addr - old)
+        };
+        if !image.sections.iter().zip(&data.roles).any(moves_within) {
+            return Ok(Vec::new());
+        }
+        let old = Linkedit::of(image)?;
+        let overrides = runtime::occupied::weak_overrides(old.get(Table::WeakBind))?;
+        Ok(vec![
+            (Table::Rebase, emit::rebase_opcodes(&fixups.rebases, &segments)?),
+            (Table::Bind, emit::bind_opcodes(&fixups.binds, &segments)?),
+            (Table::WeakBind, emit::weak_bind_opcodes(&fixups.binds, &overrides, &segments)?),
+        ])
     }
 
     /// Replaces the tables of `__LINKEDIT` that list code. `added` are the starts of new functions.
@@ -143,10 +186,17 @@ impl<'a> Holders<'a> {
             linkedit.set(Table::FunctionStarts, emit::function_starts(starts, base));
         }
         let moved = |entry: &DataInCode| DataInCode { range: map.range(entry.range.clone()), kind: entry.kind };
-        let marked: Vec<_> = self.data_in_code.iter().map(moved).collect();
+        let mut marked: Vec<_> = self.data_in_code.iter().map(moved).collect();
+        marked.sort_by_key(|entry| entry.range.start);
         linkedit.set(Table::DataInCode, emit::data_in_code(&marked, base)?);
         Ok(())
     }
+}
+
+/// The address at which a byte of the file is mapped.
+fn old_address(image: &Image, offset: usize) -> Addr {
+    let segment = image.segments.iter().rfind(|segment| !segment.data.is_empty() && segment.offset <= offset);
+    segment.map_or(image.base(), |segment| segment.addr + (offset - segment.offset) as u64)
 }
 
 fn moved_export<'a>(export: &'a Export<'_>, map: &AddressMap) -> Export<'a> {
@@ -173,9 +223,9 @@ fn refuse_unmovable_pointers(image: &Image<'_>, fixups: &Fixups<'_>) -> Result<(
 }
 
 /// Rewrites each entry of a jump table for its target's new distance from the base.
-pub fn rewrite_jump_table(table: &JumpTable, image: &Image<'_>, layout: &Layout, out: &mut [u8]) -> Result<()> {
+pub fn rewrite_jump_table(table: &JumpTable, layout: &Layout, out: &mut [u8]) -> Result<()> {
     let (entries, base) = (table.dispatch.entries, layout.map.address(table.dispatch.base));
-    let (field, start) = (entries.field(), layout.file_offset((table.place - image.base()) as usize));
+    let (field, start) = (entries.field(), layout.offset_of(table.place));
     for (index, &target) in table.targets.iter().enumerate() {
         let value = (layout.map.address(target) - base) / entries.unit();
         field

@@ -1,111 +1,174 @@
-//! Gives everything its new address.
+//! Gives everything its new address, and then chooses the shortest form that reaches for each reference.
 //!
-//! `__text` is laid out from its end, which stays against the next section. Each piece moves up by
-//! what is freed after it, and outlined bodies go before them all. So no distance from code to data
-//! grows, and a literal load, which has no longer form, stays in reach.
+//! ```text
+//! adrp x0, s@PAGE                  adrp x0, s@PAGE
+//! add  x0, x0, s@PAGEOFF           ldr  x0, [x0, s@PAGEOFF]
+//!   <->  adr x0, s                   <->  ldr x0, s
+//! ```
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::admit::PAGE;
 use super::code::Marks;
+use super::data::{Mobility, Role};
 use super::graph::Graph;
 use super::op::{Op, is_adrp};
+use super::order::Order;
 use super::pieces::Piece;
 use super::program::Program;
+use super::sections::{Rules, Sections, congruent};
 use crate::addr::Addr;
 use crate::arm64::{Insn, Reg};
-use crate::read::{Section, Segment};
+use crate::error::Result;
+use crate::read::Image;
 use crate::reloc::arm64::ADR21;
-use crate::remap::{AddressMap, MapBuilder};
+use crate::remap::{AddressMap, ExceptionTables, MapBuilder, NewFunction, Unwind};
 
 /// Each round of joining brings fewer new pairs into reach.
 const JOIN_ROUNDS: usize = 2;
+/// The most by which slack and tables can lengthen a distance from code to data, in practice.
+pub const REACH_MARGIN: i64 = 24 << 10;
 
 pub struct Layout {
     pub map: AddressMap,
-    /// How far the block moves down.
-    pub shift: u64,
-    /// The whole pages that the unwind tables free at the end of `__TEXT`.
-    pub cut: u64,
-    /// The old `__TEXT`.
-    text_segment: Range<Addr>,
+    pub sections: Sections,
+    /// Where the outlined bodies start.
+    pub bodies: Addr,
+    /// The unwind tables that are written anew, each with its index among the sections.
+    pub tables: Vec<(usize, Vec<u8>)>,
 }
 
-impl Layout {
-    /// Lays the program out, choosing for each address the shortest form that reaches.
-    /// `None` if it does not fit where `__text` was, after `reserved` bytes.
-    pub fn relax(program: &mut Program, text: &Section, text_segment: &Segment, reserved: u64) -> Option<Self> {
-        let mut layout = Self::new(program, text, text_segment, reserved)?;
+/// `__text` alone, counted from its start.
+struct Text {
+    map: AddressMap,
+    size: u64,
+    bodies: u64,
+}
+
+/// What a layout is made from.
+pub struct Placer<'a> {
+    pub image: &'a Image<'a>,
+    pub unwind: &'a Unwind<'a>,
+    pub order: &'a Order,
+    pub header_pad: u64,
+    /// Whether no distance from code to data may grow.
+    pub close_to_data: bool,
+}
+
+impl Placer<'_> {
+    pub fn lay_out(&self, program: &mut Program) -> Result<Layout> {
+        let mut sizes: Vec<_> = (self.image.sections.iter().zip(&program.data.roles))
+            .map(|(section, role)| if let Role::Constants(constants) = role { constants.size } else { section.size })
+            .collect();
+        // Writing the tables is slow, so their old sizes stand in until joining is done.
+        let mut layout = self.place(program, self.text(program), &mut sizes)?;
         let editable = program.pieces.par_iter().filter(|piece| piece.is_editable());
-        let saved = text.size.saturating_sub((layout.map.new_text().end - layout.map.new_text().start) as u64);
-        let mut sites: Vec<_> = editable.flat_map_iter(|piece| sites_of(program, piece, saved)).collect();
-        // Joining stops first and nothing is split twice, so this ends.
-        for round in 0.. {
-            let reform = |site: &mut Site| site.reform(&layout.map, round < JOIN_ROUNDS).into_iter().flatten();
-            let changes: Vec<_> = sites.par_iter_mut().with_min_len(1 << 10).flat_map_iter(reform).collect();
-            if changes.is_empty() {
-                break;
+        let mut sites: Vec<_> = editable.flat_map_iter(|piece| sites_of(program, piece, &layout.map)).collect();
+        for _ in 0..JOIN_ROUNDS {
+            if reform(program, &mut sites, &layout.map, true) {
+                layout = self.place(program, self.text(program), &mut sizes)?;
             }
-            program.code.replace(changes);
-            layout = Self::new(program, text, text_segment, reserved)?;
         }
-        Some(layout)
+        // From here on sites are only split, and none twice, so this ends.
+        loop {
+            layout = self.add_tables(program, layout, &mut sizes)?;
+            if !reform(program, &mut sites, &layout.map, false) {
+                return Ok(layout);
+            }
+            layout = self.place(program, self.text(program), &mut sizes)?;
+        }
     }
 
-    fn new(program: &Program, text: &Section, text_segment: &Segment, reserved: u64) -> Option<Self> {
-        let (old, pieces) = (text.range(), &program.pieces);
-        let sizes = program.sizes();
-        let mut paddings = vec![0; pieces.len()];
-        let (mut rise, mut next) = (0, old.end);
-        for (index, piece) in pieces.iter().enumerate().rev() {
-            let freed = piece.len() as i64 - sizes[index] as i64;
-            let room = rise + freed + if piece.glued { 0 } else { next - piece.range.end };
-            let is_gone = piece.survivor.is_some() && !piece.taken;
-            let padding = if is_gone { 0 } else { room.rem_euclid(piece.align as i64) };
-            (paddings[index], rise, next) = (padding as u64, room - padding, piece.range.start);
+    fn text(&self, program: &Program) -> Text {
+        let (old, pieces, sizes) = (program.code.range(), &program.pieces, program.sizes());
+        let (mut offsets, mut size, mut bodies) = (vec![0; pieces.len()], 0, None);
+        let gap_after = |index: usize| {
+            (pieces.get(index + 1).map_or(old.end, |next| next.range.start) - pieces[index].range.end) as u64
+        };
+        for (rank, chain) in self.order.chains.iter().enumerate() {
+            if rank == self.order.named {
+                (bodies, size) = (Some(size), size + program.outlined.size());
+            }
+            let ends_text = pieces[chain.end - 1].glued;
+            let least_align = if ends_text { 1 << self.image.sections[0].header.align } else { 4 };
+            let align = pieces[chain.clone()].iter().map(|piece| piece.align).fold(least_align, u64::max);
+            if pieces[chain.start].survivor.is_none() || sizes[chain.start] > 0 {
+                size = congruent(Addr(size), pieces[chain.start].range.start, align).0;
+            }
+            for index in chain.clone() {
+                offsets[index] = size;
+                size += sizes[index] + if pieces[index].glued { gap_after(index) } else { 0 };
+            }
         }
-        let first = next.offset(rise);
-        let start = Addr(first.offset(-(program.outlined.size() as i64)).0 & u64::MAX << text.header.align);
-        let unit = PAGE.max(program.align);
-        let shift = u64::try_from(start - (old.start + reserved)).ok()? / unit * unit;
+        let (bodies, size) = bodies.map_or((size, size + program.outlined.size()), |bodies| (bodies, size));
 
         let mut builder = MapBuilder::new(old.clone());
-        builder.insert((first - start) as u64);
-        builder.delete((next - old.start) as u64);
+        builder.place(offsets[0]);
+        builder.delete((pieces[0].range.start - old.start) as u64);
         for (index, piece) in pieces.iter().enumerate() {
+            builder.place(offsets[index]);
             match piece.survivor {
                 Some(survivor) => builder.fold(piece.len(), pieces[survivor].range.start, piece.taken),
                 None => describe(program, piece, &mut builder),
             }
-            let gap = (pieces.get(index + 1).map_or(old.end, |next| next.range.start) - piece.range.end) as u64;
-            if piece.glued {
-                builder.keep(gap)
-            } else {
-                builder.delete(gap)
-            }
-            builder.insert(paddings[index]);
+            if piece.glued { builder.keep(gap_after(index)) } else { builder.delete(gap_after(index)) }
         }
-        let map = builder.finish(start.offset(-(shift as i64)), -(shift as i64));
-        Some(Self { map, shift, cut: 0, text_segment: text_segment.range() })
+        Text { map: builder.finish(old.start, 0), size, bodies }
     }
 
-    /// Where a byte of the old file is in the new one, unless it is in `__LINKEDIT` or an unwind table.
-    pub fn file_offset(&self, old: usize) -> usize {
-        let (base, addr) = (self.text_segment.start, self.text_segment.start + old as u64);
-        if addr < self.text_segment.end {
-            (self.map.start(addr) - base) as usize
-        } else {
-            old - (self.shift + self.cut) as usize
-        }
+    fn place(&self, program: &Program, text: Text, sizes: &mut [u64]) -> Result<Layout> {
+        let Text { mut map, size, bodies } = text;
+        sizes[0] = size;
+        let sections = Rules::new(self.image, &program.data, self.header_pad, self.close_to_data)?.place(sizes)?;
+        let start = sections.ranges[0].start;
+        map.settle(start..start + size, sections.blocks(self.image, &program.data));
+        Ok(Layout { map, sections, bodies: start + bodies, tables: Vec::new() })
     }
 
-    /// A segment's new addresses.
-    pub fn segment(&self, old: &Segment) -> Range<Addr> {
-        let cut = if old.addr == self.text_segment.start && old.size > 0 { self.shift + self.cut } else { 0 };
-        let start = self.map.start(old.addr);
-        start..start + (old.size - cut)
+    /// Writes the tables once to learn their sizes, places everything again, and writes them for those places.
+    fn add_tables(&self, program: &Program, layout: Layout, sizes: &mut [u64]) -> Result<Layout> {
+        let lsdas = self.unwind.exception_tables(&layout.map)?;
+        for (index, bytes) in self.tables(program, &layout, &lsdas)? {
+            sizes[index] = bytes.len() as u64;
+        }
+        let new = layout.map.new_text();
+        let text =
+            Text { map: layout.map, size: (new.end - new.start) as u64, bodies: (layout.bodies - new.start) as u64 };
+        let mut layout = self.place(program, text, sizes)?;
+        if let Some(section) = self.image.section("__TEXT", "__gcc_except_tab").filter(|_| self.unwind.rewrites_lsdas())
+        {
+            let moved = self.unwind.moved_lsdas(&lsdas, layout.map.start(section.addr));
+            layout.map.settle_lsdas(section.range(), moved);
+        }
+        Ok(Layout { tables: self.tables(program, &layout, &lsdas)?, ..layout })
+    }
+
+    fn tables(&self, program: &Program, layout: &Layout, lsdas: &ExceptionTables) -> Result<Vec<(usize, Vec<u8>)>> {
+        let is_table = |index: &usize| matches!(program.data.roles[*index], Role::Table);
+        let find = |name: &[u8]| {
+            (0..self.image.sections.len()).filter(is_table).find(|&at| self.image.sections[at].name == name)
+        };
+        let [lsda_index, frames_index, info_index] =
+            [&b"__gcc_except_tab"[..], b"__eh_frame", b"__unwind_info"].map(find);
+        let addr = |index: Option<usize>| layout.sections.ranges[index.unwrap_or(0)].start;
+        let body = |(range, encoding): &(Range<u64>, u32)| NewFunction {
+            range: layout.bodies + range.start..layout.bodies + range.end,
+            encoding: *encoding,
+        };
+        let bodies: Vec<_> = program.outlined.frames.iter().map(body).collect();
+        let new = self.unwind.rewrite(&layout.map, (lsdas, addr(lsda_index)), addr(frames_index), &bodies)?;
+        let lsda_bytes = lsdas.bytes_at(addr(lsda_index), &layout.map)?;
+        let all = [(lsda_index, lsda_bytes), (frames_index, new.eh_frame), (info_index, new.unwind_info)];
+        Ok(all.into_iter().filter_map(|(index, bytes)| Some((index?, bytes))).collect())
+    }
+}
+
+impl Layout {
+    /// Where the byte at an old address is in the new file.
+    #[inline]
+    pub fn offset_of(&self, old: Addr) -> usize {
+        self.sections.offset_of(self.map.start(old))
     }
 }
 
@@ -118,72 +181,87 @@ fn describe(program: &Program, piece: &Piece, builder: &mut MapBuilder) {
     builder.keep((piece.range.end - builder.old_position()) as u64);
 }
 
-/// A place that builds an address, in one instruction or in two.
+/// A place that builds or loads from an address, in one instruction or in two.
 struct Site {
-    /// Of the `adr`, or of the `add`.
+    /// The place of the short form, which is that of a pair's second instruction.
     at: Addr,
-    rd: Reg,
     target: Addr,
-    form: Form,
+    short: Op,
+    /// The `adrp` before it, if it began as a pair, and what stands in its own place in the long form.
+    long: (Option<Op>, Op),
+    state: State,
 }
 
-enum Form {
-    Pair,
-    Adr,
+#[derive(PartialEq)]
+enum State {
+    Long,
+    Short,
+    /// It has been out of reach, and stays long.
     Split,
 }
 
-impl Site {
-    /// The changes that join a pair which has come into reach, or split an `adr` that has left it.
-    fn reform(&mut self, map: &AddressMap, join: bool) -> [Option<(Addr, Op)>; 2] {
-        let Self { at, rd, target, .. } = *self;
-        match (&self.form, ADR21.range().contains(&(map.address(target) - map.start(at)))) {
-            (Form::Pair, true) if join => {
-                self.form = Form::Adr;
-                [Some((at.offset(-4), Op::Gone)), Some((at, Op::adr(rd, target)))]
-            }
-            (Form::Adr, false) => {
-                self.form = Form::Split;
-                [None, Some((at, Op::Far { rd, target }))]
-            }
-            _ => [None; 2],
-        }
-    }
+/// Joins the pairs that have come into reach if `join`, and splits what has left it. False if nothing changed.
+fn reform(program: &mut Program, sites: &mut [Site], map: &AddressMap, join: bool) -> bool {
+    let changes = sites.par_iter_mut().with_min_len(1 << 10).flat_map_iter(|site| {
+        let Site { at, short, long: (page, long), .. } = *site;
+        let in_reach = ADR21.range().contains(&(map.address(site.target) - map.start(at)));
+        let (state, page, op) = match site.state {
+            State::Long if in_reach && join => (State::Short, page.map(|_| Op::Gone), short),
+            State::Short if !in_reach => (State::Split, page, long),
+            _ => return [None; 2].into_iter().flatten(),
+        };
+        site.state = state;
+        [page.map(|page| (at.offset(-4), page)), Some((at, op))].into_iter().flatten()
+    });
+    let changes: Vec<_> = changes.collect();
+    let changed = !changes.is_empty();
+    program.code.replace(changes);
+    changed
 }
 
-/// Each `adr` of a piece, and each pair that saving so many bytes may bring into reach.
-fn sites_of(program: &Program, piece: &Piece, saved: u64) -> Vec<Site> {
+/// Each `adr` of a piece, and each pair that is in reach or nearly so.
+fn sites_of(program: &Program, piece: &Piece, map: &AddressMap) -> Vec<Site> {
     let (mut sites, mut graph) = (Vec::new(), None);
     for (at, op) in program.code.marked_ops(&piece.range, Marks::builders) {
         if let Some((rd, target)) = op.as_adr() {
-            sites.push(Site { at, rd, target, form: Form::Adr });
+            sites.push(Site { at, target, short: op, long: (None, Op::Far { rd, target }), state: State::Short });
         } else if let Op::Relative { word, target } = op
             && is_adrp(word)
-            && (target - at).unsigned_abs() <= *ADR21.range().end() as u64 + saved + PAGE
-            && let Some((rd, target)) = pair_at(program, piece, at)
+            && (map.address(target) - map.start(at)).abs() <= ADR21.range().end() + 2 * REACH_MARGIN
+            && let Some(site) = pair_at(program, piece, at)
         {
             let tables = || program.tables_in(&piece.range);
             let graph = graph.get_or_insert_with(|| Graph::new(&program.code, &piece.range).with_tables(tables()));
             let second = at + 4..at + 8;
             if program.pads_in(&second).is_empty() && graph.edges_into(second).is_empty() {
-                sites.push(Site { at: at + 4, rd, target, form: Form::Pair });
+                sites.push(site);
             }
         }
     }
     sites
 }
 
-/// The register and address of an `adrp xd; add xd, xd` at `at`.
-fn pair_at(program: &Program, piece: &Piece, at: Addr) -> Option<(Reg, Addr)> {
-    let Op::Relative { word, target } = program.code.op(at) else { return None };
-    let (page, text_end) = (Reg::at(word, 0), program.code.range().end);
-    let second = (is_adrp(word) && at + 4 < piece.range.end).then(|| program.code.op(at + 4))?;
-    match (Insn::decode(second.word(), at), second) {
-        (Insn::Add { rd, rn, .. }, _) if rd != page || rn != page || page == Reg::SP_OR_ZR => None,
-        (Insn::Add { .. }, Op::Offset { target: same, .. }) if same == target => Some((page, target)),
-        (Insn::Add { imm, .. }, Op::Plain(_)) if target >= text_end => {
-            Some((page, target.page().offset(imm))).filter(|&(_, sum)| sum >= text_end)
+/// The `adrp xd` at `at`, if the next instruction adds an offset to `xd` and overwrites it.
+fn pair_at(program: &Program, piece: &Piece, at: Addr) -> Option<Site> {
+    let (first, data, text_end) = (program.code.op(at), &program.data, program.code.range().end);
+    let Op::Relative { word, target: anchor } = first else { return None };
+    let (page, second) = (Reg::at(word, 0), (at + 4 < piece.range.end).then(|| program.code.op(at + 4))?);
+    let user = Insn::decode(second.word(), at);
+    let target = match (second, user.offset_from(page).filter(|_| page != Reg::SP_OR_ZR)?) {
+        (Op::Offset { target, .. }, _) if target == anchor => target,
+        (Op::Plain(_), offset) if anchor >= text_end => anchor.page().offset(offset),
+        _ => return None,
+    };
+    let moves_with_page = data.mobility == Mobility::Block || data.keeps_distance(anchor, target);
+    let short = match user {
+        _ if target != anchor && (target < text_end || !moves_with_page) => None,
+        Insn::Add { rd, .. } if rd == page => Some(Op::adr(rd, target)),
+        Insn::Access { op, rt, .. } if rt == page && !op.is_vector() && target >= text_end => {
+            let word = Insn::Literal { op, rt, target: at }.encode(at);
+            let is_aligned = target.0.is_multiple_of(4) && data.keeps_word_aligned(target);
+            word.filter(|_| is_aligned).map(|word| Op::Relative { word, target })
         }
         _ => None,
-    }
+    };
+    Some(Site { at: at + 4, target, short: short?, long: (Some(first), second), state: State::Long })
 }

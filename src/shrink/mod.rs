@@ -1,12 +1,9 @@
 //! Makes an image smaller by deleting code and moving everything that refers to code.
 //!
-//! A linked image does not say what its numbers mean, so the work is in moving as little as
-//! possible. All that follows `__text` moves as one block by whole pages, which keeps every distance
-//! between data. Within `__text`, only functions that are fully understood change inside; the others
-//! move whole. `docs/shrink.md` has the exact rules.
-//!
-//! The passes (`fold`, `delete`, `outline`) only edit a `Program`, in old addresses. `layout` then
-//! makes the old-to-new map, and `assemble` has every holder of an address rewrite itself through it.
+//! A linked image does not say what its numbers mean. So it is *lifted* into a model, in which code is
+//! cut into pieces that can move and each reference names its target by its old address. The passes
+//! edit that model, `layout` gives everything a new address, and `assemble` writes the file. What
+//! is not fully understood moves whole. `docs/shrink.md` has the exact rules.
 //!
 //! ```
 //! use macho_opt::preserve::Source;
@@ -21,50 +18,51 @@
 
 mod admit;
 mod assemble;
+mod certify;
 mod code;
+mod data;
 mod debug_map;
 mod delete;
 mod encode;
 mod files;
 mod fold;
-mod frames;
 mod graph;
 mod holders;
-mod hot;
 mod jump_tables;
 mod layout;
 mod op;
+mod order;
 mod outline;
 mod pages;
 mod pieces;
+mod pipeline;
 mod program;
 mod report;
 mod scan;
+mod sections;
 mod sizes;
 mod slices;
 mod suspects;
+mod symbol_list;
 mod symbols;
 
-use self::assemble::Parts;
-use self::delete::Optimiser;
 pub use self::files::{Dsym, Job, Outcome};
 pub(crate) use self::files::{has_dsym, make_dsym, remove_debug_object, rewrite_dwarf, shrink_file};
-use self::holders::Holders;
-pub use self::hot::HotList;
-use self::program::Program;
-use self::report::Stages;
+use self::pipeline::Pipeline;
 pub use self::report::{Function, Held, Reason, Report, Savings};
 use self::sizes::Sizes;
 pub(crate) use self::sizes::deflated_size;
 pub use self::sizes::{Change, Dropped};
 pub(crate) use self::slices::arm64_slice;
+pub use self::symbol_list::{HotList, SymbolList};
 use crate::addr::Addr;
-use crate::error::{Context, Refusal, Result, bail};
-use crate::optimize::{Exclusion, resolve_exclusions};
-use crate::preserve::{Preserved, Source};
+use crate::certificate::Certificate;
+use crate::error::{Context, Refusal, Result};
+use crate::optimize::Exclusion;
+use crate::preserve::{self, Preserved, Source};
+use crate::read::Image;
 use crate::read::signature::Signature;
-use crate::read::{self, Image, Section};
-use crate::remap::{AddressMap, Unwind};
+use crate::remap::AddressMap;
 use crate::sign::{self, Fresh};
 use crate::verify;
 
@@ -74,8 +72,14 @@ pub struct Options {
     /// Where to find the link's relocation targets. `None` is the caller's promise that the image
     /// is nothing but the output of C, C++ and Rust compilers.
     pub source: Option<Source>,
-    /// Keep equal functions apart.
+    /// Keep equal functions apart, and equal constants.
     pub no_fold: bool,
+    /// Keep equal constants apart.
+    pub no_fold_constants: bool,
+    /// The functions that go first, in this order.
+    pub order: SymbolList,
+    /// The bytes to keep free after the load commands, if the input has so many, as `-headerpad` asks.
+    pub header_pad: u64,
     /// Replace the FDEs of standard frames by compact encodings.
     pub compact_unwind: bool,
     /// Keep one copy of each repeated sequence of instructions.
@@ -99,6 +103,8 @@ pub struct Shrunk {
     /// What was done.
     pub report: Report,
     /// Where each address of the arm64 slice went.
+    pub certificate: Certificate,
+    /// The same, for quick look-ups.
     pub(crate) map: AddressMap,
     added_symbols: Vec<(&'static [u8], Addr)>,
 }
@@ -115,118 +121,58 @@ fn shrink_and_stage<T: Send>(
     data: &[u8],
     options: &Options,
     debug_object: Option<&[u8]>,
-    stage: impl FnOnce(&Shrunk) -> T + Send,
+    stage: impl Fn(&Shrunk) -> T + Sync,
 ) -> Result<(Shrunk, T)> {
     let (index, image) = slices::arm64_slice(data)?;
     let signature = Signature::read(&image)?;
     let fresh = signature.as_ref().map(|old| Fresh::replacing(old, options.resign)).transpose()?;
     let check_input = || signature.iter().try_for_each(|signature| sign::check(image.data, signature));
-    // Damage explains any other failure, so it is reported first.
-    let (shrunk, intact) = rayon::join(|| shrink_image(&image, fresh.as_ref(), options), check_input);
-    let (mut shrunk, preserved) = intact.and(shrunk.refusing(Refusal::Code))?;
-    if options.strip {
-        symbols::strip(&image, &mut shrunk, fresh.as_ref())?;
-    } else if let Some(object) = debug_object {
-        shrunk.bytes = debug_map::add(&image, &shrunk, object, fresh.as_ref())?;
-    }
-    shrunk.bytes = slices::with_slice(data, index, shrunk.bytes)?;
-
-    let (_, after) = slices::arm64_slice(&shrunk.bytes)?;
-    shrunk.report.add_sections(&image, &after);
-    let measure = || Sizes::measure(data, &shrunk.bytes, options.compressed_size);
-    let (verified, (staged, sizes)) =
-        rayon::join(|| verify::require_shrunk(&image, &after, preserved.as_ref()), || (stage(&shrunk), measure()));
-    verified?;
-    shrunk.report.add_sizes(sizes?);
-    Ok((shrunk, staged))
-}
-
-/// The new slice, not yet verified, and the targets that were loaded for it.
-fn shrink_image<'a>(
-    image: &'a Image<'a>,
-    signature: Option<&Fresh>,
-    options: &Options,
-) -> Result<(Shrunk, Option<Preserved>)> {
-    let text = admit::admit(image).refusing(Refusal::Layout)?;
-    if options.source.is_none() {
-        admit::admit_without_objects(image, text).refusing(Refusal::NeedsObjects)?;
-    }
-    let load = || options.source.as_ref().map(|source| Preserved::load(image, source)).transpose();
-    let read_tables = || (Holders::read(image), Unwind::read(image), read::Code::new(image));
-    let (preserved, (holders, unwind, functions)) = rayon::join(load, read_tables);
-    let (preserved, mut holders, mut unwind, functions) = (preserved?, holders?, unwind?, &functions?);
-    preserved.iter().for_each(|preserved| holders.add_differences(preserved));
-    let converted_fdes = if options.compact_unwind { unwind.compact_fdes() } else { 0 };
-
-    let inputs = Inputs { image, text, functions, preserved: preserved.as_ref(), holders: &holders, unwind: &unwind };
-    let shrunk = match inputs.compact(signature, options)? {
-        Some(shrunk) => Some(shrunk),
-        // Code that is aligned to a page can swallow all that outlining frees, and leave no room for the bodies.
-        None if options.outline => {
-            let mut shrunk = inputs.compact(signature, &Options { outline: false, ..options.clone() })?;
-            let dropped = Dropped::new("outline", "aligned code leaves no room for the outlined bodies");
-            shrunk.iter_mut().for_each(|shrunk| shrunk.report.dropped.push(dropped.clone()));
-            shrunk
+    let load = || {
+        let text = admit::admit(&image).refusing(Refusal::Layout)?;
+        match &options.source {
+            Some(source) => Preserved::load(&image, source).map(Some),
+            None => admit::admit_without_objects(&image, text).refusing(Refusal::NeedsObjects).map(|()| None),
         }
-        None => None,
     };
-    let Some(mut shrunk) = shrunk else { bail!(Refused, "its code would grow") };
-    shrunk.report.converted_fdes = converted_fdes;
-    Ok((shrunk, preserved))
-}
+    // Damage explains any other failure, so it is reported first.
+    let (preserved, intact) = rayon::join(load, check_input);
+    let preserved = intact.and(preserved.refusing(Refusal::Code))?;
+    // What a linker or `optimize` has rewritten relies on distances that are about to change.
+    let rewrites = preserved.as_ref().map_or(&[][..], |preserved| &preserved.rewrites);
+    let restored = preserve::restore(&image, rewrites);
+    let (linked, preserved) = (Image::parse(&restored)?, preserved.as_ref());
 
-/// All that is read of one image.
-#[derive(Clone, Copy)]
-struct Inputs<'a> {
-    image: &'a Image<'a>,
-    text: &'a Section<'a>,
-    functions: &'a read::Code<'a>,
-    preserved: Option<&'a Preserved>,
-    holders: &'a Holders<'a>,
-    unwind: &'a Unwind<'a>,
-}
-
-impl<'a> Inputs<'a> {
-    /// `None` if the result does not fit.
-    fn compact(self, signature: Option<&Fresh>, options: &Options) -> Result<Option<Shrunk>> {
-        let Self { image, holders, unwind, .. } = self;
-        let mut report = Report::default();
-        let mut program = self.fold_and_delete(options)?;
-        let deleted = program.sizes();
-        if options.outline {
-            let hot;
-            (hot, report.unknown_hot_names) = options.hot.find(image, &program.pieces)?;
-            outline::outline(&mut program, unwind, image.base(), &hot);
+    let mut unconfirmed = Vec::new();
+    loop {
+        let pipeline =
+            Pipeline { image: &linked, preserved, signature: fresh.as_ref(), options, unconfirmed: &unconfirmed };
+        let mut shrunk = pipeline.run().refusing(Refusal::Code)?;
+        if options.strip {
+            symbols::strip(&image, &mut shrunk, fresh.as_ref())?;
+        } else if let Some(object) = debug_object {
+            shrunk.bytes = debug_map::add(&image, &shrunk, object, fresh.as_ref())?;
         }
-        let stages = Stages { outlined: if options.outline { program.sizes() } else { deleted.clone() }, deleted };
+        shrunk.bytes = slices::with_slice(data, index, shrunk.bytes)?;
+        let (_, after) = slices::arm64_slice(&shrunk.bytes)?;
+        shrunk.certificate.uuids = image.uuid().zip(after.uuid()).map(|(old, new)| [old, new].map(u128::from_be_bytes));
+        shrunk.certificate.restored = rewrites.to_vec();
+        shrunk.report.add_sections(&image, &after);
+        let measure = || Sizes::measure(data, &shrunk.bytes, options.compressed_size);
+        let check = || verify::check_shrunk(&linked, &after, preserved, &shrunk.certificate);
+        let (checked, (staged, sizes)) = rayon::join(check, || (stage(&shrunk), measure()));
 
-        let Some((layout, frames)) = frames::lay_out(image, unwind, &mut program)? else {
-            return Ok(None);
-        };
-        let parts = Parts { image, program: &program, holders, layout: &layout, frames: &frames, signature };
-        let (bytes, reported) =
-            rayon::join(|| parts.assemble(), || report.add_functions(image, &program, &stages, &layout.map));
-        let (bytes, added_symbols) = (reported.and(bytes)?, parts.added_symbols());
-        report.pages_saved = (layout.shift + layout.cut) / admit::PAGE;
-        Ok(Some(Shrunk { bytes, report, map: layout.map, added_symbols }))
-    }
-
-    fn fold_and_delete(self, options: &Options) -> Result<Program<'a>> {
-        let Self { image, text, functions, preserved, holders, unwind } = self;
-        let (program, optimiser) = rayon::join(
-            || Program::read(image, text, holders, unwind, preserved),
-            || Optimiser::new(image, functions, &holders.fixups, preserved),
+        // With no objects, a rewrite stays only if the verifier proves it too, as in `optimize`.
+        let (checked, known) = (checked?, unconfirmed.len());
+        let doubted = checked.regions.iter().filter(|region| region.verdict().passes(false));
+        unconfirmed.extend(
+            doubted.map(|region| shrunk.map.fold_of(region.addr()).map_or(region.addr(), |fold| fold.survivor)),
         );
-        let (mut program, optimiser) = (program?, optimiser?);
-        for range in resolve_exclusions(&options.exclude, image, functions)? {
-            program.pieces.overlapping(&range).for_each(|piece| piece.hold(Reason::Excluded));
+        unconfirmed.sort_unstable();
+        unconfirmed.dedup();
+        if unconfirmed.len() == known {
+            checked.require(&linked, preserved.is_none())?;
+            shrunk.report.add_sizes(sizes?);
+            return Ok((shrunk, staged));
         }
-        optimiser.protect(&mut program)?;
-        if !options.no_fold {
-            fold::fold(&mut program, unwind);
-        }
-        let plan = optimiser.plan(&program);
-        delete::apply(&mut program, &plan, preserved)?;
-        Ok(program)
     }
 }

@@ -25,10 +25,16 @@ pub enum Op {
         word: u32,
         target: Addr,
     },
-    /// The page offset of an address in code or the header.
+    /// The page offset of an address whose page does not move whole.
     Offset {
         word: u32,
         target: Addr,
+    },
+    /// An `adrp` or a page offset for `anchor + addend`, which lies outside what moves with `anchor`.
+    Biased {
+        word: u32,
+        anchor: Addr,
+        addend: i32,
     },
     /// `adrp rd; add rd, rd`.
     Far {
@@ -82,7 +88,9 @@ impl Op {
     pub fn word(self) -> u32 {
         match self {
             Self::Gone => NOP,
-            Self::Plain(word) | Self::Relative { word, .. } | Self::Offset { word, .. } => word,
+            Self::Plain(word) | Self::Relative { word, .. } | Self::Offset { word, .. } | Self::Biased { word, .. } => {
+                word
+            }
             Self::Far { rd, .. } => ADR | u32::from(rd.0),
             Self::Outlined { link: Link::Jump, .. } => B,
             Self::Outlined { .. } => BL,
@@ -128,13 +136,4 @@ pub fn is_adrp(word: u32) -> bool {
 #[inline]
 pub fn is_bit_test(word: u32) -> bool {
     word & 0x7e00_0000 == 0x3600_0000
-}
-
-/// The field in which an `add`, load or store takes a page offset.
-pub fn offset_field(word: u32) -> &'static Field {
-    match Insn::decode(word, Addr(0)) {
-        Insn::Access { op, .. } => &SCALED12[op.scale()],
-        _ if word & 0xffc0_0000 == 0xf980_0000 => &SCALED12[3], // prfm
-        _ => &SCALED12[0],
-    }
 }

@@ -1,8 +1,7 @@
-//! Addresses that `adrp` and a page offset build in code or the header.
+//! Addresses that `adrp` and a page offset build with no relocation to tell of them.
 //!
-//! An `adrp` of a page in the block moves with the block, whoever uses it. But two addresses on a
-//! page of code move by different amounts, so there each `adrp` has to be tied to one address, and
-//! each page offset found. The last page of `__text` is of both kinds.
+//! An `adrp` of a page that moves whole follows it, whoever uses it. But two addresses on any other
+//! page may part, so there each `adrp` has to be tied to one address, and each page offset found.
 
 use std::ops::Range;
 
@@ -12,7 +11,7 @@ use super::code::Code;
 use super::jump_tables::sum_before;
 use super::op::Op;
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, Reg};
+use crate::arm64::{Effects, Flow, Insn, Reg, page_offset_field};
 use crate::error::{Result, bail};
 
 /// Compilers put a page offset close to its `adrp`, so a longer search has lost its way.
@@ -65,17 +64,20 @@ pub fn is_callee_saved(reg: Reg) -> bool {
 /// Ties the `adrp` at `at` to an address by its users alone, and gives the operations for them all.
 ///
 /// A linker may let one `adrp` serve several addresses. It then keeps one, and each other `add`
-/// becomes an `adr`.
-pub fn tie(code: &Code, function: &Range<Addr>, at: Addr, text_end: Addr) -> Result<Vec<(Addr, Op)>> {
+/// becomes an `adr`. If the end of the page moves whole, `block` holds where that part starts, and the
+/// address that stands for all of it.
+pub fn tie(code: &Code, function: &Range<Addr>, at: Addr, block: Option<(Addr, Addr)>) -> Result<Vec<(Addr, Op)>> {
     let Op::Relative { word, target: page } = code.op(at) else { return Ok(Vec::new()) };
     let users = users(code, function, at, Reg::at(word, 0));
-    let targets = || users.offsets.iter().map(|&(user, offset)| (user, page.offset(offset).min(text_end)));
-    let kept = targets().map(|(_, target)| target).max().filter(|&kept| kept == text_end || !users.escapes);
+    let anchor = block.map(|(_, anchor)| anchor);
+    let meant = |sum: Addr| block.filter(|&(start, _)| sum >= start).map_or(sum, |(_, anchor)| anchor);
+    let targets = || users.offsets.iter().map(|&(user, offset)| (user, meant(page.offset(offset))));
+    let kept = targets().map(|(_, target)| target).max().filter(|&kept| Some(kept) == anchor || !users.escapes);
     let Some(kept) = kept else {
         bail!(Refused, "the adrp at {at} gives a page of code, and what it is used for cannot be told");
     };
     let mut ops = vec![(at, Op::Relative { word, target: kept })];
-    for (user, target) in targets().filter(|&(_, target)| target < text_end) {
+    for (user, target) in targets().filter(|&(_, target)| Some(target) != anchor) {
         let word = code.word(user);
         ops.push(match Insn::decode(word, user) {
             Insn::Add { rd, .. } if rd != Reg::SP_OR_ZR && (target != kept || !is_offset(word)) => {
@@ -88,7 +90,6 @@ pub fn tie(code: &Code, function: &Range<Addr>, at: Addr, text_end: Addr) -> Res
     Ok(ops)
 }
 
-/// Whether a word has the form that a page-offset relocation fills.
-pub fn is_offset(word: u32) -> bool {
-    word & 0x7fc0_0000 == 0x1100_0000 || word & 0x3b00_0000 == 0x3900_0000 // add, or ldr and str
+fn is_offset(word: u32) -> bool {
+    page_offset_field(word).is_some()
 }

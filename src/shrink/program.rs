@@ -5,6 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::code::{Code, addresses, within};
+use super::data::{Data, Freedom, Mobility};
 use super::holders::{Difference, Holders};
 use super::jump_tables::JumpTable;
 use super::op::Op;
@@ -12,12 +13,12 @@ use super::outline::Area;
 use super::pieces::{Piece, Pieces, has_objects};
 use super::report::Reason;
 use super::scan::{Findings, Surroundings, scan, unnamed_range};
-use super::{frames, suspects};
+use super::suspects;
 use crate::addr::Addr;
 use crate::arm64::Flow;
 use crate::error::{Result, bail};
 use crate::preserve::Preserved;
-use crate::read::{Image, Section};
+use crate::read::Image;
 use crate::remap::Unwind;
 
 pub struct Program<'a> {
@@ -31,44 +32,63 @@ pub struct Program<'a> {
     /// Ascending by dispatch.
     pub tables: Vec<JumpTable>,
     pub outlined: Area,
-    /// The addresses that code or data holds, from the first unwind table to the end of `__TEXT`.
-    pub taken_in_tail: Vec<Addr>,
-    /// The largest alignment of any section, which the block's shift has to keep.
-    pub align: u64,
+    /// The old ranges that a branch to an outlined body stands for, ascending.
+    pub sequences: Vec<Range<Addr>>,
+    pub data: Data<'a>,
 }
 
 impl<'a> Program<'a> {
     pub fn read(
-        image: &Image<'a>,
-        text: &Section<'a>,
+        image: &'a Image<'a>,
         holders: &Holders,
-        unwind: &Unwind,
+        unwind: &mut Unwind,
         preserved: Option<&Preserved>,
+        freedom: Freedom,
     ) -> Result<Self> {
+        let text = &image.sections[0];
         let code = Code::new(text);
         let pieces = Pieces::cut(text, &code, &holders.function_starts, preserved)?;
         if pieces.is_empty() {
             bail!(Refused, "__text holds no code");
         }
         let mut program = Self {
+            data: Data::new(image, &code, holders, unwind, preserved, freedom),
             code,
             pieces,
             others: Vec::new(),
             pads: holders.pads.clone(),
             tables: Vec::new(),
             outlined: Area::default(),
-            taken_in_tail: Vec::new(),
-            align: 1 << image.sections.iter().map(|section| section.header.align).max().unwrap_or(0),
+            sequences: Vec::new(),
         };
         if preserved.is_none() {
             program.refuse_biased_pointers(holders, image.base())?;
         }
-        program.follow_pointers(holders, preserved)?;
+        program.follow_pointers(holders)?;
         holders.differences.iter().for_each(|difference| program.follow_difference(difference));
+        let mut between_runs = program.scan(image, holders, preserved)?;
+        let bounds = preserved.and_then(|all| all.data.as_ref()).map_or(&[][..], |data| &data.bounds);
+        between_runs
+            .extend(holders.anchors().chain(bounds.iter().copied()).filter(|&at| program.data.is_between_runs(at)));
+        if holders.anchors().any(|at| at == text.range().end && program.data.mobility != Mobility::Free) {
+            program.pieces.take(text.range().end);
+        }
+        // The last piece keeps its distance to the end of `__text`, which has to keep its own to what follows.
+        between_runs.extend(program.pieces.last().filter(|last| last.glued).map(|_| text.range().end));
+        if !between_runs.is_empty() && program.data.mobility == Mobility::Free {
+            // The references were lifted for data that moves freely, so they are read again.
+            return Self::read(image, holders, unwind, preserved, Freedom::Pages);
+        }
+        program.data.keep_distances_around(&between_runs, unwind)?;
         for rigid in unwind.rigid() {
             program.pieces.overlapping(&rigid.function).for_each(|piece| piece.hold(Reason::Unwind));
         }
-        program.scan(image, holders, preserved)?;
+        let spans = unwind.spans().filter(|span| !span.is_empty() && text.range().contains(&span.start));
+        let spans = spans
+            .filter_map(|span| program.pieces.index_at(span.start).zip(program.pieces.index_at(span.end.offset(-1))));
+        for (first, last) in spans.filter(|(first, last)| first < last).collect::<Vec<_>>() {
+            program.pieces.hold_together(first, last, Reason::Unwind);
+        }
         suspects::hold(&mut program, unwind, &holders.fixups, preserved);
         for addr in holders.entries().filter(|addr| text.range().contains(addr)) {
             program.pieces.enter(addr);
@@ -103,11 +123,6 @@ impl<'a> Program<'a> {
         (self.code.range().start..=self.code.range().end).contains(&at)
     }
 
-    /// Whether an address is before `__text`, in it or in the block, which all move apart.
-    fn zone(&self, at: Addr) -> (bool, bool) {
-        (at >= self.code.range().start, at >= self.code.range().end)
-    }
-
     /// A pointer before a table, as `table - first_index` is, would be moved with the wrong thing.
     fn refuse_biased_pointers(&self, holders: &Holders, base: Addr) -> Result<()> {
         let text = self.code.range();
@@ -126,23 +141,38 @@ impl<'a> Program<'a> {
         }
     }
 
-    fn follow_pointers(&mut self, holders: &Holders, preserved: Option<&Preserved>) -> Result<()> {
+    fn follow_pointers(&mut self, holders: &Holders) -> Result<()> {
         let text = self.code.range();
-        for rebase in holders.fixups.rebases.iter().filter(|rebase| text.contains(&rebase.target)) {
-            self.pieces.take(rebase.target);
+        for rebase in &holders.fixups.rebases {
+            let addend = holders.addend_at(rebase.place);
+            self.follow_pointer(rebase.target.offset(-addend), addend);
         }
-        let relocated = preserved.iter().flat_map(|all| &all.data_targets).filter(|one| one.subtrahend.is_none());
-        let relocated = relocated.filter(|one| one.addend != 0).map(|one| (one.place, one.referent, one.addend));
-        for (place, referent, addend) in relocated.chain(holders.binds_past_own_exports()) {
-            let target = referent.offset(addend);
-            if self.code.range().contains(&referent) && self.touches(target) {
-                self.hold_span(referent, target);
-                self.pieces.take(target);
-            } else if self.zone(referent) != self.zone(target) {
-                bail!(Refused, "the pointer at {} has an offset that leads into, out of or past __text", place);
+        for (place, export, addend) in holders.binds_past_own_exports() {
+            self.follow_pointer(export, addend);
+            // dyld adds the offset, so the distance itself has to stay.
+            if text.contains(&export) && !self.touches(export.offset(addend)) {
+                bail!(Refused, "the pointer at {} has an offset that leads out of __text", place);
             }
         }
         Ok(())
+    }
+
+    /// A pointer belongs to its symbol, wherever the addend leads. Within `__text`, all between stays as it is.
+    #[inline]
+    fn follow_pointer(&mut self, anchor: Addr, addend: i64) {
+        let target = anchor.offset(addend);
+        if !self.code.range().contains(&anchor) {
+            return;
+        }
+        self.pieces.take(anchor);
+        if addend != 0 {
+            let index = self.pieces.index_near(anchor);
+            self.pieces[index].hold(Reason::AddressTaken);
+        }
+        if addend != 0 && self.touches(target) {
+            self.hold_span(anchor, target);
+            self.pieces.take(target);
+        }
     }
 
     /// Keeps the distance between two addresses, if they are not in one piece.
@@ -185,14 +215,11 @@ impl<'a> Program<'a> {
         }
     }
 
-    fn scan(&mut self, image: &Image<'a>, holders: &Holders, preserved: Option<&Preserved>) -> Result<()> {
-        let data = data_words(holders);
+    /// Gives the addresses between the runs of data that the code builds.
+    fn scan(&mut self, image: &Image<'a>, holders: &Holders, preserved: Option<&Preserved>) -> Result<Vec<Addr>> {
+        let (data_words, data) = (&data_words(holders, image), &self.data);
         let (text, text_pieces) = (self.code.range(), &self.pieces);
-        let tail = frames::tail(image);
-        let ends = holders.differences.iter().flat_map(|one| [one.referent, one.subtrahend]);
-        let held = holders.fixups.rebases.iter().map(|rebase| rebase.target).chain(ends);
-        self.taken_in_tail = held.filter(|addr| tail.contains(addr)).collect();
-        let around = Surroundings { image, preserved, text, text_pieces, data: &data, pads: &holders.pads, tail };
+        let around = Surroundings { image, preserved, text, text_pieces, data_words, pads: &holders.pads, data };
         let own = scan(&around, &self.code, &self.pieces, true)?;
         let mut foreign = Vec::new();
         for section in image.sections.iter().filter(|section| section.is_code() && section.addr >= around.text.end) {
@@ -206,8 +233,9 @@ impl<'a> Program<'a> {
         let pointed = preserved.into_iter().flat_map(|all| {
             holders.fixups.rebases.par_iter().filter_map(|rebase| unnamed_range(all, rebase.target)).collect::<Vec<_>>()
         });
+        let between_runs = own.iter().chain(&foreign).flat_map(|(_, found)| &found.between_runs).copied().collect();
         self.adopt(own, &foreign, pointed.collect());
-        Ok(())
+        Ok(between_runs)
     }
 
     fn adopt(&mut self, own: Vec<(usize, Findings)>, foreign: &[(usize, Findings)], mut unnamed: Vec<Addr>) {
@@ -216,7 +244,10 @@ impl<'a> Program<'a> {
             found.rigid.into_iter().for_each(|reason| self.pieces[*index].hold(reason));
         }
         for (_, found) in own.iter().chain(foreign) {
-            self.taken_in_tail.extend(&found.in_tail);
+            for &at in &found.held {
+                let index = self.pieces.index_near(at);
+                self.pieces[index].hold(Reason::AddressTaken);
+            }
             found.taken.iter().for_each(|&at| self.pieces.take(at));
             for &at in &found.entered {
                 match self.pieces.index_at(at) {
@@ -227,7 +258,10 @@ impl<'a> Program<'a> {
             }
             unnamed.extend(&found.unnamed);
         }
-        self.hold_spans(own.iter().flat_map(|(_, found)| found.spans.iter().cloned()).collect());
+        let in_text = |span: &Range<Addr>| self.code.range().contains(&span.start);
+        self.hold_spans(
+            own.iter().chain(foreign).flat_map(|(_, found)| found.spans.iter().cloned()).filter(in_text).collect(),
+        );
         unnamed.sort_unstable();
         for (index, found) in own.into_iter().filter(|(_, found)| !found.tables.is_empty()) {
             let is_own = |place: Addr| {
@@ -249,9 +283,10 @@ fn ops_of(findings: &[(usize, Findings)]) -> Vec<(Addr, Op)> {
 }
 
 /// The words of code that are marked as data or hold a difference, ascending.
-fn data_words(holders: &Holders) -> Vec<Addr> {
+fn data_words(holders: &Holders, image: &Image) -> Vec<Addr> {
     let marked = holders.data_in_code.iter().map(|entry| entry.range.clone());
-    let fields = holders.differences.iter().map(|one| one.place..one.place + one.size as u64);
+    let in_code = |one: &&Difference| image.section_at(one.place).is_some_and(|section| section.is_code());
+    let fields = holders.differences.iter().filter(in_code).map(|one| one.place..one.place + one.size as u64);
     let whole = |range: Range<Addr>| addresses(&(Addr(range.start.0 & !3)..range.end + 3));
     let mut words: Vec<_> = marked.chain(fields).flat_map(whole).collect();
     words.sort_unstable();

@@ -29,6 +29,7 @@ pub enum Reason {
     Unwind,
     Template,
     Excluded,
+    BiasedAddress,
 }
 
 impl Reason {
@@ -44,6 +45,7 @@ impl Reason {
             Self::JumpTable => "its jump table's extent is not known",
             Self::Unwind => "its FDE or LSDA cannot be rewritten",
             Self::Template => "it would run anywhere, and the program can make a copy executable",
+            Self::BiasedAddress => "it builds an address that lies outside the object it belongs to",
             Self::Excluded => "it was excluded on request",
         }
     }
@@ -109,7 +111,7 @@ pub struct Report {
     pub dropped: Vec<Dropped>,
     /// The sections of instructions.
     pub code: Change,
-    /// The pages of 16 KiB that `__TEXT` lost.
+    /// The pages of 16 KiB that the segments lost.
     pub pages_saved: u64,
     /// With `padding_saved`, these add up to the change in `code`.
     pub saved: Savings,
@@ -123,6 +125,10 @@ pub struct Report {
     pub folded: usize,
     /// Those of them that left a branch in their place.
     pub thunks: usize,
+    /// Constants folded into another.
+    pub folded_constants: usize,
+    /// The bytes of data that this saved.
+    pub constants_saved: u64,
     /// Jump tables that were rewritten.
     pub jump_tables: usize,
     /// FDEs replaced by compact encodings.
@@ -131,6 +137,8 @@ pub struct Report {
     pub bodies: usize,
     /// Names in the hot list that the image lacks.
     pub unknown_hot_names: Vec<String>,
+    /// Names in the order file that the image lacks.
+    pub unknown_ordered_names: Vec<String>,
     /// What was held rigid.
     pub rigid: BTreeMap<Reason, Held>,
     /// Ascending by address.
@@ -183,6 +191,7 @@ impl Report {
                 (held.pieces, held.bytes) = (held.pieces + 1, held.bytes + function.size.before);
             }
         }
+        (self.folded_constants, self.constants_saved) = (program.data.folded_count(), program.data.saved());
         let mut tables: Vec<_> = program.tables.iter().map(|table| table.place).collect();
         tables.sort_unstable();
         tables.dedup();

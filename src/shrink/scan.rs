@@ -4,18 +4,19 @@
 //! without an address to add it to, so a function is safe to change if no address inside it is ever
 //! built. That covers jump tables and computed branches of every shape without recognising them.
 
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 
 use rayon::prelude::*;
 
 use super::code::{Code, is_unallocated, within};
+use super::data::{ADRP_PAGE, Data, Mobility};
 use super::jump_tables::{Dispatch, JumpTable, Search, calls_relative_pointer, loads_table_word, sum_before};
 use super::op::{Op, is_adrp};
 use super::pages;
 use super::pieces::{Piece, Pieces, input_section, is_table_entry};
 use super::report::Reason;
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, Reg};
+use crate::arm64::{Flow, Insn, Reg, page_offset_field};
 use crate::error::{Result, bail};
 use crate::preserve::{InstructionField, InstructionTarget, Preserved, TargetReader};
 use crate::read::Image;
@@ -27,10 +28,9 @@ pub struct Surroundings<'a> {
     pub text: Range<Addr>,
     pub text_pieces: &'a Pieces,
     /// Words in code that are known to be data.
-    pub data: &'a [Addr],
+    pub data_words: &'a [Addr],
     pub pads: &'a [Addr],
-    /// From the first unwind table to the end of `__TEXT`.
-    pub tail: RangeInclusive<Addr>,
+    pub data: &'a Data<'a>,
 }
 
 #[derive(Default, PartialEq)]
@@ -40,6 +40,8 @@ pub struct Findings {
     pub ops: Vec<(Addr, Op)>,
     /// The addresses in `__text` that it builds or loads from, its dispatches' aside.
     pub taken: Vec<Addr>,
+    /// Addresses in pieces of `__text` that it counts a distance from.
+    pub held: Vec<Addr>,
     /// Where it branches to, other than by a `b` or `bl` to the start of a piece.
     pub entered: Vec<Addr>,
     /// Pairs of addresses, one of them in another piece, whose distance a word of it may hold.
@@ -47,8 +49,8 @@ pub struct Findings {
     pub tables: Vec<JumpTable>,
     /// The starts of the ranges of unnamed data that it refers to, once for each reference. Sorted.
     pub unnamed: Vec<Addr>,
-    /// The addresses that it builds in [`Surroundings::tail`].
-    pub in_tail: Vec<Addr>,
+    /// The addresses that it builds between the runs of data.
+    pub between_runs: Vec<Addr>,
 }
 
 struct Scan<'a> {
@@ -105,17 +107,19 @@ impl Scan<'_> {
     }
 
     fn build(&mut self, at: Addr, target: Addr) {
-        if self.around.text.start <= target && target <= self.around.text.end {
+        // Where the objects tell of every bound, the end of `__text` can only be the start of the data.
+        let is_end = target == self.around.text.end && self.around.data.mobility != Mobility::Free;
+        if self.around.text.contains(&target) || is_end {
             self.built.push((at, target));
-        } else if self.around.tail.contains(&target) && !Insn::is_literal(self.code.word(at)) {
-            self.found.in_tail.push(target);
+        } else if self.around.data.is_between_runs(target) {
+            self.found.between_runs.push(target);
         }
     }
 
     /// `promised` if it is taken on trust that a compiler wrote them.
     fn words(&mut self, promised: bool) -> Result<()> {
         let (code, range) = (self.code, self.range);
-        let data = within(self.around.data, range, |&at| at);
+        let data = within(self.around.data_words, range, |&at| at);
         data.iter().for_each(|&at| self.keep_as_data(at));
         let is_code = |at: &Addr| data.is_empty() || data.binary_search(at).is_err();
         let leaves = |&at: &Addr| !range.contains(&at.offset(Flow::distance(code.word(at))));
@@ -158,7 +162,7 @@ impl Scan<'_> {
         let word = self.code.word(at);
         let Op::Relative { target, .. } = Op::decode(word, at) else { return Ok(()) };
         let inside = self.range.contains(&target) && !is_adrp(word);
-        if !inside && relocation.is_none() && self.objects.is_some_and(|objects| objects.original(at).is_none()) {
+        if !inside && relocation.is_none() && self.objects.is_some() {
             self.keep_as_data(at);
             // It may also be an instruction that the assembler resolved, as for `ldr x0, =constant`.
             let origin = |at| self.objects.and_then(|objects| input_section(objects, at));
@@ -170,6 +174,7 @@ impl Scan<'_> {
         if is_adrp(word) {
             self.page(at, target, relocation)?;
         } else if !Flow::in_branch_group(word) {
+            self.refuse_lost_provenance(at, target)?;
             self.build(at, target);
         } else if inside {
             if Flow::is_call(word) && target != self.range.start {
@@ -184,25 +189,64 @@ impl Scan<'_> {
         Ok(())
     }
 
+    /// No compiler or linker aims an `adr` into the middle of another function's code. An earlier release
+    /// of `optimize` did, for a sum such as `names - 640`, and only the objects tell what that belongs to.
+    fn refuse_lost_provenance(&self, at: Addr, target: Addr) -> Result<()> {
+        let Surroundings { image, text_pieces, preserved, .. } = self.around;
+        let is_stray = preserved.is_none()
+            && !self.range.contains(&target)
+            && text_pieces.index_at(target).is_some_and(|index| text_pieces[index].range.start != target)
+            && !image.word_at(target).is_some_and(|word| target.0.is_multiple_of(4) && is_table_entry(word));
+        if is_stray && !Insn::is_literal(self.code.word(at)) {
+            bail!(Refused, "the adr at {at} leads into another function, so what it belongs to cannot be told");
+        }
+        Ok(())
+    }
+
+    /// Lifts a relocation whose addend leads away from what moves with its symbol. False for any other.
+    fn lift_biased(&mut self, &InstructionTarget { place, target, .. }: &InstructionTarget) -> Result<bool> {
+        let addend = self.objects.map_or(0, |objects| objects.addend_at(place));
+        let anchor = target.offset(-addend);
+        if addend == 0 || self.around.data.keeps_distance(anchor, target) {
+            return Ok(false);
+        }
+        let Ok(addend) = i32::try_from(addend) else { bail!(Refused, "the addend at {place} is out of range") };
+        self.found.ops.push((place, Op::Biased { word: self.code.word(place), anchor, addend }));
+        self.hold(Reason::BiasedAddress);
+        if self.around.text.contains(&anchor) {
+            self.found.taken.push(anchor);
+            self.found.held.push(anchor);
+            self.found.spans.extend(self.around.text.contains(&target).then(|| anchor.min(target)..anchor.max(target)));
+        }
+        Ok(true)
+    }
+
     fn page(&mut self, at: Addr, page: Addr, relocation: Option<&InstructionTarget>) -> Result<()> {
-        let (image, text_end) = (self.around.image, self.around.text.end);
-        let end = image.segments.last().map_or(text_end, |last| last.range().end);
+        let Surroundings { image, text, data, .. } = self.around;
+        let relocation = relocation.filter(|relocation| relocation.target.page() == page);
+        if relocation.map_or(Ok(false), |relocation| self.lift_biased(relocation))? {
+            return Ok(());
+        }
+        let end = image.segments.last().map_or(text.end, |last| last.range().end);
         if page < image.base() || page > end {
             bail!(Refused, "the adrp at {at} gives a page outside the image");
         }
-        if (self.around.tail.start().page()..=*self.around.tail.end()).contains(&page) {
-            let in_tail = self.sums(at, page).filter(|sum| self.around.tail.contains(sum));
-            self.found.in_tail.extend(in_tail.collect::<Vec<_>>());
+        if relocation.is_none()
+            && data.between_runs.iter().any(|range| range.start < page + ADRP_PAGE && page < range.end)
+        {
+            let between: Vec<_> = self.sums(at, page).filter(|&sum| data.is_between_runs(sum)).collect();
+            self.found.between_runs.extend(between);
         }
-        if page >= text_end {
+        let word = self.code.op(at).word();
+        if data.moves_page_whole(page) {
+            let anchor = data.first_data_on_page(page);
+            self.found.ops.extend((anchor != page).then_some((at, Op::Relative { word, target: anchor })));
+            self.found.between_runs.extend(data.is_between_runs(anchor).then_some(anchor));
             return Ok(());
         }
-        let Some(relocation) = relocation.filter(|relocation| relocation.target.page() == page) else {
-            return self.untold_page(at);
-        };
-        let word = self.code.op(at).word();
-        self.found.ops.push((at, Op::Relative { word, target: relocation.target.min(text_end) }));
-        if relocation.target < text_end {
+        let Some(relocation) = relocation else { return self.untold_page(at) };
+        self.found.ops.push((at, Op::Relative { word, target: data.survivor(relocation.target) }));
+        if relocation.target < text.end {
             let users = pages::users(self.code, self.range, at, Reg::at(word, 0)).offsets;
             let is_relocated = |user| self.relocations.binary_search_by_key(&user, |one| one.place).is_ok();
             if let Some((user, _)) = users.iter().find(|(user, _)| !is_relocated(*user)) {
@@ -221,7 +265,9 @@ impl Scan<'_> {
 
     /// An `adrp` that no relocation explains.
     fn untold_page(&mut self, at: Addr) -> Result<()> {
-        for (place, op) in pages::tie(self.code, self.range, at, self.around.text.end)? {
+        let (data, text_end) = (self.around.data, self.around.text.end);
+        let block = (data.mobility != Mobility::Free).then(|| (text_end, data.first_data_on_page(text_end)));
+        for (place, op) in pages::tie(self.code, self.range, at, block)? {
             if let (Op::Relative { target, .. } | Op::Offset { target, .. }, true) = (op, place != at) {
                 self.build(place, target);
             }
@@ -232,19 +278,17 @@ impl Scan<'_> {
 
     fn page_offsets(&mut self) -> Result<()> {
         let Some(objects) = self.objects else { return self.reconcile_users() };
-        for &InstructionTarget { place, target, field } in self.relocations {
-            if field != InstructionField::PageOff12 {
-                continue;
+        for relocation in self.relocations.iter().filter(|one| one.field == InstructionField::PageOff12) {
+            let (&InstructionTarget { place, target, .. }, data) = (relocation, self.around.data);
+            let word = self.code.word(place);
+            if page_offset_field(word).is_none() {
+                bail!(Refused, "the instruction at {place} has a page offset in an unknown form");
             }
-            if target >= self.around.text.end {
-                self.found.unnamed.extend(unnamed_range(objects, target));
-            } else if pages::is_offset(self.code.word(place)) {
-                if objects.original(place).is_some() {
-                    bail!(Refused, "the address in code at {place} has been rewritten in an unknown way");
-                }
-                self.found.ops.push((place, Op::offset(self.code.word(place), target)));
-            }
-            if target <= self.around.text.end && pages::is_offset(self.code.word(place)) {
+            self.found.unnamed.extend(unnamed_range(objects, target));
+            if !self.lift_biased(relocation)? {
+                self.found
+                    .ops
+                    .extend((!data.moves_page_whole(target)).then(|| (place, Op::offset(word, data.survivor(target)))));
                 self.build(place, target);
             }
         }
@@ -272,7 +316,7 @@ impl Scan<'_> {
             }
         }
         let in_dispatch = |at: Addr| dispatches.binary_search_by_key(&at, |dispatch| dispatch.start).is_ok();
-        self.found.taken = self.built.iter().filter(|(at, _)| !in_dispatch(*at)).map(|&(_, target)| target).collect();
+        self.found.taken.extend(self.built.iter().filter(|(at, _)| !in_dispatch(*at)).map(|&(_, target)| target));
         let takes_own = self.found.taken.iter().any(|target| self.range.contains(target));
         if let Some(at) = computed {
             // Its table would count from somewhere else than this function, and so change.

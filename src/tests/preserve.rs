@@ -83,6 +83,15 @@ fn assert_fails(result: Result<Preserved>, words: &str) {
     assert!(message.contains(words), "{message}");
 }
 
+impl Preserved {
+    fn instruction_targets_in(
+        &self,
+        range: std::ops::Range<Addr>,
+    ) -> impl Iterator<Item = crate::preserve::InstructionTarget> {
+        crate::preserve::TargetReader::new(Some(self)).within(&range).to_vec().into_iter()
+    }
+}
+
 #[test]
 fn atoms_keep_their_owners_and_flags() {
     for linker in ["lld", "ld64"] {
@@ -124,10 +133,12 @@ fn undoing_a_linkers_rewrites_gives_its_link_without_hints() {
         let (hinted, plain, preserved) = (read(linker), read(&plain_name), from_map(linker));
         let (hinted, plain) = (Image::parse(&hinted).unwrap(), Image::parse(&plain).unwrap());
         assert!(!preserved.rewrites.is_empty() && from_map(&plain_name).rewrites.is_empty());
+        let restored = crate::preserve::restore(&hinted, &preserved.rewrites);
+        let restored = Image::parse(&restored).unwrap();
         for place in
             preserved.atoms.iter().flat_map(|atom| (0..atom.size / 4).map(|index| atom.addr + u64::from(index * 4)))
         {
-            assert_eq!(preserved.original(place).or(hinted.word_at(place)), plain.word_at(place), "{place}");
+            assert_eq!(restored.word_at(place), plain.word_at(place), "{place}");
         }
         assert_eq!(preserved.hints, from_map(&plain_name).hints);
     }

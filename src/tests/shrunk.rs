@@ -41,7 +41,10 @@ impl Case {
     }
 
     fn report(&self, before: &[u8], after: &[u8]) -> SliceReport {
-        verify::files_with(before, after, Some(&self.preserved)).unwrap().slices.remove(0)
+        verify::files_with(before, after, verify::Evidence { preserved: Some(&self.preserved), certificate: None })
+            .unwrap()
+            .slices
+            .remove(0)
     }
 
     /// The shrunk image with other bytes at an offset, signed again.
@@ -245,7 +248,7 @@ fn rejects_functions_that_lose_their_own_address() {
     let image = case.image();
     let second = image.offset_of(symbol(&image, "_mixers") + 8).unwrap();
     let mutant = case.mutant(second, &symbol(&image, "_taken_a").0.to_le_bytes());
-    case.assert_fault(&case.before, &mutant, "no place of its own");
+    case.assert_fault(&case.before, &mutant, "the pointer does not follow its target");
 }
 
 #[test]

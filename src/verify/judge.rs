@@ -140,7 +140,9 @@ impl Judge<'_> {
 
     fn version(&mut self, side: Side, pos: Pos) -> Version {
         let insn = self.program.code.insn(side, pos);
-        let address = self.values.address(side, pos, insn);
+        let mut address = self.values.address(side, pos, insn);
+        // Whatever the original reads or writes is really there, however it got the address.
+        address.is_biased &= side == Side::After || !matches!(insn, Insn::Access { .. });
         let mut version = Version { side, insn, address, result: address, pure: insn != Insn::Other };
         if let Some((op, _)) = version.access() {
             let loaded = (op == MemOp::LOAD_X).then(|| self.values.loaded_from(address));
@@ -231,7 +233,12 @@ impl Judge<'_> {
 
     /// `None` unless both are known and the same.
     fn equal(&self, one: Value, another: Value) -> Option<Verdict> {
-        (one.addr()? == another.addr()?).then(|| self.given(one.gap.or(another.gap)))
+        let addr = one.addr().filter(|&addr| Some(addr) == another.addr())?;
+        let is_page = one.is_bare_page() || another.is_bare_page();
+        if one.is_biased || another.is_biased || is_page && !self.program.geometry.page_keeps_distance(addr, addr) {
+            return Some(wrong(Cause::Provenance));
+        }
+        Some(self.given(one.gap.or(another.gap)))
     }
 
     fn given(&self, gap: Option<Gap>) -> Verdict {

@@ -27,6 +27,7 @@ mod code;
 mod convention;
 mod dispatch;
 mod edges;
+mod geometry;
 mod hashes;
 mod judge;
 mod modules;
@@ -36,12 +37,15 @@ mod program;
 mod reads;
 mod report;
 mod scan;
+mod search;
 mod show;
 mod shrunk;
 mod slice;
 mod solver;
 mod trace;
 mod values;
+
+use std::borrow::Cow;
 
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 
@@ -52,9 +56,10 @@ pub use show::{Line, Problem};
 pub(crate) use shrunk::Moved;
 
 use self::judge::Wanted;
+use crate::certificate::Certificate;
 use crate::error::Result;
 use crate::patched::Patched;
-use crate::preserve::Preserved;
+use crate::preserve::{self, Preserved};
 use crate::read::Image;
 use crate::read::fat::{self, Slice};
 use crate::read::runtime::Fixups;
@@ -63,19 +68,27 @@ use crate::read::runtime::Fixups;
 ///
 /// An error means that a file is damaged; all that is wrong with a change is in the report.
 pub(crate) fn files(before: &[u8], after: &[u8]) -> Result<Report> {
-    files_with(before, after, None)
+    files_with(before, after, Evidence::default())
 }
 
-/// As [`files`], with the preserved targets of the arm64 slice of `before`. They tell of the
-/// pointers to code that a shrunk image must have moved.
-pub(crate) fn files_with(before: &[u8], after: &[u8], preserved: Option<&Preserved>) -> Result<Report> {
+/// What may be known of a shrunk arm64 slice, beyond its bytes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Evidence<'a> {
+    /// The original's targets. They tell of the references that must have followed.
+    pub preserved: Option<&'a Preserved>,
+    /// Without one, a search finds where everything went.
+    pub certificate: Option<&'a Certificate>,
+}
+
+/// As [`files`], with more evidence.
+pub(crate) fn files_with(before: &[u8], after: &[u8], evidence: Evidence<'_>) -> Result<Report> {
     let old = fat::slices(before)?;
     let new = fat::slices(after)?;
     let architecture = |slice: &Slice<'_>| (slice.cpu_type, slice.cpu_subtype);
     let same_slices = old.iter().map(architecture).eq(new.iter().map(architecture));
     let check = |(index, slice): (usize, &Slice<'_>)| {
         let report = match same_slices {
-            true => check_slice(slice, &new[index], preserved)?,
+            true => check_slice(slice, &new[index], evidence)?,
             false => SliceReport::failed("the files do not hold the same architectures"),
         };
         Ok(SliceReport { arch: slice.arch(), ..report })
@@ -96,10 +109,15 @@ pub(crate) fn objections(
     slice::check_patched(image, fixups, after, Wanted::Failures { strict })
 }
 
-/// Fails with [`ErrorKind::Verification`](crate::ErrorKind), naming the first problems, unless
-/// `after` is a rightly shrunk `before`.
-pub(crate) fn require_shrunk(before: &Image<'_>, after: &Image<'_>, preserved: Option<&Preserved>) -> Result<()> {
-    shrunk::check(before, after, preserved, Wanted::Failures { strict: false })?.require(before, false)
+/// What fails in the result of `shrink`. `before` has its instructions as first linked. With no
+/// objects, a rewrite that can only be assumed fails too.
+pub(crate) fn check_shrunk(
+    before: &Image<'_>,
+    after: &Image<'_>,
+    preserved: Option<&Preserved>,
+    certificate: &Certificate,
+) -> Result<SliceReport> {
+    shrunk::check(before, after, preserved, certificate, Wanted::Failures { strict: preserved.is_none() })
 }
 
 /// Fails if the headers of a file are damaged. Once both files are admitted, an error from [`files`]
@@ -113,21 +131,55 @@ fn arm64_image<'a>(slice: &Slice<'a>) -> Result<Option<Image<'a>>> {
 }
 
 /// Chooses the checker for one pair of slices.
-fn check_slice(old: &Slice<'_>, new: &Slice<'_>, preserved: Option<&Preserved>) -> Result<SliceReport> {
+fn check_slice(old: &Slice<'_>, new: &Slice<'_>, evidence: Evidence<'_>) -> Result<SliceReport> {
     match (arm64_image(old)?, arm64_image(new)?) {
-        (Some(before), Some(after)) => check_images(&before, &after, preserved),
+        (Some(before), Some(after)) => check_images(&before, &after, evidence),
         _ if old.data == new.data => Ok(SliceReport::default()),
         _ => Ok(SliceReport::failed("only an arm64 slice may differ")),
     }
 }
 
 /// Padding can swallow all that shrinking deletes, so the headers alone do not always tell which check is meant.
-fn check_images(before: &Image<'_>, after: &Image<'_>, preserved: Option<&Preserved>) -> Result<SliceReport> {
+fn check_images(before: &Image<'_>, after: &Image<'_>, evidence: Evidence<'_>) -> Result<SliceReport> {
+    if evidence.certificate.is_some() {
+        return check_moved(before, after, evidence);
+    }
     let in_place = slice::check_images(before, after)?;
     if in_place.counts().wrong == 0 || !shrunk::has_layout(before, after) {
         return Ok(in_place);
     }
-    let shrunk = shrunk::check(before, after, preserved, Wanted::Everything)?;
+    let shrunk = check_moved(before, after, evidence)?;
     let has_moved = before.sections[0].range() != after.sections[0].range();
     Ok(if has_moved || shrunk.counts().wrong == 0 { shrunk } else { in_place })
+}
+
+/// `shrink` starts from the instructions as first linked. The objects tell those; what only a
+/// certificate says of them is judged like any other rewrite.
+fn check_moved(
+    before: &Image<'_>,
+    after: &Image<'_>,
+    Evidence { preserved, certificate }: Evidence<'_>,
+) -> Result<SliceReport> {
+    let mut linked = preserve::restore(before, preserved.map_or(&[], |preserved| &preserved.rewrites));
+    let certificate = match certificate {
+        Some(given) => Cow::Borrowed(given),
+        None => match search::find_certificate(&Image::parse(&linked)?, after, preserved) {
+            Ok(found) => Cow::Owned(found),
+            Err(wrong) => {
+                return Ok(SliceReport {
+                    faults: vec![wrong.into_fault(before)?],
+                    notes: vec![Note::Shrunk],
+                    ..SliceReport::default()
+                });
+            }
+        },
+    };
+    if preserved.is_none() && !certificate.restored.is_empty() {
+        linked = preserve::restore(before, &certificate.restored);
+        let report = slice::check_restored(before, &linked)?;
+        if report.counts().wrong > 0 {
+            return Ok(report);
+        }
+    }
+    shrunk::check(&Image::parse(&linked)?, after, preserved, &certificate, Wanted::Everything)
 }

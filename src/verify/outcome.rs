@@ -5,7 +5,8 @@ use std::path::Path;
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 use serde::Serialize;
 
-use super::{Counts, Fault, Note, Problem, SliceReport, admit, files_with};
+use super::{Counts, Evidence, Fault, Note, Problem, SliceReport, admit, files_with};
+use crate::certificate::Certificate;
 use crate::error::{Context, Result};
 use crate::preserve::{Preserved, Source};
 use crate::read::input::Input;
@@ -17,6 +18,8 @@ use crate::read::{Image, fat};
 pub struct Options {
     /// The original's map or sidecar. It tells of every pointer to code that shrinking must have moved.
     pub source: Option<Source>,
+    /// Where `shrink` says that everything went. Without it, a search finds that if it can.
+    pub certificate: Option<Certificate>,
     /// Fail on assumed changes too.
     pub strict: bool,
 }
@@ -79,11 +82,12 @@ fn verify_named(before: (&[u8], &Path), after: (&[u8], &Path), options: &Options
 }
 
 impl Outcome {
-    fn new(before: &[u8], after: &[u8], &Options { ref source, strict }: &Options) -> Result<Self> {
+    fn new(before: &[u8], after: &[u8], &Options { ref source, ref certificate, strict }: &Options) -> Result<Self> {
         let originals = fat::slices(before)?;
         let load = |source| Preserved::load(&Image::parse(slice_for(before, CPU_TYPE_ARM64)?)?, source);
         let preserved = source.as_ref().map(load).transpose()?;
-        let report = files_with(before, after, preserved.as_ref())?;
+        let report =
+            files_with(before, after, Evidence { preserved: preserved.as_ref(), certificate: certificate.as_ref() })?;
         let counts = report.counts();
         let slices = report.slices.into_iter().zip(originals).map(|(slice, old)| SliceOutcome::new(slice, old.data));
         Ok(Self { passed: counts.passes(strict), strict, counts, slices: slices.collect::<Result<_>>()? })

@@ -10,6 +10,7 @@ use super::bitmap::Bitmap;
 use super::code::{Code, Pos, Side};
 use super::convention::PROBE_NAME;
 use super::edges::{Edges, LIST};
+use super::geometry::Geometry;
 use super::modules::self_hashed_modules;
 use super::scan::{Findings, scan};
 use crate::addr::Addr;
@@ -20,6 +21,7 @@ use crate::read::{Image, Symbols};
 
 pub struct Program<'a> {
     pub code: &'a Code<'a>,
+    pub geometry: &'a dyn Geometry,
     /// Instructions that may be reached with unknown registers.
     pub entries: Bitmap,
     /// Targets of branches within a function.
@@ -46,7 +48,12 @@ pub struct Program<'a> {
 }
 
 impl<'a> Program<'a> {
-    pub fn new(image: &Image<'_>, fixups: &'a Fixups<'a>, code: &'a Code<'a>) -> Result<Self> {
+    pub fn new(
+        image: &Image<'_>,
+        fixups: &'a Fixups<'a>,
+        code: &'a Code<'a>,
+        geometry: &'a dyn Geometry,
+    ) -> Result<Self> {
         let ((labels, mut findings), tables) = rayon::join(|| scan(code), || Tables::read(image, fixups, code));
         let Tables { mut entries, unknown_pads, pads, self_hashed } = tables?;
         let mut crossings: Vec<_> = findings.iter_mut().map(|part| std::mem::take(&mut part.crossings)).collect();
@@ -54,6 +61,7 @@ impl<'a> Program<'a> {
         crossings.iter().flatten().for_each(|edge| entries.set(edge.target));
         let mut program = Self {
             code,
+            geometry,
             entries,
             labels,
             unknown_pads,

@@ -78,6 +78,8 @@ pub enum Cause {
     DifferentOperation,
     /// An access is at another address.
     DifferentAddress,
+    /// An address is the same, but is derived from another object, so it would not stay the same if that moved.
+    Provenance,
     /// A base register does not hold one known address on every way in.
     UnknownAddress,
     /// The word is data.
@@ -234,6 +236,7 @@ impl Reason {
             Cause::DifferentOperation => "the memory access differs in kind, width or register".into(),
             Cause::DifferentAddress => "the memory access is at a different address".into(),
             Cause::UnknownAddress => format!("{reg} is not known to hold one address on every way here"),
+            Cause::Provenance => "the address no longer belongs to the object that it was derived from".into(),
             Cause::Data => "the word is data".into(),
             Cause::SelfHashed => "the word is in a module that hashes its own code".into(),
             Cause::Read => format!("{reg} differs, and {at} reads it"),

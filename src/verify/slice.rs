@@ -4,6 +4,7 @@ use goblin::mach::load_command::LC_CODE_SIGNATURE;
 
 use super::bytes::{self, Allowance, Difference};
 use super::code::{Code, Pos};
+use super::geometry::InPlace;
 use super::hashes;
 use super::judge::{Wanted, judge};
 use super::program::Program;
@@ -90,6 +91,13 @@ fn split<'a>(data: &'a [u8], signature: Option<&Signature<'_>>) -> [&'a [u8]; 3]
     [&data[..space.start], &data[space.clone()], &data[space.end..]]
 }
 
+/// Judges the instructions of `image` against those of `restored`, the same image as first linked.
+pub fn check_restored(image: &Image<'_>, restored: &[u8]) -> Result<SliceReport> {
+    let differences = bytes::compare(image.data, restored);
+    let wanted = Wanted::Failures { strict: false };
+    check_differences(image, &Fixups::parse(image)?, &differences, &Allowance::new(image)?, wanted)
+}
+
 fn check_differences(
     image: &Image<'_>,
     fixups: &Fixups<'_>,
@@ -115,7 +123,7 @@ fn check_differences(
     report.faults = bytes::faults(image, &strays);
     if !changes.is_empty() {
         let changes = code.change(changes)?;
-        report.regions = judge(&Program::new(image, fixups, &code)?, &changes, wanted);
+        report.regions = judge(&Program::new(image, fixups, &code, &InPlace::new(image))?, &changes, wanted);
     }
     Ok(report)
 }

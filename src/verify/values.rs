@@ -4,6 +4,7 @@ use super::clobbers::Clobbers;
 use super::code::{Pos, Side};
 use super::convention::{CALLEE_SAVED, PLATFORM};
 use super::dispatch::Dispatch;
+use super::geometry::Geometry;
 use super::program::Program;
 use super::report::Cause;
 use super::solver::{Analysis, Answer, Needs, Solver};
@@ -33,6 +34,8 @@ pub struct Value {
     held: Held,
     /// Whether it is more than the bare result of an `adrp`.
     built: bool,
+    /// Whether arithmetic has carried it to something that does not move with what it came from.
+    pub is_biased: bool,
     /// The nearest changed word that helped to build it.
     pub source: Option<Pos>,
     /// What must be assumed for it to hold.
@@ -40,7 +43,7 @@ pub struct Value {
 }
 
 impl Value {
-    const NONE: Self = Self { held: Held::Nothing, built: false, source: None, gap: None };
+    const NONE: Self = Self { held: Held::Nothing, built: false, is_biased: false, source: None, gap: None };
     const UNKNOWN: Self = Self { held: Held::Anything, ..Self::NONE };
 
     fn of(addr: Addr) -> Self {
@@ -53,6 +56,19 @@ impl Value {
 
     pub fn addr(&self) -> Option<Addr> {
         if let Held::Address(addr) = self.held { Some(addr) } else { None }
+    }
+
+    pub fn is_bare_page(&self) -> bool {
+        !self.built
+    }
+
+    /// This address with an offset added. An offset from a page is a relocation's, unless it `is_new`.
+    fn plus(self, offset: i64, geometry: &dyn Geometry, is_new: bool) -> Self {
+        let parts = self.addr().is_some_and(|base| match self.built {
+            true => !geometry.keeps_distance(base, base.offset(offset)),
+            false => is_new && !geometry.page_keeps_distance(base, base.offset(offset)),
+        });
+        Self { is_biased: self.is_biased || parts, ..self.then(|base| Some(base.offset(offset))) }
     }
 
     /// The address that `step` makes of this one.
@@ -70,7 +86,7 @@ impl Answer for Value {
             _ => Held::Anything,
         };
         let (source, gap) = (self.source.or(other.source), self.gap.or(other.gap));
-        Self { held, built: self.built || other.built, source, gap }
+        Self { held, built: self.built || other.built, is_biased: self.is_biased || other.is_biased, source, gap }
     }
 
     fn is_final(&self) -> bool {
@@ -97,7 +113,10 @@ impl<'a> Values<'a> {
         let search = &self.0.analysis;
         match search.formula(side, pos, insn) {
             Formula::Constant(value) => value,
-            Formula::Sum(question, offset) => self.0.ask_once(question).then(|base| Some(base.offset(offset))),
+            Formula::Sum(question, offset) => {
+                let geometry = search.program.geometry;
+                self.0.ask_once(question).plus(offset, geometry, side == Side::After)
+            }
             Formula::Copy(question) => self.0.ask_once(question),
         }
     }
@@ -158,7 +177,7 @@ impl Analysis for Search<'_> {
     fn carry(&mut self, link: Link, value: Value, _: &mut Needs<Self>) -> Value {
         match link {
             Link::Same => value,
-            Link::Add(offset) => value.then(|base| Some(base.offset(offset))),
+            Link::Add(offset) => value.plus(offset, self.program.geometry, false),
             Link::Load(offset) => value.then(|base| self.program.constant_at(base.offset(offset))),
             Link::Landing { spot: Spot { side, reg, pos, .. }, branch } => {
                 let Some(page) = value.addr() else { return value };

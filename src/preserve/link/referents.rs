@@ -111,6 +111,19 @@ impl<'a> Link<'a> {
         Some(if edge == "start" { range.start } else { range.end })
     }
 
+    /// The bounds of sections and segments that an object refers to, wherever the linker may have put them.
+    pub fn bounds_named_by(&self, placed: &Placed<'a>) -> Vec<Addr> {
+        let (symbols, mut bounds) = (placed.object.symbols, Vec::new());
+        for name in symbols.iter().filter(|symbol| symbol.addr().is_none()).map(|symbol| symbols.name(&symbol)) {
+            if name.starts_with(SEGMENT_END) {
+                bounds.extend(self.namesakes(name));
+            } else if name.starts_with(b"section$") || name.starts_with(b"segment$") {
+                bounds.extend(self.linker_symbol(name));
+            }
+        }
+        bounds
+    }
+
     /// Whether a referent may be at `addr`.
     pub(super) fn admits(&self, location: Location, addr: Addr) -> bool {
         match location {

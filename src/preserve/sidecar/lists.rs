@@ -5,8 +5,9 @@ use std::ops::Range;
 use crate::addr::Addr;
 use crate::error::{Result, bail, error};
 use crate::preserve::codec::{Reader, Writer};
+use crate::preserve::data::untagged;
 use crate::preserve::targets::PackedTargets;
-use crate::preserve::{Atom, DataTarget, Hint, HintKind, Owner, Preserved, Purpose};
+use crate::preserve::{Atom, DataAtom, DataFacts, DataTarget, Hint, HintKind, Owner, Preserved, Purpose};
 
 pub(super) fn write(out: &mut Writer, preserved: &Preserved) {
     out.list(&preserved.owners, |out, owner| {
@@ -19,9 +20,10 @@ pub(super) fn write(out: &mut Writer, preserved: &Preserved) {
     write_data_targets(out, &preserved.data_targets);
     write_ranges(out, &preserved.unnamed_data);
     write_instruction_targets(out, preserved.packed_targets());
+    write_data(out, preserved.data.as_ref().expect("a sidecar is written from a map"));
 }
 
-pub(super) fn read(reader: &mut Reader, purpose: Purpose) -> Result<Preserved> {
+pub(super) fn read(reader: &mut Reader, version: u32, purpose: Purpose) -> Result<Preserved> {
     let owners = reader.list(|reader| {
         Ok(Owner { name: String::from_utf8_lossy(reader.bytes()?).into_owned(), subsections: reader.number()? != 0 })
     })?;
@@ -37,6 +39,7 @@ pub(super) fn read(reader: &mut Reader, purpose: Purpose) -> Result<Preserved> {
     if purpose == Purpose::Moving {
         preserved.unnamed_data = read_ranges(reader)?;
         preserved.instruction_targets = Some(read_instruction_targets(reader)?);
+        preserved.data = (version >= 2).then(|| read_data(reader)).transpose()?;
     }
     Ok(preserved)
 }
@@ -182,4 +185,33 @@ fn read_instruction_targets(reader: &mut Reader) -> Result<PackedTargets> {
         Ok((first, end))
     })?;
     Ok(PackedTargets { blocks, bytes: bytes.to_vec() })
+}
+
+fn write_data(out: &mut Writer, data: &DataFacts) {
+    let [mut atom_start, mut place, mut bound] = [Addr(0); 3];
+    out.list(&data.atoms, |out, atom| {
+        write_ascending(out, &mut atom_start, atom.addr);
+        out.number(atom.size.into());
+        out.number(u64::from(atom.align) << 1 | u64::from(atom.is_anonymous));
+    });
+    out.list(&data.addends, |out, &(at, addend)| {
+        write_ascending(out, &mut place, at);
+        out.signed(addend);
+    });
+    out.list(&data.bounds, |out, &at| write_ascending(out, &mut bound, at));
+    out.number(data.lacks_a_difference.into());
+}
+
+fn read_data(reader: &mut Reader) -> Result<DataFacts> {
+    let [mut atom_start, mut place, mut bound] = [Addr(0); 3];
+    Ok(DataFacts {
+        atoms: reader.list(|reader| {
+            let (addr, size, flags): (_, _, u8) =
+                (read_ascending(reader, &mut atom_start)?, reader.narrow()?, reader.narrow()?);
+            Ok(DataAtom { addr, size, align: flags >> 1 & 31, is_anonymous: flags & 1 == 1 })
+        })?,
+        addends: reader.list(|reader| Ok((read_ascending(reader, &mut place)?, untagged(reader.signed()?))))?,
+        bounds: reader.list(|reader| read_ascending(reader, &mut bound))?,
+        lacks_a_difference: reader.number()? != 0,
+    })
 }

@@ -12,7 +12,7 @@ use crate::error::{Context, Result, bail};
 use crate::read::{Image, limits};
 
 const MAGIC: &[u8; 12] = b"macho-opt\0rl";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// An XXH3-128 hash. It guards against accidents, not forgery.
 type Digest = [u8; 16];
@@ -35,7 +35,7 @@ impl SidecarKey {
         if !file.starts_with(MAGIC) {
             return Ok(None);
         }
-        let digests = Reader(body(file)?).list(Reader::bytes).context(|| "the sidecar is damaged")?;
+        let digests = Reader(body(file)?.1).list(Reader::bytes).context(|| "the sidecar is damaged")?;
         Ok(digests.first().map(|digest| Self(digest.to_vec())))
     }
 }
@@ -50,28 +50,29 @@ pub(super) fn write(image: &Image, preserved: &Preserved) -> Result<Vec<u8>> {
 }
 
 pub(super) fn read(image: &Image, file: &[u8], purpose: Purpose) -> Result<Preserved> {
-    let mut reader = Reader(body(file)?);
+    let (version, body) = body(file)?;
+    let mut reader = Reader(body);
     let binding = Binding::read(&mut reader).context(|| "the sidecar is damaged")?;
     let (preserved, same_image) =
-        rayon::join(|| lists::read(&mut reader, purpose), || binding.check_all_but_code(image));
+        rayon::join(|| lists::read(&mut reader, version, purpose), || binding.check_all_but_code(image));
     same_image?;
     let mut preserved = preserved.context(|| "the sidecar is damaged")?;
     preserved.rewrites = binding.check_code(image, &preserved.atoms)?;
     Ok(preserved)
 }
 
-/// What lies between the version and the checksum.
-fn body(file: &[u8]) -> Result<&[u8]> {
+/// The version, and what lies between it and the checksum.
+fn body(file: &[u8]) -> Result<(u32, &[u8])> {
     let Some((version, rest)) = file.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk) else {
         bail!(Malformed, "not a sidecar: `macho-opt preserve` writes one");
     };
     limits::SIDECAR.admit(file.len())?;
     let version = u32::from_le_bytes(*version);
-    if version != VERSION {
-        bail!(Refused, "the sidecar has version {version}, and this program reads version {VERSION}");
+    if !(1..=VERSION).contains(&version) {
+        bail!(Refused, "the sidecar has version {version}, and this program reads versions 1 to {VERSION}");
     }
     match rest.split_last_chunk() {
-        Some((body, checksum)) if digest(&file[..file.len() - checksum.len()]) == *checksum => Ok(body),
+        Some((body, checksum)) if digest(&file[..file.len() - checksum.len()]) == *checksum => Ok((version, body)),
         _ => bail!(Malformed, "the sidecar's checksum is wrong: it is truncated or damaged"),
     }
 }

@@ -12,9 +12,8 @@ const IS_RELATIVE: u32 = 0x8000_0000;
 const ENTRY_SIZE_MASK: u32 = 0xfffc;
 const ENTRY_SIZE: u64 = 12;
 const HEADER_SIZE: u64 = 8;
-const IMPLEMENTATION: u64 = 8;
 
-/// The place of each implementation field that is not null, ascending.
+/// The place of each field that is not null, ascending.
 pub fn relative_methods(image: &Image<'_>, fixups: &Fixups<'_>) -> Result<Vec<Addr>> {
     let mut lists = lists_in_use(image, fixups);
     for section in image.sections.iter().filter(|section| section.name == b"__objc_methlist") {
@@ -39,7 +38,7 @@ pub fn relative_methods(image: &Image<'_>, fixups: &Fixups<'_>) -> Result<Vec<Ad
         if list < std::mem::replace(&mut previous_end, end) {
             bail!(Malformed, "the method list at {list} overlaps another");
         }
-        let fields = (list.0 + HEADER_SIZE + IMPLEMENTATION..end.0).step_by(ENTRY_SIZE as usize).map(Addr);
+        let fields = (list.0 + HEADER_SIZE..end.0).step_by(4).map(Addr);
         places.extend(fields.filter(|&place| image.word_at(place) != Some(0)));
     }
     Ok(places)

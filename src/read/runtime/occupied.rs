@@ -167,3 +167,18 @@ pub fn eh_frame(table: &[u8]) -> usize {
     }
     end.min(table.len())
 }
+
+/// The names that a table of weak binds defines strongly, in place of another image's weak definitions.
+pub fn weak_overrides(table: &[u8]) -> Result<Vec<&[u8]>> {
+    let (mut names, mut at) = (Vec::new(), 0);
+    while let Some(&byte) = table.get(at).filter(|&&byte| byte != BIND_OPCODE_DONE.0) {
+        let start = at + 1;
+        at = start;
+        if skip_bind_operands(table, byte, &mut at)?
+            && BindOpcode(byte & BIND_OPCODE_MASK) == BIND_OPCODE_SET_SYMBOL_TRAILING_FLAGS_IMM
+        {
+            names.push(&table[start..at - 1]);
+        }
+    }
+    Ok(names)
+}

@@ -5,14 +5,14 @@ mod rewrite;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use foldhash::HashMap;
 use rayon::prelude::*;
 
-pub use rewrite::{NewFunction, UnwindTables};
+pub use rewrite::NewFunction;
 
 use super::compact_frame::{self, Row};
 use super::eh_frame::CieRecord;
-use super::{frame_program, lsda};
+use super::frame_program;
+use super::lsda::Handlers;
 use crate::addr::Addr;
 use crate::arm64::NOP;
 use crate::error::{Context, Result, bail};
@@ -50,6 +50,8 @@ pub struct Unwind<'a> {
     /// Ascending and disjoint.
     frames: Vec<Frame<'a>>,
     lsdas: Vec<LsdaUse>,
+    /// What each of those means. `None` if the old `__gcc_except_tab` has to stay as it is.
+    handlers: Option<Vec<Handlers<'a>>>,
     rigid: Vec<Rigid>,
 }
 
@@ -66,13 +68,14 @@ impl<'a> Unwind<'a> {
             cies: Vec::new(),
             frames: Vec::new(),
             lsdas,
+            handlers: None,
             rigid: Vec::new(),
         };
         unwind.read_frames().context(|| "__eh_frame")?;
         unwind.give_each_fde_an_entry();
         unwind.index_entries();
         unknown_lsdas.into_iter().for_each(|function| unwind.hold(function, "its LSDA is not understood"));
-        unwind.hold_shared_lsdas();
+        unwind.read_lsdas();
         unwind.rigid.sort_by_key(|rigid| rigid.function.start);
         Ok(unwind)
     }
@@ -132,12 +135,46 @@ impl<'a> Unwind<'a> {
         (first as usize + near).checked_sub(1).filter(|_| addr < self.info.end)
     }
 
-    /// A linker may give one LSDA to functions that differ, and they would need different call sites.
-    fn hold_shared_lsdas(&mut self) {
-        let mut users = HashMap::<Addr, usize>::default();
-        self.lsdas.iter().for_each(|used| *users.entry(used.lsda).or_default() += 1);
-        let shared: Vec<_> = self.lsdas.iter().filter(|used| users[&used.lsda] > 1).cloned().collect();
-        shared.into_iter().for_each(|used| self.hold(used.function, "its LSDA is shared"));
+    fn read_lsdas(&mut self) {
+        let section = self.image.section("__TEXT", "__gcc_except_tab").map(|section| section.range());
+        let read = |used: &LsdaUse| {
+            section.as_ref().filter(|section| section.contains(&used.lsda))?;
+            Handlers::read(self.image, used)
+        };
+        self.handlers = self.lsdas.par_iter().with_min_len(256).map(read).collect();
+        if self.handlers.is_none() {
+            self.keep_lsdas();
+        }
+    }
+
+    /// Leaves `__gcc_except_tab` as it is, so that no function with an LSDA can change inside.
+    pub fn keep_lsdas(&mut self) {
+        self.handlers = None;
+        for used in self.lsdas.clone() {
+            self.hold(used.function, "the exception tables cannot be written anew");
+        }
+        self.rigid.sort_by_key(|rigid| rigid.function.start);
+    }
+
+    /// Whether `__gcc_except_tab` is written anew.
+    pub fn rewrites_lsdas(&self) -> bool {
+        self.handlers.is_some()
+    }
+
+    /// Whether an LSDA that stays as it is may hold distances to data.
+    pub fn keeps_any_lsda(&self) -> bool {
+        !self.rewrites_lsdas() && !self.lsdas.is_empty()
+    }
+
+    /// The ranges of code that one FDE or LSDA describes, which therefore have to stay together.
+    pub fn spans(&self) -> impl Iterator<Item = Range<Addr>> {
+        let frames = self.frames.iter().map(|frame| frame.fde.function.clone());
+        let rigid = self.rigid.iter().map(|rigid| rigid.function.clone());
+        frames.chain(rigid).chain(self.handlers.iter().flatten().map(Handlers::span))
+    }
+
+    fn use_index(&self, function: Addr, lsda: Addr) -> Option<usize> {
+        self.lsdas.binary_search_by_key(&(function, lsda), |used| (used.function.start, used.lsda)).ok()
     }
 
     /// An unwind entry runs up to the next function, so the padding is taken off.
@@ -188,7 +225,10 @@ impl<'a> Unwind<'a> {
             return None;
         }
         match owner {
-            Some((start, addr)) if start == function.start => lsda::describe(self.image, addr, function, out),
+            Some((start, addr)) if start == function.start => {
+                self.handlers.as_ref()?[self.use_index(start, addr)?].describe(out);
+                Some(())
+            }
             Some(_) => None,
             None => Some(()),
         }

@@ -8,8 +8,8 @@ use super::Unwind;
 use crate::addr::Addr;
 use crate::emit::{self, FunctionUnwind};
 use crate::error::{Context, Result, bail};
-use crate::read::runtime::{Lsda, LsdaUse, UnwindEntry, encoding};
-use crate::remap::{AddressMap, eh_frame, lsda};
+use crate::read::runtime::{UnwindEntry, encoding};
+use crate::remap::{AddressMap, ExceptionTables, eh_frame};
 
 /// A function that the compaction adds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,105 +25,139 @@ pub struct UnwindTables {
     /// Empty if the image had none.
     pub unwind_info: Vec<u8>,
     pub eh_frame: Vec<u8>,
-    /// Bytes to write over call-site tables, at their new addresses. LSDAs keep their size.
-    pub lsda_patches: Vec<(Addr, Vec<u8>)>,
 }
 
+/// The new address of the LSDA of a function, given the old addresses of both.
+type NewLsda<'a> = &'a dyn Fn(Addr, Addr) -> Option<Addr>;
+
 impl Unwind<'_> {
-    /// The tables after `map`, with `__eh_frame` at `eh_frame_addr`. Their sizes do not depend on
-    /// that address.
-    pub fn rewrite(&self, map: &AddressMap, eh_frame_addr: Addr, added: &[NewFunction]) -> Result<UnwindTables> {
+    /// The new `__gcc_except_tab`, in the order of the new code. It is empty if the old one stays.
+    pub fn exception_tables(&self, map: &AddressMap) -> Result<ExceptionTables> {
         if let Some(rigid) = self.rigid.iter().find(|rigid| !map.moves_whole(rigid.function.clone())) {
             bail!(Refused, "the function at {} cannot change, as {}", rigid.function.start, rigid.reason);
         }
-        let frames = || -> Result<_> {
-            let (eh_frame, offsets) = self.rewrite_eh_frame(map, eh_frame_addr)?;
-            Ok((self.rewrite_unwind_info(map, &offsets, added)?, eh_frame))
+        let handlers = self.handlers.as_deref().unwrap_or_default();
+        let start = |index: usize| self.lsdas[index].function.start;
+        let mut needed: Vec<_> = (0..handlers.len()).filter(|&index| map.fold_of(start(index)).is_none()).collect();
+        needed.sort_by_cached_key(|&index| map.start(start(index)));
+        let encode = |&index: &usize| {
+            Ok((index, handlers[index].encode(map).context(|| format!("the LSDA for {}", start(index)))?))
         };
-        let lsdas = || -> Vec<_> { self.lsdas.par_iter().filter_map(|used| self.rewrite_lsda(used, map)).collect() };
-        let (frames, lsdas) = rayon::join(frames, lsdas);
-        let (unwind_info, eh_frame) = frames?;
-        Ok(UnwindTables { unwind_info, eh_frame, lsda_patches: lsdas.into_iter().collect::<Result<_>>()? })
+        let tables: Vec<_> = needed.par_iter().with_min_len(256).map(encode).collect();
+        Ok(ExceptionTables::new(handlers.len(), &tables.into_iter().collect::<Result<Vec<_>>>()?))
     }
 
-    /// The section, and the new offset of each frame that is left.
-    fn rewrite_eh_frame(&self, map: &AddressMap, addr: Addr) -> Result<(Vec<u8>, Vec<Option<usize>>)> {
-        let mut writer = eh_frame::Writer::new(addr, map);
-        let offsets = self.frames.iter().map(|frame| {
-            let function = &frame.fde.function;
-            let is_needed = map.fold_of(function.start).is_none() && !map.range(function.clone()).is_empty();
-            let pushed = is_needed.then(|| writer.push(&self.cies[frame.fde.cie], &frame.fde, frame.program));
-            pushed.transpose().context(|| format!("the FDE for {}", function.start))
-        });
-        let offsets = offsets.collect::<Result<_>>()?;
+    /// The old and new address of each LSDA that is still in use, ascending, with `lsdas` at `start`.
+    pub fn moved_lsdas(&self, lsdas: &ExceptionTables, start: Addr) -> Vec<(Addr, Addr)> {
+        let uses = self.lsdas.iter().zip(&lsdas.offsets);
+        let mut moved: Vec<_> =
+            uses.filter_map(|(used, offset)| Some((used.lsda, start + (*offset)?.into()))).collect();
+        moved.sort_unstable();
+        moved
+    }
+
+    /// The other two tables after `map`, with `lsdas` and `__eh_frame` at the addresses given. Their sizes
+    /// depend on neither those addresses nor those of the data.
+    pub fn rewrite(
+        &self,
+        map: &AddressMap,
+        (lsdas, lsdas_addr): (&ExceptionTables, Addr),
+        eh_frame_addr: Addr,
+        added: &[NewFunction],
+    ) -> Result<UnwindTables> {
+        let new_lsda = |function: Addr, old: Addr| match self.rewrites_lsdas() {
+            true => Some(lsdas_addr + lsdas.offsets[self.use_index(function, old)?]?.into()),
+            false => Some(map.address(old)),
+        };
+        let (eh_frame, offsets) = self.rewrite_eh_frame(map, eh_frame_addr, &new_lsda)?;
+        Ok(UnwindTables { unwind_info: self.rewrite_unwind_info(map, &offsets, &new_lsda, added)?, eh_frame })
+    }
+
+    /// The section, in the order of the new code, and the new offset of each frame that is left.
+    fn rewrite_eh_frame(&self, map: &AddressMap, addr: Addr, lsda: NewLsda) -> Result<(Vec<u8>, Vec<Option<usize>>)> {
+        let function = |index: usize| self.frames[index].fde.function.clone();
+        let is_needed =
+            |&index: &usize| map.fold_of(function(index).start).is_none() && !map.range(function(index)).is_empty();
+        let mut needed: Vec<_> = (0..self.frames.len()).filter(is_needed).collect();
+        needed.sort_by_cached_key(|&index| map.start(function(index).start));
+        let (mut writer, mut offsets) = (eh_frame::Writer::new(addr, map), vec![None; self.frames.len()]);
+        for index in needed {
+            let (frame, start) = (&self.frames[index], function(index).start);
+            let lsda = frame.fde.lsda.and_then(|old| lsda(start, old));
+            let pushed = writer.push(&self.cies[frame.fde.cie], &frame.fde, lsda, frame.program);
+            offsets[index] = Some(pushed.context(|| format!("the FDE for {start}"))?);
+        }
         Ok((writer.out, offsets))
     }
 
-    /// None if there is nothing to change.
-    fn rewrite_lsda(&self, used: &LsdaUse, map: &AddressMap) -> Option<Result<(Addr, Vec<u8>)>> {
-        let start = used.function.start;
-        let is_rigid = self.rigid.binary_search_by_key(&start, |rigid| rigid.function.start).is_ok();
-        if is_rigid || map.fold_of(start).is_some() || map.moves_whole(used.function.clone()) {
-            return None;
-        }
-        let patch = Lsda::parse(self.image, used.lsda)
-            .and_then(|old| Ok((map.address(old.table_addr), lsda::rewrite(&old, used.function.clone(), map)?)));
-        Some(patch.context(|| format!("the LSDA for {start}")))
-    }
-
-    fn rewrite_unwind_info(&self, map: &AddressMap, fdes: &[Option<usize>], added: &[NewFunction]) -> Result<Vec<u8>> {
-        if self.info.entries.is_empty() {
-            return Ok(Vec::new());
-        }
+    /// Each part of the code starts with an entry, since it cannot count on its old neighbour's any more.
+    fn rewrite_unwind_info(
+        &self,
+        map: &AddressMap,
+        fdes: &[Option<usize>],
+        lsda: NewLsda,
+        added: &[NewFunction],
+    ) -> Result<Vec<u8>> {
+        let Some(first) = self.info.entries.first() else { return Ok(Vec::new()) };
         // ld64 ends the table one byte past the last function.
-        let old_end = Addr(self.info.end.0 & !3);
-        let mut kept = Vec::with_capacity(self.info.entries.len());
+        let (text, old_end) = (map.old_text(), Addr(self.info.end.0 & !3));
+        let surviving = |old: Range<Addr>| {
+            let parts = map.parts(old.start..old.end.max(old.start));
+            parts.map(|part| (part.start, map.range(part))).filter(|(_, new)| !new.is_empty())
+        };
+        let mut all: Vec<_> = added.iter().map(|new| plain(new.range.start, new.encoding)).collect();
+        let mut end = added.iter().map(|function| function.range.end).fold(map.new_text().start, Addr::max);
         for (index, entry) in self.info.entries.iter().enumerate() {
-            if !map.range(entry.start..self.info.end_of(index).min(old_end)).is_empty() {
-                kept.push(self.map_entry(entry, map, fdes));
+            for (old, new) in surviving(entry.start..self.info.end_of(index).min(old_end)) {
+                let is_orphan = old != entry.start && self.is_for_one_function(entry);
+                all.push(if is_orphan {
+                    plain(new.start, 0)
+                } else {
+                    self.map_entry(entry, new.start, map, fdes, lsda)
+                });
+                end = end.max(new.end);
             }
         }
-        let end = added.iter().map(|function| function.range.end).fold(map.end(old_end), Addr::max);
-        emit::unwind_info(&self.with_added(kept, added, end), end, self.image.base(), self.image.header.cputype)
+        let described = all.iter().map(|entry| entry.start).min().unwrap_or(end)..end;
+        let undescribed = surviving(text.start..first.start.min(text.end)).chain(surviving(old_end..text.end));
+        all.extend(undescribed.filter(|(_, new)| described.contains(&new.start)).map(|(_, new)| plain(new.start, 0)));
+        all.sort_by_key(|entry| entry.start);
+        emit::unwind_info(&all, end, self.image.base(), self.image.header.cputype)
     }
 
-    fn map_entry(&self, entry: &UnwindEntry, map: &AddressMap, fdes: &[Option<usize>]) -> FunctionUnwind {
-        let mut new = FunctionUnwind {
-            start: map.start(entry.start),
-            encoding: entry.encoding,
-            personality: self.info.personality(entry.encoding).map(|slot| map.address(slot)),
-            // lld also lists the LSDAs of FDEs, without this bit, and the unwinder never looks at those.
-            lsda: entry.lsda.filter(|_| entry.encoding & encoding::HAS_LSDA != 0).map(|lsda| map.address(lsda)),
-        };
-        if self.is_for_one_function(&new) && map.fold_of(entry.start).is_some() {
-            return plain(new.start, encoding::ARM64_FRAMELESS);
+    fn map_entry(
+        &self,
+        entry: &UnwindEntry,
+        start: Addr,
+        map: &AddressMap,
+        fdes: &[Option<usize>],
+        lsda: NewLsda,
+    ) -> FunctionUnwind {
+        if self.is_for_one_function(entry) && map.fold_of(entry.start).is_some() {
+            return plain(start, encoding::ARM64_FRAMELESS);
         }
-        if self.fde_offset(entry.encoding).is_some() {
+        let mut word = entry.encoding;
+        if self.fde_offset(word).is_some() {
             let offset = self.frame_index(entry.start).and_then(|index| fdes[index]);
             let offset = offset.filter(|&offset| offset <= encoding::FDE_OFFSET_MASK as usize).unwrap_or(0);
-            new.encoding = entry.encoding & !encoding::FDE_OFFSET_MASK | offset as u32;
+            word = word & !encoding::FDE_OFFSET_MASK | offset as u32;
         }
-        new
+        FunctionUnwind {
+            start,
+            encoding: word,
+            personality: self.info.personality(word).map(|slot| map.address(slot)),
+            lsda: own_lsda(entry).and_then(|old| lsda(entry.start, old)),
+        }
     }
 
-    /// Merges in the new functions. After each, the entry that it interrupted takes over again.
-    fn with_added(&self, kept: Vec<FunctionUnwind>, added: &[NewFunction], end: Addr) -> Vec<FunctionUnwind> {
-        let resumed = added.iter().map(|function| function.range.end).filter(|&start| start < end).map(|start| {
-            let before = kept[..kept.partition_point(|entry| entry.start <= start)].last();
-            let shared = before.filter(|entry| !self.is_for_one_function(entry));
-            shared.map_or(plain(start, 0), |&entry| FunctionUnwind { start, ..entry })
-        });
-        // Of the entries at one address the last counts, and the sort is stable.
-        let mut all: Vec<_> = resumed.collect();
-        all.extend(kept);
-        all.extend(added.iter().map(|function| plain(function.range.start, function.encoding)));
-        all.sort_by_key(|entry| entry.start);
-        all
+    fn is_for_one_function(&self, entry: &UnwindEntry) -> bool {
+        own_lsda(entry).is_some() || self.fde_offset(entry.encoding).is_some()
     }
+}
 
-    fn is_for_one_function(&self, entry: &FunctionUnwind) -> bool {
-        entry.lsda.is_some() || self.fde_offset(entry.encoding).is_some()
-    }
+/// lld also lists the LSDAs of FDEs, without this bit, and the unwinder never looks at those.
+fn own_lsda(entry: &UnwindEntry) -> Option<Addr> {
+    entry.lsda.filter(|_| entry.encoding & encoding::HAS_LSDA != 0)
 }
 
 fn plain(start: Addr, encoding: u32) -> FunctionUnwind {

@@ -113,6 +113,13 @@ pub fn refuse_without_objects(image: &Image<'_>) -> Result<()> {
     Ok(())
 }
 
+/// Each number in a custom section as a distance from itself: its place, and where it leads.
+pub fn possible_distances(image: &Image<'_>, fixups: &Fixups<'_>) -> impl Iterator<Item = (Addr, Addr)> {
+    let sections = custom(image).filter(|section| !is_dependency_list(section));
+    let numbers = sections.flat_map(|section| numbers(section, fixups, if section.header.align < 2 { 1 } else { 4 }));
+    numbers.map(|(place, number)| (place, place.offset(number.into())))
+}
+
 fn opens_files(fixups: &Fixups<'_>) -> bool {
     fixups.binds.iter().any(|bind| {
         let name = bind.import.name.split(|&byte| byte == b'$').next().unwrap_or_default();

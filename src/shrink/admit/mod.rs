@@ -8,6 +8,7 @@ use goblin::mach::header::{MH_EXECUTE, MH_PIE, SIZEOF_HEADER_64};
 use goblin::mach::load_command::*;
 use goblin::mach::symbols::{N_INDR, N_STAB, N_TYPE};
 
+pub use self::custom_sections::possible_distances;
 use super::code::addresses;
 use super::op::Op;
 use crate::addr::Addr;

@@ -55,6 +55,8 @@ pub struct Job {
     pub output: Option<PathBuf>,
     /// What becomes of the debugging information.
     pub dsym: Dsym,
+    /// Where to write the [`Certificate`](crate::certificate::Certificate), if the image is written.
+    pub address_map: Option<PathBuf>,
     /// Write nothing.
     pub dry_run: bool,
 }
@@ -193,6 +195,12 @@ impl<'a> Files<'a> {
             if is_wanted {
                 self.stage_dsym(dwarf, &bytes, shrunk, &mut outputs)?;
             }
+        }
+        if let Some(path) = self.job.address_map.as_deref().filter(|_| is_wanted) {
+            if [self.input.path(), self.output].into_iter().any(|image| image == path || is_same_file(image, path)) {
+                bail!(Refused, "{} is the image, so the address map cannot go there", path.display());
+            }
+            outputs.add_listed(path, Like::Data, shrunk.certificate.to_string().as_bytes())?;
         }
         is_wanted
             .then(|| outputs.add_listed(self.output, Like::Input(self.input), &shrunk.bytes).map(|()| outputs))

@@ -21,25 +21,24 @@ use self::items::{Item, Items, Site};
 use self::repeats::{Shape, search};
 use self::select::{Choice, select};
 use self::token::{Reach, Role};
-use super::code::Code;
 use super::op::{B, BL, Link, Op};
 use super::program::Program;
 use crate::addr::Addr;
-use crate::arm64::{Flow, RET};
+use crate::arm64::{RET, without_link};
 use crate::remap::Unwind;
 
 const MAX_ROUNDS: usize = 5;
 /// Another round is tried only if the last one replaced at least one instruction in this many.
 const WORTH_ANOTHER_ROUND: usize = 400;
-/// The bit that makes a `br` a `blr`.
-const LINKS: u32 = 1 << 21;
 
 /// Outlines from every piece that may change and is not `hot`.
-pub fn outline(program: &mut Program, unwind: &Unwind, base: Addr, hot: &[bool]) {
+pub fn outline(program: &mut Program, unwind: &Unwind, base: Addr, hot: &[usize]) {
     let text = program.code.range();
     let reach = Reach::new(base, text.end);
     let encoding_at = |item: &Item| unwind.encoding_at(text.start + item.offset.into());
-    let cold = program.pieces.iter().zip(hot).filter(|(piece, hot)| piece.is_editable() && !**hot);
+    let mut is_hot = vec![false; program.pieces.len()];
+    hot.iter().for_each(|&index| is_hot[index] = true);
+    let cold = program.pieces.iter().zip(&is_hot).filter(|(piece, hot)| piece.is_editable() && !**hot);
     let mut items = Items::new(program, &cold.map(|(piece, _)| piece).collect::<Vec<_>>(), unwind, reach);
     let mut bodies = Vec::new();
     for round in 1.. {
@@ -55,7 +54,7 @@ pub fn outline(program: &mut Program, unwind: &Unwind, base: Addr, hot: &[bool])
             },
         );
         bodies.extend(added);
-        replace_sites(&mut program.code, &items.all, &sites);
+        replace_sites(program, &items.all, &sites);
         let replaced: usize = sites.iter().map(|site| usize::from(site.len)).sum();
         if round == MAX_ROUNDS || replaced * WORTH_ANOTHER_ROUND <= items.all.len() {
             break;
@@ -91,7 +90,7 @@ fn in_body(op: Op, reach: Reach) -> Op {
         (_, Some((rd, target))) if !reach.covers(target) => Op::Far { rd, target },
         (Op::Relative { word: BL, target }, _) => Op::Relative { word: B, target },
         (Op::Outlined { body, .. }, _) => Op::Outlined { body, link: Link::Jump },
-        (Op::Plain(word), _) if matches!(Flow::of(word), Flow::CallTo(_)) => Op::Plain(word & !LINKS),
+        (Op::Plain(word), _) => Op::Plain(without_link(word)),
         _ => op,
     }
 }
@@ -108,13 +107,23 @@ fn sites_of(choices: &[Choice], first_body: u32) -> Vec<Site> {
     sites
 }
 
-fn replace_sites(code: &mut Code, items: &[Item], sites: &[Site]) {
+fn replace_sites(program: &mut Program, items: &[Item], sites: &[Site]) {
+    let Program { code, sequences, .. } = program;
     let start = code.range().start;
     let branches = sites.iter().map(|&Site { position, len, anchor, body, link }| {
         let at = |index: u8| start + items[position as usize + usize::from(index)].offset.into();
-        code.delete(&(at(0)..at(len - 1) + 4));
+        let sequence = at(0)..at(len - 1) + 4;
+        code.move_to_body(&sequence);
+        sequences.push(sequence);
         (at(anchor), Op::Outlined { body, link })
     });
     let branches = branches.collect();
     code.replace(branches);
+    // A sequence may hold the branch of an earlier round's, and then takes in all of that one.
+    sequences.sort_by_key(|sequence| sequence.start);
+    sequences.dedup_by(|next, last| {
+        let overlaps = next.start < last.end;
+        last.end = if overlaps { last.end.max(next.end) } else { last.end };
+        overlaps
+    });
 }

@@ -2,7 +2,8 @@
 
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, Reg, RegSet};
-use crate::shrink::op::{Link, Op, is_adrp};
+use crate::shrink::layout::REACH_MARGIN;
+use crate::shrink::op::{Link, Op};
 
 /// `mov x29, x29`, which the Objective-C runtime looks for after a call.
 const AUTORELEASE_MARKER: u32 = 0xaa1d_03fd;
@@ -50,11 +51,10 @@ impl Token {
             Op::Plain(word) => Self::new(word, 0),
             Op::Relative { target, .. } if Insn::is_literal(word) && !reach.covers(target) => Self::BARRIER,
             Op::Relative { target, .. } | Op::Offset { target, .. } => {
-                let meant = if is_adrp(word) && target > reach.text_end { target.page() } else { target };
-                let offset = u32::try_from(meant - reach.base).ok().filter(|&offset| offset < Self::ADDRESS);
+                let offset = u32::try_from(target - reach.base).ok().filter(|&offset| offset < Self::ADDRESS);
                 offset.map_or(Self::BARRIER, |offset| Self::new(word, Self::ADDRESS | offset))
             }
-            Op::Outlined { .. } | Op::Far { .. } | Op::Gone => Self::BARRIER,
+            Op::Outlined { .. } | Op::Biased { .. } | Op::Far { .. } | Op::Gone => Self::BARRIER,
         }
     }
 
@@ -125,7 +125,7 @@ impl Reach {
 
     /// Bodies lie between the header and the code, and no distance from the header grows past the old end of `__text`.
     pub fn covers(self, target: Addr) -> bool {
-        (0..1 << 20).contains(&(target.max(self.text_end) - self.base))
+        (0..(1 << 20) - REACH_MARGIN).contains(&(target.max(self.text_end) - self.base))
     }
 }
 

@@ -1,12 +1,12 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
 use gimli::{AttributeValue, EndianSlice, LittleEndian, Operation, UnwindContext, UnwindSection};
 use goblin::mach::load_command::LC_UUID;
 
-use super::{damaged, instructions, load, random_map};
+use super::{damaged, functions, instructions, load, random_map};
 use crate::read::{Image, Symbols};
-use crate::remap::{AddressMap, rewrite_dsym};
+use crate::remap::{AddressMap, MapBuilder, rewrite_dsym};
 use crate::{Addr, ErrorKind, Result};
 
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
@@ -116,6 +116,26 @@ fn rewritten(dsym: &Image<'_>, image: &Image<'_>, map: &AddressMap) -> Result<Ve
     rewrite_dsym(dsym, image, &Image::parse(&new)?, map, &[("_added", map.new_text().start)])
 }
 
+/// Puts the functions in a random order, after 16 bytes of new code, and deletes some instructions.
+fn shuffled_map(image: &Image<'_>, seed: u64) -> AddressMap {
+    let (mut random, functions) = (Rng::with_seed(seed), functions(image));
+    let text = functions[0].start..functions[functions.len() - 1].end;
+    let deleted: BTreeSet<_> = instructions(text.clone()).filter(|_| random.u8(..10) == 0).collect();
+    let (mut order, mut places, mut end) = (functions.clone(), BTreeMap::new(), 16);
+    random.shuffle(&mut order);
+    for function in order {
+        places.insert(function.start, end);
+        end += 4 * instructions(function).filter(|addr| !deleted.contains(addr)).count() as u64;
+    }
+    let mut builder = MapBuilder::new(text.clone());
+    for addr in instructions(text.clone()) {
+        places.get(&addr).into_iter().for_each(|&offset| builder.place(offset));
+        if deleted.contains(&addr) { builder.delete(4) } else { builder.keep(4) }
+    }
+    builder.place(end);
+    builder.finish(text.start + 0x1_0040, 0x2_0000)
+}
+
 #[test]
 fn every_instruction_keeps_its_line_scopes_variables_and_frame() {
     for (name, kinds) in [("tables/compact", "line scope variable unit"), ("tables/fdes", "line scope variable frame")]
@@ -125,8 +145,8 @@ fn every_instruction_keeps_its_line_scopes_variables_and_frame() {
         let old = Facts::of(&dsym).unwrap();
         assert!(kinds.split(' ').all(|kind| old.code.values().flatten().any(|fact| fact.starts_with(kind))));
         assert!(old.variables.len() >= 3 && !old.return_addresses.is_empty());
-        for seed in 0..20 {
-            let map = random_map(&image, &[], seed);
+        for seed in 0..40 {
+            let map = if seed < 20 { random_map(&image, &[], seed) } else { shuffled_map(&image, seed) };
             let out = rewritten(&dsym, &image, &map).unwrap();
             let new = Facts::of(&Image::parse(&out).unwrap()).unwrap();
             for addr in instructions(map.old_text()).filter(|&addr| map.fold_of(addr).is_none()) {

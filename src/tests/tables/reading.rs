@@ -129,7 +129,10 @@ fn relative_method_lists_lead_to_the_methods() {
     let target = |&place: &Addr| place.offset((image.word_at(place).unwrap() as i32).into());
     let methods = function_starts(&image).unwrap();
     assert_eq!(methods.len(), 4);
-    assert_eq!(places.iter().map(target).collect::<BTreeSet<_>>(), methods.into_iter().collect());
+    let fields = |kind: usize| places.iter().skip(kind).step_by(3).map(target).collect::<BTreeSet<_>>();
+    assert_eq!(fields(2), methods.into_iter().collect());
+    assert!(fields(0).iter().all(|&name| image.section_at(name).unwrap().name == b"__objc_selrefs"));
+    assert!(fields(1).iter().all(|&types| image.bytes_from(types).unwrap().contains(&b':')));
 }
 
 #[test]

@@ -9,6 +9,7 @@ use crate::read::Image;
 use crate::read::runtime::*;
 use crate::remap::{AddressMap, MapBuilder, NewFunction, Unwind};
 
+const NEW_LSDAS: u64 = 0x0100_0000;
 const NEW_EH_FRAME: u64 = 0x0123_4560;
 
 /// What an unwinder learns about one instruction.
@@ -23,7 +24,7 @@ struct Answer {
 struct Tables<'a> {
     info: UnwindInfo,
     frames: EhFrame<'a>,
-    /// The bytes of `__TEXT`, for its LSDAs, and their address.
+    /// Bytes that hold the LSDAs, and their address.
     text: (Addr, &'a [u8]),
 }
 
@@ -63,16 +64,14 @@ fn rigid_ranges(unwind: &Unwind<'_>) -> Vec<Range<Addr>> {
 fn check_rewrite(image: &Image<'_>, unwind: &Unwind<'_>, map: &AddressMap, same_frames: bool) -> usize {
     let (base, text) = (image.base(), image.segment("__TEXT").unwrap().data);
     let added = NewFunction { range: map.new_text().start..map.new_text().start + 16, encoding: 0x0200_1000 };
-    let written = unwind.rewrite(map, base + NEW_EH_FRAME, std::slice::from_ref(&added)).unwrap();
-    let (mut new_text, shift) = (text.to_vec(), map.address(map.old_text().end) - map.old_text().end);
-    for (addr, bytes) in &written.lsda_patches {
-        new_text[(*addr - base.offset(shift)) as usize..][..bytes.len()].copy_from_slice(bytes);
-    }
+    let (lsdas, lsdas_addr) = (unwind.exception_tables(map).unwrap(), base + NEW_LSDAS);
+    let written = unwind.rewrite(map, (&lsdas, lsdas_addr), base + NEW_EH_FRAME, std::slice::from_ref(&added)).unwrap();
+    let new_lsdas = lsdas.bytes_at(lsdas_addr, map).unwrap();
     let (info, frames) = (UnwindInfo::parse(image).unwrap(), EhFrame::parse(image).unwrap());
     let old = Tables { info, frames, text: (base, text) };
     let info = UnwindInfo::from_bytes(&written.unwind_info, base).unwrap();
     let frames = EhFrame::from_bytes(&written.eh_frame, base + NEW_EH_FRAME).unwrap();
-    let new = Tables { info, frames, text: (base.offset(shift), &new_text) };
+    let new = Tables { info, frames, text: (lsdas_addr, &new_lsdas) };
 
     assert_eq!(new.info.entry_at(added.range.start).unwrap().encoding, added.encoding);
     for addr in instructions(map.old_text()).filter(|&addr| old.info.entry_at(addr).is_some()) {
@@ -148,7 +147,7 @@ fn functions_are_described_alike_only_if_they_catch_alike() {
 }
 
 #[test]
-fn a_function_with_a_shared_lsda_or_an_expression_may_not_change() {
+fn a_shared_lsda_holds_no_function_and_an_expression_does() {
     let mut data = load("tables/compact");
     let image = Image::parse(&data).unwrap();
     let held = ["_first", "_second", "_odd_expression"].map(|name| function_named(&image, name));
@@ -162,14 +161,18 @@ fn a_function_with_a_shared_lsda_or_an_expression_may_not_change() {
 
     let image = Image::parse(&data).unwrap();
     let unwind = Unwind::read(&image).unwrap();
-    assert_eq!(rigid_ranges(&unwind), held);
+    assert_eq!(rigid_ranges(&unwind), held[2..]);
+    (0..20).for_each(|seed| _ = check_rewrite(&image, &unwind, &random_map(&image, &held[2..], seed), true));
     let text = image.section("__TEXT", "__text").unwrap().range();
     let mut builder = MapBuilder::new(text.clone());
-    builder.keep((held[0].start - text.start) as u64 + 4);
+    builder.keep((held[2].start - text.start) as u64 + 4);
     builder.delete(4);
     builder.keep((text.end - builder.old_position()) as u64);
-    let error = unwind.rewrite(&builder.finish(text.start, 0), text.end, &[]).unwrap_err();
-    assert_eq!(error.to_string(), format!("the function at {} cannot change, as its LSDA is shared", held[0].start));
+    let error = unwind.exception_tables(&builder.finish(text.start, 0)).err().unwrap();
+    assert_eq!(
+        error.to_string(),
+        format!("the function at {} cannot change, as its FDE is not understood", held[2].start)
+    );
 }
 
 #[test]
@@ -186,9 +189,10 @@ fn damaged_unwind_tables_give_errors() {
                 let copy = Image::parse(&copy).unwrap();
                 let result = Unwind::read(&copy).and_then(|mut unwind| {
                     functions(&image).into_iter().for_each(|function| _ = unwind.describe(function, &mut Vec::new()));
-                    unwind.rewrite(&map, image.base(), &[])?;
+                    let lsdas = unwind.exception_tables(&map)?;
+                    unwind.rewrite(&map, (&lsdas, image.base()), image.base(), &[])?;
                     unwind.compact_fdes();
-                    unwind.rewrite(&map, image.base(), &[])
+                    unwind.rewrite(&map, (&lsdas, image.base()), image.base(), &[])
                 });
                 errors += usize::from(result.is_err());
             }

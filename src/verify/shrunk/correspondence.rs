@@ -1,124 +1,209 @@
-//! Where each old address went, and that the code agrees with that.
+//! Where the certificate says that each function went, and that those places fill the new `__text`.
 
 use std::ops::Range;
 
-use foldhash::HashMap;
 use rayon::prelude::*;
 
-use super::function::{Claim, Fate, Match, Use};
-use super::pair::Pair;
-use super::{Check, Moved, ensure};
+use super::function::{Fate, Match};
+use super::original::Original;
+use super::pair::{Pair, is_padding};
+use super::{Check, Moved, ensure, wrong};
 use crate::addr::Addr;
+use crate::certificate::{self, Certificate};
+use crate::verify::geometry::Geometry;
+
+/// What the certificate says of one old function.
+#[derive(Clone)]
+pub struct Place {
+    /// Its words in the original, without padding.
+    pub old: Range<Addr>,
+    /// Where the new code that does its work starts.
+    pub code: Addr,
+    /// Its address, if it still has one of its own: that of its code, or of a thunk.
+    pub own: Option<Addr>,
+    /// The old function whose code it shares.
+    pub survivor: Option<Addr>,
+    /// Whether every distance inside it stays.
+    pub is_whole: bool,
+}
 
 pub struct Correspondence<'a> {
     pub pair: &'a Pair<'a>,
-    /// The outlined bodies.
-    pub bodies: Range<Addr>,
-    /// The code of each old function. One that is gone has none if nothing refers to it.
-    pub functions: Vec<Option<Match>>,
-    /// The address of each old function that still has one. No two are the same.
-    pub own: Vec<Option<Addr>>,
+    pub certificate: &'a Certificate,
+    /// One for each old function. A function has none if it is gone, and then nothing may refer to it.
+    pub places: Vec<Option<Place>>,
 }
 
-impl Correspondence<'_> {
-    pub fn matches(&self) -> impl Iterator<Item = &Match> {
-        self.functions.iter().flatten()
+impl<'a> Correspondence<'a> {
+    pub fn new(pair: &'a Pair<'a>, certificate: &'a Certificate) -> Check<Self> {
+        let bodies = &certificate.bodies;
+        let text = &pair.data.new_text;
+        let is_inside =
+            text.start <= bodies.start && bodies.end <= text.end && (bodies.start.0 | bodies.end.0) % 4 == 0;
+        ensure(bodies.is_empty() || is_inside, None, "the outlined bodies lie outside __text")?;
+        let numbers = (0..pair.old.code.function_count()).into_par_iter().with_min_len(1 << 10);
+        let places: Vec<_> = numbers.map(|number| Place::read(pair, certificate, number)).collect();
+        Ok(Self { pair, certificate, places: places.into_iter().collect::<Check<_>>()? })
+    }
+
+    /// The place of the function that holds an old address, and the offset into it.
+    #[inline]
+    pub fn place_at(&self, old: Addr) -> Option<(&Place, u64)> {
+        let (number, offset) = self.pair.old.function_at(old)?;
+        Some((self.places[number].as_ref()?, offset))
     }
 
     /// The new form of an address that may be compared or added to.
+    #[inline]
     pub fn address(&self, old: Addr) -> Option<Addr> {
-        self.pair.layout.forward(old).or_else(|| {
-            let (number, offset) = self.pair.function_at(old)?;
-            let (own, found) = (self.own[number]?, self.functions[number].as_ref()?);
-            (offset == 0 || found.is_whole() && own == found.new.start).then_some(own + offset)
-        })
+        if !self.pair.data.old_text.contains(&old) {
+            return self.pair.data.forward(old);
+        }
+        let (place, offset) = self.place_at(old)?;
+        let own = place.own?;
+        (offset == 0 || place.is_whole && own == place.code).then_some(own + offset)
+    }
+
+    /// Whether a reference to `old` may now lead to `new`. Where only the objects could tell the end of
+    /// one constant from the start of the next, and they are not at hand, it may mean either.
+    #[inline]
+    pub fn follows(&self, old: Addr, new: Addr) -> bool {
+        let may_be_end =
+            || self.pair.takes_data_on_trust() && self.pair.data.forward(old.offset(-1)) == Some(new.offset(-1));
+        self.address(old) == Some(new) || may_be_end()
+    }
+
+    /// Whether a branch to `old` may now go to `new`.
+    #[inline]
+    pub fn leads_on(&self, old: Addr, new: Addr) -> bool {
+        match self.place_at(old) {
+            Some((place, 0)) => self.pair.lead_alike(new, place.code),
+            _ => self.address(old) == Some(new),
+        }
     }
 
     /// Whether a symbol may have moved so.
     pub fn may_name(&self, old: Addr, new: Addr) -> bool {
-        let found = self.pair.function_at(old).and_then(|(number, _)| self.functions[number].as_ref());
-        match (self.address(old), found) {
-            (Some(expected), _) if found.is_none_or(|found| old < found.old.end) => expected == new,
-            (_, Some(found)) if old == found.old.start => found.new.start == new,
-            (expected, Some(found)) => expected == Some(new) || (found.new.start..=found.new.end).contains(&new),
-            (_, None) => false,
-        }
+        let Some((number, _)) = self.pair.old.function_at(old).filter(|_| self.pair.data.old_text.contains(&old))
+        else {
+            // The symbols of tables that are written anew are checked with those tables.
+            return self.pair.data.forward(old) == Some(new) || self.pair.rewritten_table_at(old).is_some();
+        };
+        self.places[number].as_ref().is_some_and(|place| match self.address(old) {
+            Some(expected) if old < place.old.end => expected == new,
+            // What lay inside an outlined sequence may go to either end of its site.
+            _ if old < place.old.end => {
+                self.certificate.translate(old).is_some_and(|site| (site..=site + 12).contains(&new))
+            }
+            expected => expected == Some(new) || (place.code..=place.code.offset(old - place.old.start)).contains(&new),
+        })
     }
 
     /// Whether every distance stays in the function that holds an address, if any does.
     pub fn is_whole_at(&self, old: Addr) -> bool {
         self.pair
+            .old
             .function_at(old)
-            .is_none_or(|(number, _)| self.functions[number].as_ref().is_some_and(Match::is_whole))
+            .is_none_or(|(number, _)| self.places[number].as_ref().is_some_and(|place| place.is_whole))
     }
 
-    /// Checks every reference from one function to another, and what ties functions to their places.
-    pub fn check_code(&self) -> Check {
-        let starts: Vec<_> = self.functions.iter().map(|found| found.as_ref().map(|found| found.new.start)).collect();
-        let check =
-            |(number, found): (usize, &Option<Match>)| self.check_function(number, found.as_ref()?, &starts).err();
-        let failure = self.functions.par_iter().enumerate().with_min_len(256).find_map_first(check);
-        failure.map_or(Ok(()), Err)
-    }
-
-    /// `starts` tells where the code of each function is.
-    fn check_function(&self, number: usize, found: &Match, starts: &[Option<Addr>]) -> Check {
-        let require = |holds, index: u32| {
-            ensure(holds, found.old.start + 4 * u64::from(index), "the instruction does not follow its target")
-        };
-        found.claims.iter().try_for_each(|claim| require(self.holds(claim), claim.index))?;
-        for call in &found.calls {
-            let new = self.pair.layout.new_text.start + call.new.into();
-            require(starts[call.callee as usize].is_some_and(|start| self.pair.lead_alike(new, start)), call.index)?;
+    /// Checks that no two functions share a place unless one is folded, and that all else in `__text` is padding.
+    pub fn check_coverage(&self, matches: &[Option<Match>]) -> Check {
+        let (text, new) = (&self.pair.data.new_text, &self.pair.new);
+        let pairs = self.places.iter().flatten().zip(matches.iter().flatten());
+        let own = pairs.filter(|(place, _)| self.pair.data.old_text.contains(&place.old.start)).filter_map(
+            |(place, found)| {
+                Some(if place.survivor.is_some() { place.own?..place.own? + 4 } else { found.new.clone() })
+            },
+        );
+        let mut ranges: Vec<_> =
+            own.chain([self.certificate.bodies.clone()]).filter(|range| !range.is_empty()).collect();
+        ranges.sort_by_key(|range| range.start);
+        let (first, mut done) = (new.pos_of(text.start).unwrap_or(0), text.start);
+        let pos = |at: Addr| first + (at - text.start) as usize / 4;
+        for range in ranges.into_iter().chain([text.end..text.end]) {
+            ensure(
+                done <= range.start && range.end <= text.end,
+                None,
+                "two functions have the same place in the address map",
+            )?;
+            let is_padding = is_padding(new.words(pos(done)..pos(range.start)));
+            ensure(is_padding, None, "__text has code that stands for none of the original")?;
+            done = range.end;
         }
-        let is_reached = |own| self.pair.lead_alike(own, found.new.start);
-        ensure(self.own[number].is_none_or(is_reached), found.old.start, "its address does not lead to its code")?;
-        let runs_on = !found.falls_out || self.address(found.old.end) == Some(found.new.end);
-        ensure(runs_on, found.old.start, "it no longer runs on into the same code")
-    }
-
-    #[inline]
-    fn holds(&self, &Claim { kind, old, new, .. }: &Claim) -> bool {
-        match (kind, self.pair.function_at(old)) {
-            (Use::Branch, Some((number, 0))) => {
-                self.functions[number].as_ref().is_some_and(|found| self.pair.lead_alike(new, found.new.start))
-            }
-            (Use::Branch | Use::Address | Use::Distance, _) => self.address(old) == Some(new),
-            (Use::Page, _) => self.address(old).map(Addr::page) == Some(new),
-            (Use::PageOffset, _) => self.address(old).is_some_and(|moved| moved - moved.page() == new.0 as i64),
-        }
+        Ok(())
     }
 
     /// What became of each function of `__text`.
-    pub fn summary(&self) -> Vec<Moved> {
-        let pairs = || self.functions.iter().zip(&self.own);
-        let owners: HashMap<_, _> =
-            pairs().filter_map(|(found, own)| Some(((*own)?, found.as_ref()?.old.start))).collect();
-        let moved = |(number, (found, &own)): (usize, (&Option<Match>, &Option<Addr>))| {
-            let (before, after) = (self.pair.function(number), own.map(|own| own..own + 4));
-            let gone = Moved { before, after, folded_into: None, deleted: 0, outlined: Vec::new() };
-            match found {
+    pub fn summary(&self, matches: &[Option<Match>]) -> Vec<Moved> {
+        let moved = |(number, (place, found)): (usize, (&Option<Place>, &Option<Match>))| {
+            let gone = Moved {
+                before: self.pair.old.function(number),
+                after: None,
+                folded_into: None,
+                deleted: 0,
+                outlined: Vec::new(),
+            };
+            match place.as_ref().zip(found.as_ref()) {
                 None => gone,
-                Some(found) if own == Some(found.new.start) => describe(found),
-                Some(found) => {
-                    Moved { before: found.old.clone(), folded_into: owners.get(&found.new.start).copied(), ..gone }
+                Some((Place { old, own, survivor: folded_into @ Some(_), .. }, _)) => {
+                    Moved { before: old.clone(), after: own.map(|own| own..own + 4), folded_into: *folded_into, ..gone }
                 }
+                Some((_, found)) => describe(found),
             }
         };
-        let in_text = |moved: &Moved| self.pair.layout.old_text.contains(&moved.before.start);
-        pairs().enumerate().map(moved).filter(in_text).collect()
+        let in_text = |moved: &Moved| self.pair.data.old_text.contains(&moved.before.start);
+        self.places.iter().zip(matches).enumerate().map(moved).filter(in_text).collect()
+    }
+}
+
+impl Place {
+    fn read(pair: &Pair<'_>, certificate: &Certificate, number: usize) -> Check<Option<Self>> {
+        let Some(original) = Original::new(&pair.old, number, &[]) else { return Ok(None) };
+        let (old, start) = (original.range(), original.start);
+        if !pair.data.old_text.contains(&start) {
+            let code = pair.data.forward(start).ok_or(wrong(start, "the address map leaves out this code"))?;
+            return Ok(Some(Self { old, code, own: Some(code), survivor: None, is_whole: true }));
+        }
+        let Some(row) = certificate.row_at(start) else { return Ok(None) };
+        let certificate::Fate::Folded { survivor } = row.fate else {
+            let code = certificate.translate(start).unwrap_or_default();
+            let is_whole = row.fate == certificate::Fate::Kept && old.end <= row.range().end;
+            return Ok(Some(Self { old, code, own: Some(code), survivor: None, is_whole }));
+        };
+        let stands =
+            certificate.row_at(survivor).is_some_and(|row| !matches!(row.fate, certificate::Fate::Folded { .. }));
+        let is_function = pair.data.old_text.contains(&survivor)
+            && pair.old.function_at(survivor).is_some_and(|(_, offset)| offset == 0);
+        let covers = row.old == start && (old.end..=pair.old.function(number).end).contains(&row.range().end);
+        ensure(stands && is_function && covers, start, "the address map folds it into no function")?;
+        let code = certificate.translate(survivor).unwrap_or_default();
+        let own = Some(row.new).filter(|&own| own != code);
+        let is_thunk = |own| pair.jump_at(own).is_some_and(|target| pair.lead_alike(target, code));
+        ensure(own.is_none_or(is_thunk), start, "its address does not lead to its code")?;
+        Ok(Some(Self { old, code, own, survivor: Some(survivor), is_whole: false }))
+    }
+}
+
+impl Geometry for Correspondence<'_> {
+    fn keeps_distance(&self, one: Addr, other: Addr) -> bool {
+        let shift = |old: Addr| self.address(old).map(|new| new - old);
+        one == other || shift(one).is_some() && shift(one) == shift(other)
+    }
+
+    fn page_keeps_distance(&self, page: Addr, sum: Addr) -> bool {
+        self.pair.data.page_shift(page).is_some_and(|shift| sum == page || self.address(sum) == Some(sum.offset(shift)))
     }
 }
 
 fn describe(found: &Match) -> Moved {
-    let ends = found.runs.iter().skip(1).map(|run| run.index as usize).chain([found.len()]);
-    let deleted = found.runs.iter().zip(ends).filter(|(run, _)| run.fate == Fate::Deleted);
+    let deleted = found.spans().filter(|(run, _)| run.fate == Fate::Deleted || run.fate == Fate::DeletedInside);
     let addr = |index: usize| found.old.start + 4 * index as u64;
     Moved {
         before: found.old.clone(),
         after: Some(found.new.clone()),
         folded_into: None,
-        deleted: deleted.map(|(run, end)| end - run.index as usize).sum(),
+        deleted: deleted.map(|(_, words)| words.len()).sum(),
         outlined: found.sequences.iter().map(|one| addr(one.words.start)..addr(one.words.end)).collect(),
     }
 }

@@ -2,7 +2,7 @@
 
 use super::correspondence::Correspondence;
 use super::frames::{Frame, Tables};
-use super::function::Use;
+use super::function::Match;
 use super::holders::Holders;
 use super::{Check, ensure, within};
 use crate::addr::Addr;
@@ -11,11 +11,11 @@ use crate::read::runtime::for_each_bound_target;
 
 const CHANGED: &str = "a distance that the assembler may have used has changed";
 
-pub fn check(moves: &Correspondence<'_>, holders: &Holders, frames: &Tables<'_>) -> Check {
+pub fn check(moves: &Correspondence<'_>, matches: &[Option<Match>], holders: &Holders, frames: &Tables<'_>) -> Check {
     check_offsets(moves)?;
     check_atoms(moves)?;
     let undescribed = |at: Addr| frames.describe(at).0.frame == Frame::Missing;
-    let mut taken = taken_functions(moves, holders);
+    let mut taken = taken_functions(moves, matches, holders);
     taken.retain(|&start| undescribed(start));
     // Compilers describe each function's frame, so such a one may be data.
     for &start in &taken {
@@ -32,7 +32,7 @@ fn origin(atom: &Atom) -> (u32, u8) {
     (atom.owner, atom.section)
 }
 
-/// A pointer that is a symbol plus an offset has to move with that symbol.
+/// A pointer that is a function plus an offset relies on all the code that the offset spans.
 fn check_offsets(moves: &Correspondence<'_>) -> Check {
     let pair = moves.pair;
     let pointers = pair.preserved.iter().flat_map(|all| &all.data_targets).filter(|one| one.subtrahend.is_none());
@@ -40,17 +40,21 @@ fn check_offsets(moves: &Correspondence<'_>) -> Check {
     if pair.fixups.binds.iter().any(|bind| bind.addend != 0) {
         for_each_bound_target(pair.before, pair.fixups, |export, addend| sums.push((export, addend)))?;
     }
-    sums.into_iter().try_for_each(|(symbol, addend)| {
-        let moved = moved_by(moves, symbol);
-        let together = moved.is_some() && moved == moved_by(moves, symbol.offset(addend));
-        ensure(together, symbol, "a pointer counts an offset from here, and that distance has changed")
-    })
+    let text = &pair.data.old_text;
+    sums.into_iter().filter(|&(symbol, addend)| addend != 0 && text.contains(&symbol)).try_for_each(
+        |(symbol, addend)| {
+            let (moved, sum) = (moved_by(moves, symbol), symbol.offset(addend));
+            let together =
+                moved.is_some() && moves.is_whole_at(symbol) && (!text.contains(&sum) || moved == moved_by(moves, sum));
+            ensure(together, symbol, "a pointer counts an offset from here, and that distance has changed")
+        },
+    )
 }
 
 /// Atoms keep their alignment, and what was written by hand keeps its distances.
 fn check_atoms(moves: &Correspondence<'_>) -> Check {
     let (pair, mut last) = (moves.pair, None);
-    for atom in pair.atoms_in(&pair.layout.old_text) {
+    for atom in pair.old.atoms_in(&pair.data.old_text) {
         let is_assembly = pair.is_assembly(atom);
         let Some(moved) = moved_by(moves, atom.addr) else {
             ensure(!is_assembly, atom.addr, "code that may hold data is gone")?;
@@ -59,7 +63,8 @@ fn check_atoms(moves: &Correspondence<'_>) -> Check {
         let align = if is_assembly { atom.align.max(atom.section_align) } else { atom.align };
         ensure(moved.trailing_zeros() >= align.into(), atom.addr, "it has lost its alignment")?;
         let follows = !is_assembly || last.is_none_or(|(other, distance)| other != origin(atom) || distance == moved);
-        let (function, last_byte) = (|at| pair.function_at(at).map(|(number, _)| number), atom.range().end.offset(-1));
+        let (function, last_byte) =
+            (|at| pair.old.function_at(at).map(|(number, _)| number), atom.range().end.offset(-1));
         let holds_together = function(atom.addr) == function(last_byte) || moved_by(moves, last_byte) == Some(moved);
         ensure(follows && holds_together, atom.addr, CHANGED)?;
         last = Some((origin(atom), moved));
@@ -68,13 +73,12 @@ fn check_atoms(moves: &Correspondence<'_>) -> Check {
 }
 
 /// The starts of the functions in `__text` whose addresses the image builds or holds, ascending.
-fn taken_functions(moves: &Correspondence<'_>, holders: &Holders) -> Vec<Addr> {
-    let claims = moves.matches().flat_map(|found| &found.claims);
-    let built = claims.filter(|claim| matches!(claim.kind, Use::Address | Use::PageOffset)).map(|claim| claim.old);
+fn taken_functions(moves: &Correspondence<'_>, matches: &[Option<Match>], holders: &Holders) -> Vec<Addr> {
+    let built = matches.iter().flatten().flat_map(|found| &found.taken).copied();
     let held = holders.pointers.iter().map(|pointer| pointer.old);
     let all = built.chain(held).chain(holders.differences.iter().map(|difference| difference.referent));
     let starts_function = |at: &Addr| {
-        moves.pair.layout.old_text.contains(at) && moves.pair.function_at(*at).is_some_and(|(_, offset)| offset == 0)
+        moves.pair.data.old_text.contains(at) && moves.pair.old.function_at(*at).is_some_and(|(_, offset)| offset == 0)
     };
     let mut starts: Vec<_> = all.filter(starts_function).collect();
     starts.sort_unstable();
@@ -94,7 +98,7 @@ fn check_rows(
             && undescribed(atom.addr)
             && within(&preserved.hints, &atom.range(), |hint| hint.first()).is_empty()
     };
-    let atoms = if taken.is_empty() { &[] } else { moves.pair.atoms_in(&moves.pair.layout.old_text) };
+    let atoms = if taken.is_empty() { &[] } else { moves.pair.old.atoms_in(&moves.pair.data.old_text) };
     let rows = atoms.chunk_by(|one, next| origin(one) == origin(next) && is_slot(one) && is_slot(next));
     for row in rows.filter(|row| row.len() > 1 && row.iter().any(|atom| taken.binary_search(&atom.addr).is_ok())) {
         let moved = moved_by(moves, row[0].addr);

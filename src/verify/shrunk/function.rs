@@ -1,132 +1,13 @@
-//! One old function, and how its words line up with new code.
+//! How the words of one old function line up with new code.
 
 use std::ops::Range;
 
-use super::pair::Pair;
+use super::correspondence::Place;
 use super::stream::Sequence;
+use super::{Check, ensure};
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, NOP, Reg};
-use crate::preserve::{InstructionField, InstructionTarget};
-
-/// How far back [`Original::guess`] looks.
-const GUESS_WINDOW: usize = 4096;
-
-/// The words of an old function, without the padding after them.
-pub struct Original<'a> {
-    pub start: Addr,
-    pub words: &'a [[u8; 4]],
-    pub relocations: &'a [InstructionTarget],
-    /// Whether control runs off its end, into the next function.
-    pub falls_out: bool,
-}
-
-impl<'a> Original<'a> {
-    pub fn new(pair: &Pair<'a>, number: usize, relocations: &'a [InstructionTarget]) -> Self {
-        let (range, words) = (pair.function(number), pair.old.words(pair.old.function(number)));
-        let mut function = Self { start: range.start, words, relocations, falls_out: false };
-        if pair.layout.old_text.contains(&range.start) {
-            function.trim(pair, &range);
-        }
-        function
-    }
-
-    /// Compilers end a function with a call only if it never returns.
-    fn trim(&mut self, pair: &Pair<'_>, range: &Range<Addr>) {
-        let all = self.words.len();
-        let mut len = (0..all).rfind(|&index| !matches!(self.word(index), 0 | NOP)).map_or(0, |last| last + 1);
-        let data_end = pair.data_in(range).last().map_or(self.start, |word| word.0 + 4);
-        // A small negative number is an entry of an unmarked table, and no instruction.
-        let runs_on = |word: u32| word >> 20 != 0xfff && matches!(Flow::of(word), Flow::Next | Flow::Branch(_));
-        if len == 0 || self.addr(len) > data_end && runs_on(self.word(len - 1)) {
-            let trap = (len..all).find(|&index| self.word(index) == 0);
-            (len, self.falls_out) = (trap.map_or(all, |trap| trap + 1), trap.is_none());
-        }
-        if len < all {
-            let end = pair.atoms_in(range).last().map_or(data_end, |atom| atom.range().end.max(data_end));
-            len = len.max(((end - self.start) as usize).div_ceil(4).min(all));
-        }
-        self.words = &self.words[..len];
-    }
-
-    pub fn range(&self) -> Range<Addr> {
-        self.start..self.addr(self.words.len())
-    }
-
-    #[inline]
-    pub fn addr(&self, index: usize) -> Addr {
-        self.start + 4 * index as u64
-    }
-
-    /// The word that starts at an address, if it is one of these.
-    #[inline]
-    pub fn index(&self, addr: Addr) -> Option<usize> {
-        Some((addr - self.start) as usize / 4).filter(|&index| index < self.words.len() && addr.0.is_multiple_of(4))
-    }
-
-    #[inline]
-    pub fn word(&self, index: usize) -> u32 {
-        u32::from_le_bytes(self.words[index])
-    }
-
-    #[inline]
-    pub fn insn(&self, index: usize) -> Insn {
-        Insn::decode(self.word(index), self.addr(index))
-    }
-
-    /// Where the word at `index` branches to, if that is inside the function.
-    pub fn branch_target(&self, index: usize) -> Option<usize> {
-        let word = self.word(index);
-        Flow::is_direct_branch(word).then(|| self.index(self.addr(index).offset(Flow::distance(word))))?
-    }
-
-    /// Visits the direct branches of a kind among some of its words, each with its target if that is inside.
-    #[inline]
-    pub fn for_each_branch(
-        &self,
-        pair: &Pair<'_>,
-        words: Range<usize>,
-        kind: impl Fn(u32) -> bool,
-        mut visit: impl FnMut(usize, Option<usize>),
-    ) {
-        let first = pair.old.pos_of(self.start).unwrap_or(0);
-        pair.old.for_each(first + words.start..first + words.end, kind, |pos, word| {
-            let to = (pos - first).wrapping_add((Flow::distance(word) >> 2) as usize);
-            visit(pos - first, Some(to).filter(|&to| to < self.words.len()));
-        });
-    }
-
-    pub fn relocation(&self, index: usize, field: InstructionField) -> Option<Addr> {
-        let found = self.relocations.binary_search_by_key(&self.addr(index), |one| one.place).ok()?;
-        Some(self.relocations[found]).filter(|one| one.field == field).map(|one| one.target)
-    }
-
-    /// The address that `reg` probably holds before `index`, going by the order of the words alone.
-    pub fn guess(&self, index: usize, mut reg: Reg) -> Option<Addr> {
-        let mut sum = 0;
-        for earlier in (index.saturating_sub(GUESS_WINDOW)..index).rev() {
-            if Reg::at(self.word(earlier), 0) != reg {
-                continue;
-            }
-            match self.insn(earlier) {
-                Insn::Adrp { page: addr, .. } | Insn::Adr { target: addr, .. } => return Some(addr.offset(sum)),
-                Insn::Add { rn, imm, .. } if rn != Reg::SP_OR_ZR => (reg, sum) = (rn, sum + imm),
-                _ => {}
-            }
-        }
-        None
-    }
-
-    /// The address that the word at `index` probably builds or accesses.
-    pub fn guess_address(&self, index: usize) -> Option<Addr> {
-        match self.insn(index) {
-            Insn::Adr { target, .. } | Insn::Literal { target, .. } => Some(target),
-            Insn::Add { rn, imm: offset, .. } | Insn::Access { rn, offset, .. } => self
-                .relocation(index, InstructionField::PageOff12)
-                .or_else(|| Some(self.guess(index, rn)?.offset(offset))),
-            _ => None,
-        }
-    }
-}
+use crate::arm64::Insn;
+use crate::certificate::{self, Certificate};
 
 /// What stands for an old word.
 #[derive(Clone, Copy, PartialEq)]
@@ -137,6 +18,7 @@ pub enum Fate {
     Head,
     /// It is further inside one, where nothing else may lead.
     Inside,
+    DeletedInside,
 }
 
 /// Old words of one fate, up to the next run.
@@ -153,17 +35,6 @@ pub struct Run {
 pub struct Edit {
     pub index: usize,
     pub insn: Insn,
-    pub proof: Proof,
-}
-
-/// What shows that an [`Edit`] is right.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Proof {
-    Judge,
-    /// The judge, provided that its base and its address moved together.
-    JudgeAndBase,
-    /// It only follows a page of code, and so counts as the old instruction.
-    Page,
 }
 
 impl Edit {
@@ -176,62 +47,84 @@ impl Edit {
     }
 }
 
-/// That the new code has `new` where the original has `old`, an address in `__text`.
+/// An `adrp` whose result may be used where it cannot be followed, or an offset whose page could not be found.
 #[derive(Clone, Copy)]
-pub struct Claim {
-    pub index: u32,
-    pub kind: Use,
-    pub old: Addr,
-    pub new: Addr,
+pub struct Loose {
+    pub old: i64,
+    pub new: i64,
+    pub at: Addr,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Use {
-    Branch,
-    Address,
-    /// The page of the address alone.
-    Page,
-    /// The offset in that page alone.
-    PageOffset,
-    /// A word with no relocation: data, or a distance that the assembler worked out.
-    Distance,
-}
-
-/// That the new code calls `new` where the original calls the start of a function in `__text`.
-/// These outnumber all other claims, and so are kept small.
-#[derive(Clone, Copy)]
-pub struct Call {
-    pub index: u32,
-    pub callee: u32,
-    /// Counted from the new `__text`.
-    pub new: u32,
-}
-
-/// An old function and the new code that does its work, provided that the claims and edits hold.
+/// An old function and the new code that does its work, provided that the edits hold.
 #[derive(Default)]
 pub struct Match {
     pub old: Range<Addr>,
     pub new: Range<Addr>,
-    /// Where it was looked for: the start of `new`, or a branch to there.
-    pub entry: Addr,
-    pub falls_out: bool,
     pub runs: Vec<Run>,
     /// Ascending.
     pub edits: Vec<Edit>,
-    pub claims: Vec<Claim>,
-    pub calls: Vec<Call>,
     pub sequences: Vec<Sequence>,
+    /// The addresses in `__text` that it builds.
+    pub taken: Vec<Addr>,
     /// The jump tables that were compared entry by entry.
     pub tables: Vec<Range<Addr>>,
     /// The addresses of unnamed constants that it refers to.
     pub constants: Vec<Addr>,
+    pub loose_pages: Vec<Loose>,
+    pub loose_offsets: Vec<Loose>,
 }
 
 impl Match {
+    /// Starts with the runs that the certificate gives. A folded function has those of its survivor.
+    pub fn new(certificate: &Certificate, place: &Place) -> Check<Self> {
+        let mut found = Self { old: place.old.clone(), new: place.code..place.code, ..Self::default() };
+        if place.is_whole {
+            found.runs.push(Run { index: 0, fate: Fate::Kept, new: place.code });
+            return Ok(found);
+        }
+        let start = place.survivor.unwrap_or(place.old.start);
+        let (mut at, end, mut site) = (start, start.offset(place.old.end - place.old.start), None);
+        for row in certificate.rows_from(start).iter().take_while(|row| row.old < end) {
+            let is_sound = row.old <= at
+                && row.range().end.0.is_multiple_of(4)
+                && !matches!(row.fate, certificate::Fate::Folded { .. });
+            ensure(is_sound, place.old.start, "the address map does not account for each of its instructions")?;
+            let index = (at - start) as u32 / 4;
+            let mut push = |index, fate, new| found.runs.push(Run { index, fate, new });
+            match row.fate {
+                certificate::Fate::Deleted if site == Some(row.new) => push(index, Fate::DeletedInside, row.new),
+                certificate::Fate::Deleted => push(index, Fate::Deleted, row.new),
+                certificate::Fate::Outlined if site.replace(row.new) == Some(row.new) => {
+                    push(index, Fate::Inside, row.new)
+                }
+                certificate::Fate::Outlined => {
+                    push(index, Fate::Head, row.new);
+                    if at + 4 < row.range().end.min(end) {
+                        push(index + 1, Fate::Inside, row.new);
+                    }
+                }
+                _ => push(index, Fate::Kept, row.new.offset(at - row.old)),
+            }
+            at = row.range().end;
+        }
+        ensure(at >= end, place.old.start, "the address map does not account for each of its instructions")?;
+        Ok(found)
+    }
+
+    /// Each run with the indices of its words.
+    pub fn spans(&self) -> impl Iterator<Item = (Run, Range<usize>)> {
+        (0..self.runs.len()).map(|number| self.span(number))
+    }
+
+    #[inline]
+    pub fn span(&self, number: usize) -> (Run, Range<usize>) {
+        let run = self.runs[number];
+        (run, run.index as usize..self.runs.get(number + 1).map_or(self.len(), |next| next.index as usize))
+    }
+
     /// Whether every distance inside it stays.
     pub fn is_whole(&self) -> bool {
-        self.runs.len() <= 1
-            && self.runs.iter().all(|run| run.fate == Fate::Kept)
+        matches!(self.runs[..], [Run { fate: Fate::Kept, .. }])
             && self.old.end - self.old.start == self.new.end - self.new.start
     }
 
@@ -247,12 +140,16 @@ impl Match {
         (run.fate, run.new + 4 * within)
     }
 
+    pub fn is_deleted(&self, index: usize) -> bool {
+        matches!(self.fate(index).0, Fate::Deleted | Fate::DeletedInside)
+    }
+
     /// Where control must go to continue at an old address inside it.
     #[inline]
     pub fn way_in(&self, old: Addr) -> Option<Addr> {
         let inside = self.old.contains(&old) && old.0.is_multiple_of(4);
         let (fate, new) = inside.then(|| self.fate((old - self.old.start) as usize / 4))?;
-        (fate != Fate::Inside && new < self.new.end).then_some(new)
+        (!matches!(fate, Fate::Inside | Fate::DeletedInside) && new < self.new.end).then_some(new)
     }
 
     pub fn edit_at(&self, index: usize) -> Option<usize> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use goblin::mach::load_command::LC_DYLD_CHAINED_FIXUPS;
 
 use super::correspondence::Correspondence;
-use super::layout::Layout;
+use super::data::DataMap;
 use super::linkedit::{SymbolPairs, compare_symbols};
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
@@ -13,7 +13,7 @@ use crate::preserve::{DataTarget, Preserved};
 use crate::read::runtime::{self, Bind, EntryField, Export, ExportTarget, Fixups};
 use crate::read::{Image, Section};
 
-/// An address in `__text`, and what the new image has for it.
+/// An address that the original holds, and what the new image has for it.
 #[derive(Clone, Copy)]
 pub struct Held {
     /// Where the original holds it, unless that is in `__LINKEDIT` or the header.
@@ -34,38 +34,64 @@ pub struct Holders {
 }
 
 impl Holders {
-    /// Checks all but the addresses in `__text`, which it lists.
+    /// Checks all but the addresses, which it lists.
     pub fn read(
-        before: &Image<'_>,
-        after: &Image<'_>,
-        layout: &Layout,
+        [before, after]: [&Image<'_>; 2],
+        data: &DataMap,
         preserved: Option<&Preserved>,
-        fixups: &Fixups<'_>,
+        [fixups, moved]: [&Fixups<'_>; 2],
     ) -> Check<Self> {
-        let (symbols, moved) = rayon::join(|| compare_symbols(before, after), || Fixups::parse(after));
-        let differences = differences(before, preserved, fixups)?;
+        let is_written_anew = |place: Addr| {
+            before
+                .sections
+                .iter()
+                .position(|one| one.range().contains(&place))
+                .is_some_and(|index| data.is_rewritten(index))
+        };
+        let (symbols, mut differences) = (compare_symbols(before, after)?, differences(before, preserved, fixups)?);
+        differences.retain(|difference| !is_written_anew(difference.place));
         let mut holders =
-            Self { pointers: Vec::new(), entries: Vec::new(), symbols: symbols?, differences, compared: Vec::new() };
-        let (moved, chained) = (moved?, before.command(LC_DYLD_CHAINED_FIXUPS).is_some());
-        holders.read_fixups(layout, fixups, &moved, chained)?;
+            Self { pointers: Vec::new(), entries: Vec::new(), symbols, differences, compared: Vec::new() };
+        let chained = before.command(LC_DYLD_CHAINED_FIXUPS).is_some();
+        holders.read_fixups(data, preserved, [fixups, moved], chained)?;
         if chained {
-            check_reserved_bits(after, &moved)?;
+            check_reserved_bits(after, moved)?;
         }
-        holders.read_entry_points(before, after, layout)?;
-        holders.read_exports(before, after, layout)?;
+        holders.read_entry_points(before, after)?;
+        holders.read_exports(before, after)?;
         Ok(holders)
     }
 
-    fn read_fixups(&mut self, layout: &Layout, old: &Fixups<'_>, new: &Fixups<'_>, chained: bool) -> Check {
-        let counts = |fixups: &Fixups<'_>| (fixups.rebases.len(), fixups.binds.len());
-        ensure(counts(old) == counts(new), None, "the number of pointers that dyld fills in differs")?;
-        for (old, new) in old.rebases.iter().zip(&new.rebases) {
-            ensure((layout.forward(old.place), old.tag) == (Some(new.place), new.tag), old.place, "a rebase differs")?;
-            Held { place: Some(old.place), old: old.target, new: new.target }.sort(layout, &mut self.pointers)?;
+    fn read_fixups(
+        &mut self,
+        data: &DataMap,
+        preserved: Option<&Preserved>,
+        [old, new]: [&Fixups<'_>; 2],
+        chained: bool,
+    ) -> Check {
+        const COUNT_DIFFERS: &str = "the number of pointers that dyld fills in differs";
+        // The pointers of a folded constant are those of the one that stays.
+        let (mut is_explained, mut next) = (vec![false; new.rebases.len()], 0);
+        for old in &old.rebases {
+            let place = data.field(old.place..old.place + 8).unwrap_or_default();
+            if new.rebases.get(next).is_none_or(|new| new.place != place) {
+                next = new.rebases.partition_point(|new| new.place < place);
+            }
+            let found = new.rebases.get(next).filter(|new| (new.place, new.tag) == (place, old.tag));
+            let new = found.ok_or_else(|| wrong(old.place, "a rebase differs"))?;
+            // A pointer belongs to its symbol, wherever the addend carries it.
+            let addend = preserved.map_or(0, |preserved| preserved.addend_at(old.place));
+            self.pointers.push(Held {
+                place: Some(old.place),
+                old: old.target.offset(-addend),
+                new: new.target.offset(-addend),
+            });
             self.explain(old.place..old.place + 8);
+            (is_explained[next], next) = (true, next + 1);
         }
+        ensure(!is_explained.contains(&false) && old.binds.len() == new.binds.len(), None, COUNT_DIFFERS)?;
         for (old, new) in old.binds.iter().zip(&new.binds) {
-            let same = layout.forward(old.place).is_some_and(|place| Bind { place, ..*old } == *new);
+            let same = data.field(old.place..old.place + 8).is_some_and(|place| Bind { place, ..*old } == *new);
             ensure(same, old.place, "a bind differs")?;
             if chained {
                 self.explain(old.place..old.place + 8);
@@ -81,7 +107,7 @@ impl Holders {
         }
     }
 
-    fn read_entry_points(&mut self, before: &Image<'_>, after: &Image<'_>, layout: &Layout) -> Check {
+    fn read_entry_points(&mut self, before: &Image<'_>, after: &Image<'_>) -> Check {
         for (old, new) in runtime::entry_points(before)?.iter().zip(runtime::entry_points(after)?) {
             let holds = |section: &&Section<'_>| {
                 old.field == EntryField::Offset32
@@ -89,12 +115,12 @@ impl Holders {
             };
             let place = before.sections.iter().find(holds).map(|one| one.addr + (old.offset - one.offset) as u64);
             place.into_iter().for_each(|place| self.explain(place..place + 4));
-            Held { place, old: old.addr, new: new.addr }.sort(layout, &mut self.entries)?;
+            self.entries.push(Held { place, old: old.addr, new: new.addr });
         }
         Ok(())
     }
 
-    fn read_exports(&mut self, before: &Image<'_>, after: &Image<'_>, layout: &Layout) -> Check {
+    fn read_exports(&mut self, before: &Image<'_>, after: &Image<'_>) -> Check {
         let (old, new) = rayon::join(|| sorted_exports(before), || sorted_exports(after));
         let (old, new) = (old?, new?);
         ensure(old.len() == new.len(), None, "the number of exports differs")?;
@@ -102,42 +128,25 @@ impl Holders {
             let has_address = matches!(old.target, ExportTarget::Address(_) | ExportTarget::Resolver { .. });
             let same = old.name == new.name && old.flags == new.flags && (has_address || old.target == new.target);
             ensure(same, old.addresses().next(), "an export's name or kind differs")?;
-            for (old, new) in old.addresses().zip(new.addresses()) {
-                Held { place: None, old, new }.sort(layout, &mut self.entries)?;
-            }
+            self.entries.extend(old.addresses().zip(new.addresses()).map(|(old, new)| Held { place: None, old, new }));
         }
         Ok(())
     }
 
-    /// Checks the addresses in `__text`, and gives the bytes of the original that may differ.
+    /// Checks the addresses, and gives the bytes of the original that may differ.
     pub fn check(&self, moves: &Correspondence<'_>) -> Check<Vec<Range<Addr>>> {
         for held in self.pointers.iter().chain(&self.entries) {
-            held.require(moves.address(held.old))?;
+            match held.place {
+                _ if moves.follows(held.old, held.new) => {}
+                Some(place) => return Err(wrong(place, "the pointer does not follow its target")),
+                None => return Err(wrong(held.old, "its export or entry point does not follow it")),
+            }
         }
         for &(old, new) in &self.symbols.addresses {
             ensure(moves.may_name(old, new), old, "its symbol does not follow it")?;
         }
         self.differences.iter().try_for_each(|difference| check_difference(difference, moves))?;
         Ok(self.compared.iter().cloned().chain(self.differences.iter().map(bytes_of)).collect())
-    }
-}
-
-impl Held {
-    /// Checks it now if it is outside `__text`, and otherwise lists it.
-    fn sort(self, layout: &Layout, list: &mut Vec<Self>) -> Check {
-        match layout.forward(self.old) {
-            None => list.push(self),
-            expected => self.require(expected)?,
-        }
-        Ok(())
-    }
-
-    fn require(&self, expected: Option<Addr>) -> Check {
-        match self.place {
-            _ if expected == Some(self.new) => Ok(()),
-            Some(place) => Err(wrong(place, "the pointer does not follow its target")),
-            None => Err(wrong(self.old, "its export or entry point does not follow it")),
-        }
     }
 }
 
@@ -151,13 +160,13 @@ fn check_reserved_bits(image: &Image<'_>, fixups: &Fixups<'_>) -> Check {
     ensure(are_clear, None, "a chained fixup has a reserved bit set")
 }
 
-fn sorted_exports<'a>(image: &Image<'a>) -> Check<Vec<Export<'a>>> {
+pub fn sorted_exports<'a>(image: &Image<'a>) -> Check<Vec<Export<'a>>> {
     let mut exports = runtime::exports(image)?;
     exports.sort_by(|one, other| one.name.cmp(&other.name));
     Ok(exports)
 }
 
-fn differences(image: &Image<'_>, preserved: Option<&Preserved>, fixups: &Fixups<'_>) -> Check<Vec<DataTarget>> {
+pub fn differences(image: &Image<'_>, preserved: Option<&Preserved>, fixups: &Fixups<'_>) -> Check<Vec<DataTarget>> {
     let method = |place: Addr| {
         let referent = place.offset(field_at(image, place, 4)?);
         Some(DataTarget { place, size: 4, referent, addend: 0, subtrahend: Some(place) })

@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use foldhash::{HashSet, HashSetExt};
 
-use super::correspondence::Correspondence;
-use super::function::{Fate, Match, Original, Use};
+use super::addresses::Changes;
+use super::function::{Fate, Match};
+use super::original::Original;
 use super::pair::Pair;
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
@@ -44,6 +45,7 @@ pub fn check(
     pair: &Pair<'_>,
     original: &Original<'_>,
     branches: &[usize],
+    changes: &mut Changes,
     found: &mut Match,
     edges: &mut Vec<(usize, usize)>,
 ) -> Check {
@@ -54,16 +56,16 @@ pub fn check(
         let in_place = |one: &Dispatch| (one.start..sum).all(|index| found.fate(index).0 == Fate::Kept);
         dispatches.push(dispatch.filter(in_place).ok_or(wrong(original.addr(branch), UNKNOWN_TABLE))?);
     }
-    for claim in std::mem::take(&mut found.claims) {
-        let (index, at) = (claim.index as usize, original.addr(claim.index as usize));
-        if dispatches.binary_search_by_key(&index, |dispatch| dispatch.start).is_ok() {
-            ensure(found.way_in(claim.old) == Some(claim.new), at, "the base of the jump table does not follow")?;
-            continue;
-        }
-        let takes_own = claim.kind != Use::Branch && found.old.contains(&claim.old) && !branches.is_empty();
-        ensure(!takes_own, at, "the function changed inside, and may branch to an offset from this address")?;
-        found.claims.push(claim);
-    }
+    // The base of a dispatch is the one address inside the function that it may build.
+    let mut strays = None;
+    changes.words.retain(|change| {
+        let Ok(number) = dispatches.binary_search_by_key(&change.index, |dispatch| dispatch.start) else { return true };
+        let rd = Reg::at(original.word(change.index), 0);
+        let expected = found.way_in(dispatches[number].base).map(|target| Insn::Adr { rd, target });
+        strays = strays.or((expected != Some(change.insn)).then(|| original.addr(change.index)));
+        false
+    });
+    ensure(strays.is_none(), strays, "the base of the jump table does not follow")?;
     // The ways to a dispatch may lead through tables, so the search is repeated until it finds no more.
     let (mut budget, mut grew) = (SEARCH_BUDGET * found.len(), !dispatches.is_empty());
     while std::mem::take(&mut grew) {
@@ -122,7 +124,7 @@ impl Dispatch {
                     _ if !Effects::of(word).clobbers.contains(reg) => reg,
                     Insn::Move { rm, .. } => rm,
                     Insn::Adr { .. } | Insn::Add { .. } => {
-                        let built = original.guess_address(from)?;
+                        let built = original.old_address(from)?;
                         (*place.get_or_insert(built) == built).then_some(())?;
                         continue;
                     }
@@ -151,7 +153,7 @@ impl Dispatch {
     ) -> Check<Range<Addr>> {
         let follows = |at: Addr| {
             let old = self.entry(pair.before, at, self.base)?;
-            let new = self.entry(pair.after, pair.layout.forward(at)?, found.way_in(self.base)?)?;
+            let new = self.entry(pair.after, pair.data.field(at..at + self.size as u64)?, found.way_in(self.base)?)?;
             (found.way_in(old)? == new).then_some((self.branch, (old - found.old.start) as usize / 4))
         };
         let extent = pair.preserved.map(|all| {
@@ -178,12 +180,14 @@ pub fn constants(pair: &Pair<'_>, original: &Original<'_>) -> Vec<Addr> {
 }
 
 /// Checks that nothing else refers to a table that was compared, and gives those tables.
-pub fn check_owners(moves: &Correspondence<'_>) -> Check<Vec<Range<Addr>>> {
-    let owned = moves.matches().flat_map(|found| found.tables.iter().map(|table| (table.clone(), found.old.start)));
+pub fn check_owners(pair: &Pair<'_>, matches: &[Option<Match>]) -> Check<Vec<Range<Addr>>> {
+    let owned =
+        matches.iter().flatten().flat_map(|found| found.tables.iter().map(|table| (table.clone(), found.old.start)));
     let mut tables: Vec<_> = owned.collect();
     tables.sort_by_key(|(table, _)| table.start);
-    let by_code = moves.matches().flat_map(|found| found.constants.iter().map(|&at| (at, Some(found.old.start))));
-    let rebases = moves.pair.preserved.map_or(&[][..], |_| &moves.pair.fixups.rebases);
+    let by_code =
+        matches.iter().flatten().flat_map(|found| found.constants.iter().map(|&at| (at, Some(found.old.start))));
+    let rebases = pair.preserved.map_or(&[][..], |_| &pair.fixups.rebases);
     for (at, user) in by_code.chain(rebases.iter().map(|rebase| (rebase.target, None))) {
         let table = tables[..tables.partition_point(|(table, _)| table.start <= at)].last();
         let is_shared = table.is_some_and(|(table, owner)| at < table.end && user != Some(*owner));

@@ -1,4 +1,7 @@
-//! The headers: where `__text` went, and that all after it moved as one block.
+//! The headers: that the new image keeps every property of the original's layout.
+//!
+//! Nothing here can be launched on a Mac, so the result has to look like a linker's. Sections ascend,
+//! no gap is new or wider than alignment asks for, and file offsets stay distances from the header.
 
 use std::ops::Range;
 
@@ -9,103 +12,106 @@ use super::linkedit::table_fields;
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
 use crate::read::runtime::entry_points;
-use crate::read::{Image, Section};
+use crate::read::{Image, Section, Segment};
 use crate::verify::bytes::commands_end;
 
-const PAGE: u64 = 0x4000;
+pub const PAGE: u64 = 0x4000;
+/// The room for one more path, which `install_name_tool` may count on.
+const LEAST_HEADER_PAD: i64 = 1024;
 
-pub struct Layout {
-    pub old_text: Range<Addr>,
-    pub new_text: Range<Addr>,
-    /// How far the block moved down.
-    pub shift: u64,
+/// Checks all that the headers alone tell.
+pub fn compare(before: &Image<'_>, after: &Image<'_>) -> Check {
+    compare_identity(before, after)?;
+    compare_segments(before, after)?;
+    compare_sections(before, after)?;
+    let room = |image: &Image<'_>| image.sections[0].addr - image.base() - commands_end(image) as i64;
+    let keeps_room = room(after) >= room(before).min(LEAST_HEADER_PAD) && room(after) < room(before) + 2 * PAGE as i64;
+    ensure(keeps_room, None, "the room after the load commands is lost, or has become a hole")?;
+    let (Some(old), Some(new)) = (encrypted(before)?, encrypted(after)?) else { return Ok(()) };
+    let is_inside =
+        |range: &Range<Addr>, section: &Section<'_>| range.start <= section.addr && section.range().end <= range.end;
+    let mut sections = before.sections.iter().zip(&after.sections).filter(|(old, _)| old.size > 0);
+    let holds_the_same = sections.all(|(one, other)| is_inside(&old, one) == is_inside(&new, other));
+    let fits =
+        new.end <= after.segments[after.sections[0].segment].range().end && (new.end - old.end) % PAGE as i64 == 0;
+    ensure(
+        old.is_empty() && new.is_empty() || holds_the_same && fits,
+        None,
+        "the range to encrypt holds other sections",
+    )
 }
 
-pub fn is_unwind_table(section: &Section<'_>) -> bool {
-    section.segment_name == b"__TEXT" && matches!(section.name, b"__unwind_info" | b"__eh_frame")
+/// Checks that the second image is the first with other places and sizes, and has a new UUID.
+pub fn compare_identity(before: &Image<'_>, after: &Image<'_>) -> Check {
+    compare_commands(before, after)?;
+    ensure(before.uuid().is_none() || before.uuid() != after.uuid(), None, "the UUID is still the original's")?;
+    let starts_with_text = |image: &Image<'_>| {
+        image.sections.first().is_some_and(|text| {
+            let is_whole = (text.addr.0 | text.size) % 4 == 0 && text.size == text.data.len() as u64;
+            text.name == b"__text" && text.is_code() && is_whole && image.segments[text.segment].addr == before.base()
+        })
+    };
+    ensure(starts_with_text(before) && starts_with_text(after), None, "__text does not come first")
 }
 
-impl Layout {
-    pub fn compare(before: &Image<'_>, after: &Image<'_>) -> Check<Self> {
-        compare_commands(before, after)?;
-        ensure(before.uuid().is_none() || before.uuid() != after.uuid(), None, "the UUID is still the original's")?;
-        let text = |image: &Image<'_>| {
-            let is_text = |text: &&Section<'_>| {
-                text.name == b"__text" && text.is_code() && image.segments[text.segment].addr == image.base()
-            };
-            image.sections.first().filter(is_text).map(Section::range).ok_or(wrong(None, "__text does not come first"))
+fn encrypted(image: &Image<'_>) -> Check<Option<Range<Addr>>> {
+    let Some(command) = image.command(LC_ENCRYPTION_INFO_64) else { return Ok(None) };
+    let EncryptionInfoCommand64 { cryptoff, cryptsize, .. } = command.parse()?;
+    Ok(Some(image.base() + cryptoff.into()..image.base() + cryptoff.into() + cryptsize.into()))
+}
+
+fn compare_segments(before: &Image<'_>, after: &Image<'_>) -> Check {
+    let pages = |size: u64| size.next_multiple_of(PAGE);
+    let (mut file_end, mut last) = (0_usize, None::<[Addr; 2]>);
+    for (number, (old, new)) in before.segments.iter().zip(&after.segments).enumerate() {
+        let (old_length, length) = (old.data.len() as u64, new.data.len() as u64);
+        let tail = |image: &Image<'_>, segment: &Segment<'_>| {
+            let last = image.sections.iter().rfind(|section| section.segment == number);
+            segment.range().end - last.map_or(segment.addr, |last| last.range().end)
         };
-        let (old_text, new_text) = (text(before)?, text(after)?);
-        let shift = (old_text.end - new_text.end) as u64;
-        let inside = old_text.start <= new_text.start && new_text.end <= old_text.end;
-        let aligned = [old_text.start, old_text.end, new_text.start].iter().all(|addr| addr.0 % 4 == 0);
-        ensure(inside && aligned && shift.is_multiple_of(PAGE), None, "__text is not where shrinking can put it")?;
-        let layout = Self { old_text, new_text, shift };
-        layout.compare_segments(before, after)?;
-        layout.compare_sections(before, after)?;
-        Ok(layout)
-    }
-
-    /// The new address of anything outside `__text`.
-    #[inline]
-    pub fn forward(&self, old: Addr) -> Option<Addr> {
-        if old >= self.old_text.end {
-            Some(Addr(old.0 - self.shift))
+        let is_sized = if old.name == b"__LINKEDIT" {
+            number + 1 == after.segments.len() && new.size >= length
         } else {
-            (old < self.old_text.start).then_some(old)
-        }
+            let keeps_rounding = |old: u64, new: u64| !old.is_multiple_of(PAGE) || new.is_multiple_of(PAGE);
+            keeps_rounding(old.size, new.size)
+                && keeps_rounding(old_length, length)
+                && if old.size == old_length { new.size == length } else { new.size >= length }
+                && tail(after, new) <= tail(before, old).max(PAGE as i64 - 1)
+                && (before.sections.iter().any(|section| section.segment == number) || old.size == new.size)
+        };
+        ensure(is_sized, None, "a segment has the wrong size")?;
+        let follows = last.map_or(old.addr == new.addr, |[old_end, new_end]| new.addr - new_end == old.addr - old_end);
+        ensure(follows, None, "a gap between segments is new")?;
+        let is_mapped_alike = |image: &Image<'_>, one: &Segment<'_>| one.addr - image.base() == one.offset as i64;
+        let is_last_mapped = old.name == b"__LINKEDIT" || old.data.is_empty();
+        let in_file = new.data.is_empty() || new.offset as u64 == pages(file_end as u64);
+        let keeps_offset = is_last_mapped || !is_mapped_alike(before, old) || is_mapped_alike(after, new);
+        ensure(in_file && keeps_offset, None, "a segment's file offset is not where a linker puts it")?;
+        file_end = if new.data.is_empty() { file_end } else { new.offset + new.data.len() };
+        last = Some([old, new].map(|segment| segment.addr + pages(segment.size.min(1 << 62))));
     }
+    ensure(file_end == after.data.len(), None, "the file does not end with its last segment")
+}
 
-    /// The old address of anything outside `__text`.
-    #[inline]
-    pub fn back(&self, new: Addr) -> Option<Addr> {
-        if new >= self.new_text.end { Some(new + self.shift) } else { (new < self.old_text.start).then_some(new) }
+fn compare_sections(before: &Image<'_>, after: &Image<'_>) -> Check {
+    let unencrypted = encrypted(after)?.map(|range| range.end);
+    for (index, (old, new)) in before.sections.iter().zip(&after.sections).enumerate() {
+        let segment = after.segments[new.segment].range();
+        let is_aligned = new.addr.0.trailing_zeros() >= new.header.align.min(old.addr.0.trailing_zeros());
+        let is_mapped = segment.start <= new.addr && new.range().end <= segment.end;
+        let in_file = new.data.is_empty() || after.offset_of(new.addr) == Some(new.offset);
+        ensure(is_aligned && is_mapped && in_file, old.addr, "the section is out of place")?;
+        let Some(previous) = index.checked_sub(1) else { continue };
+        let gap = |image: &Image<'_>| {
+            let (section, previous) = (&image.sections[index], &image.sections[previous]);
+            section.addr - previous.range().end.max(image.segments[section.segment].addr)
+        };
+        let starts_page = unencrypted.is_some_and(|end| (end..end + PAGE).contains(&new.addr));
+        let slack = if starts_page { 2 * PAGE } else { 1 << new.header.align.clamp(2, 31) };
+        ensure(gap(after) >= 0, old.addr, "the sections do not ascend")?;
+        ensure(gap(after) <= gap(before).max(slack as i64 - 1), old.addr, "the gap before this section is new")?;
     }
-
-    fn compare_segments(&self, before: &Image<'_>, after: &Image<'_>) -> Check {
-        let mut file_end = 0_usize;
-        for (index, (old, new)) in before.segments.iter().zip(&after.segments).enumerate() {
-            let length = new.data.len() as u64;
-            let sized = if index == before.sections[0].segment {
-                new.size == length
-                    && new.size % PAGE == old.size % PAGE
-                    && new.size.saturating_add(self.shift) <= old.size
-            } else if old.name == b"__LINKEDIT" {
-                index + 1 == after.segments.len() && new.size >= length
-            } else {
-                (old.size, old.data.len()) == (new.size, new.data.len())
-            };
-            let in_file = new.data.is_empty() || new.offset == file_end.next_multiple_of(PAGE as usize);
-            ensure(sized && in_file && self.forward(old.addr) == Some(new.addr), None, "a segment is out of place")?;
-            file_end = if new.data.is_empty() { file_end } else { new.offset + new.data.len() };
-        }
-        ensure(file_end == after.data.len(), None, "the file does not end with its last segment")?;
-        if let Some(command) = after.command(LC_ENCRYPTION_INFO_64) {
-            let info: EncryptionInfoCommand64 = command.parse()?;
-            let end = u64::from(info.cryptoff) + u64::from(info.cryptsize);
-            let fits = info.cryptsize == 0 || end <= after.segments[after.sections[0].segment].size;
-            ensure(fits, None, "the range to encrypt passes the end of __TEXT")?;
-        }
-        Ok(())
-    }
-
-    fn compare_sections(&self, before: &Image<'_>, after: &Image<'_>) -> Check {
-        for (index, (old, new)) in before.sections.iter().zip(&after.sections).enumerate() {
-            let placed = match index == 0 || is_unwind_table(old) {
-                true => new.addr.0.trailing_zeros() >= new.header.align.min(old.addr.0.trailing_zeros()),
-                false => self.forward(old.addr) == Some(new.addr) && old.size == new.size,
-            };
-            let segment = after.segments[new.segment].range();
-            let mapped = segment.start <= new.addr && new.range().end <= segment.end;
-            let in_file = new.data.is_empty() || after.offset_of(new.addr) == Some(new.offset);
-            let movable = old.size == 0 || index == 0 || old.addr >= self.old_text.end;
-            ensure(placed && movable && (new.size == 0 || mapped) && in_file, old.addr, "the section is out of place")?;
-        }
-        let mut ranges: Vec<_> = after.sections.iter().map(Section::range).filter(|range| !range.is_empty()).collect();
-        ranges.sort_by_key(|range| range.start);
-        let apart = ranges.windows(2).all(|pair| pair[0].end <= pair[1].start);
-        ensure(apart && ranges.iter().all(|range| range.start >= self.old_text.start), None, "two sections overlap")
-    }
+    Ok(())
 }
 
 /// All but the fields that hold places and sizes, which are checked by their meaning.
@@ -132,5 +138,5 @@ fn compare_commands(before: &Image<'_>, after: &Image<'_>) -> Check {
         bytes
     };
     let same = before.data[..SIZEOF_HEADER_64] == after.data[..SIZEOF_HEADER_64] && masked(before) == masked(after);
-    ensure(same, None, "the header or a load command differs")
+    same.then_some(()).ok_or(wrong(None, "the header or a load command differs"))
 }

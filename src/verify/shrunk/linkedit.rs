@@ -10,11 +10,14 @@ use super::correspondence::Correspondence;
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
 use crate::error::Error;
+use crate::read::runtime::occupied::weak_overrides;
 use crate::read::{
     Command, DebugEntry, DebugMap, Image, Symbol, Symbols, data_in_code, function_starts, indirect_symbols,
 };
 
 const LC_ATOM_INFO: u32 = 0x36;
+/// Where `LC_DYLD_INFO` has its table of weak binds.
+const WEAK_BINDS: usize = 24;
 const OUTLINED_SYMBOL: &[u8] = b"_OUTLINED_CODE";
 
 /// How a table is compared.
@@ -30,7 +33,9 @@ pub enum Table {
 pub fn table_fields(kind: u32) -> &'static [(usize, Table)] {
     use Table::{Parsed, Same};
     match kind {
-        LC_DYLD_INFO | LC_DYLD_INFO_ONLY => &[(8, Same), (16, Same), (24, Same), (32, Same), (40, Parsed(1))],
+        LC_DYLD_INFO | LC_DYLD_INFO_ONLY => {
+            &[(8, Parsed(1)), (16, Parsed(1)), (WEAK_BINDS, Parsed(1)), (32, Same), (40, Parsed(1))]
+        }
         LC_DYLD_CHAINED_FIXUPS | LC_DYLD_EXPORTS_TRIE | LC_FUNCTION_STARTS | LC_DATA_IN_CODE | LC_CODE_SIGNATURE => {
             &[(8, Parsed(1))]
         }
@@ -124,14 +129,24 @@ pub fn check_lists(moves: &Correspondence<'_>) -> Check {
             ensure(bytes.is_empty() || offset >= start, None, "a table lies outside __LINKEDIT")?;
             let same = table != Table::Same || unpadded(table_at(before, old, at, table)?.1) == unpadded(bytes);
             ensure(same, None, "a table of __LINKEDIT that holds no address differs")?;
+            if matches!(old.kind, LC_DYLD_INFO | LC_DYLD_INFO_ONLY) && at == WEAK_BINDS {
+                let same = weak_overrides(table_at(before, old, at, table)?.1)? == weak_overrides(bytes)?;
+                ensure(same, None, "the definitions that override weak ones differ")?;
+            }
         }
     }
     let mut starts = function_starts(after)?;
-    starts.retain(|start| !moves.bodies.contains(start));
-    let kept = function_starts(before)?.into_iter().filter_map(|start| moves.address(start));
-    ensure(kept.eq(starts), None, "the function starts do not follow the code")?;
+    starts.retain(|start| !moves.certificate.bodies.contains(start));
+    let mut kept: Vec<_> = function_starts(before)?.into_iter().filter_map(|start| moves.address(start)).collect();
+    kept.sort();
+    // Where a linker lists none, they are inferred from what has been compared already.
+    let are_listed = before.linkedit_data(LC_FUNCTION_STARTS)?.first().is_some_and(|&step| step != 0);
+    let is_filled = |table: &[u8]| table.iter().any(|&byte| byte != 0);
+    let follow = kept == starts || !are_listed && !is_filled(after.linkedit_data(LC_FUNCTION_STARTS)?);
+    ensure(follow, None, "the function starts do not follow the code")?;
 
-    let (old, new) = (data_in_code(before)?, data_in_code(after)?);
+    let (mut old, new) = (data_in_code(before)?, data_in_code(after)?);
+    old.sort_by_key(|mark| moves.address(mark.range.start));
     ensure(old.len() == new.len(), None, "the marks of data in code differ in number")?;
     old.iter().zip(&new).try_for_each(|(old, new)| {
         let same = (old.kind, old.range.end - old.range.start) == (new.kind, new.range.end - new.range.start);

@@ -36,8 +36,13 @@ impl<'a> Handlers<'a> {
     }
 
     /// The bytes of the call-site table.
-    pub fn table(&self) -> Range<Addr> {
+    fn table(&self) -> Range<Addr> {
         self.lsda.table_addr..self.lsda.table_addr + self.lsda.table.len() as u64
+    }
+
+    /// Where the last call site ends.
+    pub fn end(&self) -> Addr {
+        self.sites.iter().map(|site| site.range.end).max().unwrap_or_default()
     }
 
     /// The personality looks up the last byte of the call.
@@ -55,8 +60,8 @@ impl<'a> Handlers<'a> {
         self.image.bytes_from(at).map(|bytes| EndianSlice::new(bytes, LittleEndian))
     }
 
-    /// The clauses of an action, with `shift` added to the addresses of their types.
-    pub fn clauses(&self, action: u64, shift: u64) -> Option<Vec<Clause>> {
+    /// The clauses of an action, with the addresses of their types `moved`.
+    pub fn clauses(&self, action: u64, moved: &dyn Fn(Addr) -> Option<Addr>) -> Option<Vec<Clause>> {
         let (mut clauses, mut next) = (Vec::new(), action.checked_sub(1).map(|offset| self.table().end + offset));
         while let Some(at) = next.filter(|_| clauses.len() < MAX_CLAUSES) {
             let mut rest = self.bytes(at)?;
@@ -64,11 +69,11 @@ impl<'a> Handlers<'a> {
             let (link, distance) = (at + (before - rest.len()) as u64, rest.read_sleb128().ok()?);
             clauses.push(Clause::Selector(selector));
             if selector > 0 {
-                clauses.push(self.type_at(selector as u64, shift)?);
+                clauses.push(self.type_at(selector as u64, moved)?);
             } else if selector < 0 {
                 let mut list = self.bytes(self.lsda.types_end? + !selector as u64)?;
                 while let number @ 1.. = list.read_uleb128().ok().filter(|_| clauses.len() < MAX_CLAUSES)? {
-                    clauses.push(self.type_at(number, shift)?);
+                    clauses.push(self.type_at(number, moved)?);
                 }
             }
             next = (distance != 0).then(|| link.offset(distance));
@@ -76,13 +81,13 @@ impl<'a> Handlers<'a> {
         next.is_none().then_some(clauses)
     }
 
-    fn type_at(&self, number: u64, shift: u64) -> Option<Clause> {
+    fn type_at(&self, number: u64, moved: &dyn Fn(Addr) -> Option<Addr>) -> Option<Clause> {
         let encoding = self.lsda.type_encoding.0;
         let size = if matches!(encoding & 0x0f, 0x03 | 0x0b) { 4 } else { 8 };
         let at = Addr(self.lsda.types_end?.0.checked_sub(number.checked_mul(size)?)?);
         let mut field = self.bytes(at)?;
         let value = if size == 4 { field.read_i32().ok()?.into() } else { field.read_i64().ok()? };
         let origin = if encoding & 0x70 == PC_RELATIVE { at } else { Addr(0) };
-        Some(Clause::Type(encoding, (value != 0).then(|| origin.offset(value) + shift)))
+        Some(Clause::Type(encoding, if value == 0 { None } else { Some(moved(origin.offset(value))?) }))
     }
 }

@@ -1,47 +1,52 @@
 //! The check of a shrunk image, in which code has moved. `docs/shrink.md` says what one may look like.
 //!
-//! It has two halves. A search, which nothing trusts, finds the new code of each old function
-//! (`pairing`) and lines the two up word by word, reading through outlined bodies (`align`). Then
-//! everything that holds an address is checked against that correspondence, and the new
-//! instructions, put back at their old addresses, go to the same judge as `optimize`'s (`rewrites`).
+//! A [`Certificate`] says where each byte went, and none of it is trusted. The checker proves that it
+//! covers both images (`correspondence`, `data`), that each function's new code is its old code word
+//! by word, read through outlined bodies (`compare`), and that all which holds an address follows it.
+//! The new instructions, put back at their old addresses, go to the same judge as `optimize`'s
+//! (`rewrites`). So a wrong certificate can only cause a rejection.
 //!
 //! Folding needs no rule of its own: several old functions are simply checked against one new one.
 
-mod align;
-mod block;
+mod addresses;
+mod compare;
 mod correspondence;
+mod data;
 mod distances;
 mod frames;
 mod function;
-mod holders;
+pub(super) mod holders;
 mod jump_tables;
 mod layout;
-mod linkedit;
+pub(super) mod linkedit;
 mod lsda;
+pub(super) mod original;
 mod outlined;
-mod pages;
 mod pair;
-mod pairing;
-mod restate;
 mod rewrites;
-mod stream;
+pub(super) mod stream;
 mod unwind;
 
 use std::borrow::Cow;
 use std::ops::Range;
 
+use rayon::prelude::*;
+
 use self::correspondence::Correspondence;
+use self::data::DataMap;
 use self::frames::Tables;
+use self::function::Match;
 use self::holders::Holders;
-use self::layout::Layout;
+use self::original::Original;
 use self::pair::Pair;
 use super::hashes;
 use super::judge::Wanted;
 use super::report::{Fault, Note, SliceReport};
 use crate::addr::Addr;
+use crate::certificate::Certificate;
 use crate::error::{Error, Result};
 use crate::patched::Patched;
-use crate::preserve::Preserved;
+use crate::preserve::{Preserved, TargetReader};
 use crate::read::runtime::Fixups;
 use crate::read::signature::Signature;
 use crate::read::{Image, Names};
@@ -63,12 +68,20 @@ pub struct Moved {
 
 /// Something that does not hold, and the original's address that it concerns.
 #[derive(Debug)]
-struct Wrong {
+pub(super) struct Wrong {
     at: Option<Addr>,
     what: Cow<'static, str>,
 }
 
-type Check<T = ()> = std::result::Result<T, Wrong>;
+pub(super) type Check<T = ()> = std::result::Result<T, Wrong>;
+
+impl Wrong {
+    pub(super) fn into_fault(self, before: &Image<'_>) -> Result<Fault> {
+        let place = self.at.map(|at| Names::new(before).map(|names| names.describe(at))).transpose()?;
+        let message = place.map_or_else(|| self.what.to_string(), |place| format!("{place}: {}", self.what));
+        Ok(Fault { offset: self.at.and_then(|at| before.offset_of(at)), message })
+    }
+}
 
 impl From<Error> for Wrong {
     fn from(error: Error) -> Self {
@@ -77,7 +90,7 @@ impl From<Error> for Wrong {
 }
 
 #[cold]
-fn wrong(at: impl Into<Option<Addr>>, what: &'static str) -> Wrong {
+pub(super) fn wrong(at: impl Into<Option<Addr>>, what: &'static str) -> Wrong {
     Wrong { at: at.into(), what: what.into() }
 }
 
@@ -87,82 +100,110 @@ fn ensure(holds: bool, at: impl Into<Option<Addr>>, what: &'static str) -> Check
 }
 
 /// The items of a list, sorted by address, that lie in a range.
-fn within<'a, T>(items: &'a [T], range: &Range<Addr>, place: impl Fn(&T) -> Addr) -> &'a [T] {
+pub(super) fn within<'a, T>(items: &'a [T], range: &Range<Addr>, place: impl Fn(&T) -> Addr) -> &'a [T] {
     let before = |end| items.partition_point(|item| place(item) < end);
     &items[before(range.start)..before(range.end.max(range.start))]
 }
 
 /// Whether the headers of `after` are those of a shrunk `before`.
 pub(super) fn has_layout(before: &Image<'_>, after: &Image<'_>) -> bool {
-    Layout::compare(before, after).is_ok()
+    layout::compare_identity(before, after).is_ok()
 }
 
-/// An error means that the original is damaged.
+/// `before` has its instructions as first linked. An error means that it is damaged.
 pub(super) fn check(
     before: &Image<'_>,
     after: &Image<'_>,
     preserved: Option<&Preserved>,
+    certificate: &Certificate,
     wanted: Wanted,
 ) -> Result<SliceReport> {
     let (original, fixups) = (Signature::read(before)?, Fixups::parse(before)?);
     let mut report = SliceReport::default();
     let (contents, signature) = rayon::join(
-        || check_contents(before, after, preserved, &fixups, wanted, &mut report),
+        || check_contents([before, after], preserved, certificate, &fixups, wanted, &mut report),
         || check_signature(after, original.as_ref()),
     );
-    if let Err(Wrong { at, what }) = contents {
-        let place = at.map(|at| Names::new(before).map(|names| names.describe(at))).transpose()?;
-        let message = place.map_or_else(|| what.to_string(), |place| format!("{place}: {what}"));
-        report.faults.push(Fault { offset: at.and_then(|at| before.offset_of(at)), message });
-    }
+    report.faults.extend(contents.err().map(|wrong| wrong.into_fault(before)).transpose()?);
     report.faults.extend(signature);
     report.note(Note::Shrunk);
-    report.notes.extend(preserved.is_none().then_some(Note::PointersAssumed));
+    if preserved.is_none() && wanted == Wanted::Everything {
+        report.note(Note::PointersAssumed);
+    }
     report.notes.extend(before.uuid().map(|_| Note::NewUuid));
     report.notes.extend(original.map(|_| Note::NewSignature));
     Ok(report)
 }
 
 fn check_contents(
-    before: &Image<'_>,
-    after: &Image<'_>,
+    images @ [before, after]: [&Image<'_>; 2],
     preserved: Option<&Preserved>,
+    certificate: &Certificate,
     fixups: &Fixups<'_>,
     wanted: Wanted,
     report: &mut SliceReport,
 ) -> Check {
-    let layout = Layout::compare(before, after)?;
-    let holders = Holders::read(before, after, &layout, preserved, fixups)?;
-    let pair = Pair::new(before, after, layout, preserved, fixups, &holders)?;
-    let moves = pairing::pair_functions(&pair, &holders)?;
-    let (rewrites, rest) =
-        rayon::join(|| rewrites::judge_all(&pair, &moves, wanted), || check_tables(&moves, &holders));
+    let uuids = before.uuid().zip(after.uuid()).map(|(old, new)| [old, new].map(u128::from_be_bytes));
+    ensure(certificate.uuids.is_none() || certificate.uuids == uuids, None, "the address map is for other images")?;
+    layout::compare(before, after)?;
+    let (data, new_fixups) = (DataMap::new(before, after, certificate)?, Fixups::parse(after)?);
+    let holders = Holders::read(images, &data, preserved, [fixups, &new_fixups])?;
+    let pair = Pair::new(images, data, preserved, fixups, &holders)?;
+    if pair.takes_data_on_trust() {
+        ensure(
+            wanted == Wanted::Everything,
+            None,
+            "data has moved in a way that only the objects can show to be safe",
+        )?;
+        report.note(Note::PointersAssumed);
+    }
+    let moves = Correspondence::new(&pair, certificate)?;
+    let matches = compare_functions(&moves)?;
+    let check_rest = || -> Check {
+        let check_addresses = || -> Check {
+            moves.check_coverage(&matches)?;
+            addresses::check_loose(&moves, &matches)?;
+            let explained = [holders.check(&moves)?, jump_tables::check_owners(&pair, &matches)?].concat();
+            linkedit::check_lists(&moves)?;
+            data::compare(&pair, &new_fixups, explained)
+        };
+        let (addresses, frames) = rayon::join(check_addresses, || check_frames(&moves, &matches, &holders));
+        addresses.and(frames)
+    };
+    let (rewrites, rest) = rayon::join(|| rewrites::judge_all(&moves, &matches, wanted), check_rest);
     report.regions = rewrites?;
     if wanted == Wanted::Everything {
-        report.functions = moves.summary();
+        report.functions = moves.summary(&matches);
     }
     // Freeing so many small lists takes a while, and nothing has to wait for it.
-    let functions = moves.functions;
-    rayon::spawn(move || drop(functions));
+    rayon::spawn(move || drop(matches));
     rest
 }
 
-fn check_tables(moves: &Correspondence<'_>, holders: &Holders) -> Check {
-    let check_addresses = || -> Check<_> {
-        moves.check_code()?;
-        Ok([holders.check(moves)?, jump_tables::check_owners(moves)?].concat())
-    };
-    let check_frames = || -> Check<_> {
-        let (old, new) = rayon::join(|| Tables::read(moves.pair.before), || Tables::read(moves.pair.after));
-        let (old, new) = (old?, new?);
-        let (distances, sites) =
-            rayon::join(|| distances::check(moves, holders, &old), || unwind::check(moves, &old, &new));
-        distances.and(sites)
-    };
-    let (fields, sites) = rayon::join(check_addresses, check_frames);
-    let explained = [fields?, sites?].concat();
-    linkedit::check_lists(moves)?;
-    block::compare(moves.pair, explained)
+/// One match for each function that has a place.
+fn compare_functions(moves: &Correspondence<'_>) -> Check<Vec<Option<Match>>> {
+    let (pair, places) = (moves.pair, moves.places.par_iter().enumerate().with_min_len(64));
+    let compared = places.map_init(
+        || TargetReader::new(pair.preserved),
+        |targets, (number, place)| {
+            let original = Original::new(&pair.old, number, targets.within(&pair.old.function(number)));
+            match (place, original) {
+                (Some(place), Some(original)) => compare::compare(moves, place, &original).map(Some),
+                _ => Ok(None),
+            }
+        },
+    );
+    // They are collected in order first, so that the same fault is reported at any number of threads.
+    compared.collect::<Vec<_>>().into_iter().collect()
+}
+
+fn check_frames(moves: &Correspondence<'_>, matches: &[Option<Match>], holders: &Holders) -> Check {
+    let (old, new) = rayon::join(|| Tables::read(moves.pair.before), || Tables::read(moves.pair.after));
+    let (old, new) = (old?, new?);
+    let (distances, sites) =
+        rayon::join(|| distances::check(moves, matches, holders, &old), || unwind::check(moves, matches, &old, &new));
+    distances.and(sites)?;
+    unwind::check_symbols(moves, &holders.symbols.addresses, &old, &new)
 }
 
 fn check_signature(after: &Image<'_>, original: Option<&Signature<'_>>) -> Option<Fault> {

@@ -1,6 +1,7 @@
 //! What an outlined body may hold, and that the registers which its call uses up are dead.
 
-use super::function::{Match, Original};
+use super::function::Match;
+use super::original::Original;
 use super::stream::Link;
 use super::{Check, ensure};
 use crate::arm64::{Effects, Flow, Reg, RegSet};

@@ -20,6 +20,28 @@ pub enum Link {
     Saved(Reg),
 }
 
+impl Link {
+    /// How the words at `pc` would enter a body, and where that is.
+    pub fn at(words: &[[u8; 4]], pc: Addr) -> Option<(Self, Addr)> {
+        let word = |index: usize| words.get(index).map(|&word| u32::from_le_bytes(word));
+        match (Flow::of(word(0)?), Insn::decode(word(0)?, pc)) {
+            (Flow::Jump(distance), _) => Some((Self::Jump, pc.offset(distance))),
+            (Flow::Call(distance), _) => Some((Self::Call, pc.offset(distance))),
+            (_, Insn::Move { rd, rm: Reg::LR }) if rd.0 < 16 => {
+                let Flow::Call(distance) = Flow::of(word(1)?) else { return None };
+                let restores = Insn::decode(word(2)?, pc) == Insn::Move { rd: Reg::LR, rm: rd };
+                restores.then_some((Self::Saved(rd), pc.offset(4 + distance)))
+            }
+            _ => None,
+        }
+    }
+
+    /// The words that its site takes.
+    pub fn len(self) -> usize {
+        if let Self::Saved(_) = self { 3 } else { 1 }
+    }
+}
+
 /// Old words that now run in an outlined body.
 #[derive(Clone)]
 pub struct Sequence {
@@ -59,14 +81,14 @@ pub struct Stream<'a> {
 }
 
 impl<'a> Stream<'a> {
-    /// `None` unless a new function starts at `start`.
+    /// `None` unless `start` is in the new code.
     pub fn new(pair: &'a Pair<'a>, bodies: &'a Range<Addr>, start: Addr) -> Option<Self> {
-        let pos = pair.new.pos_of(start).filter(|&pos| pair.new.is_bound(pos) && start.0.is_multiple_of(4))?;
-        let first = pair.new.pos_of(bodies.start).unwrap_or(0);
+        let pos = pair.new.pos_of(start).filter(|_| start.0.is_multiple_of(4))?;
+        let (first, end) = (pair.new.pos_of(bodies.start).unwrap_or(0), pair.new.section_of(pos)?.end);
         (!bodies.contains(&start)).then(|| Self {
             bodies,
             body_words: pair.new.words(first..first + (bodies.end - bodies.start) as usize / 4),
-            rest: pair.new.words(pair.new.function_around(pos)),
+            rest: pair.new.words(pos..end),
             outer: start,
             open: None,
             inner: start,
@@ -81,16 +103,6 @@ impl<'a> Stream<'a> {
     #[inline]
     pub fn link(&self) -> Option<Link> {
         self.open
-    }
-
-    #[inline]
-    pub fn is_body(&self, at: Addr) -> bool {
-        self.bodies.contains(&at)
-    }
-
-    /// Whether an instruction of the open sequence has been read.
-    pub fn is_inside(&self) -> bool {
-        !self.steps.is_empty()
     }
 
     #[inline]
@@ -123,29 +135,11 @@ impl<'a> Stream<'a> {
         (self.rest, self.outer) = (&self.rest[count..], self.outer + 4 * count as u64);
     }
 
-    /// Opens a sequence if the next words lead into a body. `old` is the next word of the original.
-    #[inline]
-    pub fn enter(&mut self, old: u32) {
-        if self.open.is_none()
-            && !self.bodies.is_empty()
-            && let Some((link, body)) = self.site(old).filter(|(_, body)| self.bodies.contains(body))
-        {
-            (self.open, self.inner, self.named) = (Some(link), self.through_jumps(body), RegSet::NONE);
-        }
-    }
-
-    fn site(&self, old: u32) -> Option<(Link, Addr)> {
-        let (word, pc) = (self.peek(0)?, self.outer);
-        match (Flow::of(word), Insn::decode(word, pc)) {
-            (Flow::Jump(distance), _) => Some((Link::Jump, pc.offset(distance))),
-            (Flow::Call(distance), _) => Some((Link::Call, pc.offset(distance))),
-            (_, Insn::Move { rd, rm: Reg::LR }) if word != old && rd.0 < 16 => {
-                let Flow::Call(distance) = Flow::of(self.peek(1)?) else { return None };
-                let restores = Insn::decode(self.peek(2)?, pc) == Insn::Move { rd: Reg::LR, rm: rd };
-                restores.then_some((Link::Saved(rd), pc.offset(4 + distance)))
-            }
-            _ => None,
-        }
+    /// Opens the sequence that the next words lead into, if they do.
+    pub fn enter(&mut self) -> Option<()> {
+        let (link, body) = Link::at(self.rest, self.outer).filter(|(_, body)| self.bodies.contains(body))?;
+        (self.open, self.inner, self.named) = (Some(link), self.through_jumps(body), RegSet::NONE);
+        Some(())
     }
 
     #[inline]
@@ -197,7 +191,7 @@ impl<'a> Stream<'a> {
 
     fn close(&mut self, link: Link, end: usize, mut returns: bool) -> Option<()> {
         let (first, body) = self.steps[0];
-        self.skip(if let Link::Saved(_) = link { 3 } else { 1 });
+        self.skip(link.len());
         for &skip in &self.skips {
             let target = self.through_jumps(skip.new);
             match self.steps.get(self.steps.partition_point(|step| step.0 < skip.to)) {

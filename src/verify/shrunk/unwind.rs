@@ -1,11 +1,13 @@
 //! That an exception or a backtrace finds the same frame and the same handlers at every call.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 
+use foldhash::HashSet;
 use gimli::UnwindContext;
 use rayon::prelude::*;
 
-use super::correspondence::Correspondence;
+use super::correspondence::{Correspondence, Place};
 use super::frames::{Description, Frame, Row, Tables, rules_at};
 use super::function::{Fate, Match};
 use super::lsda::Handlers;
@@ -19,23 +21,38 @@ use crate::read::runtime::encoding;
 const FRAME_DIFFERS: &str = "the unwinder finds another frame here";
 const HANDLERS_DIFFER: &str = "an exception is handled differently here";
 
-/// Gives the call-site tables that were compared, and so may differ.
-pub fn check<'a>(moves: &'a Correspondence<'a>, old: &'a Tables<'a>, new: &'a Tables<'a>) -> Check<Vec<Range<Addr>>> {
+pub fn check<'a>(
+    moves: &'a Correspondence<'a>,
+    matches: &[Option<Match>],
+    old: &'a Tables<'a>,
+    new: &'a Tables<'a>,
+) -> Check {
     ensure(new.is_complete(), None, "__unwind_info names an FDE, an LSDA or a personality that does not exist")?;
     ensure(new.is_disjoint(), None, "two FDEs describe the same code")?;
     let check_part = |functions: &[Option<Match>]| {
-        let mut checker = Checker {
-            moves,
-            old,
-            new,
-            context: UnwindContext::new(),
-            compared: Vec::new(),
-            frameless: Range::default(),
-        };
-        functions.iter().flatten().try_for_each(|found| checker.function(found)).map(|()| checker.compared)
+        let mut checker = Checker { moves, old, new, context: UnwindContext::new(), frameless: Range::default() };
+        functions.iter().flatten().try_for_each(|found| checker.function(found))
     };
-    let parts: Vec<_> = moves.functions.par_chunks(256).map(check_part).collect();
-    Ok(parts.into_iter().collect::<Check<Vec<_>>>()?.concat())
+    matches.par_chunks(256).find_map_first(|part| check_part(part).err()).map_or(Ok(()), Err)
+}
+
+/// The symbol of an LSDA names the new LSDA of one of its functions, or else the start of the section.
+pub fn check_symbols(
+    moves: &Correspondence<'_>,
+    symbols: &[(Addr, Addr)],
+    old: &Tables<'_>,
+    new: &Tables<'_>,
+) -> Check {
+    let moved = OnceCell::new();
+    let find_moved = || -> HashSet<_> {
+        let lsdas = |place: &Place| old.describe(place.old.start).0.lsda.zip(new.describe(place.code).0.lsda);
+        moves.places.iter().flatten().filter_map(lsdas).collect()
+    };
+    symbols.iter().try_for_each(|&(old, new)| {
+        let Some(table) = moves.pair.rewritten_table_at(old) else { return Ok(()) };
+        let follows = new == moves.pair.after.sections[table].addr || moves.address(old) == Some(new);
+        ensure(follows || moved.get_or_init(find_moved).contains(&(old, new)), old, "its symbol does not follow it")
+    })
 }
 
 struct Checker<'a> {
@@ -43,7 +60,6 @@ struct Checker<'a> {
     old: &'a Tables<'a>,
     new: &'a Tables<'a>,
     context: UnwindContext<usize>,
-    compared: Vec<Range<Addr>>,
     /// New code that is known to have no frame and no LSDA.
     frameless: Range<Addr>,
 }
@@ -61,6 +77,17 @@ impl<'a> Checker<'a> {
     fn function(&mut self, found: &Match) -> Check {
         let ((old, old_end), (new, new_end)) = (self.old.describe(found.old.start), self.new.describe(found.new.start));
         let (old_covers, new_covers) = (old_end >= found.old.end, new_end >= found.new.end);
+        if old.lsda.is_some()
+            && old.range.start < found.old.start
+            && new.frame == Frame::Missing
+            && old_covers
+            && new_covers
+        {
+            // A linker gave this code no entry, so it fell under that of the function before it.
+            let is_beyond = |handlers: Handlers<'_>| handlers.end() <= found.old.start;
+            let handlers = old.lsda.and_then(|lsda| Handlers::read(self.moves.pair.before, lsda, old.range.clone()));
+            return ensure(handlers.is_some_and(is_beyond), found.old.start, HANDLERS_DIFFER);
+        }
         let is_one_frame = match old.frame {
             Frame::Compact(_) => old_covers,
             Frame::Missing => old_covers && new_covers,
@@ -91,7 +118,7 @@ impl<'a> Checker<'a> {
     }
 
     fn compare_calls(&mut self, found: &Match) -> Check {
-        let code = &self.moves.pair.old;
+        let code = &self.moves.pair.old.code;
         let first = code.pos_of(found.old.start).unwrap_or(0);
         let (mut old, mut new, mut has_calls) = (None, None, false);
         let mut places = vec![0];
@@ -114,7 +141,8 @@ impl<'a> Checker<'a> {
         // A leaf's new encoding must at least be one of its frames.
         let (old, new) = (self.read(&mut old, false, found.old.start), self.read(&mut new, true, found.new.start));
         let is_among = has_calls || old.rows.iter().any(|row| row.1.as_ref() == rules_at(&new.rows, found.new.start));
-        self.note_table(old, new);
+        let is_disjoint = |reading: &Reading<'_>| reading.handlers.as_ref().is_none_or(Handlers::is_disjoint);
+        ensure(is_disjoint(new) || !is_disjoint(old), found.old.start, HANDLERS_DIFFER)?;
         ensure(is_among, found.old.start, FRAME_DIFFERS)
     }
 
@@ -135,7 +163,9 @@ impl<'a> Checker<'a> {
     fn compare_handlers(&mut self, found: &Match, old: &Reading<'_>, at: Addr, new: &Reading<'_>, site: Addr) -> Check {
         let (one, other) = (&old.description, &new.description);
         ensure(self.has_moved(one.personality, other.personality), at, HANDLERS_DIFFER)?;
-        let is_same_lsda = self.has_moved(one.lsda, other.lsda);
+        // Only a table that is copied as data has an address to follow.
+        let copied = one.lsda.map(|lsda| self.moves.pair.data.field(lsda..lsda + 1));
+        let is_same_lsda = copied == other.lsda.map(Some);
         let (Some(before), Some(after)) = (&old.handlers, &new.handlers) else {
             let is_fixed = found.is_whole() && at - one.range.start == site - other.range.start;
             return ensure(
@@ -144,35 +174,23 @@ impl<'a> Checker<'a> {
                 HANDLERS_DIFFER,
             );
         };
-        self.note_table(old, new);
         let same = match (before.site_at(at), after.site_at(site)) {
             (Some(one), Some(other)) => {
-                let pad = |pad| {
-                    found
-                        .way_in(pad)
-                        .or_else(|| self.moves.address(pad))
-                        .or((pad == found.old.end).then_some(found.new.end))
+                let is_pad = |(old, new): (Addr, Addr)| {
+                    found.way_in(old).or_else(|| self.moves.address(old)) == Some(new)
+                        || (old, new) == (found.old.end, found.new.end)
                 };
-                let same_clauses = || {
-                    let clauses = before.clauses(one.action, 0);
-                    clauses.is_some() && clauses == after.clauses(other.action, self.moves.pair.layout.shift)
-                };
-                one.landing_pad.map(pad) == other.landing_pad.map(Some)
-                    && if is_same_lsda { one.action == other.action } else { same_clauses() }
+                let same_pad =
+                    one.landing_pad.zip(other.landing_pad).map_or(one.landing_pad == other.landing_pad, is_pad);
+                same_pad
+                    && match before.clauses(one.action, &|old| self.moves.address(old)) {
+                        Some(clauses) => Some(clauses) == after.clauses(other.action, &Some),
+                        None => is_same_lsda && one.action == other.action,
+                    }
             }
             (one, other) => one.is_none() && other.is_none(),
         };
         ensure(same, at, HANDLERS_DIFFER)
-    }
-
-    fn note_table(&mut self, old: &Reading<'_>, new: &Reading<'_>) {
-        if let (Some(before), Some(after)) = (&old.handlers, &new.handlers)
-            && self.compared.last() != Some(&before.table())
-            && self.has_moved(old.description.lsda, new.description.lsda)
-            && after.is_disjoint()
-        {
-            self.compared.push(before.table());
-        }
     }
 
     /// A body that is called has no frame, and a tail has that of its site.

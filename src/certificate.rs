@@ -1,0 +1,178 @@
+//! Where each address of a shrunk image went: the file that `--address-map` names.
+//!
+//! `shrink` hands one to the checker, which trusts none of it, so a wrong certificate can only cause
+//! a rejection. It also translates the addresses of old profiles and crash reports.
+//! `docs/address-map.md` defines the format.
+//!
+//! ```
+//! use macho_opt::Addr;
+//! use macho_opt::certificate::Certificate;
+//!
+//! let text = "macho-opt address map 1\nkept 0x1000 0x8 0x2000\ndeleted 0x1008 0x4 0x2008\nend\n";
+//! let certificate = Certificate::parse(text.as_bytes())?;
+//! assert_eq!(certificate.translate(Addr(0x1004)), Some(Addr(0x2004)));
+//! # Ok::<(), macho_opt::Error>(())
+//! ```
+
+use std::fmt;
+use std::ops::Range;
+use std::path::Path;
+
+use crate::addr::Addr;
+use crate::error::{Context, Result, bail, error};
+use crate::preserve::Rewrite;
+use crate::read::input::Input;
+use crate::read::limits;
+use crate::text::without_bom;
+
+const MAGIC: &str = "macho-opt address map";
+const VERSION: u32 = 1;
+
+/// What became of each byte of one arm64 image.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Certificate {
+    /// The UUIDs of the original and of the shrunk image, if they have any.
+    pub(crate) uuids: Option<[u128; 2]>,
+    /// Ascending and disjoint in the original.
+    pub(crate) rows: Vec<Row>,
+    /// The outlined bodies, in the shrunk image.
+    pub(crate) bodies: Range<Addr>,
+    /// The instructions that a linker or `optimize` had rewritten, as they were before. Ascending.
+    pub(crate) restored: Vec<Rewrite>,
+}
+
+/// Bytes of the original that share a fate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Row {
+    pub old: Addr,
+    pub size: u64,
+    pub new: Addr,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fate {
+    /// They are at `new`, in order. The last instruction may have become two.
+    Kept,
+    /// They are gone, and `new` is what comes next.
+    Deleted,
+    /// They run in a body, which the code at `new` enters.
+    Outlined,
+    /// They are a function that equals the original's at `survivor`. `new` is its thunk, or else the survivor.
+    Folded { survivor: Addr },
+}
+
+impl Row {
+    pub fn range(&self) -> Range<Addr> {
+        self.old..self.old + self.size
+    }
+
+    /// Appends this row, or lengthens the last if this one only continues it.
+    pub fn push_to(self, rows: &mut Vec<Self>) {
+        let continues = |last: &Self| {
+            let advance = if self.fate == Fate::Kept { last.size } else { 0 };
+            let same = last.fate == self.fate && !matches!(self.fate, Fate::Folded { .. });
+            same && last.range().end == self.old && last.new + advance == self.new
+        };
+        match rows.last_mut() {
+            _ if self.size == 0 => {}
+            Some(last) if continues(last) => last.size += self.size,
+            _ => rows.push(self),
+        }
+    }
+}
+
+impl Certificate {
+    /// Reads a certificate from a file.
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(&Input::open(path)?).in_file(path)
+    }
+
+    /// Reads what [`Display`](fmt::Display) writes.
+    pub fn parse(text: &[u8]) -> Result<Self> {
+        limits::LINK_MAP.admit(text.len())?;
+        let text = String::from_utf8_lossy(without_bom(text));
+        let lines = text.lines().map(str::trim).zip(1..);
+        let mut lines = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
+        match lines.next().and_then(|(line, _)| line.strip_prefix(MAGIC)?.trim().parse().ok()) {
+            Some(VERSION) => {}
+            Some(version) => bail!(Refused, "the address map has version {version}, and this program reads {VERSION}"),
+            None => bail!(Malformed, "not an address map in UTF-8: `macho-opt shrink --address-map` writes one"),
+        }
+        let mut certificate = Self::default();
+        for (line, number) in lines {
+            if line == "end" {
+                return Ok(certificate);
+            }
+            let damaged = || error!(Malformed, "line {number} of the address map is damaged or out of order");
+            certificate.add_line(line).ok_or_else(damaged)?;
+        }
+        bail!(Malformed, "the address map is truncated: its last line should be `end`")
+    }
+
+    fn add_line(&mut self, line: &str) -> Option<()> {
+        let mut words = line.split_ascii_whitespace();
+        let kind = words.next()?;
+        let numbers = words.map(|word| u128::from_str_radix(word.trim_start_matches("0x"), 16).ok());
+        let numbers: Vec<_> = numbers.collect::<Option<_>>()?;
+        let addr = |index: usize| u64::try_from(numbers[index]).ok().filter(|value| value >> 62 == 0).map(Addr);
+        let fate = match (kind, numbers.len()) {
+            ("uuids", 2) => return self.uuids.replace([numbers[0], numbers[1]]).is_none().then_some(()),
+            ("bodies", 2) => {
+                self.bodies = addr(0)?..addr(0)? + addr(1)?.0;
+                return Some(());
+            }
+            ("restored", 2) => {
+                let rewrite = Rewrite { place: addr(0)?, original: u32::try_from(numbers[1]).ok()? };
+                let ascends = self.restored.last().is_none_or(|last| last.place < rewrite.place);
+                return (ascends && rewrite.place.0.is_multiple_of(4)).then(|| self.restored.push(rewrite));
+            }
+            ("kept", 3) => Fate::Kept,
+            ("deleted", 3) => Fate::Deleted,
+            ("outlined", 3) => Fate::Outlined,
+            ("folded", 4) => Fate::Folded { survivor: addr(3)? },
+            _ => return None,
+        };
+        let row = Row { old: addr(0)?, size: addr(1)?.0, new: addr(2)?, fate };
+        (row.size > 0 && self.rows.last().is_none_or(|last| last.range().end <= row.old)).then(|| self.rows.push(row))
+    }
+
+    /// The new address of an instruction or of data. That of a deleted instruction is the next one's, and
+    /// that of an outlined one is the branch to its body. `None` for unwind tables and padding.
+    pub fn translate(&self, old: Addr) -> Option<Addr> {
+        let own = |row: &Row, old: Addr| row.new.offset(if row.fate == Fate::Kept { old - row.old } else { 0 });
+        let row = self.row_at(old)?;
+        let Fate::Folded { survivor } = row.fate else { return Some(own(row, old)) };
+        let old = survivor.offset(old - row.old);
+        self.row_at(old).map(|row| own(row, old))
+    }
+
+    pub(crate) fn row_at(&self, old: Addr) -> Option<&Row> {
+        self.rows_from(old).first().filter(|row| row.old <= old)
+    }
+
+    /// The rows that end after an address.
+    pub(crate) fn rows_from(&self, old: Addr) -> &[Row] {
+        &self.rows[self.rows.partition_point(|row| row.range().end <= old)..]
+    }
+}
+
+impl fmt::Display for Certificate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{MAGIC} {VERSION}")?;
+        self.uuids.iter().try_for_each(|[old, new]| writeln!(f, "uuids {old:032X} {new:032X}"))?;
+        if !self.bodies.is_empty() {
+            writeln!(f, "bodies {} {:#x}", self.bodies.start, self.bodies.end - self.bodies.start)?;
+        }
+        for &Row { old, size, new, fate } in &self.rows {
+            match fate {
+                Fate::Kept => writeln!(f, "kept {old} {size:#x} {new}"),
+                Fate::Deleted => writeln!(f, "deleted {old} {size:#x} {new}"),
+                Fate::Outlined => writeln!(f, "outlined {old} {size:#x} {new}"),
+                Fate::Folded { survivor } => writeln!(f, "folded {old} {size:#x} {new} {survivor}"),
+            }?;
+        }
+        self.restored.iter().try_for_each(|one| writeln!(f, "restored {} {:#010x}", one.place, one.original))?;
+        writeln!(f, "end")
+    }
+}

@@ -1,0 +1,140 @@
+//! What the objects tell about data, which is what lets `shrink` move and fold constants.
+
+use std::ops::Range;
+
+use super::link::{Derived, Piece, Placed, Treatment};
+use crate::addr::Addr;
+use crate::read::Image;
+
+/// The names that compilers give to constants whose address the language leaves unspecified.
+const ANONYMOUS: [&[u8]; 8] =
+    [b"l_anon.", b"l_alloc_", b"l_vtable.", b"l_.str", b"l_switch.table.", b"l___const.", b"l_constinit", b"lCPI"];
+
+/// The facts that a sidecar has from version 2 on. Every list ascends.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct DataFacts {
+    /// The atoms of the sections named `__const`.
+    pub atoms: Vec<DataAtom>,
+    /// The place and addend of each instruction and pointer whose relocation has one.
+    pub addends: Vec<(Addr, i64)>,
+    /// The addresses of symbols that mark an edge and name no bytes, such as `section$end$...`.
+    pub bounds: Vec<Addr>,
+    /// Whether an object holds a difference with an end that the map does not place.
+    pub lacks_a_difference: bool,
+}
+
+/// A piece of an object's constants that the linker placed whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct DataAtom {
+    pub addr: Addr,
+    /// With the padding that follows it in its object.
+    pub size: u32,
+    /// The highest power of two that the compiler can have aligned it to.
+    pub align: u8,
+    /// Whether the program may not rely on its address being its own.
+    pub is_anonymous: bool,
+}
+
+impl DataAtom {
+    pub fn range(&self) -> Range<Addr> {
+        self.addr..self.addr + self.size.into()
+    }
+}
+
+impl DataFacts {
+    /// Starts with the atoms of one object.
+    pub(super) fn of_object(image: &Image, placed: &Placed, bounds: Vec<Addr>) -> Self {
+        let (object, mut facts) = (&placed.object, Self { bounds, ..Self::default() });
+        let is_constant = |piece: &Piece| {
+            placed.treatments[piece.section] == Treatment::Copied
+                && piece.size() > 0
+                && piece.live_addr().and_then(|addr| image.section_at(addr)).is_some_and(|one| one.name == b"__const")
+        };
+        let (mut anonymous, mut named) = (Vec::new(), Vec::new());
+        for (index, symbol) in object.symbols.iter().enumerate() {
+            let Some((piece, offset)) = placed.piece_of(index, &symbol) else { continue };
+            let name = || object.symbols.name(&symbol);
+            if offset == piece.range.end && !name().starts_with(b"ltmp") {
+                facts.bounds.extend(piece.addr_of(offset));
+            } else if object.image.sections[piece.section].name == b"__const" && !name().starts_with(b"ltmp") {
+                let is_anonymous = object.has_subsections() && offset == piece.range.start && is_anonymous(name());
+                if is_anonymous { &mut anonymous } else { &mut named }.push((piece.section, piece.range.start));
+            }
+        }
+        anonymous.sort_unstable();
+        named.sort_unstable();
+        for piece in placed.pieces.iter().filter(|piece| is_constant(piece)) {
+            let (addr, key) = (piece.addr.unwrap_or_default(), (piece.section, piece.range.start));
+            let section_align = object.image.sections[piece.section].header.align;
+            facts.atoms.push(DataAtom {
+                addr,
+                size: piece.size() as u32,
+                align: section_align.min(piece.range.start.trailing_zeros()).min(addr.0.trailing_zeros()) as u8,
+                is_anonymous: anonymous.binary_search(&key).is_ok() && named.binary_search(&key).is_err(),
+            });
+        }
+        facts
+    }
+
+    /// Takes in one relocated field of a live piece.
+    #[inline]
+    pub(super) fn note(&mut self, field: &Derived) {
+        let is_difference = field.relocation.subtrahend.is_some();
+        if is_difference {
+            self.lacks_a_difference |= field.referent.is_none() || field.origin.is_none();
+        } else if untagged(field.addend) != 0 && field.referent.is_some() {
+            self.addends.push((field.place, untagged(field.addend)));
+        }
+    }
+
+    pub(super) fn merge<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
+        let mut all = Self::default();
+        for part in parts {
+            all.atoms.extend(&part.atoms);
+            all.addends.extend(&part.addends);
+            all.bounds.extend(&part.bounds);
+            all.lacks_a_difference |= part.lacks_a_difference;
+        }
+        // Where a linker has folded a named constant and an anonymous one, the name counts.
+        all.atoms.sort_by_key(|atom| (atom.addr, atom.is_anonymous));
+        all.atoms.dedup_by_key(|atom| atom.addr);
+        all.addends.sort_unstable();
+        all.addends.dedup_by_key(|addend| addend.0);
+        all.bounds.sort_unstable();
+        all.bounds.dedup();
+        all
+    }
+}
+
+/// An addend without the tag that a pointer may carry in its top byte, as C++ type information does.
+pub(super) fn untagged(addend: i64) -> i64 {
+    addend << 8 >> 8
+}
+
+fn is_anonymous(name: &[u8]) -> bool {
+    // ThinLTO shares a private constant among modules under a hidden name. A static variable in a
+    // function gets a name with a dot too, so only forms that no identifier can take count.
+    let is_hash = |rest: &[u8]| rest.get(..32).is_some_and(|hash| hash.iter().all(u8::is_ascii_hexdigit));
+    let is_promoted = (name.starts_with(b"_.str") || name.strip_prefix(b"_anon.").is_some_and(is_hash))
+        && memchr::memmem::find(name, b".llvm.").is_some();
+    is_promoted || ANONYMOUS.iter().any(|start| name.starts_with(start))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_compilers_own_names_are_anonymous() {
+        let hash = "0123456789abcdef0123456789abcdef";
+        let own = [format!("l_anon.{hash}.7"), format!("_anon.{hash}.7.llvm.12"), format!("l_alloc_{hash}")];
+        assert!(own.iter().all(|name| is_anonymous(name.as_bytes())));
+        assert!(
+            ["l_.str.3", "l_switch.table.f", "l___const.f.x", "lCPI0_1"].iter().all(|n| is_anonymous(n.as_bytes()))
+        );
+        // A static variable `table` in a function `anon` or `vtable` is named data.
+        let named =
+            ["_anon.table", "_vtable.table.llvm.1", "_alloc_table", "_alloc_x.llvm.1", "lJTI0_0", "l__swift5_type"];
+        assert!(!named.iter().any(|name| is_anonymous(name.as_bytes())));
+    }
+}

@@ -1,0 +1,247 @@
+//! What the changed instructions of one function mean.
+//!
+//! Each either only follows its target, or is an *edit*: another way to the same address, which is
+//! put back into the original's layout for the judge. Where no relocation ties a page offset to its
+//! `adrp`, the page is followed forwards to every instruction that adds an offset to it.
+
+use foldhash::HashSet;
+
+use super::compare::STRAYS;
+use super::correspondence::Correspondence;
+use super::function::{Edit, Loose, Match};
+use super::original::Original;
+use super::{Check, ensure, wrong};
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, page_offset_field};
+use crate::preserve::InstructionField;
+use crate::verify::convention::CALLEE_SAVED;
+
+/// Steps for each word of a function, over all its pages. A search that needs more rejects.
+const STEPS_PER_WORD: usize = 256;
+const UNTOLD: &str = "what this page is used for cannot be told";
+
+/// An instruction that is new, or whose meaning depends on its place.
+#[derive(Clone, Copy)]
+pub struct Change {
+    pub index: usize,
+    /// What the new code has, in new addresses. An `adrp` and its `add` count as one `adr`.
+    pub insn: Insn,
+    pub word: u32,
+    /// Its offset, if it differs from the old word in nothing else.
+    pub offset: Option<i64>,
+    /// Whether that offset is known to follow its target.
+    pub follows: bool,
+}
+
+#[derive(Default)]
+pub struct Changes {
+    /// Ascending.
+    pub words: Vec<Change>,
+    /// The index and new page of each `adrp` whose users have to be found.
+    pub pages: Vec<(usize, Addr)>,
+    pub has_deletions: bool,
+    /// Whether a relocation's addend leads out of what moves with its symbol.
+    pub is_biased: bool,
+}
+
+struct Context<'a> {
+    moves: &'a Correspondence<'a>,
+    original: &'a Original<'a>,
+    /// The branches and the cases of jump tables, as ascending (from, to), if the function changed inside.
+    edges: &'a [(usize, usize)],
+}
+
+impl Changes {
+    pub fn explain(
+        mut self,
+        moves: &Correspondence<'_>,
+        original: &Original<'_>,
+        edges: &[(usize, usize)],
+        found: &mut Match,
+    ) -> Check {
+        let (context, mut budget) = (Context { moves, original, edges }, STEPS_PER_WORD * found.len());
+        for (index, new) in std::mem::take(&mut self.pages) {
+            self.follow_page(&context, index, new, found, &mut budget)?;
+        }
+        for &change in &self.words {
+            let edit = self.meaning(&context, change, found)?;
+            found.edits.extend(edit.map(|insn| Edit { index: change.index, insn }));
+        }
+        found.edits.sort_by_key(|edit| edit.index);
+        // The judge takes an address for what lies there, which a biased one is not.
+        ensure(
+            !self.is_biased || found.edits.is_empty(),
+            original.start,
+            "it builds a biased address, and has been rewritten",
+        )
+    }
+
+    /// The instruction in the original's layout, unless it only follows its target.
+    fn meaning(
+        &self,
+        Context { moves, original, .. }: &Context<'_>,
+        change: Change,
+        found: &mut Match,
+    ) -> Check<Option<Insn>> {
+        let Change { index, insn, word, offset, follows } = change;
+        let (at, old) = (original.addr(index), original.insn(index));
+        let base = Reg::at(word, 5);
+        let definition = || original.definition(&|at| original.insn(at), index, base);
+        let lost_its_base = || self.has_deletions && definition().is_some_and(|def| found.is_deleted(def));
+        let (old_target, new_target, edit) = match insn {
+            // Where only a repeated `adrp` is gone, the word is the same and the judge looks at its page.
+            _ if follows && (offset.is_none() || !lost_its_base()) => return Ok(None),
+            _ if follows
+                && word == original.word(index)
+                && original.old_address(index).is_some_and(|old| moves.pair.data.page_shift(old.page()).is_some()) =>
+            {
+                return Ok(None);
+            }
+            Insn::Adr { rd, target } => {
+                let old = original.old_result(index);
+                (old, target, old.map(|target| Insn::Adr { rd, target }))
+            }
+            Insn::Literal { op, rt, target } => {
+                let old = original.old_address(index);
+                (old, target, old.map(|target| Insn::Literal { op, rt, target }))
+            }
+            _ => {
+                let may_be_page = |def: usize| match original.insn(def) {
+                    Insn::Access { op: MemOp::LOAD_X, rn, .. } => rn == Reg::SP_OR_ZR || rn == Reg(29),
+                    Insn::Adr { .. } | Insn::Add { .. } | Insn::Access { .. } | Insn::Literal { .. } => false,
+                    _ => true,
+                };
+                let is_loose =
+                    moves.pair.preserved.is_none() && moves.pair.takes_data_on_trust() && base != Reg::SP_OR_ZR;
+                if let Some(new) =
+                    offset.filter(|_| is_loose && !lost_its_base() && definition().is_none_or(may_be_page))
+                {
+                    let old = page_offset_field(word).map_or(0, |field| field.decode(original.word(index).into()));
+                    found.loose_offsets.push(Loose { old, new, at });
+                    return Ok(None);
+                }
+                ensure(
+                    matches!(insn, Insn::Add { .. } | Insn::Access { .. }),
+                    at,
+                    "the new code does not have this instruction",
+                )?;
+                return Ok(Some(insn));
+            }
+        };
+        let old_target = old_target.filter(|&old| moves.follows(old, new_target)).ok_or(wrong(at, STRAYS))?;
+        found.taken.extend(moves.pair.data.old_text.contains(&old_target).then_some(old_target));
+        Ok(edit.filter(|&edit| edit != old))
+    }
+
+    /// Checks that each sum of the page at `start` and an offset is the new address of the old sum.
+    fn follow_page(
+        &mut self,
+        context: &Context<'_>,
+        start: usize,
+        new: Addr,
+        found: &mut Match,
+        budget: &mut usize,
+    ) -> Check {
+        let Context { moves, original, edges } = *context;
+        let (at, data) = (original.addr(start), &moves.pair.data);
+        let Insn::Adrp { rd: reg, page } = original.insn(start) else { return Err(wrong(at, UNTOLD)) };
+        if reg == Reg::SP_OR_ZR {
+            return Ok(());
+        }
+        let (mut seen, mut pending) = (HashSet::default(), vec![start + 1]);
+        let (mut is_used, mut is_read_otherwise, mut may_leave) = (false, false, false);
+        while let Some(index) = pending.pop() {
+            if index >= original.words.len() || !seen.insert(index) {
+                continue;
+            }
+            *budget = budget.checked_sub(1).ok_or(wrong(at, "the search for the users of this page has run out"))?;
+            let word = original.word(index);
+            let (effects, flow) = (Effects::of(word), Flow::of(word));
+            let offset =
+                page_offset_field(word).filter(|_| Reg::at(word, 5) == reg).map(|field| field.decode(word.into()));
+            match offset.or_else(|| original.insn(index).offset_from(reg)) {
+                Some(offset) => {
+                    is_used = true;
+                    self.check_sum(context, index, [page, new], offset, found)?;
+                }
+                None => is_read_otherwise |= effects.reads.contains(reg),
+            }
+            let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
+            may_leave |= !effects.writes.contains(reg)
+                && (is_call || !matches!(flow, Flow::Next | Flow::Trap) && original.branch_target(index).is_none());
+            if !effects.writes.contains(reg) && (!is_call || CALLEE_SAVED.contains(reg)) {
+                let cases =
+                    edges[edges.partition_point(|edge| edge.0 < index)..].iter().take_while(|edge| edge.0 == index);
+                pending.extend(cases.map(|edge| edge.1).chain(original.branch_target(index)));
+                pending.extend(flow.falls_through().then_some(index + 1));
+            }
+        }
+        let is_relocated = original.relocation(start, InstructionField::Page21).is_some();
+        let moves_with_data =
+            page == data.old_text.end.page() && data.shift_from(data.old_text.end) == Some(new - page);
+        let is_trusted = moves.pair.takes_data_on_trust() && page >= data.old_text.end.page();
+        if is_trusted && (is_read_otherwise || may_leave) {
+            found.loose_pages.push(Loose { old: page.0 as i64, new: new.0 as i64, at });
+        }
+        ensure(
+            is_used && !is_read_otherwise
+                || is_relocated
+                || moves_with_data
+                || is_trusted && (is_read_otherwise || may_leave),
+            at,
+            UNTOLD,
+        )
+    }
+
+    fn check_sum(
+        &mut self,
+        context: &Context<'_>,
+        index: usize,
+        [page, new_page]: [Addr; 2],
+        offset: i64,
+        found: &mut Match,
+    ) -> Check {
+        let Context { moves, original, .. } = *context;
+        let change = self.words.binary_search_by_key(&index, |change| change.index).ok().map(|at| &mut self.words[at]);
+        let is_relocated = original.relocation(index, InstructionField::PageOff12).is_some();
+        let new = match (change, original.insn(index)) {
+            _ if is_relocated || found.is_deleted(index) => return Ok(()),
+            (None, _) => new_page.offset(offset),
+            (Some(Change { offset: Some(offset), follows, .. }), _) => {
+                *follows = true;
+                new_page.offset(*offset)
+            }
+            // A linker may let one `adrp` serve several addresses, and all but one of them then get an `adr`.
+            (Some(Change { insn: Insn::Adr { rd, target }, follows, .. }), Insn::Add { rd: same, .. })
+                if *rd == same =>
+            {
+                *follows = true;
+                *target
+            }
+            (Some(_), _) => return Ok(()),
+        };
+        let old = page.offset(offset);
+        found.taken.extend(moves.pair.data.old_text.contains(&old).then_some(old));
+        ensure(moves.follows(old, new), original.addr(index), STRAYS)
+    }
+}
+
+/// Without the objects, an offset whose page was spilled or passed on has to fit some page that was.
+pub fn check_loose(moves: &Correspondence<'_>, matches: &[Option<Match>]) -> Check {
+    let mut pages: Vec<_> =
+        matches.iter().flatten().flat_map(|found| &found.loose_pages).map(|page| (page.old, page.new)).collect();
+    pages.sort_unstable();
+    pages.dedup();
+    let mut budget = STEPS_PER_WORD * moves.pair.old.code.end();
+    for found in matches.iter().flatten() {
+        for offset in &found.loose_offsets {
+            let own = found.loose_pages.iter().map(|page| (page.old, page.new));
+            let fits = |(old, new): (i64, i64)| {
+                moves.follows(Addr((old + offset.old) as u64), Addr((new + offset.new) as u64))
+            };
+            let tried = own.chain(pages.iter().copied()).take(budget).position(fits).ok_or(wrong(offset.at, STRAYS))?;
+            budget -= tried;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,290 @@
+//! The functions of the original, and what their instructions seem to do with addresses.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use foldhash::HashSet;
+use goblin::mach::constants::S_NON_LAZY_SYMBOL_POINTERS;
+
+use super::{Check, within};
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg};
+use crate::preserve::{Atom, InstructionField, InstructionTarget, Preserved};
+use crate::read::runtime::Fixups;
+use crate::read::{Code, Image, Section, data_in_code};
+use crate::verify::convention::CALLEE_SAVED;
+
+/// How many instructions [`Original::definition`] visits. The optimiser gives up far sooner.
+const MAX_STEPS: usize = 1 << 13;
+/// The longest chain of addresses, built one from another, that is followed.
+const MAX_DEPTH: usize = 32;
+
+/// The original's code, cut at every function start and at every atom of the objects.
+pub struct OldCode<'a> {
+    pub code: Code<'a>,
+    pub text: Range<Addr>,
+    preserved: Option<&'a Preserved>,
+    fixups: &'a Fixups<'a>,
+    /// The words of code that are data, ascending.
+    data: Vec<DataWord>,
+    /// The sections of non-lazy pointers.
+    slots: Vec<Range<Addr>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct DataWord {
+    pub addr: Addr,
+    /// Whether it holds a difference, which is compared by its meaning.
+    pub is_field: bool,
+}
+
+impl<'a> OldCode<'a> {
+    /// `fields` are the bytes that hold differences.
+    pub fn new(
+        image: &Image<'a>,
+        preserved: Option<&'a Preserved>,
+        fixups: &'a Fixups<'a>,
+        fields: impl Iterator<Item = Range<Addr>>,
+    ) -> Check<Self> {
+        let atoms = preserved
+            .iter()
+            .flat_map(|all| all.atoms.iter().map(|atom| atom.addr).chain(all.synthesized.iter().map(|one| one.start)));
+        let code = Code::with_stubs_and_cuts(image, &atoms.collect::<Vec<_>>())?;
+        let marked = data_in_code(image)?.into_iter().map(|data| (data.range, false));
+        let mut ranges: Vec<_> = marked
+            .chain(fields.map(|field| (field, true)))
+            .filter(|(range, _)| code.pos_of(range.start).is_some())
+            .collect();
+        ranges.sort_by_key(|(range, is_field)| (!is_field, range.start));
+        let (mut data, mut last) = (Vec::new(), (Addr(0), true));
+        for (range, is_field) in ranges {
+            let start = if last.1 == is_field { range.start.max(last.0) } else { range.start };
+            data.extend((start.0 & !3..range.end.0).step_by(4).map(|at| DataWord { addr: Addr(at), is_field }));
+            last = (range.end.max(start), is_field);
+        }
+        data.sort_by_key(|word| word.addr);
+        data.dedup_by_key(|word| word.addr);
+        let slots = image.sections.iter().filter(|section| section.kind() == S_NON_LAZY_SYMBOL_POINTERS);
+        Ok(Self {
+            code,
+            text: image.sections[0].range(),
+            preserved,
+            fixups,
+            data,
+            slots: slots.map(Section::range).collect(),
+        })
+    }
+
+    pub fn data_in(&self, range: &Range<Addr>) -> &[DataWord] {
+        within(&self.data, range, |word| word.addr)
+    }
+
+    /// The atoms that overlap a range.
+    pub fn atoms_in(&self, range: &Range<Addr>) -> &'a [Atom] {
+        let atoms = self.preserved.map_or(&[][..], |preserved| &preserved.atoms);
+        let rest = &atoms[atoms.partition_point(|atom| atom.range().end <= range.start)..];
+        &rest[..rest.iter().take_while(|atom| atom.addr < range.end).count()]
+    }
+
+    /// The number of the function that holds an address in code, and the offset into it.
+    #[inline]
+    pub fn function_at(&self, old: Addr) -> Option<(usize, u64)> {
+        let pos = self.code.pos_of(old)?;
+        let number = self.code.function_of(pos);
+        Some((number, 4 * (pos - self.code.function(number).start) as u64 + old.0 % 4))
+    }
+
+    pub fn function(&self, number: usize) -> Range<Addr> {
+        self.code.addresses(self.code.function(number))
+    }
+
+    /// The address in a non-lazy pointer to the image itself.
+    pub fn slot_target(&self, slot: Addr) -> Option<Addr> {
+        self.slots.iter().find(|slots| slots.contains(&slot))?;
+        self.fixups.rebase_at(slot).map(|rebase| rebase.target)
+    }
+}
+
+/// The words of an old function, without the padding after them.
+pub struct Original<'a> {
+    all: &'a OldCode<'a>,
+    pub start: Addr,
+    pub words: &'a [[u8; 4]],
+    pub relocations: &'a [InstructionTarget],
+    /// Whether control runs off its end, into the next function.
+    pub falls_out: bool,
+    /// Each direct branch inside it, as ascending (to, from).
+    ways_in: OnceCell<Vec<(usize, usize)>>,
+}
+
+/// The instruction at each index, in the original or in the new code.
+pub type Version<'v> = &'v dyn Fn(usize) -> Insn;
+
+impl<'a> Original<'a> {
+    /// `None` if the number stands for a gap between two sections.
+    pub fn new(all: &'a OldCode<'a>, number: usize, relocations: &'a [InstructionTarget]) -> Option<Self> {
+        let positions = all.code.function(number);
+        all.code.section_of(positions.start)?;
+        let (range, words) = (all.function(number), all.code.words(positions));
+        let mut function =
+            Self { all, start: range.start, words, relocations, falls_out: false, ways_in: OnceCell::new() };
+        if all.text.contains(&range.start) {
+            function.trim(&range);
+        }
+        Some(function)
+    }
+
+    /// Compilers end a function with a call only if it never returns.
+    fn trim(&mut self, range: &Range<Addr>) {
+        let all = self.words.len();
+        let mut len = (0..all).rfind(|&index| !matches!(self.word(index), 0 | NOP)).map_or(0, |last| last + 1);
+        let data_end = self.all.data_in(range).last().map_or(self.start, |word| word.addr + 4);
+        // A small negative number is an entry of an unmarked table, and no instruction.
+        let runs_on = |word: u32| word >> 20 != 0xfff && matches!(Flow::of(word), Flow::Next | Flow::Branch(_));
+        if len == 0 || self.addr(len) > data_end && runs_on(self.word(len - 1)) {
+            let trap = (len..all).find(|&index| self.word(index) == 0);
+            (len, self.falls_out) = (trap.map_or(all, |trap| trap + 1), trap.is_none());
+        }
+        if len < all {
+            let end = self.all.atoms_in(range).last().map_or(data_end, |atom| atom.range().end.max(data_end));
+            len = len.max(((end - self.start) as usize).div_ceil(4).min(all));
+        }
+        self.words = &self.words[..len];
+    }
+
+    pub fn range(&self) -> Range<Addr> {
+        self.start..self.addr(self.words.len())
+    }
+
+    #[inline]
+    pub fn addr(&self, index: usize) -> Addr {
+        self.start + 4 * index as u64
+    }
+
+    /// The word that starts at an address, if it is one of these.
+    #[inline]
+    pub fn index(&self, addr: Addr) -> Option<usize> {
+        Some((addr - self.start) as usize / 4).filter(|&index| index < self.words.len() && addr.0.is_multiple_of(4))
+    }
+
+    #[inline]
+    pub fn word(&self, index: usize) -> u32 {
+        u32::from_le_bytes(self.words[index])
+    }
+
+    #[inline]
+    pub fn insn(&self, index: usize) -> Insn {
+        Insn::decode(self.word(index), self.addr(index))
+    }
+
+    /// Where the word at `index` branches to, if that is inside the function.
+    pub fn branch_target(&self, index: usize) -> Option<usize> {
+        let word = self.word(index);
+        Flow::is_direct_branch(word).then(|| self.index(self.addr(index).offset(Flow::distance(word))))?
+    }
+
+    /// Each direct branch inside it, as ascending (from, to).
+    pub fn branches(&self) -> impl Iterator<Item = (usize, usize)> {
+        (0..self.words.len()).filter_map(|from| Some((from, self.branch_target(from)?)))
+    }
+
+    pub fn relocation(&self, index: usize, field: InstructionField) -> Option<Addr> {
+        let found = self.relocations.binary_search_by_key(&self.addr(index), |one| one.place).ok()?;
+        Some(self.relocations[found]).filter(|one| one.field == field).map(|one| one.target)
+    }
+
+    /// The instruction that gives `reg` its value on one way to `index`. Nothing that is found from this
+    /// is trusted: the judge decides whether all ways agree.
+    pub fn definition(&self, version: Version, index: usize, reg: Reg) -> Option<usize> {
+        let writes = |at: usize| match version(at) {
+            Insn::Nop => false,
+            Insn::Adrp { rd, .. } | Insn::Adr { rd, .. } | Insn::Add { rd, .. } => rd == reg,
+            _ => Effects::of(self.word(at)).clobbers.contains(reg),
+        };
+        let (mut pending, mut seen, mut steps) = (Vec::new(), HashSet::default(), 0);
+        let mut next = Some(index).filter(|_| reg != Reg::SP_OR_ZR);
+        while let Some(mut at) = next {
+            while at > 0 && matches!(Flow::of(self.word(at - 1)), Flow::Next | Flow::Branch(_)) && steps < MAX_STEPS {
+                (at, steps) = (at - 1, steps + 1);
+                if writes(at) {
+                    return Some(at);
+                }
+            }
+            // A branch is a surer way here than a call that may not return, or than a jump table.
+            let ways_in = self.ways_in.get_or_init(|| {
+                let mut ways: Vec<_> = self.branches().map(|(from, to)| (to, from)).collect();
+                ways.sort_unstable();
+                ways
+            });
+            let ways = &ways_in[ways_in.partition_point(|way| way.0 < at)..];
+            let branches = ways.iter().take_while(|way| way.0 == at).map(|way| way.1);
+            let first = pending.len();
+            pending.extend(branches.filter(|&from| seen.insert(from)));
+            pending[first..].reverse();
+            if let Some(earlier) = at.checked_sub(1).filter(|&earlier| seen.insert(earlier)) {
+                let keeps = Flow::of(self.word(earlier)).falls_through() && CALLEE_SAVED.contains(reg);
+                pending.insert(if keeps { first } else { 0 }, earlier);
+            }
+            steps += 1;
+            next = pending.pop().filter(|_| steps < MAX_STEPS);
+        }
+        None
+    }
+
+    /// The address that `reg` seems to hold in the original before `index`.
+    pub fn old_held(&self, index: usize, reg: Reg) -> Option<Addr> {
+        self.held_at_depth(&|at| self.insn(at), index, reg, 0)
+    }
+
+    fn held_at_depth(&self, version: Version, index: usize, reg: Reg, depth: usize) -> Option<Addr> {
+        let def = self.definition(version, index, reg).filter(|_| depth < MAX_DEPTH)?;
+        match version(def) {
+            Insn::Move { rm, .. } => self.held_at_depth(version, def, rm, depth + 1),
+            _ => self.result_at_depth(version, def, depth + 1),
+        }
+    }
+
+    /// The address that the instruction at `index` seems to build or access.
+    pub fn address(&self, version: Version, index: usize) -> Option<Addr> {
+        self.address_at_depth(version, index, 0)
+    }
+
+    fn address_at_depth(&self, version: Version, index: usize, depth: usize) -> Option<Addr> {
+        match version(index) {
+            Insn::Adrp { page: target, .. } | Insn::Adr { target, .. } | Insn::Literal { target, .. } => Some(target),
+            Insn::Add { rn, imm: offset, .. } | Insn::Access { rn, offset, .. } => {
+                Some(self.held_at_depth(version, index, rn, depth)?.offset(offset))
+            }
+            _ => None,
+        }
+    }
+
+    fn result_at_depth(&self, version: Version, index: usize, depth: usize) -> Option<Addr> {
+        match version(index) {
+            Insn::Access { op: MemOp::LOAD_X, .. } | Insn::Literal { op: MemOp::LOAD_X, .. }
+                if !self.all.slots.is_empty() =>
+            {
+                self.all.slot_target(self.address_at_depth(version, index, depth)?)
+            }
+            Insn::Access { .. } | Insn::Literal { .. } => None,
+            _ => self.address_at_depth(version, index, depth),
+        }
+    }
+
+    /// The address that the original's instruction at `index` builds or accesses: as its relocation says,
+    /// or else as it seems.
+    pub fn old_address(&self, index: usize) -> Option<Addr> {
+        self.relocation(index, InstructionField::PageOff12).or_else(|| self.address(&|at| self.insn(at), index))
+    }
+
+    /// The address that it leaves in a register.
+    pub fn old_result(&self, index: usize) -> Option<Addr> {
+        match self.insn(index) {
+            Insn::Access { op: MemOp::LOAD_X, .. } | Insn::Literal { op: MemOp::LOAD_X, .. } => {
+                self.all.slot_target(self.old_address(index)?)
+            }
+            Insn::Access { .. } | Insn::Literal { .. } => None,
+            _ => self.old_address(index),
+        }
+    }
+}
