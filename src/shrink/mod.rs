@@ -1,7 +1,7 @@
 //! Makes an image smaller by deleting code and moving everything that refers to code.
 //!
 //! A linked image does not say what its numbers mean. So it is *lifted* into a model, in which code is
-//! cut into pieces that can move and each reference names its target by its old address. The passes
+//! cut into atoms that can move and each reference names its target by its old address. The passes
 //! edit that model, `layout` gives everything a new address, and `assemble` writes the file. What
 //! is not fully understood moves whole. `docs/shrink.md` has the exact rules.
 //!
@@ -17,32 +17,17 @@
 //! ```
 
 mod admit;
-mod assemble;
-mod certify;
-mod code;
-mod data;
 mod debug_map;
-mod delete;
-mod encode;
 mod files;
-mod fold;
-mod graph;
-mod holders;
-mod jump_tables;
-mod layout;
-mod op;
-mod order;
-mod outline;
-mod pages;
-mod pieces;
+mod lift;
+mod lower;
+mod model;
+mod passes;
 mod pipeline;
-mod program;
+mod place;
 mod report;
-mod scan;
-mod sections;
 mod sizes;
 mod slices;
-mod suspects;
 mod symbol_list;
 mod symbols;
 

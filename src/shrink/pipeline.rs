@@ -1,21 +1,23 @@
 //! One attempt at shrinking one image: lift, run the passes, place, and lower.
 
-use super::assemble::Parts;
-use super::certify::certify;
-use super::data::Freedom;
-use super::delete::{self, Optimiser};
-use super::holders::Holders;
-use super::layout::Placer;
-use super::order::{self, Order};
-use super::program::Program;
 use super::report::Stages;
-use super::{Dropped, Options, Reason, Report, Shrunk, admit, fold, outline};
+use super::{Dropped, Options, Reason, Report, Shrunk, admit};
 use crate::addr::Addr;
 use crate::error::{ErrorKind, Result, bail};
 use crate::optimize::resolve_exclusions;
 use crate::preserve::Preserved;
 use crate::read::{self, Image};
 use crate::remap::Unwind;
+use crate::shrink::lower::assemble::Parts;
+use crate::shrink::lower::certify::certify;
+use crate::shrink::model::data::Freedom;
+use crate::shrink::model::fields::Fields;
+use crate::shrink::model::module::Module;
+use crate::shrink::passes::delete::{self, Optimiser};
+use crate::shrink::passes::fold;
+use crate::shrink::passes::outline;
+use crate::shrink::place::layout::Placer;
+use crate::shrink::place::order::{self, Order};
 use crate::sign::Fresh;
 
 /// What is shrunk, and how.
@@ -62,59 +64,59 @@ impl Pipeline<'_> {
     /// The inner error is a refusal to place or encode the result, which a retreat may cure.
     fn attempt(self, retreat: Retreat) -> Result<Result<Shrunk>> {
         let Self { image, preserved, options, .. } = self;
-        let (holders, (unwind, functions)) =
-            rayon::join(|| Holders::read(image, preserved), || (Unwind::read(image), read::Code::new(image)));
-        let (mut holders, mut unwind, functions) = (holders?, unwind?, functions?);
+        let (fields, (unwind, functions)) =
+            rayon::join(|| Fields::read(image, preserved), || (Unwind::read(image), read::Code::new(image)));
+        let (mut fields, mut unwind, functions) = (fields?, unwind?, functions?);
         if let Some(lsdas) = image.section("__TEXT", "__gcc_except_tab").filter(|_| unwind.rewrites_lsdas()) {
-            holders.forget_differences_in(lsdas.range());
+            fields.forget_differences_in(lsdas.range());
         }
         let converted_fdes = if options.compact_unwind { unwind.compact_fdes() } else { 0 };
         let mut report = Report { converted_fdes, ..Report::default() };
         let freedom = if options.no_fold || options.no_fold_constants { Freedom::Move } else { Freedom::Fold };
-        let (program, optimiser) = rayon::join(
-            || Program::read(image, &holders, &mut unwind, preserved, freedom),
-            || Optimiser::new(image, &functions, &holders.fixups, preserved),
+        let (module, optimiser) = rayon::join(
+            || Module::read(image, &fields, &mut unwind, preserved, freedom),
+            || Optimiser::new(image, &functions, &fields.fixups, preserved),
         );
-        let (mut program, optimiser) = (program?, optimiser?);
+        let (mut module, optimiser) = (module?, optimiser?);
         for range in resolve_exclusions(&options.exclude, image, &functions)? {
-            program.pieces.overlapping(&range).for_each(|piece| piece.hold(Reason::Excluded));
+            module.atoms.overlapping(&range).for_each(|atom| atom.hold(Reason::Excluded));
         }
-        optimiser.protect(&mut program)?;
+        optimiser.protect(&mut module)?;
 
         if !options.no_fold {
-            fold::fold(&mut program, &unwind);
+            fold::fold(&mut module, &unwind);
         }
-        let order = self.order(&program, retreat, &mut report)?;
-        let plan = optimiser.plan(&program, (retreat == Retreat::Nothing).then_some(&order), self.unconfirmed);
-        delete::apply(&mut program, &plan);
-        let deleted = program.sizes();
+        let order = self.order(&module, retreat, &mut report)?;
+        let plan = optimiser.plan(&module, (retreat == Retreat::Nothing).then_some(&order), self.unconfirmed);
+        delete::apply(&mut module, &plan);
+        let deleted = module.sizes();
         if options.outline && retreat < Retreat::Outlining {
-            let hot = options.hot.find("hot functions", image, &program.pieces, preserved)?;
-            outline::outline(&mut program, &unwind, image.base(), &hot.pieces);
+            let hot = options.hot.find("hot functions", image, &module.atoms, preserved)?;
+            outline::outline(&mut module, &unwind, image.base(), &hot.atoms);
             report.unknown_hot_names = hot.unknown_names;
         }
-        let stages = Stages { outlined: program.sizes(), deleted };
+        let stages = Stages { outlined: module.sizes(), deleted };
 
         let (header_pad, close_to_data) = (options.header_pad, retreat > Retreat::Nothing);
         let placer = Placer { image, unwind: &unwind, order: &order, header_pad, close_to_data };
-        match self.lower(&placer, program, &holders, &stages, report) {
+        match self.lower(&placer, module, &fields, &stages, report) {
             Err(error) if error.kind() != ErrorKind::Refused => Err(error),
             lowered => Ok(lowered),
         }
     }
 
-    fn order(self, program: &Program, retreat: Retreat, report: &mut Report) -> Result<Order> {
-        let mut order = Order::as_linked(program);
+    fn order(self, module: &Module, retreat: Retreat, report: &mut Report) -> Result<Order> {
+        let mut order = Order::as_linked(module);
         if self.options.order.is_empty() {
             return Ok(order);
         }
         let bounds = self.preserved.and_then(|all| all.data.as_ref()).map_or(&[][..], |data| &data.bounds);
-        let mut must_stay = order::at_edges(program, bounds);
+        let mut must_stay = order::at_edges(module, bounds);
         if retreat > Retreat::Nothing {
-            order::mark_short_reach(program, &mut must_stay);
+            order::mark_short_reach(module, &mut must_stay);
         }
-        let named = self.options.order.find("ordered functions", self.image, &program.pieces, self.preserved)?;
-        if let count @ 1.. = order.put_first(&named.pieces, &must_stay) {
+        let named = self.options.order.find("ordered functions", self.image, &module.atoms, self.preserved)?;
+        if let count @ 1.. = order.put_first(&named.atoms, &must_stay) {
             let cause =
                 format!("{count} of its functions stay in place, as they would not reach or mark an edge elsewhere");
             report.dropped.push(Dropped::new("order-file", cause));
@@ -126,22 +128,21 @@ impl Pipeline<'_> {
     fn lower(
         self,
         placer: &Placer,
-        mut program: Program,
-        holders: &Holders,
+        mut module: Module,
+        fields: &Fields,
         stages: &Stages,
         mut report: Report,
     ) -> Result<Shrunk> {
         let image = self.image;
-        let layout = placer.lay_out(&mut program)?;
+        let layout = placer.lay_out(&mut module)?;
         let [old, new] =
             [image.segments.last().map(|last| last.offset), layout.sections.segments.last().map(|last| last.offset)];
-        if new > old && !program.outlined.ops().is_empty() {
+        if new > old && !module.outlined.ops().is_empty() {
             bail!(Refused, "the file would grow");
         }
         report.pages_saved = old.unwrap_or(0).saturating_sub(new.unwrap_or(0)) as u64 / admit::PAGE;
-        let parts = Parts { image, program: &program, holders, layout: &layout, signature: self.signature };
-        let describe =
-            || (report.add_functions(image, &program, stages, &layout.map), certify(image, &program, &layout));
+        let parts = Parts { image, module: &module, fields, layout: &layout, signature: self.signature };
+        let describe = || (report.add_functions(image, &module, stages, &layout.map), certify(image, &module, &layout));
         let (bytes, (reported, certificate)) = rayon::join(|| parts.assemble(), describe);
         let (bytes, added_symbols) = (reported.and(bytes)?, parts.added_symbols());
         Ok(Shrunk { bytes, report, certificate, map: layout.map, added_symbols })

@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::program::Program;
 use super::sizes::{Change, Dropped};
 use crate::addr::Addr;
 use crate::error::Result;
 use crate::read::{Image, Names};
 use crate::remap::AddressMap;
+use crate::shrink::model::module::Module;
 use crate::text::demangle;
 
-/// Why a piece of code keeps its length.
+/// Why an atom of code keeps its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[allow(missing_docs, reason = "`explanation` says what each means")]
@@ -145,27 +145,27 @@ pub struct Report {
     pub functions: Vec<Function>,
 }
 
-/// The size of each piece after a pass.
+/// The size of each atom after a pass.
 pub(super) struct Stages {
     pub deleted: Vec<u64>,
     pub outlined: Vec<u64>,
 }
 
 impl Report {
-    /// Adds what the passes did to each piece.
+    /// Adds what the passes did to each atom.
     pub(super) fn add_functions(
         &mut self,
         old: &Image,
-        program: &Program,
+        module: &Module,
         stages: &Stages,
         map: &AddressMap,
     ) -> Result<()> {
         let names = Names::new(old)?;
-        let functions = program.pieces.par_iter().enumerate().filter_map(|(index, piece)| {
-            let (address, size) = (piece.range.start, Change { before: piece.len(), after: program.size_of(piece) });
+        let functions = module.atoms.par_iter().enumerate().filter_map(|(index, atom)| {
+            let (address, size) = (atom.range.start, Change { before: atom.len(), after: module.size_of(atom) });
             let outline = stages.deleted[index] as i64 - stages.outlined[index] as i64;
-            let fold = if piece.survivor.is_some() { size.saved() } else { 0 };
-            (size.saved() != 0 || piece.rigid.is_some()).then(|| Function {
+            let fold = if atom.survivor.is_some() { size.saved() } else { 0 };
+            (size.saved() != 0 || atom.rigid.is_some()).then(|| Function {
                 name: names
                     .covering(address)
                     .filter(|name| name.0 == address)
@@ -174,12 +174,12 @@ impl Report {
                 new_address: map.address(address),
                 size,
                 saved: Savings { fold, delete: size.saved() - fold - outline, outline },
-                rigid: piece.rigid,
-                folded_into: piece.survivor.map(|survivor| program.pieces[survivor].range.start),
+                rigid: atom.rigid,
+                folded_into: atom.survivor.map(|survivor| module.atoms[survivor].range.start),
             })
         });
         self.functions = functions.collect();
-        self.saved.outline = -(program.outlined.size() as i64);
+        self.saved.outline = -(module.outlined.size() as i64);
         for function in &self.functions {
             self.saved.fold += function.saved.fold;
             self.saved.delete += function.saved.delete;
@@ -191,11 +191,11 @@ impl Report {
                 (held.pieces, held.bytes) = (held.pieces + 1, held.bytes + function.size.before);
             }
         }
-        (self.folded_constants, self.constants_saved) = (program.data.folded_count(), program.data.saved());
-        let mut tables: Vec<_> = program.tables.iter().map(|table| table.place).collect();
+        (self.folded_constants, self.constants_saved) = (module.data.folded_count(), module.data.saved());
+        let mut tables: Vec<_> = module.tables.iter().map(|table| table.place).collect();
         tables.sort_unstable();
         tables.dedup();
-        (self.jump_tables, self.bodies) = (tables.len(), program.outlined.body_count());
+        (self.jump_tables, self.bodies) = (tables.len(), module.outlined.body_count());
         Ok(())
     }
 

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use foldhash::HashMap;
 
-use super::pieces::Pieces;
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
 use crate::preserve::Preserved;
 use crate::read::input::Input;
 use crate::read::{Image, Symbols, limits};
+use crate::shrink::model::atoms::Atoms;
 use crate::text::without_bom;
 
 const FORMAT: &str = "a linker's order file has one `[ARCH:][OBJECT.o:]SYMBOL` on each line";
@@ -35,7 +35,7 @@ struct Entry {
 /// What a list names in one image.
 pub(super) struct Found {
     /// In the order of the list. A folded function comes after its survivor.
-    pub pieces: Vec<usize>,
+    pub atoms: Vec<usize>,
     pub unknown_names: Vec<String>,
 }
 
@@ -75,13 +75,7 @@ impl SymbolList {
     }
 
     /// `what` is the list's name in an error. The leading underscore of a name may be left out.
-    pub(super) fn find(
-        &self,
-        what: &str,
-        image: &Image,
-        pieces: &Pieces,
-        objects: Option<&Preserved>,
-    ) -> Result<Found> {
+    pub(super) fn find(&self, what: &str, image: &Image, atoms: &Atoms, objects: Option<&Preserved>) -> Result<Found> {
         let mut addresses: HashMap<_, _> =
             self.entries.iter().map(|entry| (&entry.symbol[..], [vec![], vec![]])).collect();
         let symbols = Symbols::parse(image)?;
@@ -91,15 +85,15 @@ impl SymbolList {
                 name.and_then(|name| addresses.get_mut(name)).into_iter().for_each(|found| found[spelling].push(addr));
             }
         }
-        let mut found = Found { pieces: Vec::new(), unknown_names: Vec::new() };
+        let mut found = Found { atoms: Vec::new(), unknown_names: Vec::new() };
         for entry in &self.entries {
             let [exact, bare] = &addresses[&entry.symbol[..]];
             let named = if exact.is_empty() { bare } else { exact };
             found.unknown_names.extend(named.is_empty().then(|| String::from_utf8_lossy(&entry.symbol).into_owned()));
             let mut own: Vec<_> = named.iter().copied().filter(|&addr| entry.may_define(addr, objects)).collect();
             own.sort_unstable();
-            let indices = own.into_iter().filter_map(|addr| pieces.index_at(addr));
-            found.pieces.extend(indices.flat_map(|index| pieces[index].survivor.into_iter().chain([index])));
+            let indices = own.into_iter().filter_map(|addr| atoms.index_at(addr));
+            found.atoms.extend(indices.flat_map(|index| atoms[index].survivor.into_iter().chain([index])));
         }
         if found.unknown_names.len() == self.entries.len() && !self.is_empty() && !self.may_miss {
             let example = self.entries[0].symbol.escape_ascii();

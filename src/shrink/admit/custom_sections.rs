@@ -16,7 +16,7 @@ use crate::arm64::Insn;
 use crate::error::{Result, bail};
 use crate::read::runtime::Fixups;
 use crate::read::{Image, Section, function_starts};
-use crate::shrink::code::addresses;
+use crate::shrink::model::code::addresses;
 
 const USUAL_SEGMENTS: [&[u8]; 4] = [b"__TEXT", b"__DATA", b"__DATA_CONST", b"__DATA_DIRTY"];
 /// The names of the usual sections whose type does not tell what they hold.

@@ -9,13 +9,13 @@ use goblin::mach::load_command::*;
 use goblin::mach::symbols::{N_INDR, N_STAB, N_TYPE};
 
 pub use self::custom_sections::possible_distances;
-use super::code::addresses;
-use super::op::Op;
 use crate::addr::Addr;
 use crate::arm64::{Flow, RET};
 use crate::error::{Result, bail, error};
 use crate::facts::may_hide_code;
 use crate::read::{Image, Section, Segment, Symbols, data_in_code, function_starts};
+use crate::shrink::model::code::addresses;
+use crate::shrink::model::op::Op;
 
 /// The unit in which the file and its segments shrink.
 pub const PAGE: u64 = 0x4000;

@@ -39,7 +39,7 @@ impl<'a> Correspondence<'a> {
         let bodies = &certificate.bodies;
         let text = &pair.data.new_text;
         let is_inside =
-            text.start <= bodies.start && bodies.end <= text.end && (bodies.start.0 | bodies.end.0) % 4 == 0;
+            text.start <= bodies.start && bodies.end <= text.end && (bodies.start.0 | bodies.end.0).is_multiple_of(4);
         ensure(bodies.is_empty() || is_inside, None, "the outlined bodies lie outside __text")?;
         let numbers = (0..pair.old.code.function_count()).into_par_iter().with_min_len(1 << 10);
         let places: Vec<_> = numbers.map(|number| Place::read(pair, certificate, number)).collect();

@@ -1,0 +1,217 @@
+//! Finds the jump tables that can be rewritten.
+//!
+//! The assembler turns a table into plain numbers, with no relocation and no length. The bounds
+//! check is no help: it is often missing, and may be wider than the table. But the object tells
+//! where the next thing in the section begins, and all before that is the table or zero padding.
+//! An entry of zero stays zero, so the whole range can be rewritten.
+
+use std::ops::Range;
+
+use foldhash::{HashSet, HashSetExt};
+
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Insn, Reg};
+use crate::preserve::{InstructionField, InstructionTarget};
+use crate::read::Image;
+use crate::reloc::{Check, Field};
+use crate::shrink::lift::pages::is_callee_saved;
+use crate::shrink::model::code::{Code, within};
+use crate::shrink::model::graph::Graph;
+use crate::shrink::model::op::Op;
+
+/// How far a `br` may be from the sum that it branches to.
+const MAX_SUM_DISTANCE: u64 = 16;
+/// Each round finds the tables of switches that are nested one level deeper.
+const MAX_ROUNDS: usize = 8;
+/// Steps for each instruction, which keeps a function with very many switches linear.
+const SEARCH_BUDGET: usize = 256;
+
+/// How a table stores its distances.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Entries {
+    /// Unsigned counts of instructions.
+    Bytes,
+    Halves,
+    /// Signed counts of bytes.
+    Words,
+}
+
+impl Entries {
+    pub fn field(self) -> Field {
+        match self {
+            Self::Bytes => Field::word(1, Check::Unsigned),
+            Self::Halves => Field::word(2, Check::Unsigned),
+            Self::Words => Field::word(4, Check::Signed),
+        }
+    }
+
+    /// The bytes of code that an entry of one stands for.
+    pub fn unit(self) -> i64 {
+        if self == Self::Words { 1 } else { 4 }
+    }
+}
+
+/// `adr xd, base; ldr xe, [xt, xi]; add xd, xd, xe`, and the `br xd` after them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dispatch {
+    pub start: Addr,
+    pub branch: Addr,
+    pub base: Addr,
+    pub entries: Entries,
+    table: Reg,
+}
+
+/// One dispatch with its table. Copies of a dispatch may share a table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct JumpTable {
+    pub dispatch: Dispatch,
+    pub place: Addr,
+    /// Where each entry leads.
+    pub targets: Vec<Addr>,
+}
+
+/// The `add xd, xn, xm` that gives the `br` at `branch` its register, in a straight line.
+pub fn sum_before(code: &Code, function: &Range<Addr>, branch: Addr, reg: Reg) -> Option<Addr> {
+    writer_before(code, function, branch, reg).filter(|&writer| code.word(writer) & 0x9f00_0000 == 0x8b00_0000)
+}
+
+fn writer_before(code: &Code, function: &Range<Addr>, user: Addr, reg: Reg) -> Option<Addr> {
+    let earlier = (1..=MAX_SUM_DISTANCE).map(|step| user.offset(-4 * step as i64));
+    let mut line = earlier.take_while(|at| function.contains(at) && Flow::of(code.word(*at)) == Flow::Next);
+    line.find(|&at| Effects::of(code.word(at)).clobbers.contains(reg))
+}
+
+/// Whether the `blr` at `call` goes to a base plus a distance loaded from that base, as a call
+/// through a relative vtable does.
+pub fn calls_relative_pointer(code: &Code, function: &Range<Addr>, call: Addr, reg: Reg) -> bool {
+    let Some(sum) = sum_before(code, function, call, reg) else { return false };
+    let (one, other) = (Reg::at(code.word(sum), 5), Reg::at(code.word(sum), 16));
+    [(one, other), (other, one)].into_iter().any(|(base, distance)| {
+        let load = writer_before(code, function, sum, distance).map(|at| code.word(at));
+        load.is_some_and(|load| load & 0xfec0_0000 == 0xb880_0000 && Reg::at(load, 5) == base) // ldrsw
+    })
+}
+
+/// Whether a word is `ldrsw xe, [xt, xi, lsl #2]`, with any kind of index.
+pub fn loads_table_word(word: u32) -> bool {
+    word & 0xffe0_1c00 == 0xb8a0_1800
+}
+
+impl Dispatch {
+    /// The dispatch whose `add` is at `sum`, if it is one.
+    pub fn recognise(code: &Code, function: &Range<Addr>, sum: Addr, branch: Addr) -> Option<Self> {
+        let start = Some(sum.offset(-8)).filter(|start| function.contains(start))?;
+        let (rd, base) = code.op(start).as_adr().filter(|(_, base)| function.contains(base) && base.0 % 4 == 0)?;
+        let (load, add) = (code.word(start + 4), code.word(sum));
+        let (entries, expected) = match load & 0xffe0_ec00 | load & 1 << 12 {
+            0x3860_6800 => (Entries::Bytes, 0x8b00_0800), // ldrb we, [xt, xi]; add ..., lsl #2
+            0x7860_7800 => (Entries::Halves, 0x8b00_0800), // ldrh we, [xt, xi, lsl #1]
+            0xb8a0_7800 => (Entries::Words, 0x8b00_0000), // ldrsw xe, [xt, xi, lsl #2]; add
+            _ => return None,
+        };
+        let (entry, table) = (Reg::at(load, 0), Reg::at(load, 5));
+        let registers = u32::from(entry.0) << 16 | u32::from(rd.0) << 5 | u32::from(rd.0);
+        let distinct = entry != rd && table != rd && ![entry, table, rd].contains(&Reg::SP_OR_ZR);
+        (distinct && add == expected | registers).then_some(Self { start, branch, base, entries, table })
+    }
+}
+
+/// One function, and what is known of it.
+pub struct Search<'a> {
+    pub image: &'a Image<'a>,
+    pub code: &'a Code<'a>,
+    pub function: &'a Range<Addr>,
+    pub relocations: &'a [InstructionTarget],
+    pub unnamed_data: &'a [Range<Addr>],
+    pub pads: &'a [Addr],
+}
+
+impl Search<'_> {
+    /// The table of every dispatch, or `None` if one is not known.
+    ///
+    /// The paths to a dispatch may lead through tables, its own included. So this starts with no
+    /// table and adds those it finds, until the paths through them all change nothing.
+    pub fn tables(&self, dispatches: &[Dispatch]) -> Option<Vec<JumpTable>> {
+        let mut budget = SEARCH_BUDGET * (self.function.end - self.function.start) as usize / 4;
+        let (direct, mut tables) = (Graph::new(self.code, self.function), Vec::new());
+        for _ in 0..MAX_ROUNDS {
+            let graph = direct.with_tables(&tables);
+            let mut found = Vec::new();
+            for dispatch in dispatches {
+                // A dispatch that no path leads to yet has no writers.
+                let writers = self.writers(&graph, dispatch.start, dispatch.table, &mut budget)?;
+                let mut places = writers.into_iter().map(|writer| self.address_built(writer));
+                if let Some(place) = places.next() {
+                    found.push(self.read(dispatch, place.filter(|_| places.all(|other| other == place))?)?);
+                }
+            }
+            if found == tables {
+                let complete = tables.len() == dispatches.len() && have_one_base_each(&tables);
+                return (complete && dispatches.iter().all(|one| self.is_straight(&graph, one))).then_some(tables);
+            }
+            tables = found;
+        }
+        None
+    }
+
+    fn is_straight(&self, graph: &Graph, dispatch: &Dispatch) -> bool {
+        let inside = dispatch.start + 4..dispatch.branch + 4;
+        within(self.pads, &inside, |&pad| pad).is_empty() && graph.edges_into(inside).is_empty()
+    }
+
+    /// The instructions whose result a register may hold before `at`, through any moves. `None` if
+    /// it may come from outside the function.
+    fn writers(&self, graph: &Graph, at: Addr, reg: Reg, budget: &mut usize) -> Option<Vec<Addr>> {
+        let (mut writers, mut seen, mut pending) = (Vec::new(), HashSet::new(), vec![(at, reg)]);
+        while let Some((at, reg)) = pending.pop() {
+            if !seen.insert((at, reg)) {
+                continue;
+            }
+            if at == self.function.start || self.pads.binary_search(&at).is_ok() {
+                return None;
+            }
+            for before in graph.predecessors(at) {
+                *budget = budget.checked_sub(1)?;
+                let word = self.code.word(before);
+                if matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) && !is_callee_saved(reg) {
+                    return None;
+                } else if !Effects::of(word).clobbers.contains(reg) {
+                    pending.push((before, reg));
+                } else if let Insn::Move { rm, .. } = Insn::decode(word, before) {
+                    pending.push((before, rm));
+                } else {
+                    writers.push(before);
+                }
+            }
+        }
+        Some(writers)
+    }
+
+    fn address_built(&self, at: Addr) -> Option<Addr> {
+        let word = self.code.word(at);
+        if let Insn::Add { .. } = Insn::decode(word, at) {
+            let index = self.relocations.binary_search_by_key(&at, |relocation| relocation.place).ok()?;
+            let relocation = self.relocations[index];
+            return (relocation.field == InstructionField::PageOff12).then_some(relocation.target);
+        }
+        Op::decode(word, at).as_adr().map(|(_, target)| target)
+    }
+
+    fn read(&self, dispatch: &Dispatch, place: Addr) -> Option<JumpTable> {
+        let extent = &self.unnamed_data[self.unnamed_data.binary_search_by_key(&place, |data| data.start).ok()?];
+        let bytes = self.image.bytes_from(place)?.get(..(extent.end - place) as usize)?;
+        let field = dispatch.entries.field();
+        let targets = bytes.chunks_exact(field.size).map(|entry| {
+            let target = dispatch.base.offset(field.read(entry, 0).ok()? * dispatch.entries.unit());
+            (self.function.contains(&target) && target.0.is_multiple_of(4)).then_some(target)
+        });
+        Some(JumpTable { dispatch: *dispatch, place, targets: targets.collect::<Option<_>>()? })
+    }
+}
+
+fn have_one_base_each(tables: &[JumpTable]) -> bool {
+    let mut sorted: Vec<_> = tables.iter().collect();
+    sorted.sort_unstable_by_key(|table| table.place);
+    let form = |table: &JumpTable| (table.dispatch.base, table.dispatch.entries);
+    sorted.windows(2).all(|pair| pair[0].place != pair[1].place || form(pair[0]) == form(pair[1]))
+}

@@ -1,0 +1,263 @@
+//! Lifts an image into a [`Module`]: finds every reference, and the atoms that cannot change inside.
+
+pub mod jump_tables;
+mod pages;
+mod scan;
+mod suspects;
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use crate::addr::Addr;
+use crate::arm64::Flow;
+use crate::error::{Result, bail};
+use crate::preserve::Preserved;
+use crate::read::Image;
+use crate::remap::Unwind;
+use crate::shrink::lift::scan::{Findings, Surroundings, scan, unnamed_range};
+use crate::shrink::model::atoms::{Atoms, has_objects};
+use crate::shrink::model::code::{Code, addresses, within};
+use crate::shrink::model::data::{Data, Freedom, Mobility};
+use crate::shrink::model::fields::{Difference, Fields};
+use crate::shrink::model::module::Module;
+use crate::shrink::model::op::Op;
+use crate::shrink::passes::outline::Area;
+use crate::shrink::report::Reason;
+
+impl<'a> Module<'a> {
+    pub fn read(
+        image: &'a Image<'a>,
+        fields: &Fields,
+        unwind: &mut Unwind,
+        preserved: Option<&Preserved>,
+        freedom: Freedom,
+    ) -> Result<Self> {
+        let text = &image.sections[0];
+        let code = Code::new(text);
+        let atoms = Atoms::cut(text, &code, &fields.function_starts, preserved)?;
+        if atoms.is_empty() {
+            bail!(Refused, "__text holds no code");
+        }
+        let mut module = Self {
+            data: Data::new(image, &code, fields, unwind, preserved, freedom),
+            code,
+            atoms,
+            others: Vec::new(),
+            pads: fields.pads.clone(),
+            tables: Vec::new(),
+            outlined: Area::default(),
+            sequences: Vec::new(),
+        };
+        if preserved.is_none() {
+            module.refuse_biased_pointers(fields, image.base())?;
+        }
+        module.follow_pointers(fields)?;
+        fields.differences.iter().for_each(|difference| module.follow_difference(difference));
+        let mut between_runs = module.scan(image, fields, preserved)?;
+        let bounds = preserved.and_then(|all| all.data.as_ref()).map_or(&[][..], |data| &data.bounds);
+        between_runs
+            .extend(fields.anchors().chain(bounds.iter().copied()).filter(|&at| module.data.is_between_runs(at)));
+        if fields.anchors().any(|at| at == text.range().end && module.data.mobility != Mobility::Free) {
+            module.atoms.take(text.range().end);
+        }
+        // The last atom keeps its distance to the end of `__text`, which has to keep its own to what follows.
+        between_runs.extend(module.atoms.last().filter(|last| last.glued).map(|_| text.range().end));
+        if !between_runs.is_empty() && module.data.mobility == Mobility::Free {
+            // The references were lifted for data that moves freely, so they are read again.
+            return Self::read(image, fields, unwind, preserved, Freedom::Pages);
+        }
+        module.data.keep_distances_around(&between_runs, unwind)?;
+        for rigid in unwind.rigid() {
+            module.atoms.overlapping(&rigid.function).for_each(|atom| atom.hold(Reason::Unwind));
+        }
+        let spans = unwind.spans().filter(|span| !span.is_empty() && text.range().contains(&span.start));
+        let spans =
+            spans.filter_map(|span| module.atoms.index_at(span.start).zip(module.atoms.index_at(span.end.offset(-1))));
+        for (first, last) in spans.filter(|(first, last)| first < last).collect::<Vec<_>>() {
+            module.atoms.hold_together(first, last, Reason::Unwind);
+        }
+        suspects::hold(&mut module, unwind, &fields.fixups, preserved);
+        for addr in fields.entries().filter(|addr| text.range().contains(addr)) {
+            module.atoms.enter(addr);
+            module.atoms.take(addr);
+        }
+        module.atoms.settle();
+        Ok(module)
+    }
+
+    /// Whether an address is in `__text`, or is its end.
+    fn touches(&self, at: Addr) -> bool {
+        (self.code.range().start..=self.code.range().end).contains(&at)
+    }
+
+    /// A pointer before a table, as `table - first_index` is, would be moved with the wrong thing.
+    fn refuse_biased_pointers(&self, fields: &Fields, base: Addr) -> Result<()> {
+        let text = self.code.range();
+        let is_stray = |at: Addr| {
+            let Some(atom) = self.atoms.index_at(at).map(|index| &self.atoms[index].range) else {
+                return at < text.start && at != base;
+            };
+            // A label of a computed goto has a `br` near it, and an unlisted function follows another's end.
+            let flow = |at| Flow::of(self.code.word(at));
+            let has_br = || addresses(atom).any(|at| matches!(flow(at), Flow::JumpTo(_)));
+            !at.0.is_multiple_of(4) || at != atom.start && flow(at.offset(-4)) == Flow::Next && !has_br()
+        };
+        match fields.fixups.rebases.iter().find(|rebase| is_stray(rebase.target)) {
+            Some(rebase) => bail!(Refused, "what the pointer at {} refers to cannot be told", rebase.place),
+            None => Ok(()),
+        }
+    }
+
+    fn follow_pointers(&mut self, fields: &Fields) -> Result<()> {
+        let text = self.code.range();
+        for rebase in &fields.fixups.rebases {
+            let addend = fields.addend_at(rebase.place);
+            self.follow_pointer(rebase.target.offset(-addend), addend);
+        }
+        for (place, export, addend) in fields.binds_past_own_exports() {
+            self.follow_pointer(export, addend);
+            // dyld adds the offset, so the distance itself has to stay.
+            if text.contains(&export) && !self.touches(export.offset(addend)) {
+                bail!(Refused, "the pointer at {} has an offset that leads out of __text", place);
+            }
+        }
+        Ok(())
+    }
+
+    /// A pointer belongs to its symbol, wherever the addend leads. Within `__text`, all between stays as it is.
+    #[inline]
+    fn follow_pointer(&mut self, anchor: Addr, addend: i64) {
+        let target = anchor.offset(addend);
+        if !self.code.range().contains(&anchor) {
+            return;
+        }
+        self.atoms.take(anchor);
+        if addend != 0 {
+            let index = self.atoms.index_near(anchor);
+            self.atoms[index].hold(Reason::AddressTaken);
+        }
+        if addend != 0 && self.touches(target) {
+            self.hold_span(anchor, target);
+            self.atoms.take(target);
+        }
+    }
+
+    /// Keeps the distance between two addresses, if they are not in one atom.
+    fn hold_span(&mut self, one: Addr, other: Addr) {
+        let (first, last) = (self.atoms.index_near(one.min(other)), self.atoms.index_near(one.max(other)));
+        if self.atoms.index_at(one) != self.atoms.index_at(other) {
+            self.atoms.hold_together(first, last, Reason::AddressTaken);
+            self.atoms.take(one.max(other));
+        }
+    }
+
+    /// As [`Self::hold_span`] for each, visiting no atom more than twice.
+    fn hold_spans(&mut self, mut spans: Vec<Range<Addr>>) {
+        spans.sort_unstable_by_key(|span| span.start);
+        let mut done = Addr(0);
+        for span in spans {
+            if span.end > done {
+                self.hold_span(span.start.max(done), span.end);
+                done = span.end;
+            }
+        }
+    }
+
+    fn follow_difference(&mut self, difference: &Difference) {
+        let Difference { place, referent, addend, subtrahend, .. } = *difference;
+        let self_relative = subtrahend.offset(-addend) == place;
+        // The addend may belong to either end, and offsets into the two may even cancel.
+        for (symbol, meant) in [(referent, referent.offset(addend)), (subtrahend, subtrahend.offset(-addend))] {
+            if !self.code.range().contains(&symbol) {
+                continue;
+            }
+            self.atoms.take(symbol);
+            if !self_relative {
+                let index = self.atoms.index_near(symbol);
+                self.atoms[index].hold(Reason::AddressTaken);
+                if self.touches(meant) {
+                    self.hold_span(symbol, meant);
+                }
+            }
+        }
+    }
+
+    /// Gives the addresses between the runs of data that the code builds.
+    fn scan(&mut self, image: &Image<'a>, fields: &Fields, preserved: Option<&Preserved>) -> Result<Vec<Addr>> {
+        let (data_words, data) = (&data_words(fields, image), &self.data);
+        let (text, text_atoms) = (self.code.range(), &self.atoms);
+        let around = Surroundings { image, preserved, text, text_atoms, data_words, pads: &fields.pads, data };
+        let own = scan(&around, &self.code, &self.atoms, true)?;
+        let mut foreign = Vec::new();
+        for section in image.sections.iter().filter(|section| section.is_code() && section.addr >= around.text.end) {
+            let mut code = Code::new(section);
+            let atoms = Atoms::cut(section, &code, &fields.function_starts, preserved)?;
+            let found = scan(&around, &code, &atoms, has_objects(section))?;
+            code.replace(ops_of(&found));
+            foreign.extend(found);
+            self.others.push(code);
+        }
+        let pointed = preserved.into_iter().flat_map(|all| {
+            fields.fixups.rebases.par_iter().filter_map(|rebase| unnamed_range(all, rebase.target)).collect::<Vec<_>>()
+        });
+        let between_runs = own.iter().chain(&foreign).flat_map(|(_, found)| &found.between_runs).copied().collect();
+        self.adopt(own, &foreign, pointed.collect());
+        Ok(between_runs)
+    }
+
+    fn adopt(&mut self, own: Vec<(usize, Findings)>, foreign: &[(usize, Findings)], mut unnamed: Vec<Addr>) {
+        self.code.replace(ops_of(&own));
+        for (index, found) in &own {
+            found.rigid.into_iter().for_each(|reason| self.atoms[*index].hold(reason));
+        }
+        for (_, found) in own.iter().chain(foreign) {
+            for &at in &found.held {
+                let index = self.atoms.index_near(at);
+                self.atoms[index].hold(Reason::AddressTaken);
+            }
+            found.taken.iter().for_each(|&at| self.atoms.take(at));
+            for &at in &found.entered {
+                match self.atoms.index_at(at) {
+                    Some(index) => self.atoms[index].hold(Reason::SeveralEntries),
+                    None if self.code.range().contains(&at) => self.atoms.take(at),
+                    None => {}
+                }
+            }
+            unnamed.extend(&found.unnamed);
+        }
+        let in_text = |span: &Range<Addr>| self.code.range().contains(&span.start);
+        self.hold_spans(
+            own.iter().chain(foreign).flat_map(|(_, found)| found.spans.iter().cloned()).filter(in_text).collect(),
+        );
+        unnamed.sort_unstable();
+        for (index, found) in own.into_iter().filter(|(_, found)| !found.tables.is_empty()) {
+            let is_own = |place: Addr| {
+                within(&unnamed, &(place..place + 1), |&at| at).len()
+                    == within(&found.unnamed, &(place..place + 1), |&at| at).len()
+            };
+            if found.tables.iter().all(|table| is_own(table.place)) {
+                self.atoms[index].pinned = true;
+                self.tables.extend(found.tables);
+            } else {
+                self.atoms[index].hold(Reason::JumpTable);
+            }
+        }
+    }
+}
+
+fn ops_of(findings: &[(usize, Findings)]) -> Vec<(Addr, Op)> {
+    findings.iter().flat_map(|(_, found)| &found.ops).copied().collect()
+}
+
+/// The words of code that are marked as data or hold a difference, ascending.
+fn data_words(fields: &Fields, image: &Image) -> Vec<Addr> {
+    let marked = fields.data_in_code.iter().map(|entry| entry.range.clone());
+    let in_code = |one: &&Difference| image.section_at(one.place).is_some_and(|section| section.is_code());
+    let fields = fields.differences.iter().filter(in_code).map(|one| one.place..one.place + one.size as u64);
+    let whole = |range: Range<Addr>| addresses(&(Addr(range.start.0 & !3)..range.end + 3));
+    let mut words: Vec<_> = marked.chain(fields).flat_map(whole).collect();
+    words.sort_unstable();
+    words.dedup();
+    words
+}

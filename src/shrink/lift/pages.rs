@@ -1,0 +1,95 @@
+//! Addresses that `adrp` and a page offset build with no relocation to tell of them.
+//!
+//! An `adrp` of a page that moves whole follows it, whoever uses it. But two addresses on any other
+//! page may part, so there each `adrp` has to be tied to one address, and each page offset found.
+
+use std::ops::Range;
+
+use foldhash::{HashSet, HashSetExt};
+
+use crate::addr::Addr;
+use crate::arm64::{Effects, Flow, Insn, Reg, page_offset_field};
+use crate::error::{Result, bail};
+use crate::shrink::lift::jump_tables::sum_before;
+use crate::shrink::model::code::Code;
+use crate::shrink::model::op::Op;
+
+/// Compilers put a page offset close to its `adrp`, so a longer search has lost its way.
+const MAX_STEPS: usize = 4096;
+
+/// The instructions of one function that read the result of an `adrp`.
+#[derive(Default)]
+pub struct Users {
+    /// Each `add`, load and store that adds an offset to it.
+    pub offsets: Vec<(Addr, i64)>,
+    /// Whether something else may read it.
+    pub escapes: bool,
+}
+
+/// Follows `page`, written at `from`, until it is overwritten.
+pub fn users(code: &Code, function: &Range<Addr>, from: Addr, page: Reg) -> Users {
+    let (mut users, mut seen, mut pending) = (Users::default(), HashSet::new(), vec![from + 4]);
+    // An `adrp` into `xzr` has no users: as a base, that number is `sp`.
+    while let Some(at) = pending.pop().filter(|_| page != Reg::SP_OR_ZR) {
+        if !function.contains(&at) || !seen.insert(at) {
+            continue;
+        }
+        if seen.len() > MAX_STEPS {
+            users.escapes = true;
+            break;
+        }
+        let op = code.op(at);
+        let (effects, flow) = (Effects::of(op.word()), Flow::of(op.word()));
+        match Insn::decode(op.word(), at) {
+            Insn::Add { rn, imm: offset, .. } | Insn::Access { rn, offset, .. } if rn == page => {
+                users.offsets.push((at, offset));
+            }
+            _ => users.escapes |= effects.reads.contains(page),
+        }
+        let lost_in_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_)) && !is_callee_saved(page);
+        if !effects.writes.contains(page) && !lost_in_call {
+            // The cases of a switch are not followed.
+            users.escapes |= matches!(flow, Flow::JumpTo(reg) if sum_before(code, function, at, reg).is_some());
+            pending.extend(op.jump_target());
+            pending.extend(flow.falls_through().then_some(at + 4));
+        }
+    }
+    users
+}
+
+pub fn is_callee_saved(reg: Reg) -> bool {
+    (19..=28).contains(&reg.0)
+}
+
+/// Ties the `adrp` at `at` to an address by its users alone, and gives the operations for them all.
+///
+/// A linker may let one `adrp` serve several addresses. It then keeps one, and each other `add`
+/// becomes an `adr`. If the end of the page moves whole, `block` holds where that part starts, and the
+/// address that stands for all of it.
+pub fn tie(code: &Code, function: &Range<Addr>, at: Addr, block: Option<(Addr, Addr)>) -> Result<Vec<(Addr, Op)>> {
+    let Op::Relative { word, target: page } = code.op(at) else { return Ok(Vec::new()) };
+    let users = users(code, function, at, Reg::at(word, 0));
+    let anchor = block.map(|(_, anchor)| anchor);
+    let meant = |sum: Addr| block.filter(|&(start, _)| sum >= start).map_or(sum, |(_, anchor)| anchor);
+    let targets = || users.offsets.iter().map(|&(user, offset)| (user, meant(page.offset(offset))));
+    let kept = targets().map(|(_, target)| target).max().filter(|&kept| Some(kept) == anchor || !users.escapes);
+    let Some(kept) = kept else {
+        bail!(Refused, "the adrp at {at} gives a page of code, and what it is used for cannot be told");
+    };
+    let mut ops = vec![(at, Op::Relative { word, target: kept })];
+    for (user, target) in targets().filter(|&(_, target)| Some(target) != anchor) {
+        let word = code.word(user);
+        ops.push(match Insn::decode(word, user) {
+            Insn::Add { rd, .. } if rd != Reg::SP_OR_ZR && (target != kept || !is_offset(word)) => {
+                (user, Op::adr(rd, target))
+            }
+            _ if target == kept && is_offset(word) => (user, Op::offset(word, target)),
+            _ => bail!(Refused, "the instruction at {user} uses a page of code in a way that cannot be moved"),
+        });
+    }
+    Ok(ops)
+}
+
+fn is_offset(word: u32) -> bool {
+    page_offset_field(word).is_some()
+}

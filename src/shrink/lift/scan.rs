@@ -1,0 +1,398 @@
+//! Reads one atom: which words refer to an address, and whether its inside may move.
+//!
+//! A distance that the assembler folded into a number is recorded nowhere. But it is useless
+//! without an address to add it to, so a function is safe to change if no address inside it is ever
+//! built. That covers jump tables and computed branches of every shape without recognising them.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use crate::addr::Addr;
+use crate::arm64::{Flow, Insn, Reg, page_offset_field};
+use crate::error::{Result, bail};
+use crate::preserve::{InstructionField, InstructionTarget, Preserved, TargetReader};
+use crate::read::Image;
+use crate::shrink::lift::jump_tables::{
+    Dispatch, JumpTable, Search, calls_relative_pointer, loads_table_word, sum_before,
+};
+use crate::shrink::lift::pages;
+use crate::shrink::model::atoms::{Atom, Atoms, input_section, is_table_entry};
+use crate::shrink::model::code::{Code, is_unallocated, within};
+use crate::shrink::model::data::{ADRP_PAGE, Data, Mobility};
+use crate::shrink::model::op::{Op, is_adrp};
+use crate::shrink::report::Reason;
+
+/// What the scan of every atom needs. Each list is sorted.
+pub struct Surroundings<'a> {
+    pub image: &'a Image<'a>,
+    pub preserved: Option<&'a Preserved>,
+    pub text: Range<Addr>,
+    pub text_atoms: &'a Atoms,
+    /// Words in code that are known to be data.
+    pub data_words: &'a [Addr],
+    pub pads: &'a [Addr],
+    pub data: &'a Data<'a>,
+}
+
+#[derive(Default, PartialEq)]
+pub struct Findings {
+    pub rigid: Option<Reason>,
+    /// The words that do not mean what they decode as.
+    pub ops: Vec<(Addr, Op)>,
+    /// The addresses in `__text` that it builds or loads from, its dispatches' aside.
+    pub taken: Vec<Addr>,
+    /// Addresses in atoms of `__text` that it counts a distance from.
+    pub held: Vec<Addr>,
+    /// Where it branches to, other than by a `b` or `bl` to the start of an atom.
+    pub entered: Vec<Addr>,
+    /// Pairs of addresses, one of them in another atom, whose distance a word of it may hold.
+    pub spans: Vec<Range<Addr>>,
+    pub tables: Vec<JumpTable>,
+    /// The starts of the ranges of unnamed data that it refers to, once for each reference. Sorted.
+    pub unnamed: Vec<Addr>,
+    /// The addresses that it builds between the runs of data.
+    pub between_runs: Vec<Addr>,
+}
+
+struct Scan<'a> {
+    around: &'a Surroundings<'a>,
+    code: &'a Code<'a>,
+    range: &'a Range<Addr>,
+    /// `None` where there are no objects to ask, so that every word is taken for an instruction.
+    objects: Option<&'a Preserved>,
+    relocations: &'a [InstructionTarget],
+    /// Each address in `__text` that is built or loaded from, after the instruction that does so.
+    built: Vec<(Addr, Addr)>,
+    indirect: Vec<(Addr, Reg)>,
+    found: Findings,
+}
+
+/// Gives what it finds in each atom of a section, with the atom's index, if it finds anything.
+pub fn scan(around: &Surroundings, code: &Code, atoms: &Atoms, has_objects: bool) -> Result<Vec<(usize, Findings)>> {
+    let reader = || TargetReader::new(around.preserved);
+    let all = atoms.par_iter().enumerate().map_init(reader, |targets, (index, atom)| {
+        let found = scan_atom(around, code, atom, has_objects, targets.within(&atom.range));
+        found.map(|found| (found != Findings::default()).then_some((index, found))).transpose()
+    });
+    // Collected in order first, so that the same refusal wins at any number of threads.
+    all.flatten_iter().collect::<Vec<_>>().into_iter().collect()
+}
+
+fn scan_atom(
+    around: &Surroundings,
+    code: &Code,
+    atom: &Atom,
+    has_objects: bool,
+    relocations: &[InstructionTarget],
+) -> Result<Findings> {
+    let objects = around.preserved.filter(|_| has_objects && atom.rigid != Some(Reason::LinkerCode));
+    let relocations = if objects.is_some() { relocations } else { &[] };
+    let found = Findings { rigid: atom.rigid, ..Findings::default() };
+    let (built, indirect) = (Vec::new(), Vec::new());
+    let mut scan = Scan { around, code, range: &atom.range, objects, relocations, built, indirect, found };
+    scan.words(around.preserved.is_none() && has_objects)?;
+    scan.page_offsets()?;
+    scan.indirect_branches()?;
+    scan.found.unnamed.sort_unstable();
+    Ok(scan.found)
+}
+
+impl Scan<'_> {
+    fn hold(&mut self, reason: Reason) {
+        self.found.rigid.get_or_insert(reason);
+    }
+
+    fn keep_as_data(&mut self, at: Addr) {
+        self.found.ops.push((at, Op::Plain(self.code.word(at))));
+        self.hold(Reason::DataInCode);
+    }
+
+    fn build(&mut self, at: Addr, target: Addr) {
+        // Where the objects tell of every bound, the end of `__text` can only be the start of the data.
+        let is_end = target == self.around.text.end && self.around.data.mobility != Mobility::Free;
+        if self.around.text.contains(&target) || is_end {
+            self.built.push((at, target));
+        } else if self.around.data.is_between_runs(target) {
+            self.found.between_runs.push(target);
+        }
+    }
+
+    /// `promised` if it is taken on trust that a compiler wrote them.
+    fn words(&mut self, promised: bool) -> Result<()> {
+        let (code, range) = (self.code, self.range);
+        let data = within(self.around.data_words, range, |&at| at);
+        data.iter().for_each(|&at| self.keep_as_data(at));
+        let is_code = |at: &Addr| data.is_empty() || data.binary_search(at).is_err();
+        let leaves = |&at: &Addr| !range.contains(&at.offset(Flow::distance(code.word(at))));
+        // Each kind of word has a loop of its own, in which little is mispredicted.
+        for at in code.marked(range, |marks| marks.oddities).filter(is_code) {
+            self.oddity(at, promised)?;
+        }
+        for at in code.marked(range, |marks| marks.conditionals).filter(leaves).filter(is_code) {
+            self.relative(at, None)?;
+        }
+        let mut rest = self.relocations;
+        for at in code.marked(range, |marks| marks.jumps | marks.addresses).filter(is_code) {
+            rest = &rest[rest.iter().take_while(|one| one.place < at).count()..];
+            self.relative(at, rest.first().filter(|one| one.place == at))?;
+        }
+        Ok(())
+    }
+
+    fn oddity(&mut self, at: Addr, promised: bool) -> Result<()> {
+        let word = self.code.word(at);
+        match Flow::of(word) {
+            Flow::JumpTo(reg) => self.indirect.push((at, reg)),
+            Flow::CallTo(reg) if promised && calls_relative_pointer(self.code, self.range, at, reg) => {
+                bail!(Refused, "the call at {at} goes through a relative pointer, which only the objects tell of")
+            }
+            flow if flow == Flow::Unknown || is_unallocated(word) => {
+                if promised && !is_table_entry(word) {
+                    bail!(Refused, "the word at {at} is no instruction that a compiler emits");
+                }
+                self.hold(Reason::DataInCode);
+            }
+            Flow::Trap if at == self.range.start && is_table_entry(word) => self.hold(Reason::DataInCode),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn relative(&mut self, at: Addr, relocation: Option<&InstructionTarget>) -> Result<()> {
+        let word = self.code.word(at);
+        let Op::Relative { target, .. } = Op::decode(word, at) else { return Ok(()) };
+        let inside = self.range.contains(&target) && !is_adrp(word);
+        if !inside && relocation.is_none() && self.objects.is_some() {
+            self.keep_as_data(at);
+            // It may also be an instruction that the assembler resolved, as for `ldr x0, =constant`.
+            let origin = |at| self.objects.and_then(|objects| input_section(objects, at));
+            if !is_adrp(word) && origin(at) == origin(target) {
+                self.found.spans.push(at.min(target)..at.max(target));
+            }
+            return Ok(());
+        }
+        if is_adrp(word) {
+            self.page(at, target, relocation)?;
+        } else if !Flow::in_branch_group(word) {
+            self.refuse_lost_provenance(at, target)?;
+            self.build(at, target);
+        } else if inside {
+            if Flow::is_call(word) && target != self.range.start {
+                self.hold(Reason::SeveralEntries);
+            }
+        } else if Flow::is_conditional(word) {
+            self.hold(Reason::SeveralEntries);
+            self.found.entered.push(target);
+        } else if !self.around.text_atoms.is_start(target) && self.around.text.contains(&target) {
+            self.found.entered.push(target);
+        }
+        Ok(())
+    }
+
+    /// No compiler or linker aims an `adr` into the middle of another function's code. An earlier release
+    /// of `optimize` did, for a sum such as `names - 640`, and only the objects tell what that belongs to.
+    fn refuse_lost_provenance(&self, at: Addr, target: Addr) -> Result<()> {
+        let Surroundings { image, text_atoms, preserved, .. } = self.around;
+        let is_stray = preserved.is_none()
+            && !self.range.contains(&target)
+            && text_atoms.index_at(target).is_some_and(|index| text_atoms[index].range.start != target)
+            && !image.word_at(target).is_some_and(|word| target.0.is_multiple_of(4) && is_table_entry(word));
+        if is_stray && !Insn::is_literal(self.code.word(at)) {
+            bail!(Refused, "the adr at {at} leads into another function, so what it belongs to cannot be told");
+        }
+        Ok(())
+    }
+
+    /// Lifts a relocation whose addend leads away from what moves with its symbol. False for any other.
+    fn lift_biased(&mut self, &InstructionTarget { place, target, .. }: &InstructionTarget) -> Result<bool> {
+        let addend = self.objects.map_or(0, |objects| objects.addend_at(place));
+        let anchor = target.offset(-addend);
+        if addend == 0 || self.around.data.keeps_distance(anchor, target) {
+            return Ok(false);
+        }
+        let Ok(addend) = i32::try_from(addend) else { bail!(Refused, "the addend at {place} is out of range") };
+        self.found.ops.push((place, Op::Biased { word: self.code.word(place), anchor, addend }));
+        self.hold(Reason::BiasedAddress);
+        if self.around.text.contains(&anchor) {
+            self.found.taken.push(anchor);
+            self.found.held.push(anchor);
+            self.found.spans.extend(self.around.text.contains(&target).then(|| anchor.min(target)..anchor.max(target)));
+        }
+        Ok(true)
+    }
+
+    fn page(&mut self, at: Addr, page: Addr, relocation: Option<&InstructionTarget>) -> Result<()> {
+        let Surroundings { image, text, data, .. } = self.around;
+        let relocation = relocation.filter(|relocation| relocation.target.page() == page);
+        if relocation.map_or(Ok(false), |relocation| self.lift_biased(relocation))? {
+            return Ok(());
+        }
+        let end = image.segments.last().map_or(text.end, |last| last.range().end);
+        if page < image.base() || page > end {
+            bail!(Refused, "the adrp at {at} gives a page outside the image");
+        }
+        if relocation.is_none()
+            && data.between_runs.iter().any(|range| range.start < page + ADRP_PAGE && page < range.end)
+        {
+            let between: Vec<_> = self.sums(at, page).filter(|&sum| data.is_between_runs(sum)).collect();
+            self.found.between_runs.extend(between);
+        }
+        let word = self.code.op(at).word();
+        if data.moves_page_whole(page) {
+            let anchor = data.first_data_on_page(page);
+            self.found.ops.extend((anchor != page).then_some((at, Op::Relative { word, target: anchor })));
+            self.found.between_runs.extend(data.is_between_runs(anchor).then_some(anchor));
+            return Ok(());
+        }
+        let Some(relocation) = relocation else { return self.untold_page(at) };
+        self.found.ops.push((at, Op::Relative { word, target: data.survivor(relocation.target) }));
+        if relocation.target < text.end {
+            let users = pages::users(self.code, self.range, at, Reg::at(word, 0)).offsets;
+            let is_relocated = |user| self.relocations.binary_search_by_key(&user, |one| one.place).is_ok();
+            if let Some((user, _)) = users.iter().find(|(user, _)| !is_relocated(*user)) {
+                bail!(Refused, "the instruction at {user} adds an offset with no relocation to a page of code");
+            }
+        }
+        Ok(())
+    }
+
+    /// The addresses that are built, and not just loaded from, on the page that the `adrp` at `at` gives.
+    fn sums(&self, at: Addr, page: Addr) -> impl Iterator<Item = Addr> {
+        let users = pages::users(self.code, self.range, at, Reg::at(self.code.word(at), 0)).offsets.into_iter();
+        let is_sum = |user: Addr| matches!(Insn::decode(self.code.word(user), user), Insn::Add { .. });
+        users.filter(move |&(user, _)| is_sum(user)).map(move |(_, offset)| page.offset(offset))
+    }
+
+    /// An `adrp` that no relocation explains.
+    fn untold_page(&mut self, at: Addr) -> Result<()> {
+        let (data, text_end) = (self.around.data, self.around.text.end);
+        let block = (data.mobility != Mobility::Free).then(|| (text_end, data.first_data_on_page(text_end)));
+        for (place, op) in pages::tie(self.code, self.range, at, block)? {
+            if let (Op::Relative { target, .. } | Op::Offset { target, .. }, true) = (op, place != at) {
+                self.build(place, target);
+            }
+            self.found.ops.push((place, op));
+        }
+        Ok(())
+    }
+
+    fn page_offsets(&mut self) -> Result<()> {
+        let Some(objects) = self.objects else { return self.reconcile_users() };
+        for relocation in self.relocations.iter().filter(|one| one.field == InstructionField::PageOff12) {
+            let (&InstructionTarget { place, target, .. }, data) = (relocation, self.around.data);
+            let word = self.code.word(place);
+            if page_offset_field(word).is_none() {
+                bail!(Refused, "the instruction at {place} has a page offset in an unknown form");
+            }
+            self.found.unnamed.extend(unnamed_range(objects, target));
+            if !self.lift_biased(relocation)? {
+                self.found
+                    .ops
+                    .extend((!data.moves_page_whole(target)).then(|| (place, Op::offset(word, data.survivor(target)))));
+                self.build(place, target);
+            }
+        }
+        self.reconcile_users()
+    }
+
+    /// Several `adrp`s may reach one user. They have to agree on its address, and an `adr` suits all.
+    fn reconcile_users(&mut self) -> Result<()> {
+        self.built.sort_unstable();
+        self.built.dedup();
+        if let Some(pair) = self.built.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            bail!(Refused, "the instruction at {} adds its offset to more than one page of code", pair[0].0);
+        }
+        self.found.ops.sort_by_key(|&(at, op)| (at, op.as_adr().is_some()));
+        Ok(())
+    }
+
+    fn indirect_branches(&mut self) -> Result<()> {
+        let (mut dispatches, mut computed) = (Vec::new(), None);
+        for &(at, reg) in &self.indirect {
+            let Some(sum) = sum_before(self.code, self.range, at, reg) else { continue };
+            match Dispatch::recognise(self.code, self.range, sum, at) {
+                Some(dispatch) => dispatches.push(dispatch),
+                None => computed = Some(at),
+            }
+        }
+        let in_dispatch = |at: Addr| dispatches.binary_search_by_key(&at, |dispatch| dispatch.start).is_ok();
+        self.found.taken.extend(self.built.iter().filter(|(at, _)| !in_dispatch(*at)).map(|&(_, target)| target));
+        let takes_own = self.found.taken.iter().any(|target| self.range.contains(target));
+        if let Some(at) = computed {
+            // Its table would count from somewhere else than this function, and so change.
+            // A label's address may also come from a pointer, such as a GOT slot.
+            let has_label = takes_own || self.found.rigid == Some(Reason::AddressTaken);
+            if self.around.preserved.is_none() && !has_label {
+                bail!(Refused, "the branch at {at} goes to a sum, and its table cannot be found");
+            }
+            self.hold(Reason::ComputedBranch);
+        }
+        if dispatches.len() < self.indirect.len() {
+            self.tables_that_are_their_own_base()?;
+        }
+        if takes_own && !self.indirect.is_empty() {
+            self.hold(Reason::AddressTaken);
+        }
+        if !dispatches.is_empty() && self.found.rigid.is_none() {
+            match self.jump_tables(&dispatches) {
+                Some(tables) => self.found.tables = tables,
+                None => self.hold(Reason::JumpTable),
+            }
+        }
+        Ok(())
+    }
+
+    /// Older compilers count a table's entries from the table, so no address in the function is
+    /// built, and the sum may reach its `br` through memory. The first entry gives such a table away.
+    fn tables_that_are_their_own_base(&mut self) -> Result<()> {
+        let (code, range, around) = (self.code, self.range, self.around);
+        if !code.words(range).iter().fold(false, |any, &word| any | loads_table_word(u32::from_le_bytes(word))) {
+            return Ok(());
+        }
+        let mut tables: Vec<_> = self.built.iter().map(|&(_, table)| table).collect();
+        // With the objects, relocations tell of the entries in another section.
+        for at in code.marked(range, |marks| marks.addresses).filter(|_| around.preserved.is_none()) {
+            match Insn::decode(code.word(at), at) {
+                Insn::Adrp { page, .. } => tables.extend(self.sums(at, page)),
+                Insn::Adr { target, .. } => tables.push(target),
+                _ => {}
+            }
+        }
+        for table in tables {
+            let case = around.image.word_at(table).map(|entry| table.offset((entry as i32).into()));
+            let Some(case) = case.filter(|case| range.contains(case) && case.0.is_multiple_of(4)) else { continue };
+            if !around.text.contains(&table) {
+                bail!(Refused, "the jump table at {table} counts from itself, and only the objects tell its entries");
+            }
+            self.hold(Reason::ComputedBranch);
+            self.found.spans.push(table.min(case)..table.max(case));
+        }
+        Ok(())
+    }
+
+    fn jump_tables(&self, dispatches: &[Dispatch]) -> Option<Vec<JumpTable>> {
+        let search = Search {
+            image: self.around.image,
+            code: self.code,
+            function: self.range,
+            relocations: self.relocations,
+            unnamed_data: &self.objects?.unnamed_data,
+            pads: within(self.around.pads, self.range, |&pad| pad),
+        };
+        search.tables(dispatches)
+    }
+}
+
+/// The start of the range of unnamed data that holds an address.
+pub fn unnamed_range(preserved: &Preserved, at: Addr) -> Option<Addr> {
+    let ranges = &preserved.unnamed_data;
+    if !(ranges.first()?.start..ranges.last()?.end).contains(&at) {
+        return None;
+    }
+    ranges[..ranges.partition_point(|range| range.start <= at)]
+        .last()
+        .filter(|range| at < range.end)
+        .map(|one| one.start)
+}

@@ -1,0 +1,92 @@
+//! Code that may do more than be called, though it lies among a compiler's.
+//!
+//! Inline assembly and naked functions share a section, and its hints, with compiled code. What
+//! tells them apart is their unwind data: there is none, or it says that no frame is ever made.
+
+use rayon::prelude::*;
+
+use crate::arm64::{Flow, NOP};
+use crate::preserve::Preserved;
+use crate::read::runtime::Fixups;
+use crate::remap::Unwind;
+use crate::shrink::model::atoms::{Atom, input_section, last_word};
+use crate::shrink::model::code::{Marks, addresses, within};
+use crate::shrink::model::module::Module;
+use crate::shrink::model::op::{Op, is_adrp};
+use crate::shrink::report::Reason;
+
+/// A program needs one of these to run code that it has copied.
+const MAKE_EXECUTABLE: [&[u8]; 9] = [
+    b"_mprotect",
+    b"_vm_protect",
+    b"_mach_vm_protect",
+    b"_vm_remap",
+    b"_mach_vm_remap",
+    b"_pthread_jit_write_protect_np",
+    b"_pthread_jit_write_with_callback_np",
+    b"_sys_icache_invalidate",
+    b"___clear_cache",
+];
+
+/// Makes such code rigid. Exports and entry points do not count as taken yet.
+pub fn hold(module: &mut Module, unwind: &Unwind, fixups: &Fixups, preserved: Option<&Preserved>) {
+    let hints = preserved.map_or(&[][..], |preserved| &preserved.hints);
+    let is_undescribed = |atom: &Atom| unwind.encoding_at(atom.range.start).is_none();
+    let row_of = |atom: &Atom| {
+        let is_slot = is_undescribed(atom) && within(hints, &atom.range, |hint| hint.first()).is_empty();
+        is_slot.then(|| preserved.and_then(|all| input_section(all, atom.range.start)))
+    };
+    let rows: Vec<_> = module.atoms.par_iter().map(row_of).collect();
+
+    // A row of slots is reached by arithmetic from one of them, so all keep their distances.
+    let mut first = 0;
+    for row in rows.chunk_by(PartialEq::eq) {
+        if row[0].is_some() && module.atoms[first..][..row.len()].iter().any(|atom| atom.taken) {
+            module.atoms.hold_together(first, first + row.len() - 1, Reason::Assembly);
+        }
+        first += row.len();
+    }
+
+    let runs_copies = fixups.binds.iter().any(|bind| MAKE_EXECUTABLE.contains(&bind.import.name));
+    let is_frameless = |atom: &Atom| unwind.is_frameless(atom.range.clone());
+    let reason = |atom: &Atom| match atom.rigid {
+        _ if is_undescribed(atom) => Some(Reason::Assembly),
+        None if is_frameless(atom) && has_unreached_code(module, atom) => Some(Reason::SeveralEntries),
+        None if runs_copies && runs_anywhere(module, atom) => Some(Reason::Template),
+        _ => None,
+    };
+    let taken = module.atoms.par_iter().enumerate().filter(|(_, atom)| atom.taken);
+    let held: Vec<_> = taken.filter_map(|(index, atom)| Some((index, reason(atom)?))).collect();
+    held.into_iter().for_each(|(index, reason)| module.atoms[index].hold(reason));
+
+    // Only a compiler is sure to end a function with a call that never returns.
+    let may_run_on = |(atom, row): (&Atom, &Option<_>)| {
+        let last = last_word(&module.code, &atom.range).map(Flow::of);
+        matches!(last, Some(Flow::Call(_) | Flow::CallTo(_))) && (row.is_some() || is_frameless(atom))
+    };
+    let running_on: Vec<_> = module.atoms.par_iter().zip(&rows).positions(may_run_on).collect();
+    running_on.into_iter().for_each(|index| module.atoms.hold_with_next(index));
+}
+
+/// Whether it refers to nothing outside itself, so that a copy would work.
+fn runs_anywhere(module: &Module, atom: &Atom) -> bool {
+    module.code.marked_ops(&atom.range, Marks::references).all(|(_, op)| match op {
+        Op::Relative { word, target } => !is_adrp(word) && atom.range.contains(&target),
+        _ => true,
+    })
+}
+
+/// Compilers leave no instruction that nothing leads to. So one is reached by an offset from the start.
+fn has_unreached_code(module: &Module, atom: &Atom) -> bool {
+    let (code, range) = (&module.code, &atom.range);
+    let branches = code.marked_ops(range, Marks::branches).filter_map(|(_, op)| op.jump_target());
+    let cases = module.tables_in(range).iter().flat_map(|table| &table.targets);
+    let mut targets: Vec<_> = branches.chain(cases.chain(module.pads_in(range)).copied()).collect();
+    targets.sort_unstable();
+    let mut is_reached = true;
+    addresses(range).any(|at| {
+        let (word, is_here) = (code.word(at), is_reached || targets.binary_search(&at).is_ok());
+        is_reached = is_here && Flow::of(word).falls_through();
+        !is_here && word != NOP && Flow::of(word) != Flow::Trap
+    })
+}

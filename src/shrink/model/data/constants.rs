@@ -1,0 +1,347 @@
+//! Keeps one copy of equal constants whose address the language leaves unspecified.
+//!
+//! ```text
+//! l_.str:    "cannot open\0"           l_.str:    "cannot "
+//! l_.str.1:  "open\0"                  l_.str.1:  "open\0"
+//! l_anon.1:  .quad file, 7             l_anon.1:
+//! l_anon.9:  .quad file, 7             l_anon.9:  .quad file, 7
+//! ```
+//!
+//! A section is cut into *units*, which keep their order. Named data is never folded, and keeps its
+//! distance from the named data beside it. A cut is made only where a pointer or a plain
+//! `adrp` pair leads, so that `verify` can find every unit again without the objects.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use goblin::mach::constants::{S_CSTRING_LITERALS, S_LAZY_SYMBOL_POINTERS, S_REGULAR};
+use rayon::prelude::*;
+
+use crate::addr::Addr;
+use crate::arm64::Reg;
+use crate::preserve::{DataAtom, DataFacts, InstructionField, Preserved, TargetReader};
+use crate::read::{Image, Section};
+use crate::shrink::model::code::{Code, within};
+use crate::shrink::model::fields::Fields;
+
+/// Each round folds the constants that point to those of the last.
+const MAX_ROUNDS: usize = 8;
+
+/// A section of constants, with a new offset for each unit.
+pub struct Constants {
+    pub range: Range<Addr>,
+    pub size: u64,
+    /// Ascending. The first starts the section.
+    pub units: Vec<Unit>,
+}
+
+#[derive(Clone)]
+pub struct Unit {
+    /// Without the linker's padding after it.
+    pub range: Range<Addr>,
+    /// Where its bytes are in the new section.
+    pub offset: u64,
+    /// The old address of its bytes in the unit that stays.
+    pub survivor: Option<Addr>,
+    /// It moves by a multiple of this or, once it has taken in others, to a multiple of it.
+    align: u64,
+    may_fold: bool,
+}
+
+impl Unit {
+    pub fn len(&self) -> u64 {
+        (self.range.end - self.range.start) as u64
+    }
+}
+
+/// A reference to data.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Reference {
+    /// The address of its symbol.
+    anchor: Addr,
+    addend: i64,
+    /// Whether the image alone shows it.
+    is_plain: bool,
+    /// Whether it may tell its target from an equal one: an export, a bound or an end of a difference.
+    pins: bool,
+}
+
+/// The sections that folding makes smaller, each with its index.
+pub fn fold_all(
+    image: &Image,
+    code: &Code,
+    fields: &Fields,
+    preserved: &Preserved,
+    facts: &DataFacts,
+) -> Vec<(usize, Constants)> {
+    let candidates = image.sections.iter().enumerate().filter(|(index, _)| may_compact(image, *index, facts));
+    let (indices, sections): (Vec<_>, Vec<_>) = candidates.unzip();
+    let references = references(&sections, code, fields, preserved, facts);
+    let cut = |section: &&Section| Constants::cut(section, facts, fields, &references);
+    let mut all: Vec<_> = sections.par_iter().map(cut).collect();
+    all.par_iter_mut().zip(&sections).for_each(|(constants, section)| constants.fold_plain(section, fields));
+    for _ in 0..MAX_ROUNDS {
+        let mut folds = 0;
+        for (index, section) in sections.iter().enumerate() {
+            let equal = equal_with_pointers(&all, &all[index], section, fields);
+            folds += equal.len();
+            equal.into_iter().for_each(|(unit, host)| all[index].fold(unit, host, 0));
+        }
+        if folds == 0 {
+            break;
+        }
+    }
+    all.iter_mut().for_each(Constants::lay_out);
+    let gains = |(_, constants): &(usize, Constants)| constants.range.start + constants.size < constants.range.end;
+    indices.into_iter().zip(all).filter(gains).collect()
+}
+
+fn may_compact(image: &Image, index: usize, facts: &DataFacts) -> bool {
+    let section = &image.sections[index];
+    let is_constant = match (section.segment_name, section.name, section.kind()) {
+        (b"__TEXT", b"__cstring", S_CSTRING_LITERALS) => true,
+        (b"__TEXT" | b"__DATA_CONST" | b"__DATA", b"__const", S_REGULAR) => !section.is_code(),
+        _ => false,
+    };
+    // The stub helper holds offsets into the table of lazy pointers, which therefore must not change.
+    let moves_lazy_pointers = image.sections[index..]
+        .iter()
+        .any(|later| later.segment == section.segment && later.kind() == S_LAZY_SYMBOL_POINTERS);
+    // A program that takes the section's bounds may walk through it.
+    let is_bounded = [section.addr, section.range().end].iter().any(|edge| facts.bounds.binary_search(edge).is_ok());
+    let is_aligned = section.addr.0.trailing_zeros() >= section.header.align && section.header.align <= 12;
+    is_constant && !section.data.is_empty() && is_aligned && !moves_lazy_pointers && !is_bounded
+}
+
+/// Every reference that starts or ends in one of the sections, ascending.
+fn references(
+    sections: &[&Section],
+    code: &Code,
+    fields: &Fields,
+    preserved: &Preserved,
+    facts: &DataFacts,
+) -> Vec<Reference> {
+    let is_near = |at: Addr| sections.iter().any(|section| section.range().contains(&at));
+    let reference = |place, target: Addr, is_plain| {
+        let addend = preserved.addend_at(place);
+        Some(Reference { anchor: target.offset(-addend), addend, is_plain, pins: false })
+            .filter(|reference| is_near(target) || is_near(reference.anchor))
+    };
+    let from_code = preserved.atoms.par_chunks(256).flat_map_iter(|atoms| {
+        let (mut targets, mut found) = (TargetReader::new(Some(preserved)), Vec::new());
+        for atom in atoms {
+            let mut pages = [None; 32];
+            for one in targets.within(&atom.range()).iter().filter(|one| one.field != InstructionField::Branch26) {
+                let word = Some(one.place).filter(|at| code.range().contains(at)).map(|at| code.word(at));
+                if one.field == InstructionField::Page21 {
+                    word.into_iter().for_each(|word| pages[Reg::at(word, 0).index()] = Some(one.target));
+                } else {
+                    let is_plain = word.is_some_and(|word| pages[Reg::at(word, 5).index()] == Some(one.target));
+                    found.extend(reference(one.place, one.target, is_plain));
+                }
+            }
+        }
+        found
+    });
+    let mut all: Vec<_> = from_code.collect();
+    all.extend(fields.fixups.rebases.iter().filter_map(|rebase| reference(rebase.place, rebase.target, true)));
+    let differences = fields.differences.iter();
+    let ends = differences.flat_map(|one| [(one.referent, one.addend), (one.subtrahend, 0), (one.place, 0)]);
+    let bounds = facts.bounds.iter().map(|&bound| (bound.offset(-1), 1));
+    let pins = ends.chain(bounds).chain(fields.entries().map(|entry| (entry, 0))).filter(|pin| is_near(pin.0));
+    // The addend of a self-relative field only counts from its atom to the field, so it spans nothing.
+    all.extend(pins.map(|(anchor, addend)| Reference {
+        anchor,
+        addend: addend.clamp(0, 1),
+        is_plain: false,
+        pins: true,
+    }));
+    all.par_sort_unstable();
+    all.dedup();
+    all
+}
+
+/// The strings of a section, and the empty ones that something refers to.
+fn strings(section: &Section, references: &[Reference]) -> Vec<DataAtom> {
+    let mut start = 0;
+    let strings = memchr::memchr_iter(0, section.data).filter_map(|end| {
+        let (addr, size) = (section.addr + start as u64, (end + 1 - std::mem::replace(&mut start, end + 1)) as u32);
+        let align = section.header.align.min(addr.0.trailing_zeros()) as u8;
+        let is_used = size > 1 || references.binary_search_by_key(&addr, |one| one.anchor).is_ok();
+        is_used.then_some(DataAtom { addr, size, align, is_anonymous: true })
+    });
+    strings.collect()
+}
+
+impl Constants {
+    fn cut(section: &Section, facts: &DataFacts, fields: &Fields, references: &[Reference]) -> Self {
+        let range = section.range();
+        let own = within(references, &range, |one| one.anchor);
+        let atoms = match section.kind() {
+            S_CSTRING_LITERALS => strings(section, own),
+            _ => within(&facts.atoms, &range, |atom| atom.addr).to_vec(),
+        };
+        // A reference with an addend ties all from its symbol to its target together, so `table + 4` stays an end.
+        let span = |one: &Reference| {
+            one.anchor.min(one.anchor.offset(one.addend))..=one.anchor.max(one.anchor.offset(one.addend))
+        };
+        let mut spans: Vec<_> = own.iter().filter(|one| one.addend != 0).map(span).collect();
+        spans.retain(|span| range.contains(span.start()) && range.contains(span.end()));
+        spans.sort_unstable_by_key(|span| *span.start());
+
+        let section_align = 1 << section.header.align;
+        let opaque = |range| Unit { range, offset: 0, survivor: None, align: section_align, may_fold: false };
+        let (mut units, mut spans, mut tied_to) = (vec![opaque(range.start..range.start)], &spans[..], Addr(0));
+        let mut follows_anonymous = false;
+        for atom in atoms.iter().map(Some).chain([None]) {
+            let (start, last) = (atom.map_or(range.end, |atom| atom.addr), units.len() - 1);
+            while let Some((span, rest)) = spans.split_first().filter(|(span, _)| *span.start() < start) {
+                (tied_to, spans) = (tied_to.max(*span.end()), rest);
+            }
+            // What no atom covers is a linker's literal, unless it is zeros that nothing refers to.
+            let gap = units[last].range.end.min(start)..start;
+            let bytes = &section.data[(gap.start - range.start) as usize..(gap.end - range.start) as usize];
+            let is_tied = !gap.is_empty() && tied_to >= gap.start;
+            let has_fixup = !within(&fields.fixups.rebases, &gap, |one| one.place).is_empty()
+                || !within(&fields.fixups.binds, &gap, |one| one.place).is_empty();
+            if is_tied
+                || has_fixup
+                || bytes.iter().any(|&byte| byte != 0)
+                || !within(own, &gap, |one| one.anchor).is_empty()
+            {
+                (units[last], follows_anonymous) = (opaque(units[last].range.start..start), follows_anonymous);
+            }
+            let Some(atom) = atom else { break };
+            let inside = within(own, &atom.range(), |one| one.anchor);
+            let may_fold = atom.is_anonymous
+                && !inside.iter().any(|one| one.pins)
+                && within(&fields.fixups.binds, &atom.range(), |bind| bind.place).is_empty();
+            let is_plain = inside.iter().any(|one| one.anchor == start && one.addend == 0 && one.is_plain);
+            let (end, align) = (atom.range().end.min(range.end), 1 << atom.align);
+            let unit = &mut units[last];
+            if is_plain
+                && tied_to < start
+                && unit.range.end <= start
+                && start > range.start
+                && (may_fold || follows_anonymous)
+            {
+                units.push(Unit { range: start..end, align, may_fold, ..opaque(start..end) });
+            } else {
+                (unit.range.end, unit.align) = (unit.range.end.max(end), unit.align.max(align));
+                unit.may_fold &= may_fold && unit.range.start.0.is_multiple_of(align);
+            }
+            follows_anonymous = may_fold;
+        }
+        Self { size: section.size, range, units }
+    }
+
+    fn bytes<'a>(&self, section: &Section<'a>, unit: usize) -> &'a [u8] {
+        let unit = &self.units[unit];
+        &section.data[(unit.range.start - self.range.start) as usize..][..unit.len() as usize]
+    }
+
+    fn standing(&self) -> impl Iterator<Item = usize> {
+        (0..self.units.len()).filter(|&index| self.units[index].may_fold && self.units[index].survivor.is_none())
+    }
+
+    /// Folds each unit without pointers that begins another, and then each that ends another.
+    fn fold_plain(&mut self, section: &Section, fields: &Fields) {
+        let is_plain = |unit: &Unit| within(&fields.fixups.rebases, &unit.range, |one| one.place).is_empty();
+        let plain = self.standing().filter(|&index| is_plain(&self.units[index]));
+        let mut units: Vec<_> = plain.map(|index| (self.bytes(section, index), index)).collect();
+        // Of equal units the first stays, so it has to sort last.
+        units.par_sort_unstable_by(|one, other| one.0.cmp(other.0).then(other.1.cmp(&one.1)));
+        self.fold_into_neighbours(&units, |part, whole| whole.starts_with(part).then_some(0));
+        units.retain(|unit| self.units[unit.1].survivor.is_none());
+        units.par_sort_unstable_by(|one, other| one.0.iter().rev().cmp(other.0.iter().rev()));
+        self.fold_into_neighbours(&units, |part, whole| whole.ends_with(part).then(|| whole.len() - part.len()));
+    }
+
+    /// `units` are sorted so that each comes just before those that hold it, at the offset that `find` gives.
+    fn fold_into_neighbours(&mut self, units: &[(&[u8], usize)], find: impl Fn(&[u8], &[u8]) -> Option<usize>) {
+        let mut host: Option<(&[u8], usize)> = None;
+        for &(bytes, index) in units.iter().rev() {
+            let found = host.and_then(|(whole, host)| Some((host, find(bytes, whole)? as u64)));
+            match found {
+                Some((host, offset)) if offset.is_multiple_of(self.units[index].align) => {
+                    self.fold(index, host, offset)
+                }
+                _ => host = Some((bytes, index)),
+            }
+        }
+    }
+
+    fn fold(&mut self, unit: usize, host: usize, offset: u64) {
+        self.units[unit].survivor = Some(self.units[host].range.start + offset);
+        self.units[host].align = self.units[host].align.max(self.units[unit].align);
+    }
+
+    fn lay_out(&mut self) {
+        let (start, mut size) = (self.range.start, 0_u64);
+        for unit in self.units.iter_mut().filter(|unit| unit.survivor.is_none()) {
+            let phase = if unit.may_fold { 0 } else { (unit.range.start - start) as u64 };
+            unit.offset = size + phase.wrapping_sub(size) % unit.align;
+            size = unit.offset + unit.len();
+        }
+        for index in 0..self.units.len() {
+            if let Some(survivor) = self.units[index].survivor.map(|first| self.survivor(first)) {
+                (self.units[index].survivor, self.units[index].offset) = (Some(survivor), self.offset_of(survivor));
+            }
+        }
+        self.size = size;
+    }
+
+    #[inline]
+    fn unit_at(&self, at: Addr) -> &Unit {
+        &self.units[self.units.partition_point(|unit| unit.range.start <= at) - 1]
+    }
+
+    /// The same byte in the unit that stays.
+    pub fn survivor(&self, mut at: Addr) -> Addr {
+        while let Unit { survivor: Some(survivor), range, .. } = self.unit_at(at) {
+            at = survivor.offset(at - range.start);
+        }
+        at
+    }
+
+    /// Where a byte is in the new section.
+    pub fn offset_of(&self, at: Addr) -> u64 {
+        let unit = self.unit_at(at);
+        unit.offset + (at - unit.range.start) as u64
+    }
+
+    /// The ranges in which every distance stays, ascending.
+    pub fn blocks(&self) -> impl Iterator<Item = Range<Addr>> {
+        let stays_beside = |one: &Unit, next: &Unit| {
+            let is_kept = one.survivor.is_none() && next.survivor.is_none();
+            is_kept && next.offset as i64 - one.offset as i64 == next.range.start - one.range.start
+        };
+        self.units.chunk_by(stays_beside).map(|run| run[0].range.start..run[run.len() - 1].range.end)
+    }
+
+    pub fn folded_count(&self) -> usize {
+        self.units.iter().filter(|unit| unit.survivor.is_some()).count()
+    }
+}
+
+/// Each unit with pointers that equals another once the pointers are followed, with that other.
+fn equal_with_pointers(all: &[Constants], own: &Constants, section: &Section, fields: &Fields) -> Vec<(usize, usize)> {
+    let survivor = |at: Addr| all.iter().find(|one| one.range.contains(&at)).map_or(at, |one| one.survivor(at));
+    let key = |index: usize| {
+        let unit = &own.units[index];
+        let (mut bytes, mut pointers) = (own.bytes(section, index).to_vec(), Vec::new());
+        for rebase in within(&fields.fixups.rebases, &unit.range, |one| one.place) {
+            let (offset, addend) = ((rebase.place - unit.range.start) as usize, fields.addend_at(rebase.place));
+            bytes.get_mut(offset..offset + 8)?.fill(0);
+            pointers.push((offset, survivor(rebase.target.offset(-addend)), addend, rebase.tag));
+        }
+        // Zeros at the end may be padding. The longest copy stays, so it does not matter.
+        bytes.truncate(bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
+        (!pointers.is_empty()).then_some(((bytes, pointers), index))
+    };
+    let mut keyed: Vec<_> = own.standing().collect::<Vec<_>>().into_par_iter().filter_map(key).collect();
+    keyed.sort_by_key(|&(_, index)| std::cmp::Reverse(own.units[index].len()));
+    let mut hosts = HashMap::default();
+    let folds = keyed.into_iter().map(|(key, index)| (index, *hosts.entry(key).or_insert(index)));
+    folds.filter(|(index, host)| index != host).collect()
+}

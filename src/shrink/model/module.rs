@@ -1,0 +1,50 @@
+//! An image's code in the form that the passes edit, with all that limits them.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use crate::addr::Addr;
+use crate::shrink::lift::jump_tables::JumpTable;
+use crate::shrink::model::atoms::{Atom, Atoms};
+use crate::shrink::model::code::{Code, within};
+use crate::shrink::model::data::Data;
+use crate::shrink::passes::outline::Area;
+
+pub struct Module<'a> {
+    /// `__text`.
+    pub code: Code<'a>,
+    pub atoms: Atoms,
+    /// The other code sections, which move with the block.
+    pub others: Vec<Code<'a>>,
+    /// The landing pads, ascending.
+    pub pads: Vec<Addr>,
+    /// Ascending by dispatch.
+    pub tables: Vec<JumpTable>,
+    pub outlined: Area,
+    /// The old ranges that a branch to an outlined body stands for, ascending.
+    pub sequences: Vec<Range<Addr>>,
+    pub data: Data<'a>,
+}
+
+impl Module<'_> {
+    pub fn tables_in(&self, function: &Range<Addr>) -> &[JumpTable] {
+        within(&self.tables, function, |table| table.dispatch.start)
+    }
+
+    pub fn pads_in(&self, range: &Range<Addr>) -> &[Addr] {
+        within(&self.pads, range, |&pad| pad)
+    }
+
+    /// The bytes that an atom takes now.
+    pub fn size_of(&self, atom: &Atom) -> u64 {
+        match atom.survivor {
+            Some(_) => 4 * u64::from(atom.taken),
+            None => self.code.size(&atom.range),
+        }
+    }
+
+    pub fn sizes(&self) -> Vec<u64> {
+        self.atoms.par_iter().map(|atom| self.size_of(atom)).collect()
+    }
+}

@@ -1,0 +1,117 @@
+//! Runs the optimiser, and deletes the instructions that it can do without.
+//!
+//! ```text
+//! adrp x8, spiecesAGE
+//! add  x0, x8, spiecesAGEOFF      adr x0, s
+//! ```
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use crate::addr::Addr;
+use crate::arm64::NOP;
+use crate::candidates::{self, Claims};
+use crate::error::{Result, bail};
+use crate::facts::{self, Facts, Geometry, Sources};
+use crate::plan::Plan;
+use crate::preserve::Preserved;
+use crate::read::runtime::Fixups;
+use crate::read::{self, Image, Pos};
+use crate::reloc::arm64::OFFSET19;
+use crate::shrink::model::code::Code;
+use crate::shrink::model::module::Module;
+use crate::shrink::model::op::Op;
+use crate::shrink::place::layout::REACH_MARGIN;
+use crate::shrink::place::order::Order;
+use crate::shrink::report::Reason;
+
+/// `optimize`, stopped between its analysis and its plan. The first limits folding, and folding the second.
+pub struct Optimiser<'a> {
+    candidates: Vec<candidates::Piece>,
+    facts: Facts<'a>,
+    claims: Claims<'a>,
+}
+
+impl<'a> Optimiser<'a> {
+    pub fn new(
+        image: &'a Image<'a>,
+        code: &'a read::Code<'a>,
+        fixups: &'a Fixups<'a>,
+        preserved: Option<&'a Preserved>,
+    ) -> Result<Self> {
+        let candidates = candidates::find(code);
+        let facts = Facts::gather(Sources { image, code, fixups, preserved, excluded: &[] }, &candidates)?;
+        Ok(Self { candidates, facts, claims: Claims::new(preserved.map_or(&[], |preserved| &preserved.hints)) })
+    }
+
+    /// Makes rigid what may be read as data.
+    pub fn protect(&self, module: &mut Module) -> Result<()> {
+        for protected in &self.facts.protected {
+            let Range { start, end } = protected.range;
+            let reason = match protected.reason {
+                facts::Reason::SelfHashing => {
+                    bail!(Refused(SelfHashing), "it may hash its own code, from {start} to {end}")
+                }
+                facts::Reason::Data | facts::Reason::MayBeData => Reason::DataInCode,
+                facts::Reason::ComputedBranch => Reason::ComputedBranch,
+                facts::Reason::Entered => Reason::SeveralEntries,
+                _ => continue,
+            };
+            module.atoms.overlapping(&protected.range).for_each(|atom| atom.hold(reason));
+        }
+        module.atoms.settle();
+        Ok(())
+    }
+
+    /// Plans the rewrites of the functions that may change.
+    ///
+    /// A survivor returns to the callers of all its copies, and they may read registers that its own
+    /// callers do not. So each folded function counts as a branch to its survivor.
+    ///
+    /// A literal load has no longer form to fall back on, so one is planned only if `order` keeps it in reach.
+    pub fn plan(self, module: &Module, order: Option<&Order>, unconfirmed: &[Addr]) -> Plan {
+        let (atoms, data, text_end) = (&module.atoms, &module.data, module.code.range().end);
+        let distances = order.map(|order| order.distances_to_end(module));
+        let literal_reaches = |pc: Addr, target: Addr| {
+            let Some((distances, index)) = distances.as_ref().zip(atoms.index_at(pc)) else { return false };
+            let distance =
+                distances[index] as i64 - (pc - atoms[index].range.start) + (data.survivor(target) - text_end);
+            target >= text_end && distance + REACH_MARGIN <= *OFFSET19.range().end() && data.keeps_word_aligned(target)
+        };
+        let Self { mut candidates, mut facts, claims } = self;
+        let code = facts.code;
+        facts.add_branches(atoms.iter().filter_map(|atom| {
+            code.function_at(atoms[atom.survivor?].range.start)
+                .and_then(|to| Some((code.function_at(atom.range.start)?, to)))
+        }));
+        let mut is_held = vec![false; code.function_count()];
+        let held = atoms.iter().filter(|atom| !atom.is_editable()).map(|atom| atom.range.clone());
+        let doubted = unconfirmed.iter().map(|&at| at..at + 4);
+        for range in held.chain(module.others.iter().map(Code::range)).chain(doubted) {
+            if let Some((first, last)) = code.function_at(range.start).zip(code.function_at(range.end.offset(-1))) {
+                is_held[first..=last].fill(true);
+            }
+        }
+        let may_change = |&pos: &u32| !is_held[code.function_of(pos as Pos)];
+        candidates.par_iter_mut().for_each(|piece| piece.pages.retain(may_change));
+        let (blocks, whole_pages) = (data.blocks.clone(), data.whole_pages.clone());
+        let facts = facts.with_geometry(Geometry { blocks, whole_pages, literal_reaches: Some(&literal_reaches) });
+        Plan::new(&facts, &candidates, &claims, false)
+    }
+}
+
+/// Makes the plan's edits.
+pub fn apply(module: &mut Module, plan: &Plan) {
+    let mut restated = Vec::new();
+    for edit in &plan.edits {
+        match Op::decode(edit.after, edit.addr) {
+            Op::Plain(NOP) => module.code.delete(&(edit.addr..edit.addr + 4)),
+            Op::Relative { word, target } => {
+                restated.push((edit.addr, Op::Relative { word, target: module.data.survivor(target) }));
+            }
+            op => restated.push((edit.addr, op)),
+        }
+    }
+    module.code.replace(restated);
+}

@@ -1,0 +1,5 @@
+//! The savings. Each pass is one function that edits the [`Module`](super::model::module::Module).
+
+pub mod delete;
+pub mod fold;
+pub mod outline;

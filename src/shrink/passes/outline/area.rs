@@ -1,0 +1,132 @@
+//! The outlined bodies, laid out so that those which end alike share their ends.
+
+use std::ops::Range;
+
+use foldhash::{HashMap, HashMapExt};
+
+use crate::arm64::pc_relative;
+use crate::shrink::model::op::{B, Op};
+
+/// One instruction of a body.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Step {
+    Op(Op),
+    /// A conditional branch, forward by this many steps.
+    Skip {
+        word: u32,
+        steps: usize,
+    },
+}
+
+impl Step {
+    fn size(self) -> u64 {
+        if let Self::Op(op) = self { op.size() } else { 4 }
+    }
+}
+
+pub struct Body {
+    pub steps: Vec<Step>,
+    pub encoding: u32,
+}
+
+/// The start of the new `__text`. Offsets count from there.
+#[derive(Default)]
+pub struct Area {
+    ops: Vec<Op>,
+    size: u64,
+    entries: Vec<u64>,
+    /// Where each run of instructions starts that nothing falls into.
+    pub starts: Vec<u64>,
+    /// The runs of bodies that share a compact unwind encoding.
+    pub frames: Vec<(Range<u64>, u32)>,
+}
+
+/// Numbers each distinct end of a body, and knows where one has been placed.
+struct Endings {
+    numbers: HashMap<(Step, Option<u32>), u32>,
+    places: Vec<Option<u64>>,
+}
+
+impl Endings {
+    /// The number of the ending that starts at each step.
+    fn of(&mut self, steps: &[Step]) -> Vec<usize> {
+        let (mut numbers, mut next) = (vec![0; steps.len()], None);
+        for (number, &step) in numbers.iter_mut().zip(steps).rev() {
+            let found = *self.numbers.entry((step, next)).or_insert(self.places.len() as u32);
+            self.places.resize(self.numbers.len(), None);
+            (*number, next) = (found as usize, Some(found));
+        }
+        numbers
+    }
+}
+
+impl Area {
+    pub fn new(bodies: &[Body]) -> Self {
+        let mut area = Self { entries: vec![0; bodies.len()], ..Self::default() };
+        // The longest go first, so that a body which is the end of another costs nothing.
+        let mut order: Vec<_> = (0..bodies.len()).collect();
+        order.sort_by_key(|&index| (bodies[index].encoding, std::cmp::Reverse(bodies[index].steps.len())));
+        for group in order.chunk_by(|&one, &other| bodies[one].encoding == bodies[other].encoding) {
+            let numbers = HashMap::with_capacity(group.iter().map(|&index| bodies[index].steps.len()).sum());
+            let (start, mut endings) = (area.size, Endings { numbers, places: Vec::new() });
+            for &index in group {
+                area.entries[index] = area.place(&bodies[index].steps, &mut endings);
+            }
+            area.frames.push((start..area.size, bodies[group[0]].encoding));
+        }
+        area
+    }
+
+    /// Adds the steps up to the first ending that is there already, and gives the body's offset.
+    fn place(&mut self, steps: &[Step], endings: &mut Endings) -> u64 {
+        let (numbers, start) = (endings.of(steps), self.size);
+        if let Some(whole) = endings.places[numbers[0]] {
+            return whole;
+        }
+        self.starts.push(start);
+        let mut reaches = 0;
+        for (index, &step) in steps.iter().enumerate() {
+            // A branch cannot reach far, so all that it skips has to be copied.
+            let shared = endings.places[numbers[index]].filter(|_| reaches <= index && index + 1 < steps.len());
+            if let Some(place) = shared {
+                self.push(branch(B, place as i64 - self.size as i64));
+                break;
+            }
+            endings.places[numbers[index]].get_or_insert(self.size);
+            match step {
+                Step::Op(op) => self.push(op),
+                Step::Skip { word, steps: count } => {
+                    reaches = reaches.max(index + count);
+                    self.push(branch(word, steps[index..][..count].iter().map(|step| step.size() as i64).sum()));
+                }
+            }
+        }
+        start
+    }
+
+    fn push(&mut self, op: Op) {
+        self.size += op.size();
+        self.ops.push(op);
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub fn ops(&self) -> &[Op] {
+        &self.ops
+    }
+
+    pub fn entry(&self, body: u32) -> u64 {
+        self.entries[body as usize]
+    }
+
+    pub fn body_count(&self) -> usize {
+        self.entries.len()
+    }
+}
+
+fn branch(word: u32, distance: i64) -> Op {
+    let encoded = pc_relative(word).and_then(|field| field.encode(word.into(), distance).ok());
+    Op::Plain(encoded.expect("a body is short, and the area is smaller than __text") as u32)
+}

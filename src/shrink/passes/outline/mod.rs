@@ -1,0 +1,124 @@
+//! Keeps one copy of each sequence of instructions that repeats, anywhere in the image.
+//!
+//! A body has no frame and makes no call but as its last act, so it is never on the stack when an
+//! exception is thrown or a callee is traced. That leaves every unwind table true as it is.
+//!
+//! A sequence may hold branches that stay inside it. Compilers outline within one block, and so
+//! miss their most common repeat, an inlined `if (--count == 0) free(object)`.
+
+mod area;
+mod items;
+mod liveness;
+mod repeats;
+mod select;
+mod token;
+
+use rayon::prelude::*;
+
+pub use self::area::Area;
+use self::area::{Body, Step};
+use self::items::{Item, Items, Site};
+use self::repeats::{Shape, search};
+use self::select::{Choice, select};
+use self::token::{Reach, Role};
+use crate::addr::Addr;
+use crate::arm64::{RET, without_link};
+use crate::remap::Unwind;
+use crate::shrink::model::module::Module;
+use crate::shrink::model::op::{B, BL, Link, Op};
+
+const MAX_ROUNDS: usize = 5;
+/// Another round is tried only if the last one replaced at least one instruction in this many.
+const WORTH_ANOTHER_ROUND: usize = 400;
+
+/// Outlines from every atom that may change and is not `hot`.
+pub fn outline(module: &mut Module, unwind: &Unwind, base: Addr, hot: &[usize]) {
+    let text = module.code.range();
+    let reach = Reach::new(base, text.end);
+    let encoding_at = |item: &Item| unwind.encoding_at(text.start + item.offset.into());
+    let mut is_hot = vec![false; module.atoms.len()];
+    hot.iter().for_each(|&index| is_hot[index] = true);
+    let cold = module.atoms.iter().zip(&is_hot).filter(|(atom, hot)| atom.is_editable() && !**hot);
+    let mut items = Items::new(module, &cold.map(|(atom, _)| atom).collect::<Vec<_>>(), unwind, reach);
+    let mut bodies = Vec::new();
+    for round in 1.. {
+        let repeats = search(&items.all, &encoding_at);
+        let choices = select(&items.all, &repeats);
+        let (sites, added) = rayon::join(
+            || sites_of(&choices, bodies.len() as u32),
+            || choices.par_iter().map(|choice| body_of(module, &items.all, choice, &bodies, reach)).collect::<Vec<_>>(),
+        );
+        bodies.extend(added);
+        replace_sites(module, &items.all, &sites);
+        let replaced: usize = sites.iter().map(|site| usize::from(site.len)).sum();
+        if round == MAX_ROUNDS || replaced * WORTH_ANOTHER_ROUND <= items.all.len() {
+            break;
+        }
+        items.contract(&sites);
+    }
+    (module.outlined, ()) = rayon::join(|| Area::new(&bodies), move || drop(items));
+}
+
+fn body_of(module: &Module, items: &[Item], choice: &Choice, earlier: &[Body], reach: Reach) -> Body {
+    let (repeat, start) = (choice.repeat, module.code.range().start);
+    let mut steps = Vec::with_capacity(repeat.cost() as usize);
+    for item in &items[choice.sites[0].0 as usize..][..repeat.len.into()] {
+        let op = module.code.op(start + item.offset.into());
+        match (item.token.role(), op) {
+            (Role::Skip(count), _) => steps.push(Step::Skip { word: op.word(), steps: count }),
+            // Laying the area out turns the copy back into a branch, or lets one body fall into the other.
+            (_, Op::Outlined { body, .. }) if repeat.shape != Shape::OptionalCall => {
+                steps.extend(&earlier[body as usize].steps);
+            }
+            _ => steps.push(Step::Op(in_body(op, reach))),
+        }
+    }
+    if matches!(repeat.shape, Shape::Plain | Shape::OptionalCall) {
+        steps.push(Step::Op(Op::Plain(RET)));
+    }
+    Body { steps, encoding: repeat.encoding }
+}
+
+/// A call becomes a jump, since `x30` already leads back to the site.
+fn in_body(op: Op, reach: Reach) -> Op {
+    match (op, op.as_adr()) {
+        (_, Some((rd, target))) if !reach.covers(target) => Op::Far { rd, target },
+        (Op::Relative { word: BL, target }, _) => Op::Relative { word: B, target },
+        (Op::Outlined { body, .. }, _) => Op::Outlined { body, link: Link::Jump },
+        (Op::Plain(word), _) => Op::Plain(without_link(word)),
+        _ => op,
+    }
+}
+
+/// The branch takes the place of the sequence's call if it has one, so that the return address
+/// keeps its line and its call site; or else of the first instruction.
+fn sites_of(choices: &[Choice], first_body: u32) -> Vec<Site> {
+    let mut sites = Vec::with_capacity(choices.iter().map(|choice| choice.sites.len()).sum());
+    for (body, Choice { repeat, sites: own }) in (first_body..).zip(choices) {
+        let anchor = if matches!(repeat.shape, Shape::Call | Shape::OptionalCall) { repeat.len - 1 } else { 0 };
+        sites.extend(own.iter().map(|&(position, link)| Site { position, len: repeat.len, anchor, body, link }));
+    }
+    sites.par_sort_unstable_by_key(|site| site.position);
+    sites
+}
+
+fn replace_sites(module: &mut Module, items: &[Item], sites: &[Site]) {
+    let Module { code, sequences, .. } = module;
+    let start = code.range().start;
+    let branches = sites.iter().map(|&Site { position, len, anchor, body, link }| {
+        let at = |index: u8| start + items[position as usize + usize::from(index)].offset.into();
+        let sequence = at(0)..at(len - 1) + 4;
+        code.move_to_body(&sequence);
+        sequences.push(sequence);
+        (at(anchor), Op::Outlined { body, link })
+    });
+    let branches = branches.collect();
+    code.replace(branches);
+    // A sequence may hold the branch of an earlier round's, and then takes in all of that one.
+    sequences.sort_by_key(|sequence| sequence.start);
+    sequences.dedup_by(|next, last| {
+        let overlaps = next.start < last.end;
+        last.end = if overlaps { last.end.max(next.end) } else { last.end };
+        overlaps
+    });
+}

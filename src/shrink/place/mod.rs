@@ -1,0 +1,5 @@
+//! Gives every atom and section its new address.
+
+pub mod layout;
+pub mod order;
+pub mod sections;
