@@ -118,6 +118,7 @@ impl Report {
             [self.file, self.shipped, self.slack, self.code].map(|size| Change::none(size.before));
         kept.compressed = self.compressed.map(|size| Change::none(size.before));
         kept.dropped = [self.dropped, vec![Dropped::new("shrink", cause)]].concat();
+        kept.unknown_ordered_names = self.unknown_ordered_names;
         (kept.rigid, kept.unknown_hot_names) = (self.rigid, self.unknown_hot_names);
         kept.functions = self.functions.into_iter().filter(|function| function.rigid.is_some()).collect();
         for function in &mut kept.functions {

@@ -61,6 +61,17 @@ impl LinkCommand {
         values(&self.direct, option).chain(values(&self.forwarded, option)).last()
     }
 
+    /// The order files of the link, which the linker reads one after another.
+    pub fn order_files(&self) -> impl Iterator<Item = &Path> {
+        values(&self.direct, "-order_file").chain(values(&self.forwarded, "-order_file")).map(Path::new)
+    }
+
+    /// The bytes that the link asks to have free after the load commands.
+    pub fn header_pad(&self) -> u64 {
+        let digits = self.value_of("-headerpad").and_then(OsStr::to_str).unwrap_or_default();
+        u64::from_str_radix(digits.trim_start_matches("0x"), 16).unwrap_or(0)
+    }
+
     /// Whether it is known to link an arm64 Mach-O image, with a linker that writes maps.
     pub fn can_be_mapped(&self) -> bool {
         let links_nothing = self.has(&["-c", "-E"]) || self.passes("-r");
@@ -224,6 +235,13 @@ mod tests {
         assert!(!parse("clang -fuse-ld=lld").can_keep_lto_objects() && !parse("wrapper").can_keep_lto_objects());
         assert!(parse("clang -fuse-ld=lld -Wl,-dead_strip").can_keep_lto_objects());
         assert!(parse("arm64-apple-darwin20.0.0-ld").can_keep_lto_objects());
+    }
+
+    #[test]
+    fn reads_the_order_files_and_the_header_pad() {
+        let link = parse("cc -Wl,-order_file,a,-headerpad,100 -Xlinker -order_file -Xlinker b");
+        assert!(link.order_files().eq(["a", "b"].map(Path::new)));
+        assert_eq!((link.header_pad(), parse("cc a.o").header_pad()), (0x100, 0));
     }
 
     #[test]

@@ -7,7 +7,8 @@ use crate::error::{Context, Result};
 use crate::preserve::Source;
 use crate::read::input::Input;
 use crate::release::shrink::has_only_a_dead_debug_map;
-use crate::shrink::{Dsym, Job, Options, Outcome, make_dsym, remove_debug_object, shrink_file};
+use crate::shrink::{Dsym, Job, Options, Outcome, SymbolList, make_dsym, remove_debug_object, shrink_file};
+use crate::text::without_bom;
 
 impl Link {
     /// Shrinks the output in place, if there is one; `options.source` is the link's own map.
@@ -18,7 +19,11 @@ impl Link {
         let Some(image) = &self.image else { return Ok(None) };
         // Doing without the objects takes a promise that only the user can give.
         let map = self.require_map().map(Path::to_owned);
-        let options = Options { source: Some(Source::Map(map.in_file(image)?)), ..options.clone() };
+        let mut options = Options { source: Some(Source::Map(map.in_file(image)?)), ..options.clone() };
+        options.header_pad = options.header_pad.max(self.parsed.header_pad());
+        if options.order.is_empty() {
+            options.order = self.own_order()?;
+        }
         let input = Input::open(image)?;
         remove_debug_object(image)?;
         // A link that keeps no LTO object leaves such a map, and is no less ordinary for that.
@@ -26,5 +31,15 @@ impl Link {
         dsymutil.iter().try_for_each(|dsymutil| make_dsym(dsymutil, &input))?;
         let dsym = dsymutil.map_or(Dsym::Discard, |dsymutil| Dsym::Find { dsymutil: dsymutil.into() });
         shrink_file(&input, &Job { options, dsym, ..Job::default() }).map(Some)
+    }
+
+    /// The functions that the link itself put first. They stay there whatever else is reordered.
+    fn own_order(&self) -> Result<SymbolList> {
+        let mut text = Vec::new();
+        // A linker only warns of an order file that is missing.
+        for path in self.parsed.order_files().filter(|path| path.is_file()) {
+            text.extend([without_bom(&Input::open(path)?), b"\n"].concat());
+        }
+        Ok(SymbolList::parse(&text).context(|| "the link's -order_file")?.or_nothing())
     }
 }
