@@ -61,7 +61,7 @@ impl Effects {
     /// The base register, if `word` reads or writes memory through one.
     #[inline]
     pub fn memory_base(word: u32) -> Option<Reg> {
-        (word & 0x0a00_0000 == 0x0800_0000 && !super::Insn::is_literal(word)).then(|| Reg::at(word, 5))
+        (super::accesses_memory(word) && !super::Insn::is_literal(word)).then(|| Reg::at(word, 5))
     }
 }
 

@@ -1,12 +1,9 @@
 //! The instruction forms that build or use an address: all that a rewrite reads or writes.
 
-use super::{Flow, Reg, bits};
+use super::{Flow, NOP, Reg, bits};
 use crate::addr::Addr;
 use crate::reloc::Field;
 use crate::reloc::arm64::{ADR21, BRANCH14, BRANCH26, OFFSET19, PAGE21, SCALED12, UNSCALED9};
-
-pub const NOP: u32 = 0xd503_201f;
-pub const RET: u32 = 0xd65f_03c0;
 
 /// A decoded instruction, with its pc-relative operand made absolute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

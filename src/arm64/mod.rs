@@ -4,12 +4,21 @@
 //! - [`Computed`]: the forms that jump tables and address arithmetic use.
 //! - [`Flow`]: where control goes next.
 //! - [`Effects`]: which general registers any instruction reads and writes.
+//!
+//! Beside them are quick tests of a word's class, the [`opcode`]s that are written whole, and the
+//! calling [`convention`]. No other module knows how an instruction is encoded.
 
 mod bystander;
+mod class;
 mod computed;
+pub mod convention;
 mod effects;
 mod flow;
 mod insn;
+mod integer;
+mod jump_table;
+mod memory;
+pub mod opcode;
 mod reg;
 mod scan;
 mod show;
@@ -17,10 +26,15 @@ mod show;
 mod tests;
 
 pub use bystander::{is_bystander, leaves_alone};
+pub use class::*;
 pub use computed::Computed;
 pub use effects::Effects;
 pub use flow::{Flow, with_link, without_link};
-pub use insn::{Insn, MemOp, NOP, RET, page_offset_field, pc_relative};
+pub use insn::{Insn, MemOp, page_offset_field, pc_relative};
+pub use integer::{Condition, Flags, Integer, Test, may_set_flags, width_mask};
+pub use jump_table::Entries;
+pub use memory::{Pair, Transfer, extent, steps_through_memory};
+pub use opcode::{NOP, RET};
 pub use reg::{Reg, RegSet};
 pub use show::{disassemble, is_instruction};
 

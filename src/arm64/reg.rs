@@ -17,6 +17,24 @@ impl Reg {
         Self(super::bits(word, low, 5) as u8)
     }
 
+    /// The register in the field `Rd` of `word`, which a load or store calls `Rt`.
+    #[inline]
+    pub const fn rd(word: u32) -> Self {
+        Self::at(word, 0)
+    }
+
+    /// The register in the field `Rn`: the first operand, or the base of an access.
+    #[inline]
+    pub const fn rn(word: u32) -> Self {
+        Self::at(word, 5)
+    }
+
+    /// The register in the field `Rm`: the second operand, or the index of an access.
+    #[inline]
+    pub const fn rm(word: u32) -> Self {
+        Self::at(word, 16)
+    }
+
     #[inline]
     pub const fn index(self) -> usize {
         self.0 as usize & 31
@@ -66,6 +84,11 @@ impl RegSet {
     #[inline]
     pub const fn union(self, other: Self) -> Self {
         Self(self.0 | other.0)
+    }
+
+    #[inline]
+    pub const fn with(self, reg: Reg) -> Self {
+        self.union(Self::of(reg))
     }
 
     #[inline]

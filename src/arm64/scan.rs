@@ -9,10 +9,28 @@ impl Flow {
         word >> 26 == 0b10_0101
     }
 
+    /// Whether `word` is a [`Flow::Jump`].
+    #[inline]
+    pub const fn is_jump(word: u32) -> bool {
+        word >> 26 == 0b00_0101
+    }
+
+    /// Whether `word` is a [`Flow::Jump`] or a [`Flow::Call`].
+    #[inline]
+    pub const fn is_jump_or_call(word: u32) -> bool {
+        word & 0x7c00_0000 == 0x1400_0000 // b, bl
+    }
+
+    /// Whether `word` is `br`, `blr`, `ret` or a relative of theirs.
+    #[inline]
+    pub const fn goes_through_register(word: u32) -> bool {
+        word >> 25 == 0x6b
+    }
+
     /// Whether `word` is a [`Flow::Jump`] or a [`Flow::Branch`].
     #[inline]
     pub const fn is_direct_branch(word: u32) -> bool {
-        (word >> 26 == 0b00_0101) | Self::is_conditional(word)
+        Self::is_jump(word) | Self::is_conditional(word)
     }
 
     /// Whether `word` is a [`Flow::Branch`].

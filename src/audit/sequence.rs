@@ -46,7 +46,7 @@ fn width(insn: Insn) -> Option<u8> {
 
 /// The size of the load that uses the page of an `adrp`.
 pub fn load_width(image: &Image<'_>, adrp: Word) -> Option<u8> {
-    width(User::after(image, adrp.addr, Reg::at(adrp.before, 0))?.insn)
+    width(User::after(image, adrp.addr, Reg::rd(adrp.before))?.insn)
 }
 
 /// The kind and the referent of changed words. `built` is the address that the first of them built or accessed.

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::addresses::Tracer;
 use super::{Facts, Reason, Sources};
-use crate::arm64::{Flow, Reg};
+use crate::arm64::{Flow, Reg, uses_as_address};
 use crate::read::{Code, Image, Pos, Section};
 
 /// The beginnings of the names that compilers and linkers give to data in `__TEXT`.
@@ -60,11 +60,6 @@ impl Facts<'_> {
 /// A quick test: whether one of the first words from `entry` has `x30` as a base or as an operand to copy or add.
 fn may_use_return_address(code: &Code<'_>, entry: Pos) -> bool {
     const OPENING: usize = 16;
-    let uses = |word: u32| {
-        let is_base =
-            (Reg::at(word, 5) == Reg::LR) & ((word & 0x0a00_0000 == 0x0800_0000) | (word & 0x9f00_0000 == 0x9100_0000));
-        is_base | (word & 0xffff_ffe0 == 0xaa1e_03e0) // mov xd, x30
-    };
     let words = code.words(entry..code.end().min(entry + OPENING));
-    words.iter().fold(false, |any, word| any | uses(u32::from_le_bytes(*word)))
+    words.iter().fold(false, |any, word| any | uses_as_address(u32::from_le_bytes(*word), Reg::LR))
 }

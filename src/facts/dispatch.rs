@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 
 use super::body::{Body, Step};
 use crate::addr::Addr;
-use crate::arm64::{Computed, Effects, Flow, Insn, MemOp, Reg, RegSet};
+use crate::arm64::{Computed, Effects, Flow, Insn, MemOp, Reg, RegSet, loads_table_word};
 use crate::read::{Code, Image, Pos};
 
 /// Instructions searched for the definitions behind one branch.
@@ -55,14 +55,13 @@ pub fn classify_all(code: &Code<'_>, body: &Body<'_>, branches: &[Pos]) -> Vec<(
 fn self_relative_tables(code: &Code<'_>, body: &Body<'_>) -> Vec<Dispatch> {
     let search = Search { code, body, fuel: Cell::new(LIMIT) };
     let mut tables = Vec::new();
-    let is_entry_load = |word| word & 0xffe0_1c00 == 0xb8a0_1800; // ldrsw xe, [xt, xi, lsl #2]
-    code.for_each(body.range.clone(), is_entry_load, |load, word| {
-        let operands = RegSet::of(Reg::at(word, 0)) | RegSet::of(Reg::at(word, 5));
+    code.for_each(body.range.clone(), loads_table_word, |load, word| {
+        let operands = RegSet::of(Reg::rd(word)) | RegSet::of(Reg::rn(word));
         let adds_both = |&pos: &Pos| {
             matches!(Computed::decode(body.word(pos)), Computed::Sum { rn, rm, .. } if RegSet::of(rn) | RegSet::of(rm) == operands)
         };
         // The search ends at the next write of the entry, so all of them together are linear.
-        let is_over = |&pos: &Pos| Reg::at(word, 0) == Reg::SP_OR_ZR || Effects::of(body.word(pos)).clobbers.contains(Reg::at(word, 0));
+        let is_over = |&pos: &Pos| Reg::rd(word) == Reg::SP_OR_ZR || Effects::of(body.word(pos)).clobbers.contains(Reg::rd(word));
         let sum = (load + 1..body.range.end).find(|pos| adds_both(pos) || is_over(pos)).filter(adds_both);
         tables.extend(sum.map(|sum| search.table(sum).unwrap_or(Dispatch::Table(None))));
     });

@@ -6,17 +6,10 @@ use std::ops::Range;
 use goblin::mach::constants::S_SYMBOL_STUBS;
 
 use crate::addr::Addr;
+use crate::arm64::convention::{NEVER_RETURN, PROBE_NAME, PROBE_POINTER, PROBE_SIZE};
 use crate::arm64::{Insn, Reg, RegSet};
 use crate::read::Image;
 use crate::read::runtime::Fixups;
-
-/// Carries the frame size to `___chkstk_darwin`.
-const PROBE_SIZE: RegSet = RegSet::of(Reg(9));
-/// Compilers call `___chkstk_darwin` through this register.
-const PROBE_ADDRESS: Reg = Reg(16);
-
-const NEVER_RETURN: [&[u8]; 6] =
-    [b"_abort", b"_exit", b"___stack_chk_fail", b"___assert_rtn", b"___cxa_throw", b"__Unwind_Resume"];
 
 const TAKE_LENGTH_THIRD: [&[u8]; 7] =
     [b"_memcmp", b"_bcmp", b"_bcopy", b"_memcpy", b"_memmove", b"___memcpy_chk", b"___memmove_chk"];
@@ -85,7 +78,7 @@ impl Imports {
         let (mut slots, mut named) = (Vec::new(), RegSet::NONE);
         for bind in &fixups.binds {
             let name = bind.import.name;
-            let reads = if name == b"___chkstk_darwin" { PROBE_SIZE } else { named_register(name) };
+            let reads = if name == PROBE_NAME { RegSet::of(PROBE_SIZE) } else { named_register(name) };
             let habits = Habits {
                 reads,
                 scans: scanned_arguments(name),
@@ -104,7 +97,7 @@ impl Imports {
                 habits_at(&slots, page.offset(offset))
             }
             (_, Some(Insn::Literal { target, .. })) => habits_at(&slots, target),
-            _ => Habits { reads: named | PROBE_SIZE, ..Habits::default() },
+            _ => Habits { reads: named | RegSet::of(PROBE_SIZE), ..Habits::default() },
         };
         let mut stubs = Vec::new();
         for section in image.sections.iter().filter(|section| section.kind() == S_SYMBOL_STUBS && !slots.is_empty()) {
@@ -127,7 +120,7 @@ impl Imports {
 
     /// What an import that is reached through a register may read.
     pub fn read_through(&self, target: Reg) -> RegSet {
-        if target == PROBE_ADDRESS { self.named | PROBE_SIZE } else { self.named }
+        if target == PROBE_POINTER { self.named | RegSet::of(PROBE_SIZE) } else { self.named }
     }
 }
 

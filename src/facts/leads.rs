@@ -9,11 +9,11 @@ use std::ops::Range;
 use foldhash::HashMap;
 use memchr::memmem;
 
-use super::addresses::{Finding, Tracer, Transfer};
+use super::addresses::{Finding, Tracer};
 use super::imports::Imports;
-use super::{ARGUMENTS, CALLEE_SAVED};
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, RegSet, is_bystander};
+use crate::arm64::convention::{ARGUMENTS, CALLEE_SAVED_VARIABLES};
+use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, RegSet, Transfer, is_bystander};
 use crate::candidates::Piece;
 use crate::read::runtime::Fixups;
 use crate::read::{Code, Image, Pos};
@@ -109,7 +109,7 @@ impl<'a> Leads<'a> {
                 Flow::Call(distance) if held.regs.intersects(ARGUMENTS) => code.target(pos, distance),
                 flow => {
                     if matches!(flow, Flow::Call(_) | Flow::CallTo(_)) {
-                        held.regs = held.regs & CALLEE_SAVED;
+                        held.regs = held.regs & CALLEE_SAVED_VARIABLES;
                     }
                     (flow.falls_through() && !code.is_bound(pos + 1)).then_some(pos + 1)
                 }

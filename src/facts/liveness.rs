@@ -10,8 +10,9 @@ use std::ops::ControlFlow;
 use foldhash::HashMap;
 
 use super::body::{Body, Seen};
-use super::{ARGUMENTS, Facts, Reason};
-use crate::arm64::{Effects, Flow, NOP, Reg, RegSet, is_bystander};
+use super::{Facts, Reason};
+use crate::arm64::convention::{ARGUMENTS, KEPT_FOR_CALLER, NEVER_PASS_A_PAGE, READ_BY_UNKNOWN_CALLER};
+use crate::arm64::{Effects, Flow, NOP, Reg, is_bystander};
 use crate::read::Pos;
 
 /// Instructions searched for one answer. It keeps the whole analysis linear.
@@ -20,14 +21,6 @@ const LIMIT: usize = 1 << 11;
 const VOUCHED_LIMIT: usize = 1 << 19;
 /// What those longer searches may spend in all, for each instruction of the code being planned.
 const VOUCHED_EFFORT: usize = 256;
-
-/// The platform register, the callee-saved ones, and the frame and link registers.
-const KEPT: RegSet = RegSet::span(18, 30);
-/// What a caller that cannot be seen may read.
-const READ_AFTER_RETURN: RegSet = ARGUMENTS.union(KEPT);
-/// These carry the address of a returned structure, and the last arguments of a `preserve_none`
-/// function. Neither is ever a bare page.
-const MORE_ARGUMENTS: RegSet = RegSet::span(8, 15);
 
 /// A value whose readers are sought.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -218,7 +211,7 @@ impl Search {
             if effects.reads.contains(reg) {
                 if frame == OWN && body.range.contains(&pos) {
                     reader(pos).map_or_else(ControlFlow::Break, ControlFlow::Continue)?;
-                } else if frame < CALLER && KEPT.contains(reg) && is_stack_save(word) {
+                } else if frame < CALLER && KEPT_FOR_CALLER.contains(reg) && is_stack_save(word) {
                     // The callee will restore the value, so its caller may still read it. So may the callee.
                     self.doubt(subject, Reason::MayBeReadByCallee)?;
                     self.leave(subject, pos, frame)?;
@@ -296,9 +289,9 @@ impl Search {
         let Question { reg, is_page, .. } = subject.question;
         // An indirect callee may be assembly in this image, with a convention that only its caller knows.
         let is_indirect = matches!(Flow::of(subject.body.word(pos)), Flow::CallTo(_) | Flow::JumpTo(_));
-        let may_read = READ_AFTER_RETURN.contains(reg)
+        let may_read = READ_BY_UNKNOWN_CALLER.contains(reg)
             || is_indirect && (frame == OWN || !is_page)
-            || MORE_ARGUMENTS.contains(reg) && !is_page
+            || NEVER_PASS_A_PAGE.contains(reg) && !is_page
             || subject.facts.unusual_arguments(pos).contains(reg);
         match may_read {
             // An outlined function keeps the hint of one call site, and another may pass the address on.
@@ -341,7 +334,7 @@ impl Search {
         if !self.first_time(Once::Callers, function, CALLER) {
             return ControlFlow::Continue(());
         }
-        if READ_AFTER_RETURN.contains(question.reg) {
+        if READ_BY_UNKNOWN_CALLER.contains(question.reg) {
             self.doubt(subject, Reason::MayBeReadByCaller)?;
         }
         let callers = facts.callers.of(function);

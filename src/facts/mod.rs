@@ -52,9 +52,6 @@ use crate::preserve::Preserved;
 use crate::read::runtime::Fixups;
 use crate::read::{Code, Image, Pos};
 
-const ARGUMENTS: RegSet = RegSet::span(0, 7);
-const CALLEE_SAVED: RegSet = RegSet::span(19, 28);
-
 /// What holds for the image as a whole.
 pub struct Facts<'a> {
     pub code: &'a Code<'a>,

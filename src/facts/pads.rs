@@ -10,11 +10,11 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use foldhash::HashMap;
 
 use super::marks::Sites;
-use super::{Body, CALLEE_SAVED, Facts};
+use super::{Body, Facts};
+use crate::arm64::convention::{CALLEE_SAVED_VARIABLES, SOMETIMES_SAVED};
 use crate::arm64::{Effects, Flow, Reg, RegSet};
 use crate::read::{Code, Pos};
 
-const SOMETIMES_KEPT: RegSet = RegSet::span(9, 15);
 /// Stands for an answer that has not been worked out.
 const UNSEARCHED: u32 = u32::MAX;
 
@@ -36,7 +36,7 @@ impl Facts<'_> {
     /// Whether a landing pad may read the scratch register `reg`, if the call at `call` throws.
     #[inline]
     pub(super) fn pad_may_read(&self, call: Pos, reg: Reg) -> bool {
-        SOMETIMES_KEPT.contains(reg) && {
+        SOMETIMES_SAVED.contains(reg) && {
             let function = self.code.function_of(call);
             let reads = &self.pads.reads[function];
             if reads.load(Relaxed) == UNSEARCHED {
@@ -51,7 +51,7 @@ impl Facts<'_> {
     #[inline]
     pub(super) fn may_fault_into_pad(&self, body: &Body<'_>, def: Pos, reg: Reg) -> bool {
         const NEARBY: usize = 16;
-        if !CALLEE_SAVED.contains(reg) || self.pads.places.within(body.range.clone()).is_empty() {
+        if !CALLEE_SAVED_VARIABLES.contains(reg) || self.pads.places.within(body.range.clone()).is_empty() {
             return false;
         }
         for word in (def + 1..body.range.end).take(NEARBY).map(|pos| body.word(pos)) {
@@ -68,7 +68,7 @@ impl Facts<'_> {
     fn read_by_pads(&self, function: usize) -> RegSet {
         let (code, range) = (self.code, self.code.function(function));
         let mut pending: Vec<_> =
-            self.pads.places.within(range.clone()).iter().map(|&pad| (pad, SOMETIMES_KEPT)).collect();
+            self.pads.places.within(range.clone()).iter().map(|&pad| (pad, SOMETIMES_SAVED)).collect();
         let (mut read, mut followed) = (RegSet::NONE, HashMap::<Pos, RegSet>::default());
         while let Some((start, mut intact)) = pending.pop() {
             for pos in start..range.end {

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::Reason;
 use super::addresses::Finding;
 use crate::addr::Addr;
-use crate::arm64::{Flow, NOP, is_instruction};
+use crate::arm64::{Flow, NOP, is_instruction, is_udf};
 use crate::error::Result;
 use crate::read::runtime::UnwindInfo;
 use crate::read::{Code, Image, Pos, Section, Symbols, data_in_code};
@@ -186,7 +186,7 @@ pub fn ends_like_code(code: &Code<'_>, function: Range<Pos>) -> bool {
 
 fn looks_like_code(code: &Code<'_>, function: Range<Pos>) -> bool {
     let opening = function.clone().map(|pos| code.word(pos)).take(3);
-    let is_real = |word: u32| word >> 16 != 0 && is_instruction(word);
+    let is_real = |word: u32| !is_udf(word) && is_instruction(word);
     // Constants may follow the last instruction, so a plausible opening is enough.
     let ends_early = opening.clone().position(|word| !Flow::of(word).falls_through()).map_or(3, |index| index + 1);
     opening.take(ends_early).all(is_real)

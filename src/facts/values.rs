@@ -6,6 +6,7 @@ use std::ops::{ControlFlow, Range};
 use super::body::{Body, Seen, Step};
 use super::{Facts, Geometry, Reason, StrayPages};
 use crate::addr::Addr;
+use crate::arm64::convention::{LINKER_SCRATCH, PLATFORM};
 use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, RegSet, leaves_alone};
 use crate::read::Pos;
 
@@ -17,10 +18,6 @@ const DEPTH: usize = 32;
 const NEARBY: usize = 192;
 /// Instructions of a callee searched to show that it leaves a register alone.
 const CALLEE_LIMIT: usize = 128;
-/// A branch island or dyld's lazy binder may overwrite these during any call.
-const LINKER_SCRATCH: RegSet = RegSet::span(16, 17);
-/// The kernel may clear `x18` at any time.
-const USABLE: RegSet = RegSet::span(0, 17).union(RegSet::span(19, 30));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Known {
@@ -105,7 +102,7 @@ impl<'a> Values<'a> {
     }
 
     fn search(&self, reg: Reg, pos: Pos, depth: usize) -> Result<Known, Reason> {
-        if !USABLE.contains(reg) || depth > DEPTH {
+        if [PLATFORM, Reg::SP_OR_ZR].contains(&reg) || depth > DEPTH {
             return Err(Reason::Entered);
         }
         let arrive = |pos| {

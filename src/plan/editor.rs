@@ -15,12 +15,9 @@
 //! still hold a live value.
 
 use crate::addr::Addr;
-use crate::arm64::{Effects, Insn, MemOp, NOP, Reg};
+use crate::arm64::{Effects, Insn, MemOp, NOP, Reg, opcode};
 use crate::facts::{Body, Facts, Known, Liveness, Protected, Question, Reason, StrayPages, Values};
 use crate::read::Pos;
-
-/// `movz x0, #0`: with a register number added, it stands for a result that is not yet known.
-const UNKNOWN_RESULT: u32 = 0xd280_0000;
 
 /// What a restated instruction may count from.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -129,7 +126,8 @@ impl<'a> Editor<'a> {
         self.body.set(def.pos, NOP);
         for &(pos, word) in &before {
             if let Some(result) = Effects::of(word).writes.iter().next() {
-                self.body.set(pos, UNKNOWN_RESULT | u32::from(result.0));
+                // Any constant stands for a result that is not yet known.
+                self.body.set(pos, opcode::movz(result));
             }
         }
         for (&(pos, word), &(_, target)) in before.iter().zip(&done.users) {

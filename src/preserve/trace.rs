@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use goblin::mach::constants::S_NON_LAZY_SYMBOL_POINTERS;
 
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, RegSet};
+use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, RegSet, is_plain_sum, is_udf, may_concern_addresses};
 use crate::read::Image;
 use crate::read::runtime::Fixups;
 
@@ -71,7 +71,7 @@ impl<'a> Words<'a> {
 
     /// Whether the branch at `index` is a jump table's: just before it, an `add` makes its target.
     fn dispatches(&self, index: usize, target: Reg) -> bool {
-        let adds = |word: u32| word >> 24 == 0x8b && Reg::at(word, 0) == target; // add xd, xn, xm
+        let adds = |word: u32| is_plain_sum(word) && Reg::rd(word) == target;
         (index.saturating_sub(8)..index).any(|before| adds(self.word(before)))
     }
 }
@@ -153,23 +153,10 @@ impl Registers {
     }
 }
 
-/// Whether `word` may build an address, or use or replace one of the `known` registers.
-/// Most words do neither, and this tells them without a branch.
-#[inline]
-fn matters(word: u32, known: RegSet) -> bool {
-    let field = |low: u32| 1u32 << (word >> low & 31);
-    let all_if = |condition: bool| u32::from(condition).wrapping_neg();
-    // Pairs, exclusives and `mov` name further registers. Other classes only read theirs.
-    let has_more = (word & 0x1a00_0000 == 0x0800_0000) | (word >> 24 == 0xaa);
-    let named = field(0) | field(5) | (field(10) | field(16)) & all_if(has_more);
-    let named = named & all_if(!Flow::is_call(word)) | RegSet::of(Reg::LR).bits() & all_if(Flow::in_branch_group(word));
-    (named & known.bits() != 0) | Insn::refers_by_pc(word)
-}
-
 /// Whether control may do anything but go on to the next word, perhaps after a call.
 #[inline]
 fn may_branch(word: u32) -> bool {
-    Flow::in_branch_group(word) & !Flow::is_call(word) | (word >> 16 == 0)
+    Flow::in_branch_group(word) & !Flow::is_call(word) | is_udf(word)
 }
 
 /// Walks `N` versions of one atom in step, following the first one's branches. `visit` gets, once
@@ -234,7 +221,10 @@ impl<V: FnMut(usize, [Step; N]), const N: usize> Walk<'_, V, N> {
                 return;
             }
             let word = versions[0].word(index);
-            if versions[1..].iter().fold(matters(word, known), |any, other| any | (other.word(index) != word)) {
+            if versions[1..]
+                .iter()
+                .fold(may_concern_addresses(word, known), |any, other| any | (other.word(index) != word))
+            {
                 (self.visit)(index, step_all(&versions, &mut self.states, index, self.slots));
                 known = self.known();
             }
@@ -318,7 +308,7 @@ mod tests {
             let any = random.u32(..);
             let word = random.choice([any, any, any, blr, mov]).unwrap();
             let known = RegSet::of(Reg(random.u8(..31)));
-            if !matters(word, known) {
+            if !may_concern_addresses(word, known) {
                 let mut registers = Registers { known, ..Registers::default() };
                 assert_eq!(
                     (registers.run(word, Addr(0), &slots), registers.known),

@@ -1,8 +1,8 @@
 //! Whether a call may change a register.
 
 use super::code::{Code, Pos, Side};
-use super::convention::LOST_IN_ANY_CALL;
 use super::solver::{Analysis, Answer, Needs, Solver};
+use crate::arm64::convention::LOST_IN_ANY_CALL;
 use crate::arm64::{Effects, Flow, Reg};
 
 pub struct Clobbers<'a>(Solver<Search<'a>>);

@@ -5,13 +5,13 @@ use std::ops::Range;
 use foldhash::HashMap;
 
 use super::code::{Code, Pos, Side};
-use super::convention::CALLEE_SAVED;
 use super::program::Program;
 use super::scan::users;
 use super::solver::{Analysis, Answer, Needs, Solver};
 use super::trace::{Spot, Stop, Tracer};
 use crate::addr::Addr;
-use crate::arm64::{Computed as Arithmetic, Effects, Flow, Insn, Reg, RegSet};
+use crate::arm64::convention::CALLEE_SAVED;
+use crate::arm64::{Computed as Arithmetic, Effects, Flow, Insn, Reg, RegSet, loads_table_word};
 
 /// The computed branches of one function.
 struct Computed {
@@ -102,12 +102,11 @@ impl<'a> Dispatch<'a> {
 /// Whether the function adds a table's entry to the table's own address, and stores the sum.
 fn counts_from_table(code: &Code<'_>, function: &Range<Pos>) -> bool {
     let mut found = false;
-    let is_entry_load = |word| word & 0xffe0_1c00 == 0xb8a0_1800; // ldrsw xe, [xt, xi, lsl #2]
-    code.for_each(function.clone(), is_entry_load, |load, word| {
-        let (entry, table) = (Reg::at(word, 0), Reg::at(word, 5));
+    code.for_each(function.clone(), loads_table_word, |load, word| {
+        let (entry, table) = (Reg::rd(word), Reg::rn(word));
         found |= users(code, Side::Before, load, entry).any(|sum| {
             let word = code.word(Side::Before, sum);
-            let target = Reg::at(word, 0);
+            let target = Reg::rd(word);
             matches!(Arithmetic::decode(word), Arithmetic::Sum { rn, rm, .. } if [rn, rm].contains(&table))
                 && users(code, Side::Before, sum, target)
                     .any(|user| stored_by(code.word(Side::Before, user)).contains(target))
@@ -237,7 +236,7 @@ impl Origins<'_> {
         let effects = Effects::of(word);
         let mut follow =
             |regs: RegSet, link| needs.extend(regs.iter().map(|reg| ((Spot::before(side, pos, reg), goal), link)));
-        let is_csel = word & 0xffe0_0c00 == 0x9a80_0000;
+        let is_csel = matches!(Arithmetic::decode(word), Arithmetic::Select { .. });
         match (self.program.code.insn(side, pos), goal) {
             (Insn::Adrp { page, .. }, Goal::Pages | Goal::SpilledPages) => {
                 return Origin { pages: Pages::One(page), ..nothing };

@@ -24,7 +24,6 @@ mod bitmap;
 mod bytes;
 mod clobbers;
 mod code;
-mod convention;
 mod dispatch;
 mod edges;
 mod geometry;

@@ -1,9 +1,9 @@
 //! Scratch registers that the unwinder hands to a landing pad, because a callee saved them.
 
 use super::code::{Pos, Side};
-use super::convention::{NEVER_RETURN, SOMETIMES_SAVED};
 use super::program::Program;
 use super::solver::{Analysis, Needs, Solver};
+use crate::arm64::convention::{NEVER_RETURN, SOMETIMES_SAVED};
 use crate::arm64::{Effects, Flow, Reg};
 
 pub struct PadReads<'a>(Solver<Search<'a>>);

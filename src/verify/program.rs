@@ -8,12 +8,12 @@ use object::macho::SG_READ_ONLY;
 
 use super::bitmap::Bitmap;
 use super::code::{Code, Pos, Side};
-use super::convention::PROBE_NAME;
 use super::edges::{Edges, LIST};
 use super::geometry::Geometry;
 use super::modules::self_hashed_modules;
 use super::scan::{Findings, scan};
 use crate::addr::Addr;
+use crate::arm64::convention::PROBE_NAME;
 use crate::arm64::{Flow, Insn};
 use crate::error::Result;
 use crate::read::runtime::{Fixups, entry_points, for_each_bound_target, landing_pads};

@@ -12,12 +12,12 @@
 //! not go on within callees, nor past the nearest callers: that would walk most of the program.
 
 use super::code::{Pos, Side};
-use super::convention::*;
 use super::dispatch::Dispatch;
 use super::pads::PadReads;
 use super::program::Program;
 use super::report::Cause;
 use super::solver::{Analysis, Answer, Needs, Solver};
+use crate::arm64::convention::*;
 use crate::arm64::{Effects, Flow, Insn, NOP, Reg, is_bystander};
 
 /// A register that differs.

@@ -7,9 +7,9 @@ use rayon::prelude::*;
 
 use super::bitmap::Bitmap;
 use super::code::{Code, Pos, Side};
-use super::convention::CALLEE_SAVED;
 use super::edges::{Edge, LIST};
 use crate::addr::Addr;
+use crate::arm64::convention::CALLEE_SAVED;
 use crate::arm64::{Effects, Flow, Insn, RET, Reg};
 
 /// What one part of the code holds.
@@ -73,7 +73,7 @@ impl Part<'_> {
         }
         self.found.crossings.shrink_to_fit();
         // The last test takes in every `br`.
-        let rare = |word| Insn::refers_by_pc(word) | (word >> 25 == 0x6b) & (word != RET);
+        let rare = |word| Insn::refers_by_pc(word) | Flow::goes_through_register(word) & (word != RET);
         code.select(words, rare, sites).iter().for_each(|&site| self.note_rare(site));
     }
 

@@ -2,7 +2,6 @@
 
 use super::clobbers::Clobbers;
 use super::code::{Pos, Side};
-use super::convention::{CALLEE_SAVED, PLATFORM};
 use super::dispatch::Dispatch;
 use super::geometry::Geometry;
 use super::program::Program;
@@ -10,6 +9,7 @@ use super::report::Cause;
 use super::solver::{Analysis, Answer, Needs, Solver};
 use super::trace::{Spot, Stop, Tracer};
 use crate::addr::Addr;
+use crate::arm64::convention::{CALLEE_SAVED, PLATFORM};
 use crate::arm64::{Insn, MemOp, Reg};
 
 /// A step that a proof lacks, or what refutes it.

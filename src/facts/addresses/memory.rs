@@ -3,7 +3,8 @@
 use super::trail::Hop;
 use super::{DEPTH, Finding, Form, Holder, Source, Tracer};
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, Reg, RegSet};
+use crate::arm64::convention::{ARGUMENTS, FIRST_SAVED_VARIABLE};
+use crate::arm64::{Effects, Flow, Insn, Reg, RegSet, Transfer};
 use crate::read::Pos;
 
 /// Instructions searched for the uses of a stack slot.
@@ -12,46 +13,6 @@ const SLOT_WINDOW: usize = 48;
 const BASE_WINDOW: usize = 12;
 /// How far into a structure a field may be.
 const STRUCTURE_SIZE: i64 = 64;
-
-/// A load or store of one or two whole general registers, with no writeback.
-#[derive(Clone, Copy)]
-pub struct Transfer {
-    pub is_load: bool,
-    pub base: Reg,
-    offset: i64,
-    regs: [Option<Reg>; 2],
-}
-
-impl Transfer {
-    pub fn decode(word: u32) -> Option<Self> {
-        let (base, first) = (Reg::at(word, 5), Some(Reg::at(word, 0)));
-        match Insn::decode(word, Addr(0)) {
-            Insn::Access { op, offset, .. } if op.scale() == 3 && !op.is_vector() => {
-                Some(Self { is_load: op.is_load(), base, offset, regs: [first, None] })
-            }
-            // ldp or stp xt, xu, [xn, #offset]
-            _ if word >> 23 == 0x152 => {
-                let (offset, second) = (i64::from((word << 10) as i32 >> 25) * 8, Some(Reg::at(word, 10)));
-                Some(Self { is_load: word >> 22 & 1 == 1, base, offset, regs: [first, second] })
-            }
-            _ => None,
-        }
-    }
-
-    /// Each register with its offset from the base.
-    pub fn fields(self) -> impl Iterator<Item = (Reg, i64)> {
-        self.regs.into_iter().flatten().zip([self.offset, self.offset + 8])
-    }
-
-    /// The register that is moved at this offset.
-    pub fn at(self, offset: i64) -> Option<Reg> {
-        self.fields().find(|field| field.1 == offset).map(|field| field.0)
-    }
-
-    pub fn is_in_frame(self) -> bool {
-        [Reg::SP_OR_ZR, Reg(29)].contains(&self.base)
-    }
-}
 
 impl Tracer<'_> {
     /// Goes on from where `word` stores the holder's register.
@@ -132,7 +93,8 @@ impl Tracer<'_> {
 
     /// Goes on after the holder's place with the argument that `add` builds, if it points just before the slot.
     fn note_structure(&mut self, holder: Holder, add: Insn, base: Reg, slot: i64) {
-        if let Insn::Add { rd: reg @ Reg(0..8), rn, imm } = add
+        if let Insn::Add { rd: reg, rn, imm } = add
+            && ARGUMENTS.contains(reg)
             && (rn, holder.form) == (base, Form::Exact)
             && (0..STRUCTURE_SIZE).contains(&(slot - imm))
         {
@@ -149,7 +111,7 @@ impl Tracer<'_> {
             .code
             .function_around(pos)
             .take(PROLOGUE)
-            .any(|pos| Effects::of(self.code.word(pos)).reads.contains(Reg(19)))
+            .any(|pos| Effects::of(self.code.word(pos)).reads.contains(FIRST_SAVED_VARIABLE))
     }
 
     /// A few positions before `pos` in its function, nearest first.

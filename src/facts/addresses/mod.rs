@@ -9,15 +9,15 @@ mod memory;
 mod replay;
 mod trail;
 
-pub use self::memory::Transfer;
-use self::replay::{Edge, Replay, pair_extent};
+use self::replay::{Edge, Replay};
 use self::trail::{Hop, Trail, Trails};
+use super::Sources;
 use super::body::Seen;
 use super::imports::{Habits, Imports};
 use super::marks::Marks;
-use super::{ARGUMENTS, Sources};
 use crate::addr::Addr;
-use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet, is_bystander};
+use crate::arm64::convention::{ARGUMENTS, TEMPORARIES};
+use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet, extent, is_64_bit, is_bystander, steps_through_memory};
 use crate::read::{Code, Pos};
 
 /// Instructions followed from one reference in its own function or as a page, and in all others.
@@ -326,7 +326,7 @@ impl<'a> Tracer<'a> {
             && let Some(pos) = self.code.target(holder.pos, distance)
         {
             let depth = holder.depth + u8::from(self.code.is_bound(pos));
-            let limit = if (8..=17).contains(&holder.reg.0) { SCRATCH_DEPTH.max(holder.depth) } else { DEPTH };
+            let limit = if TEMPORARIES.contains(holder.reg) { SCRATCH_DEPTH.max(holder.depth) } else { DEPTH };
             if depth <= limit && !(is_call && is_callee_saved) && !self.is_barred(holder, true) {
                 let call = if is_call { holder.pos } else { holder.call };
                 let trail = self.trails.extend(holder.trail, Hop::branch(holder.pos, pos, call));
@@ -456,11 +456,9 @@ impl<'a> Tracer<'a> {
                 _ => Finding::Reached { at, addr },
             },
             _ => match Computed::decode(word) {
-                Computed::Difference { kept } => {
-                    Finding::Measured { at, addr, kept, is_first: Reg::at(word, 5) == reg }
-                }
+                Computed::Difference { kept } => Finding::Measured { at, addr, kept, is_first: Reg::rn(word) == reg },
                 // No address fits in a result of 32 bits.
-                _ if word >> 31 == 0 => return,
+                _ if !is_64_bit(word) => return,
                 computed => {
                     if matches!(computed, Computed::Sum { .. }) && form == Form::Exact {
                         self.note(holder, Finding::Indexed(addr));
@@ -479,26 +477,6 @@ impl<'a> Tracer<'a> {
         };
         self.note(holder, finding);
     }
-}
-
-/// The offset and the most bytes of an access that has no index and leaves its base as it is.
-fn extent(word: u32) -> Option<(i64, u64)> {
-    match Insn::decode(word, Addr(0)) {
-        Insn::Access { op, offset, .. } => Some((offset, 1 << op.scale())),
-        _ if word & 0x3a80_0000 == 0x2800_0000 => Some(pair_extent(word)).map(|(offset, size)| (offset, size as u64)),
-        _ if word & 0xbe9f_0000 == 0x0c00_0000 => Some((0, 64)), // ld1 to ld4
-        _ if word & 0x3f00_0000 == 0x0800_0000 => Some((0, 16)), // ldar, ldxr, cas
-        _ => None,
-    }
-}
-
-/// Whether a load is of the kind that a loop over an array makes: it advances its base, or has an
-/// index that counts elements. A walk over load commands adds their sizes instead.
-fn steps_through_memory(word: u32) -> bool {
-    let is_post_indexed = word & 0x3b60_0c00 == 0x3840_0400;
-    let is_scaled = word >> 12 & 1 == 1;
-    is_post_indexed
-        || matches!(Computed::decode(word), Computed::IndexedLoad { op, .. } if is_scaled || op.scale() == 0)
 }
 
 impl Finding {

@@ -18,10 +18,13 @@
 
 use std::ops::RangeInclusive;
 
-use super::Transfer;
 use super::trail::Hop;
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, Reg, RegSet};
+use crate::arm64::convention::{ARGUMENTS, CALLER_SAVED, FRAME_POINTER, RESULT_ADDRESS};
+use crate::arm64::{
+    Condition, Effects, Flags, Flow, Insn, Integer, Pair, Reg, RegSet, Test, Transfer, is_64_bit, may_set_flags,
+    width_mask,
+};
 use crate::facts::Sources;
 use crate::facts::marks::Marks;
 use crate::read::{Code, Pos};
@@ -34,7 +37,6 @@ const RECORD_SIZE: u64 = 256;
 const SELECT_WINDOW: usize = 8;
 /// Instructions searched for loops. A path through a larger function is left standing.
 const FUNCTION_LIMIT: usize = 1 << 15;
-const SCRATCH: RegSet = RegSet::span(0, 18);
 
 /// One way out of a conditional branch, within one call.
 #[derive(Clone, Copy, PartialEq)]
@@ -67,8 +69,7 @@ pub struct Replay<'a> {
     /// The last is `sp`.
     regs: [Option<Value>; 32],
     slots: Vec<Slot>,
-    /// NZCV.
-    flags: Option<u32>,
+    flags: Option<Flags>,
     /// The loops that the path has entered.
     loops: Vec<RangeInclusive<Pos>>,
 }
@@ -85,7 +86,7 @@ impl<'a> Replay<'a> {
     ) -> Result<Self, Edge> {
         let code = sources.code;
         let mut replay = Self { sources, record, regs: [None; 32], slots: Vec::new(), flags: None, loops: Vec::new() };
-        (replay.regs[31], replay.regs[29]) = (Some(Value::Stack(0)), Some(Value::Stack(1 << 32)));
+        (replay.regs[31], replay.regs[FRAME_POINTER.index()]) = (Some(Value::Stack(0)), Some(Value::Stack(1 << 32)));
         let (mut start, mut all_hops) = prelude(code, joins, origin);
         all_hops.extend(hops);
         let hops = &all_hops[..];
@@ -178,20 +179,18 @@ impl<'a> Replay<'a> {
 
     /// A callee that is given the address of anything on the stack may write there.
     fn pass_call(&mut self) {
-        if self.regs[..=8].iter().any(|value| matches!(value, Some(Value::Stack(_)))) {
+        if ARGUMENTS.with(RESULT_ADDRESS).iter().any(|reg| matches!(self.regs[reg.index()], Some(Value::Stack(_)))) {
             self.slots.clear();
         }
-        SCRATCH.iter().for_each(|reg| self.regs[reg.index()] = None);
+        CALLER_SAVED.iter().for_each(|reg| self.regs[reg.index()] = None);
         self.flags = None;
     }
 
     fn takes_branch(&self, word: u32) -> Option<bool> {
-        let (if_set, tested) = (word >> 24 & 1 == 1, || self.number(Reg::at(word, 0)));
-        match word >> 24 & 0x7e {
-            0x54 => Some(holds(word & 15, self.flags?)),                 // b.cond
-            0x34 => Some((tested()? & width_mask(word) != 0) == if_set), // cbz, cbnz
-            _ => Some((tested()? >> (word >> 31 << 5 | word >> 19 & 31) & 1 == 1) == if_set), // tbz, tbnz
-        }
+        Some(match Test::of_branch(word) {
+            Test::Flags(condition) => condition.holds(self.flags?),
+            Test::Bits { reg, mask, if_any_set } => (self.number(reg)? & mask != 0) == if_any_set,
+        })
     }
 
     fn execute(&mut self, word: u32, pos: Pos, hops: &[Hop]) {
@@ -204,9 +203,10 @@ impl<'a> Replay<'a> {
             Insn::Add { rd, rn, imm } => results.push((rd, self.place(rn, imm))),
             Insn::Move { rd, rm } => results.push((rd, self.operand(rm))),
             _ if Effects::memory_base(word).is_some() => results = self.access(word),
-            // csel, csinc
-            _ if word & 0x7fe0_0800 == 0x1a80_0000 => results.push((Reg::at(word, 0), self.select(word, pos, hops))),
-            _ => results.push((Reg::at(word, 0), self.compute(word).map(Value::Number))),
+            _ => results.push(match Integer::decode(word) {
+                Integer::Select { increments } => (Reg::rd(word), self.select(word, increments, pos, hops)),
+                operation => (Reg::rd(word), self.compute(word, operation).map(Value::Number)),
+            }),
         }
         let clobbers = Effects::of(word).clobbers;
         clobbers.iter().for_each(|reg| self.regs[reg.index()] = None);
@@ -222,7 +222,7 @@ impl<'a> Replay<'a> {
             (Insn::Access { op, rt, rn, offset }, _) if !op.is_vector() && !op.is_signed() => {
                 (vec![(rt, offset)], op.is_load(), rn, 1 << op.scale())
             }
-            _ => (Vec::new(), false, Reg::at(word, 5), 0),
+            _ => (Vec::new(), false, Reg::rn(word), 0),
         };
         if let Some((base, offset, size)) = stored_range(word)
             && let Some(Value::Stack(at)) = self.place(base, offset)
@@ -230,8 +230,8 @@ impl<'a> Replay<'a> {
             self.slots.retain(|slot| !slot.overlaps(at, size));
         }
         // A prologue or an epilogue moves `sp` by a pair's writeback.
-        if word & 0x3a80_0000 == 0x2880_0000 && base == Reg::SP_OR_ZR {
-            self.regs[31] = self.place(base, pair_extent(word).0);
+        if let Some(pair) = Pair::decode(word).filter(|pair| pair.writes_back() && base == Reg::SP_OR_ZR) {
+            self.regs[31] = self.place(base, pair.offset);
         }
         let mut results = Vec::new();
         for (reg, offset) in fields {
@@ -272,68 +272,52 @@ impl<'a> Replay<'a> {
     }
 
     /// Where a tag and its value are chosen together, the `csel` that passed the address on tells the condition.
-    fn select(&self, word: u32, pos: Pos, hops: &[Hop]) -> Option<Value> {
-        let (code, condition) = (self.sources.code, word >> 12 & 15);
+    fn select(&self, word: u32, increments: bool, pos: Pos, hops: &[Hop]) -> Option<Value> {
+        let (code, condition) = (self.sources.code, Condition::of(word));
         let implied = |hop: &Hop| {
-            let (holds, other) = (hop.condition?, code.word(hop.from) >> 12 & 15);
+            let (holds, other) = (hop.condition?, Condition::of(code.word(hop.from)));
             let mut between = pos.min(hop.from)..pos.max(hop.from);
             let has_same_flags = between.len() <= SELECT_WINDOW && between.all(|pos| !may_set_flags(code.word(pos)));
-            (has_same_flags && other >> 1 == condition >> 1).then_some(holds == (other == condition))
+            (has_same_flags && [other, other.opposite()].contains(&condition)).then_some(holds == (other == condition))
         };
-        let is_first = self.flags.map(|flags| holds(condition, flags)).or_else(|| hops.iter().find_map(implied))?;
-        let increment = u64::from(!is_first && word >> 10 & 1 == 1);
-        match self.operand(Reg::at(word, if is_first { 5 } else { 16 }))? {
+        let is_first = self.flags.map(|flags| condition.holds(flags)).or_else(|| hops.iter().find_map(implied))?;
+        let increment = u64::from(!is_first && increments);
+        match self.operand(if is_first { Reg::rn(word) } else { Reg::rm(word) })? {
             Value::Number(number) => Some(Value::Number(number.wrapping_add(increment) & width_mask(word))),
-            value => (increment == 0 && word >> 31 == 1).then_some(value),
+            value => (increment == 0 && is_64_bit(word)).then_some(value),
         }
     }
 
     /// The result of the integer instructions that set and test tags. It updates the flags too.
-    fn compute(&mut self, word: u32) -> Option<u64> {
+    fn compute(&mut self, word: u32, operation: Integer) -> Option<u64> {
         let (mask, old_flags) = (width_mask(word), self.flags);
         self.flags = old_flags.filter(|_| !may_set_flags(word));
-        let [first, second] = [5, 16].map(|low| self.number(Reg::at(word, low)));
-        let (half, shift) = (u64::from(word >> 5 & 0xffff), 16 * (word >> 21 & 3));
-        let immediate = u64::from(word >> 10 & 0xfff) << (12 * (word >> 22 & 1));
-        let subtrahend = match word & 0x7fff_ffff {
-            word if word >> 23 == 0xa5 => return Some(half << shift & mask), // movz
-            word if word >> 23 == 0x25 => return Some(!(half << shift) & mask), // movn
-            word if word >> 23 == 0xe5 => {
-                return Some((self.number(Reg::at(word, 0))? & !(0xffff << shift) | half << shift) & mask); // movk
-            }
-            word if word & 0x7fe0_fc00 == 0x2a00_0000 => return Some((first? | second?) & mask), // orr, mov
-            word if matches!(word >> 23, 0x24 | 0xe4) => {
-                // and, tst
-                let result = first? & bit_mask(word)? & mask;
+        let [old, first, second] = [Reg::rd(word), Reg::rn(word), Reg::rm(word)].map(|reg| self.number(reg));
+        let subtrahend = match operation {
+            Integer::Constant(number) => return Some(number & mask),
+            Integer::Insert { kept, number } => return Some((old? & kept | number) & mask),
+            Integer::Or => return Some((first? | second?) & mask),
+            Integer::And(bits) => {
+                let result = first? & bits & mask;
                 if may_set_flags(word) {
-                    self.flags = Some(u32::from(result > mask >> 1) << 3 | u32::from(result == 0) << 2);
+                    self.flags = Some(Flags::of_result(result, mask));
                 }
                 return Some(result);
             }
-            word if word >> 23 == 0x22 && Reg::at(word, 5) != Reg::SP_OR_ZR => {
-                return Some(first?.wrapping_add(immediate) & mask); // add
+            Integer::Add(number) => return Some(first?.wrapping_add(number) & mask),
+            Integer::Subtract(number) => number.or(second)?,
+            Integer::CompareIf { number, .. } if Condition::of(word).holds(old_flags?) => number.or(second)?,
+            Integer::CompareIf { otherwise, .. } => {
+                self.flags = Some(otherwise);
+                return None;
             }
-            word if matches!(word >> 23, 0xa2 | 0xe2) && Reg::at(word, 5) != Reg::SP_OR_ZR => immediate, // sub, cmp
-            word if word & 0x5fe0_fc00 == 0x4b00_0000 => second?,                                        // sub, cmp
-            word if word & 0x7fe0_0410 == 0x7a40_0000 => {
-                // ccmp
-                if !holds(word >> 12 & 15, old_flags?) {
-                    self.flags = Some(word & 15);
-                    return None;
-                }
-                if word >> 11 & 1 == 1 { u64::from(word >> 16 & 31) } else { second? }
-            }
-            _ => return None,
+            Integer::Select { .. } | Integer::Other => return None,
         };
         let (left, right) = (first? & mask, subtrahend & mask);
-        let result = left.wrapping_sub(right) & mask;
         if may_set_flags(word) {
-            let is_negative = |number: u64| number > mask >> 1;
-            let flags =
-                [is_negative(result), result == 0, left >= right, is_negative((left ^ right) & (left ^ result))];
-            self.flags = Some(flags.into_iter().fold(0, |flags, flag| flags << 1 | u32::from(flag)));
+            self.flags = Some(Flags::of_difference(left, right, mask));
         }
-        Some(result)
+        Some(left.wrapping_sub(right) & mask)
     }
 }
 
@@ -378,54 +362,15 @@ fn loops_in(code: &Code<'_>, function: std::ops::Range<Pos>) -> Vec<RangeInclusi
     loops
 }
 
-/// The offset and the size of what an `ldp` or `stp` moves.
-pub fn pair_extent(word: u32) -> (i64, i64) {
-    let scale = if word >> 26 & 1 == 1 { 2 + (word >> 30) } else { 2 + (word >> 31) };
-    (i64::from((word << 10) as i32 >> 25) << scale, 2 << scale)
-}
-
 /// The base, offset and size of what `word` may store. An access of another form may reach anywhere in a frame.
 fn stored_range(word: u32) -> Option<(Reg, i64, i64)> {
     const FRAME_SIZE: i64 = 1 << 24;
     let base = Effects::memory_base(word)?;
     match Insn::decode(word, Addr(0)) {
         Insn::Access { op, offset, .. } => (!op.is_load()).then_some((base, offset, 1 << op.scale())),
-        _ if word & 0x3a00_0000 == 0x2800_0000 => {
-            let ((offset, size), is_post_indexed) = (pair_extent(word), word >> 23 & 3 == 1);
-            (word >> 22 & 1 == 0).then_some((base, if is_post_indexed { 0 } else { offset }, size))
-        }
-        _ => Some((base, -FRAME_SIZE, 2 * FRAME_SIZE)),
+        _ => match Pair::decode(word) {
+            Some(pair) => (!pair.is_load).then_some((base, pair.first_offset(), pair.size)),
+            None => Some((base, -FRAME_SIZE, 2 * FRAME_SIZE)),
+        },
     }
-}
-
-/// False only for the groups of instructions that never do.
-fn may_set_flags(word: u32) -> bool {
-    let is_arithmetic = word & 0x1f00_0000 == 0x1100_0000 || word & 0x1f00_0000 == 0x0b00_0000;
-    let is_logical = word & 0x1f80_0000 == 0x1200_0000 || word & 0x1f00_0000 == 0x0a00_0000;
-    let is_move_or_select = word & 0x1f80_0000 == 0x1280_0000 || word & 0x1fe0_0000 == 0x1a80_0000;
-    match word >> 29 & 3 {
-        operation if is_arithmetic => operation & 1 == 1,
-        operation if is_logical => operation == 3,
-        _ => !is_move_or_select && !Insn::is_adr_or_adrp(word) && Effects::memory_base(word).is_none(),
-    }
-}
-
-fn width_mask(word: u32) -> u64 {
-    if word >> 31 == 1 { u64::MAX } else { u32::MAX.into() }
-}
-
-/// The immediate of a logical instruction, if it is one run of ones in a whole register.
-fn bit_mask(word: u32) -> Option<u64> {
-    let (rotation, ones) = (word >> 16 & 63, (word >> 10 & 63) + 1);
-    match word >> 22 & 1 {
-        1 => Some((u64::MAX >> (64 - ones)).rotate_right(rotation)),
-        _ => (ones < 32).then(|| (u32::MAX >> (32 - ones)).rotate_right(rotation).into()),
-    }
-}
-
-/// Whether a condition code holds for NZCV.
-fn holds(condition: u32, flags: u32) -> bool {
-    let [n, z, c, v] = [8, 4, 2, 1].map(|bit| flags & bit != 0);
-    let even = [z, c, n, v, c && !z, n == v, n == v && !z, true][condition as usize >> 1];
-    even != (condition & 1 == 1 && condition != 15)
 }

@@ -145,7 +145,7 @@ impl<'a> Replay<'_, 'a> {
         seen.low = Some(low);
         // Tracing is slow, and a pair that is as the compiler wrote it needs none.
         let is_intact = u64::from(word ^ code.own.word(index)) & !kind.field.mask() == 0;
-        let joined = seen.page.filter(|&(reg, _)| is_intact && reg == Reg::at(word, 5)).map(|(_, page)| page + low);
+        let joined = seen.page.filter(|&(reg, _)| is_intact && reg == Reg::rn(word)).map(|(_, page)| page + low);
         seen.whole = joined
             .filter(|&addr| self.is_possible(key, addr))
             .or_else(|| self.made_at(code, index).filter(|&addr| self.is_possible(key, addr)));

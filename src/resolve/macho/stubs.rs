@@ -8,6 +8,7 @@ use super::layout::Layout;
 use super::reference::Referee;
 use super::sections::Made;
 use crate::addr::Addr;
+use crate::arm64::opcode;
 use crate::error::Result;
 use crate::reloc::{Kind, Operands, macho_arm64 as arm64, macho_x86_64 as x86_64};
 use crate::resolve::Arch;
@@ -21,30 +22,26 @@ struct Template {
     holes: &'static [(usize, &'static Kind, usize)],
 }
 
-macro_rules! words {
-    ($($word:literal),* $(,)?) => { &[$(&u32::to_le_bytes($word)),*] };
+/// The `N` bytes of some arm64 instructions.
+const fn bytes_of<const N: usize>(words: &[u32]) -> [u8; N] {
+    assert!(N == 4 * words.len());
+    let (mut bytes, mut index) = ([0; N], 0);
+    while index < N {
+        bytes[index] = words[index / 4].to_le_bytes()[index % 4];
+        index += 1;
+    }
+    bytes
 }
 
 static ARM64_STUB: Template = Template {
     name: "a stub",
-    code: words![
-        0x9000_0010, // adrp x16, pointer@page
-        0xf940_0210, // ldr  x16, [x16, pointer@pageoff]
-        0xd61f_0200, // br   x16
-    ],
+    code: &[&bytes_of::<12>(&opcode::STUB)],
     holes: &[(0, &arm64::PAGE21, 0), (4, &arm64::PAGEOFF12[3], 0)],
 };
 
 static ARM64_HELPER_HEADER: Template = Template {
     name: "the stub helper",
-    code: words![
-        0x9000_0011, // adrp x17, cache@page
-        0x9100_0231, // add  x17, x17, cache@pageoff
-        0xa9bf_47f0, // stp  x16, x17, [sp, #-16]!
-        0x9000_0010, // adrp x16, binder@page
-        0xf940_0210, // ldr  x16, [x16, binder@pageoff]
-        0xd61f_0200, // br   x16
-    ],
+    code: &[&bytes_of::<24>(&opcode::HELPER_HEADER)],
     holes: &[
         (0, &arm64::PAGE21, 0),
         (4, &arm64::PAGEOFF12[0], 0),
@@ -55,21 +52,13 @@ static ARM64_HELPER_HEADER: Template = Template {
 
 static ARM64_HELPER_ENTRY: Template = Template {
     name: "the stub helper",
-    code: words![
-        0x1800_0050, // ldr  w16, 1f
-        0x1400_0000, // b    header
-        0x0000_0000, // 1: .long program
-    ],
+    code: &[&bytes_of::<12>(&opcode::HELPER_ENTRY)],
     holes: &[(4, &arm64::BRANCH26, 0), (8, &arm64::UNSIGNED32, 1)],
 };
 
 static THUNK: Template = Template {
     name: "a thunk",
-    code: words![
-        0x9000_0010, // adrp x16, target@page
-        0x9100_0210, // add  x16, x16, target@pageoff
-        0xd61f_0200, // br   x16
-    ],
+    code: &[&bytes_of::<12>(&opcode::THUNK)],
     holes: &[(0, &arm64::PAGE21, 0), (4, &arm64::PAGEOFF12[0], 0)],
 };
 

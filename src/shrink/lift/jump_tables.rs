@@ -10,11 +10,10 @@ use std::ops::Range;
 use foldhash::{HashSet, HashSetExt};
 
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, Reg};
+use crate::arm64::convention::CALLEE_SAVED_VARIABLES;
+use crate::arm64::{Effects, Entries, Flow, Insn, Reg, is_sum_or_difference, loads_signed_word};
 use crate::preserve::{InstructionField, InstructionTarget};
 use crate::read::Image;
-use crate::reloc::{Check, Field};
-use crate::shrink::lift::pages::is_callee_saved;
 use crate::shrink::model::code::{Code, within};
 use crate::shrink::model::graph::Graph;
 use crate::shrink::model::op::Op;
@@ -25,31 +24,6 @@ const MAX_SUM_DISTANCE: u64 = 16;
 const MAX_ROUNDS: usize = 8;
 /// Steps for each instruction, which keeps a function with very many switches linear.
 const SEARCH_BUDGET: usize = 256;
-
-/// How a table stores its distances.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Entries {
-    /// Unsigned counts of instructions.
-    Bytes,
-    Halves,
-    /// Signed counts of bytes.
-    Words,
-}
-
-impl Entries {
-    pub fn field(self) -> Field {
-        match self {
-            Self::Bytes => Field::word(1, Check::Unsigned),
-            Self::Halves => Field::word(2, Check::Unsigned),
-            Self::Words => Field::word(4, Check::Signed),
-        }
-    }
-
-    /// The bytes of code that an entry of one stands for.
-    pub fn unit(self) -> i64 {
-        if self == Self::Words { 1 } else { 4 }
-    }
-}
 
 /// `adr xd, base; ldr xe, [xt, xi]; add xd, xd, xe`, and the `br xd` after them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,7 +46,7 @@ pub struct JumpTable {
 
 /// The `add xd, xn, xm` that gives the `br` at `branch` its register, in a straight line.
 pub fn sum_before(code: &Code, function: &Range<Addr>, branch: Addr, reg: Reg) -> Option<Addr> {
-    writer_before(code, function, branch, reg).filter(|&writer| code.word(writer) & 0x9f00_0000 == 0x8b00_0000)
+    writer_before(code, function, branch, reg).filter(|&writer| is_sum_or_difference(code.word(writer)))
 }
 
 fn writer_before(code: &Code, function: &Range<Addr>, user: Addr, reg: Reg) -> Option<Addr> {
@@ -85,16 +59,11 @@ fn writer_before(code: &Code, function: &Range<Addr>, user: Addr, reg: Reg) -> O
 /// through a relative vtable does.
 pub fn calls_relative_pointer(code: &Code, function: &Range<Addr>, call: Addr, reg: Reg) -> bool {
     let Some(sum) = sum_before(code, function, call, reg) else { return false };
-    let (one, other) = (Reg::at(code.word(sum), 5), Reg::at(code.word(sum), 16));
+    let (one, other) = (Reg::rn(code.word(sum)), Reg::rm(code.word(sum)));
     [(one, other), (other, one)].into_iter().any(|(base, distance)| {
         let load = writer_before(code, function, sum, distance).map(|at| code.word(at));
-        load.is_some_and(|load| load & 0xfec0_0000 == 0xb880_0000 && Reg::at(load, 5) == base) // ldrsw
+        load.is_some_and(|load| loads_signed_word(load) && Reg::rn(load) == base)
     })
-}
-
-/// Whether a word is `ldrsw xe, [xt, xi, lsl #2]`, with any kind of index.
-pub fn loads_table_word(word: u32) -> bool {
-    word & 0xffe0_1c00 == 0xb8a0_1800
 }
 
 impl Dispatch {
@@ -103,16 +72,11 @@ impl Dispatch {
         let start = Some(sum.offset(-8)).filter(|start| function.contains(start))?;
         let (rd, base) = code.op(start).as_adr().filter(|(_, base)| function.contains(base) && base.0 % 4 == 0)?;
         let (load, add) = (code.word(start + 4), code.word(sum));
-        let (entries, expected) = match load & 0xffe0_ec00 | load & 1 << 12 {
-            0x3860_6800 => (Entries::Bytes, 0x8b00_0800), // ldrb we, [xt, xi]; add ..., lsl #2
-            0x7860_7800 => (Entries::Halves, 0x8b00_0800), // ldrh we, [xt, xi, lsl #1]
-            0xb8a0_7800 => (Entries::Words, 0x8b00_0000), // ldrsw xe, [xt, xi, lsl #2]; add
-            _ => return None,
-        };
-        let (entry, table) = (Reg::at(load, 0), Reg::at(load, 5));
-        let registers = u32::from(entry.0) << 16 | u32::from(rd.0) << 5 | u32::from(rd.0);
+        let entries = Entries::read_by(load, add)?;
+        let (entry, table) = (Reg::rd(load), Reg::rn(load));
+        let connected = [Reg::rd(add), Reg::rn(add), Reg::rm(add)] == [rd, rd, entry];
         let distinct = entry != rd && table != rd && ![entry, table, rd].contains(&Reg::SP_OR_ZR);
-        (distinct && add == expected | registers).then_some(Self { start, branch, base, entries, table })
+        (distinct && connected).then_some(Self { start, branch, base, entries, table })
     }
 }
 
@@ -173,7 +137,7 @@ impl Search<'_> {
             for before in graph.predecessors(at) {
                 *budget = budget.checked_sub(1)?;
                 let word = self.code.word(before);
-                if matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) && !is_callee_saved(reg) {
+                if matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) && !CALLEE_SAVED_VARIABLES.contains(reg) {
                     return None;
                 } else if !Effects::of(word).clobbers.contains(reg) {
                     pending.push((before, reg));

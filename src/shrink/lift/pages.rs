@@ -8,6 +8,7 @@ use std::ops::Range;
 use foldhash::{HashSet, HashSetExt};
 
 use crate::addr::Addr;
+use crate::arm64::convention::CALLEE_SAVED_VARIABLES;
 use crate::arm64::{Effects, Flow, Insn, Reg, page_offset_field};
 use crate::error::{Result, bail};
 use crate::shrink::lift::jump_tables::sum_before;
@@ -46,7 +47,7 @@ pub fn users(code: &Code, function: &Range<Addr>, from: Addr, page: Reg) -> User
             }
             _ => users.escapes |= effects.reads.contains(page),
         }
-        let lost_in_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_)) && !is_callee_saved(page);
+        let lost_in_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_)) && !CALLEE_SAVED_VARIABLES.contains(page);
         if !effects.writes.contains(page) && !lost_in_call {
             // The cases of a switch are not followed.
             users.escapes |= matches!(flow, Flow::JumpTo(reg) if sum_before(code, function, at, reg).is_some());
@@ -57,10 +58,6 @@ pub fn users(code: &Code, function: &Range<Addr>, from: Addr, page: Reg) -> User
     users
 }
 
-pub fn is_callee_saved(reg: Reg) -> bool {
-    (19..=28).contains(&reg.0)
-}
-
 /// Ties the `adrp` at `at` to an address by its users alone, and gives the operations for them all.
 ///
 /// A linker may let one `adrp` serve several addresses. It then keeps one, and each other `add`
@@ -68,7 +65,7 @@ pub fn is_callee_saved(reg: Reg) -> bool {
 /// address that stands for all of it.
 pub fn tie(code: &Code, function: &Range<Addr>, at: Addr, block: Option<(Addr, Addr)>) -> Result<Vec<(Addr, Op)>> {
     let Op::Relative { word, target: page } = code.op(at) else { return Ok(Vec::new()) };
-    let users = users(code, function, at, Reg::at(word, 0));
+    let users = users(code, function, at, Reg::rd(word));
     let anchor = block.map(|(_, anchor)| anchor);
     let meant = |sum: Addr| block.filter(|&(start, _)| sum >= start).map_or(sum, |(_, anchor)| anchor);
     let targets = || users.offsets.iter().map(|&(user, offset)| (user, meant(page.offset(offset))));

@@ -9,18 +9,16 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, Reg, page_offset_field};
+use crate::arm64::{Flow, Insn, Reg, is_adrp, is_unallocated, loads_table_word, page_offset_field};
 use crate::error::{Result, bail};
 use crate::preserve::{InstructionField, InstructionTarget, Preserved, TargetReader};
 use crate::read::Image;
-use crate::shrink::lift::jump_tables::{
-    Dispatch, JumpTable, Search, calls_relative_pointer, loads_table_word, sum_before,
-};
+use crate::shrink::lift::jump_tables::{Dispatch, JumpTable, Search, calls_relative_pointer, sum_before};
 use crate::shrink::lift::pages;
 use crate::shrink::model::atoms::{Atom, Atoms, input_section, is_table_entry};
-use crate::shrink::model::code::{Code, is_unallocated, within};
+use crate::shrink::model::code::{Code, within};
 use crate::shrink::model::data::{ADRP_PAGE, Data, Mobility};
-use crate::shrink::model::op::{Op, is_adrp};
+use crate::shrink::model::op::Op;
 use crate::shrink::report::Reason;
 
 /// What the scan of every atom needs. Each list is sorted.
@@ -249,7 +247,7 @@ impl Scan<'_> {
         let Some(relocation) = relocation else { return self.untold_page(at) };
         self.found.ops.push((at, Op::Relative { word, target: data.survivor(relocation.target) }));
         if relocation.target < text.end {
-            let users = pages::users(self.code, self.range, at, Reg::at(word, 0)).offsets;
+            let users = pages::users(self.code, self.range, at, Reg::rd(word)).offsets;
             let is_relocated = |user| self.relocations.binary_search_by_key(&user, |one| one.place).is_ok();
             if let Some((user, _)) = users.iter().find(|(user, _)| !is_relocated(*user)) {
                 bail!(Refused, "the instruction at {user} adds an offset with no relocation to a page of code");
@@ -260,7 +258,7 @@ impl Scan<'_> {
 
     /// The addresses that are built, and not just loaded from, on the page that the `adrp` at `at` gives.
     fn sums(&self, at: Addr, page: Addr) -> impl Iterator<Item = Addr> {
-        let users = pages::users(self.code, self.range, at, Reg::at(self.code.word(at), 0)).offsets.into_iter();
+        let users = pages::users(self.code, self.range, at, Reg::rd(self.code.word(at))).offsets.into_iter();
         let is_sum = |user: Addr| matches!(Insn::decode(self.code.word(user), user), Insn::Add { .. });
         users.filter(move |&(user, _)| is_sum(user)).map(move |(_, offset)| page.offset(offset))
     }

@@ -5,14 +5,14 @@
 
 use rayon::prelude::*;
 
-use crate::arm64::{Flow, NOP};
+use crate::arm64::{Flow, NOP, is_adrp};
 use crate::preserve::Preserved;
 use crate::read::runtime::Fixups;
 use crate::remap::Unwind;
 use crate::shrink::model::atoms::{Atom, input_section, last_word};
 use crate::shrink::model::code::{Marks, addresses, within};
 use crate::shrink::model::module::Module;
-use crate::shrink::model::op::{Op, is_adrp};
+use crate::shrink::model::op::Op;
 use crate::shrink::report::Reason;
 
 /// A program needs one of these to run code that it has copied.

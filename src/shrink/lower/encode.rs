@@ -5,14 +5,15 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, Reg, page_offset_field};
+use crate::arm64::opcode::{self, B, BL};
+use crate::arm64::{Flow, Insn, Reg, is_adrp, is_bit_test, page_offset_field};
 use crate::error::{Result, error};
 use crate::reloc::Misfit;
 use crate::reloc::arm64::{ADR21, BRANCH14, BRANCH26, OFFSET19, PAGE21};
 use crate::remap::AddressMap;
 use crate::shrink::model::code::{Code, Marks};
 use crate::shrink::model::module::Module;
-use crate::shrink::model::op::{B, BL, Link, Op, is_adrp, is_bit_test};
+use crate::shrink::model::op::{Link, Op};
 use crate::shrink::place::layout::Layout;
 
 /// Writes instructions one after another.
@@ -128,9 +129,8 @@ impl<'a> Encoder<'a> {
                 }
             }
             Op::Far { rd, target } => {
-                let rd = u32::from(rd.0);
-                self.relative(0x9000_0000 | rd, target)?; // adrp rd
-                self.offset(0x9100_0000 | rd << 5 | rd, self.map.address(target))?; // add rd, rd
+                self.relative(opcode::adrp(rd), target)?;
+                self.offset(opcode::add(rd, rd), self.map.address(target))?;
             }
             Op::Outlined { body, link: Link::Jump } => self.enter(B, body)?,
             Op::Outlined { body, link: Link::Call } => self.enter(BL, body)?,

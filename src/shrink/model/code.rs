@@ -8,9 +8,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, RET};
+use crate::arm64::{Flow, Insn, RET, is_udf, is_unallocated};
 use crate::read::{Section, test_block};
-use crate::shrink::model::op::{B, Op};
+use crate::shrink::model::op::Op;
 
 /// What is known of 64 words, one bit for each.
 #[derive(Clone, Copy, Default)]
@@ -34,9 +34,9 @@ pub struct Marks {
 
 impl Marks {
     fn of(words: &[[u8; 4]]) -> Self {
-        let jumps = test_block(words, |word| word & 0x7c00_0000 == B);
+        let jumps = test_block(words, Flow::is_jump_or_call);
         let conditionals = test_block(words, Flow::is_conditional);
-        let odd = |word| Flow::in_branch_group(word) & (word != RET) | is_unallocated(word) | (word >> 16 == 0);
+        let odd = |word| Flow::in_branch_group(word) & (word != RET) | is_unallocated(word) | is_udf(word);
         Self {
             jumps,
             conditionals,
@@ -69,12 +69,6 @@ impl Marks {
     pub fn branches(&self) -> u64 {
         (self.jumps | self.conditionals) & !self.gone
     }
-}
-
-/// Whether a word is in no group of the base instruction set, or is a small negative number.
-#[inline]
-pub fn is_unallocated(word: u32) -> bool {
-    (word >> 27 & 3 == 0) & (word >> 16 != 0) | (word >> 20 == 0xfff)
 }
 
 pub struct Code<'a> {

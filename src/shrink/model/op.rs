@@ -4,14 +4,10 @@
 //! nothing has a new address until all of them are done.
 
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, NOP, Reg};
+use crate::arm64::opcode::{self, B, BL};
+use crate::arm64::{Flow, Insn, NOP, Reg, is_adrp, is_bit_test};
 use crate::reloc::Field;
 use crate::reloc::arm64::{ADR21, BRANCH14, BRANCH26, OFFSET19, PAGE21, SCALED12};
-
-/// `b`, `bl` and `adr x0` with empty fields.
-pub const B: u32 = 0x1400_0000;
-pub const BL: u32 = 0x9400_0000;
-const ADR: u32 = 0x1000_0000;
 
 /// What stands in one old instruction's place. A `target` is an old address, and the field of the
 /// `word` beside it is empty, so that equal operations compare equal.
@@ -66,7 +62,7 @@ impl Op {
         };
         // Each form has a line of its own, so that its field is a constant.
         match word {
-            _ if word & 0x7c00_0000 == B => relative(&BRANCH26, pc),
+            _ if Flow::is_jump_or_call(word) => relative(&BRANCH26, pc),
             _ if is_adrp(word) => relative(&PAGE21, pc.page()),
             _ if is_bit_test(word) => relative(&BRANCH14, pc),
             _ if Flow::is_conditional(word) | Insn::is_literal(word) => relative(&OFFSET19, pc),
@@ -76,7 +72,7 @@ impl Op {
     }
 
     pub fn adr(rd: Reg, target: Addr) -> Self {
-        Self::Relative { word: ADR | u32::from(rd.0), target }
+        Self::Relative { word: opcode::adr(rd), target }
     }
 
     pub fn offset(word: u32, target: Addr) -> Self {
@@ -91,7 +87,7 @@ impl Op {
             Self::Plain(word) | Self::Relative { word, .. } | Self::Offset { word, .. } | Self::Biased { word, .. } => {
                 word
             }
-            Self::Far { rd, .. } => ADR | u32::from(rd.0),
+            Self::Far { rd, .. } => opcode::adr(rd),
             Self::Outlined { link: Link::Jump, .. } => B,
             Self::Outlined { .. } => BL,
         }
@@ -121,19 +117,8 @@ impl Op {
     #[inline]
     pub fn as_adr(self) -> Option<(Reg, Addr)> {
         match self {
-            Self::Relative { word, target } if word & !31 == ADR => Some((Reg::at(word, 0), target)),
+            Self::Relative { word, target } if word == opcode::adr(Reg::rd(word)) => Some((Reg::rd(word), target)),
             _ => None,
         }
     }
-}
-
-#[inline]
-pub fn is_adrp(word: u32) -> bool {
-    Insn::is_adr_or_adrp(word) && word >> 31 == 1
-}
-
-/// `tbz` and `tbnz`.
-#[inline]
-pub fn is_bit_test(word: u32) -> bool {
-    word & 0x7e00_0000 == 0x3600_0000
 }

@@ -7,12 +7,13 @@
 use foldhash::{HashMap, HashMapExt};
 use rayon::prelude::*;
 
-use crate::arm64::{Insn, NOP};
+use crate::arm64::opcode::{B, BL};
+use crate::arm64::{Flow, Insn, NOP};
 use crate::remap::Unwind;
 use crate::shrink::model::atoms::Atom;
 use crate::shrink::model::code::{Code, Marks};
 use crate::shrink::model::module::Module;
-use crate::shrink::model::op::{B, BL, Op};
+use crate::shrink::model::op::Op;
 
 /// A sketch looks at so many bytes of a function.
 const SKETCHED: u64 = 1024;
@@ -77,7 +78,7 @@ pub fn fold(module: &mut Module, unwind: &Unwind) {
 /// A number that is the same for equal functions, and costs far less than their keys.
 fn sketch(code: &Code, atom: &Atom) -> u64 {
     let opening = atom.range.start..atom.range.end.min(atom.range.start + SKETCHED);
-    let is_relative = |word: u32| (word & 0x7c00_0000 == B) | Insn::refers_by_pc(word);
+    let is_relative = |word: u32| Flow::is_jump_or_call(word) | Insn::refers_by_pc(word);
     let words = code.words(&opening).iter().map(|&word| u32::from_le_bytes(word));
     let plain = words.fold(0u32, |sum, word| sum.wrapping_add(if is_relative(word) { 0 } else { word }));
     code.marked_ops(&opening, |marks| marks.addresses).fold(

@@ -11,7 +11,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::arm64::{Insn, Reg};
+use crate::arm64::{Insn, Reg, is_adrp};
 use crate::error::Result;
 use crate::read::Image;
 use crate::reloc::arm64::ADR21;
@@ -21,7 +21,7 @@ use crate::shrink::model::code::Marks;
 use crate::shrink::model::data::{Mobility, Role};
 use crate::shrink::model::graph::Graph;
 use crate::shrink::model::module::Module;
-use crate::shrink::model::op::{Op, is_adrp};
+use crate::shrink::model::op::Op;
 use crate::shrink::place::order::Order;
 use crate::shrink::place::sections::{Rules, Sections, congruent};
 
@@ -245,7 +245,7 @@ fn sites_of(module: &Module, atom: &Atom, map: &AddressMap) -> Vec<Site> {
 fn pair_at(module: &Module, atom: &Atom, at: Addr) -> Option<Site> {
     let (first, data, text_end) = (module.code.op(at), &module.data, module.code.range().end);
     let Op::Relative { word, target: anchor } = first else { return None };
-    let (page, second) = (Reg::at(word, 0), (at + 4 < atom.range.end).then(|| module.code.op(at + 4))?);
+    let (page, second) = (Reg::rd(word), (at + 4 < atom.range.end).then(|| module.code.op(at + 4))?);
     let user = Insn::decode(second.word(), at);
     let target = match (second, user.offset_from(page).filter(|_| page != Reg::SP_OR_ZR)?) {
         (Op::Offset { target, .. }, _) if target == anchor => target,

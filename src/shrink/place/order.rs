@@ -5,9 +5,11 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
+use crate::arm64::is_adrp;
+use crate::arm64::opcode::{B, BL};
 use crate::shrink::model::code::Marks;
 use crate::shrink::model::module::Module;
-use crate::shrink::model::op::{B, BL, Op, is_adrp};
+use crate::shrink::model::op::Op;
 
 /// Each chain is a range of atoms that keep their distances from each other, and so move as one.
 pub struct Order {

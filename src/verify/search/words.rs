@@ -387,8 +387,8 @@ impl Aligner<'_> {
                     let Some(target) = self.built_for_reader(index, rd) else { continue };
                     let base = self
                         .new_insn(index)
-                        .offset_from(Reg::at(self.new[self.spans[index].start].word, 5))
-                        .map(|_| Reg::at(self.new[self.spans[index].start].word, 5));
+                        .offset_from(Reg::rn(self.new[self.spans[index].start].word))
+                        .map(|_| Reg::rn(self.new[self.spans[index].start].word));
                     let is_page = |rn| {
                         original
                             .definition(&|at| self.new_insn(at), index, rn)

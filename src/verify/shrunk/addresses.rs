@@ -12,9 +12,9 @@ use super::function::{Edit, Loose, Match};
 use super::original::Original;
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
+use crate::arm64::convention::{CALLEE_SAVED, FRAME_POINTER};
 use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, page_offset_field};
 use crate::preserve::InstructionField;
-use crate::verify::convention::CALLEE_SAVED;
 
 /// Steps for each word of a function, over all its pages. A search that needs more rejects.
 const STEPS_PER_WORD: usize = 256;
@@ -85,7 +85,7 @@ impl Changes {
     ) -> Check<Option<Insn>> {
         let Change { index, insn, word, offset, follows } = change;
         let (at, old) = (original.addr(index), original.insn(index));
-        let base = Reg::at(word, 5);
+        let base = Reg::rn(word);
         let definition = || original.definition(&|at| original.insn(at), index, base);
         let lost_its_base = || self.has_deletions && definition().is_some_and(|def| found.is_deleted(def));
         let (old_target, new_target, edit) = match insn {
@@ -107,7 +107,7 @@ impl Changes {
             }
             _ => {
                 let may_be_page = |def: usize| match original.insn(def) {
-                    Insn::Access { op: MemOp::LOAD_X, rn, .. } => rn == Reg::SP_OR_ZR || rn == Reg(29),
+                    Insn::Access { op: MemOp::LOAD_X, rn, .. } => rn == Reg::SP_OR_ZR || rn == FRAME_POINTER,
                     Insn::Adr { .. } | Insn::Add { .. } | Insn::Access { .. } | Insn::Literal { .. } => false,
                     _ => true,
                 };
@@ -158,7 +158,7 @@ impl Changes {
             let word = original.word(index);
             let (effects, flow) = (Effects::of(word), Flow::of(word));
             let offset =
-                page_offset_field(word).filter(|_| Reg::at(word, 5) == reg).map(|field| field.decode(word.into()));
+                page_offset_field(word).filter(|_| Reg::rn(word) == reg).map(|field| field.decode(word.into()));
             match offset.or_else(|| original.insn(index).offset_from(reg)) {
                 Some(offset) => {
                     is_used = true;

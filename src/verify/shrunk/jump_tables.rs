@@ -11,22 +11,15 @@ use super::original::Original;
 use super::pair::Pair;
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, Reg};
+use crate::arm64::convention::CALLEE_SAVED;
+use crate::arm64::{Effects, Entries, Flow, Insn, Reg, is_sum_or_difference};
 use crate::preserve::InstructionField;
 use crate::read::Image;
-use crate::verify::convention::CALLEE_SAVED;
 
 /// How far a `br` may be from the sum that it goes to.
 const MAX_SUM_DISTANCE: usize = 16;
 /// Steps of search for each instruction, which keeps a function with very many tables linear.
 const SEARCH_BUDGET: usize = 1024;
-/// The load and the `add` of each kind of dispatch, without their registers, and the size of an entry.
-const FORMS: [(u32, u32, usize); 3] = [
-    (0x3860_6800, 0x8b00_0800, 1), // ldrb; add, lsl #2
-    (0x7860_7800, 0x8b00_0800, 2), // ldrh, lsl #1; add, lsl #2
-    (0xb8a0_7800, 0x8b00_0000, 4), // ldrsw, lsl #2; add
-];
-const REGISTERS: u32 = 0x001f_03ff;
 const UNKNOWN_TABLE: &str = "the function changed inside, and the table of this branch is not known";
 
 struct Dispatch {
@@ -60,7 +53,7 @@ pub fn check(
     let mut strays = None;
     changes.words.retain(|change| {
         let Ok(number) = dispatches.binary_search_by_key(&change.index, |dispatch| dispatch.start) else { return true };
-        let rd = Reg::at(original.word(change.index), 0);
+        let rd = Reg::rd(original.word(change.index));
         let expected = found.way_in(dispatches[number].base).map(|target| Insn::Adr { rd, target });
         strays = strays.or((expected != Some(change.insn)).then(|| original.addr(change.index)));
         false
@@ -86,10 +79,10 @@ pub fn check(
 
 /// The `add` of two registers that gives a `br` its target, in a straight line.
 fn sum_before(original: &Original<'_>, branch: usize) -> Option<usize> {
-    let (reg, earlier) = (Reg::at(original.word(branch), 5), (0..branch).rev().take(MAX_SUM_DISTANCE));
+    let (reg, earlier) = (Reg::rn(original.word(branch)), (0..branch).rev().take(MAX_SUM_DISTANCE));
     let mut line = earlier.take_while(|&index| Flow::of(original.word(index)) == Flow::Next);
     let writer = line.find(|&index| Effects::of(original.word(index)).clobbers.contains(reg))?;
-    (original.word(writer) & 0x9f00_0000 == 0x8b00_0000).then_some(writer)
+    is_sum_or_difference(original.word(writer)).then_some(writer)
 }
 
 impl Dispatch {
@@ -97,9 +90,9 @@ impl Dispatch {
         let start = sum.checked_sub(2)?;
         let Insn::Adr { rd, target: base } = original.insn(start) else { return None };
         let (load, add) = (original.word(start + 1), original.word(sum));
-        let &(.., size) = FORMS.iter().find(|form| (form.0, form.1) == (load & !REGISTERS, add & !REGISTERS))?;
-        let (entry, table) = (Reg::at(load, 0), Reg::at(load, 5));
-        let connected = [0, 5, 16].map(|low| Reg::at(add, low)) == [rd, rd, entry] && entry != rd && table != rd;
+        let size = Entries::read_by(load, add)?.field().size;
+        let (entry, table) = (Reg::rd(load), Reg::rn(load));
+        let connected = [Reg::rd(add), Reg::rn(add), Reg::rm(add)] == [rd, rd, entry] && entry != rd && table != rd;
         connected.then_some(Self { start, branch, base, table, size, place: None })
     }
 

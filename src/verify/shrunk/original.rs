@@ -8,11 +8,11 @@ use goblin::mach::constants::S_NON_LAZY_SYMBOL_POINTERS;
 
 use super::{Check, within};
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg};
+use crate::arm64::convention::CALLEE_SAVED;
+use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, is_small_negative};
 use crate::preserve::{Atom, InstructionField, InstructionTarget, Preserved};
 use crate::read::runtime::Fixups;
 use crate::read::{Code, Image, Section, data_in_code};
-use crate::verify::convention::CALLEE_SAVED;
 
 /// How many instructions [`Original::definition`] visits. The optimiser gives up far sooner.
 const MAX_STEPS: usize = 1 << 13;
@@ -140,7 +140,7 @@ impl<'a> Original<'a> {
         let mut len = (0..all).rfind(|&index| !matches!(self.word(index), 0 | NOP)).map_or(0, |last| last + 1);
         let data_end = self.all.data_in(range).last().map_or(self.start, |word| word.addr + 4);
         // A small negative number is an entry of an unmarked table, and no instruction.
-        let runs_on = |word: u32| word >> 20 != 0xfff && matches!(Flow::of(word), Flow::Next | Flow::Branch(_));
+        let runs_on = |word: u32| !is_small_negative(word) && matches!(Flow::of(word), Flow::Next | Flow::Branch(_));
         if len == 0 || self.addr(len) > data_end && runs_on(self.word(len - 1)) {
             let trap = (len..all).find(|&index| self.word(index) == 0);
             (len, self.falls_out) = (trap.map_or(all, |trap| trap + 1), trap.is_none());

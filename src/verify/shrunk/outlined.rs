@@ -4,11 +4,9 @@ use super::function::Match;
 use super::original::Original;
 use super::stream::Link;
 use super::{Check, ensure};
-use crate::arm64::{Effects, Flow, Reg, RegSet};
-
-/// `mov x29, x29`, which the Objective-C runtime looks for at a return address.
-const AUTORELEASE_MARKER: u32 = 0xaa1d_03fd;
-const FRAME_POINTER: Reg = Reg(29);
+use crate::arm64::convention::FRAME_POINTER;
+use crate::arm64::opcode::AUTORELEASE_MARKER;
+use crate::arm64::{Effects, Flow, Reg, RegSet, is_exclusive, may_write_sp};
 
 /// The registers that a word names, if a body may hold it.
 #[inline]
@@ -17,32 +15,13 @@ pub fn may_outline(word: u32, in_tail: bool) -> Option<RegSet> {
     let is_system = flow == Flow::Next && Flow::in_branch_group(word);
     let is_plain = effects != Effects::UNKNOWN && !is_system && flow != Flow::Trap && word != AUTORELEASE_MARKER;
     let named = effects.reads | effects.clobbers;
-    let touches_frame = named.contains(Reg::LR) || effects.clobbers.contains(FRAME_POINTER) || writes_sp(word);
+    let touches_frame = named.contains(Reg::LR) || effects.clobbers.contains(FRAME_POINTER) || may_write_sp(word);
     (is_plain && (in_tail || !touches_frame)).then_some(named)
-}
-
-fn writes_sp(word: u32) -> bool {
-    const BY_RESULT: [(u32, u32); 4] = [
-        (0x3f00_0000, 0x1100_0000), // add, sub (immediate)
-        (0x3f80_0000, 0x1200_0000), // and, eor (immediate)
-        (0x7f80_0000, 0x3200_0000), // orr (immediate)
-        (0x3f20_0000, 0x0b20_0000), // add, sub (extended register)
-    ];
-    const BY_WRITEBACK: [(u32, u32); 3] = [
-        (0x3a80_0000, 0x2880_0000), // ldp, stp
-        (0x3b20_0400, 0x3800_0400), // ldr, str
-        (0xbe80_0000, 0x0c80_0000), // ld1, st1 and relatives
-    ];
-    let writes = |low, forms: &[(u32, u32)]| {
-        Reg::at(word, low) == Reg::SP_OR_ZR && forms.iter().any(|&(mask, form)| word & mask == form)
-    };
-    writes(0, &BY_RESULT) || writes(5, &BY_WRITEBACK)
 }
 
 /// `edges` are the branches inside the function, ascending, as (from, to).
 pub fn check_links(original: &Original<'_>, found: &Match, edges: &[(usize, usize)]) -> Check {
-    let is_exclusive = |word: &[u8; 4]| u32::from_le_bytes(*word) & 0x3f80_0000 == 0x0800_0000;
-    let has_exclusive = original.words.iter().fold(false, |any, word| any | is_exclusive(word));
+    let has_exclusive = original.words.iter().fold(false, |any, &word| any | is_exclusive(u32::from_le_bytes(word)));
     ensure(!has_exclusive, original.start, "a function with an exclusive load or store is outlined from")?;
     let mut search = Search { original, found, edges, dead: vec![RegSet::NONE; found.len()], pending: Vec::new() };
     found.sequences.iter().filter(|sequence| sequence.returns).try_for_each(|sequence| {

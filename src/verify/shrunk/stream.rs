@@ -145,7 +145,7 @@ impl<'a> Stream<'a> {
     #[inline]
     fn through_jumps(&self, mut at: Addr) -> Addr {
         for _ in 0..MAX_JUMPS {
-            match self.body_word(at).filter(|word| word >> 26 == 0b101).map(|jump| at.offset(Flow::distance(jump))) {
+            match self.body_word(at).filter(|&word| Flow::is_jump(word)).map(|jump| at.offset(Flow::distance(jump))) {
                 Some(target) if self.bodies.contains(&target) => at = target,
                 _ => break,
             }

@@ -122,7 +122,7 @@ impl<'a> Checker<'a> {
         let first = code.pos_of(found.old.start).unwrap_or(0);
         let (mut old, mut new, mut has_calls) = (None, None, false);
         let mut places = vec![0];
-        let may_call = |word: u32| Flow::is_call(word) | (word >> 25 == 0x6b);
+        let may_call = |word: u32| Flow::is_call(word) | Flow::goes_through_register(word);
         code.for_each(first..first + found.len(), may_call, |pos, _| places.push(pos - first));
         places.dedup();
         for index in places.into_iter().filter(|&index| index < found.len()) {

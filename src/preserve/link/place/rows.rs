@@ -4,6 +4,7 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::{Label, NONE, Piece, Placed, Treatment};
 use crate::addr::Addr;
+use crate::arm64::Flow;
 use crate::error::{Result, bail};
 use crate::preserve::link::layout::Rows;
 use crate::read::Image;
@@ -137,7 +138,7 @@ impl<'a> Placed<'a> {
         piece.addr = Some(start);
         self.listed[label.index] = true;
         piece.has_external_row |= label.symbol.is_external();
-        let is_branch = |word: Option<u32>| word.is_some_and(|word| word >> 26 == 0b101); // b
+        let is_branch = |word: Option<u32>| word.is_some_and(Flow::is_jump);
         let section = &self.object.image.sections[label.section];
         let own_word = || Some(u32::from_le_bytes(*section.data.get(label.offset as usize..)?.first_chunk()?));
         if row.size == 4

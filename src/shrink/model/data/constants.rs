@@ -134,9 +134,9 @@ fn references(
             for one in targets.within(&atom.range()).iter().filter(|one| one.field != InstructionField::Branch26) {
                 let word = Some(one.place).filter(|at| code.range().contains(at)).map(|at| code.word(at));
                 if one.field == InstructionField::Page21 {
-                    word.into_iter().for_each(|word| pages[Reg::at(word, 0).index()] = Some(one.target));
+                    word.into_iter().for_each(|word| pages[Reg::rd(word).index()] = Some(one.target));
                 } else {
-                    let is_plain = word.is_some_and(|word| pages[Reg::at(word, 5).index()] == Some(one.target));
+                    let is_plain = word.is_some_and(|word| pages[Reg::rn(word).index()] == Some(one.target));
                     found.extend(reference(one.place, one.target, is_plain));
                 }
             }

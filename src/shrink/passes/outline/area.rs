@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use foldhash::{HashMap, HashMapExt};
 
+use crate::arm64::opcode::B;
 use crate::arm64::pc_relative;
-use crate::shrink::model::op::{B, Op};
+use crate::shrink::model::op::Op;
 
 /// One instruction of a body.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::liveness::{Transfer, live_before_each};
 use super::token::{Reach, Token};
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Reg, RegSet};
+use crate::arm64::{Effects, Flow, Reg, RegSet, is_exclusive};
 use crate::remap::Unwind;
 use crate::shrink::model::atoms::Atom;
 use crate::shrink::model::code::Marks;
@@ -190,9 +190,4 @@ impl Reader<'_, '_> {
         }
         self.indices.resize(atom.len() as usize / 4, self.steps.len() as u32);
     }
-}
-
-/// `ldxr`, `stxr` and their relatives. A branch between the two of a pair may make it fail for ever.
-fn is_exclusive(word: u32) -> bool {
-    word & 0x3f80_0000 == 0x0800_0000
 }

@@ -22,10 +22,11 @@ use self::repeats::{Shape, search};
 use self::select::{Choice, select};
 use self::token::{Reach, Role};
 use crate::addr::Addr;
+use crate::arm64::opcode::{B, BL};
 use crate::arm64::{RET, without_link};
 use crate::remap::Unwind;
 use crate::shrink::model::module::Module;
-use crate::shrink::model::op::{B, BL, Link, Op};
+use crate::shrink::model::op::{Link, Op};
 
 const MAX_ROUNDS: usize = 5;
 /// Another round is tried only if the last one replaced at least one instruction in this many.

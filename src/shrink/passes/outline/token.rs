@@ -1,13 +1,11 @@
 //! What makes two instructions the same for outlining, and what each may be in a sequence.
 
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, Reg, RegSet};
+use crate::arm64::convention::FRAME_POINTER;
+use crate::arm64::opcode::AUTORELEASE_MARKER;
+use crate::arm64::{Effects, Flow, Insn, Reg, RegSet, may_write_sp};
 use crate::shrink::model::op::{Link, Op};
 use crate::shrink::place::layout::REACH_MARGIN;
-
-/// `mov x29, x29`, which the Objective-C runtime looks for after a call.
-const AUTORELEASE_MARKER: u32 = 0xaa1d_03fd;
-const FRAME_POINTER: Reg = Reg(29);
 
 /// Equal for instructions that can share a copy: the word, and above it what the word refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -126,47 +124,5 @@ impl Reach {
     /// Bodies lie between the header and the code, and no distance from the header grows past the old end of `__text`.
     pub fn covers(self, target: Addr) -> bool {
         (0..(1 << 20) - REACH_MARGIN).contains(&(target.max(self.text_end) - self.base))
-    }
-}
-
-fn may_write_sp(word: u32) -> bool {
-    if Effects::memory_base(word) == Some(Reg::SP_OR_ZR) {
-        // It loads two registers at most, so only a writeback changes each of three bases.
-        let changes_base =
-            |base: u8| Effects::of(word & !(31 << 5) | u32::from(base) << 5).clobbers.contains(Reg(base));
-        return (0..3).all(changes_base);
-    }
-    let is_integer = word >> 26 & 7 == 0b100 || word >> 25 & 7 == 0b101;
-    let sets_flags = word & 1 << 29 != 0 && word & (1 << 30 | 1 << 24) != 0;
-    is_integer && Reg::at(word, 0) == Reg::SP_OR_ZR && !sets_flags
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn tells_a_change_of_sp_from_a_use() {
-        let writes = [
-            0xd100_83ff, // sub sp, sp, #32
-            0x9100_013f, // mov sp, x9
-            0x927b_e93f, // and sp, x9, #-32
-            0xb240_013f, // orr sp, x9, #1
-            0xcb29_63ff, // sub sp, sp, x9
-            0xa9bf_07e0, // stp x0, x1, [sp, #-16]!
-            0xf841_07e0, // ldr x0, [sp], #16
-            0x6cc1_23e9, // ldp d9, d8, [sp], #16
-        ];
-        let uses = [
-            0x9100_23e0, // add x0, sp, #8
-            0xa940_07e0, // ldp x0, x1, [sp]
-            0xf900_07ff, // str xzr, [sp, #8]
-            0xf100_041f, // cmp x0, #1
-            0xb100_041f, // cmn x0, #1
-            0xf240_001f, // tst x0, #1
-            0xeb01_001f, // cmp x0, x1
-        ];
-        assert!(writes.into_iter().all(may_write_sp));
-        assert!(!uses.into_iter().any(may_write_sp));
     }
 }

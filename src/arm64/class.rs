@@ -1,0 +1,151 @@
+//! Tests of what kind of instruction a word is. They have no branch to mispredict, so scans over
+//! all the code can use them.
+
+use super::{Flow, Insn, Reg, RegSet, bits};
+
+#[inline]
+pub const fn is_adrp(word: u32) -> bool {
+    word & 0x9f00_0000 == 0x9000_0000 // adrp xd, page
+}
+
+/// `tbz` and `tbnz`.
+#[inline]
+pub const fn is_bit_test(word: u32) -> bool {
+    word & 0x7e00_0000 == 0x3600_0000
+}
+
+/// `udf`, which is also what zero padding and small positive numbers look like.
+#[inline]
+pub const fn is_udf(word: u32) -> bool {
+    word >> 16 == 0
+}
+
+/// Whether a word is a negative number of at most 20 bits, as the entries of a jump table often are.
+#[inline]
+pub const fn is_small_negative(word: u32) -> bool {
+    word >> 20 == 0xfff
+}
+
+/// Whether a word is in no group of the base instruction set, or is a small negative number.
+#[inline]
+pub const fn is_unallocated(word: u32) -> bool {
+    (bits(word, 27, 2) == 0) & !is_udf(word) | is_small_negative(word)
+}
+
+/// Whether an integer instruction works on `x` registers, and not on `w` registers.
+#[inline]
+pub const fn is_64_bit(word: u32) -> bool {
+    word >> 31 == 1
+}
+
+/// `add xd, xn, xm`, with `xm` shifted or extended in any way.
+#[inline]
+pub const fn is_plain_sum(word: u32) -> bool {
+    word >> 24 == 0x8b
+}
+
+/// As [`is_plain_sum`], or the `sub`, `adds` or `subs` of the same form.
+#[inline]
+pub const fn is_sum_or_difference(word: u32) -> bool {
+    word & 0x9f00_0000 == 0x8b00_0000
+}
+
+/// `ldrsw xt, [xn, ...]`, with any offset or index.
+#[inline]
+pub const fn loads_signed_word(word: u32) -> bool {
+    word & 0xfec0_0000 == 0xb880_0000
+}
+
+/// `ldrsw xe, [xt, xi, lsl #2]`, with any kind of index.
+#[inline]
+pub const fn loads_table_word(word: u32) -> bool {
+    word & 0xffe0_1c00 == 0xb8a0_1800
+}
+
+/// `ldxr`, `stxr` and their relatives. A branch between the two of a pair may make it fail for ever.
+#[inline]
+pub const fn is_exclusive(word: u32) -> bool {
+    word & 0x3f80_0000 == 0x0800_0000
+}
+
+/// Any load, store or prefetch, a literal one included.
+#[inline]
+pub const fn accesses_memory(word: u32) -> bool {
+    word & 0x0a00_0000 == 0x0800_0000
+}
+
+/// Whether `word` has `reg` as the base of an access, adds a constant to it, or copies it.
+#[inline]
+pub const fn uses_as_address(word: u32, reg: Reg) -> bool {
+    let adds_constant = word & 0x9f00_0000 == 0x9100_0000; // add or sub xd, xn, #imm
+    let is_move = word & 0xffe0_ffe0 == 0xaa00_03e0; // mov xd, xm
+    (Reg::rn(word).0 == reg.0) & (accesses_memory(word) | adds_constant) | (Reg::rm(word).0 == reg.0) & is_move
+}
+
+/// Whether `word` may build an address, use one that is in `regs`, or replace one of them.
+#[inline]
+pub fn may_concern_addresses(word: u32, regs: RegSet) -> bool {
+    let field = |low: u32| 1u32 << bits(word, low, 5);
+    let all_if = |condition: bool| u32::from(condition).wrapping_neg();
+    // Pairs, exclusives and `mov` name further registers. Other classes only read theirs.
+    let has_more = (word & 0x1a00_0000 == 0x0800_0000) | (word >> 24 == 0xaa);
+    let named = field(0) | field(5) | (field(10) | field(16)) & all_if(has_more);
+    let named = named & all_if(!Flow::is_call(word)) | RegSet::of(Reg::LR).bits() & all_if(Flow::in_branch_group(word));
+    (named & regs.bits() != 0) | Insn::refers_by_pc(word)
+}
+
+/// Whether a word whose [`Effects`](super::Effects) are known may change `sp`. Most results that
+/// go to `xzr` count too, unless they set the flags.
+#[inline]
+pub const fn may_write_sp(word: u32) -> bool {
+    let is_integer = (bits(word, 26, 3) == 0b100) | (bits(word, 25, 3) == 0b101);
+    let sets_flags = (word & 1 << 29 != 0) & (word & (1 << 30 | 1 << 24) != 0);
+    let writes_back = (word & 0x3a80_0000 == 0x2880_0000) // ldp, stp
+        | (word & 0x3b20_0400 == 0x3800_0400) // ldr, str
+        | (word & 0xbe80_0000 == 0x0c80_0000); // ld1, st1 and relatives
+    let sp = Reg::SP_OR_ZR.0;
+    is_integer & !sets_flags & (Reg::rd(word).0 == sp) | writes_back & (Reg::rn(word).0 == sp)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::arm64::Effects;
+
+    #[test]
+    fn writeback_to_sp_agrees_with_the_effects_on_other_bases() {
+        let mut random = fastrand::Rng::with_seed(3);
+        let words = std::iter::repeat_with(|| random.u32(..) | 31 << 5).take(500_000);
+        for word in words.filter(|&word| Effects::memory_base(word).is_some() && Effects::of(word) != Effects::UNKNOWN)
+        {
+            // An access loads two registers at most, so only a writeback changes each of three bases.
+            let changes = |base: u8| Effects::of(word & !(31 << 5) | u32::from(base) << 5).clobbers.contains(Reg(base));
+            assert_eq!(may_write_sp(word), (0..3).all(changes), "{word:#010x}");
+        }
+    }
+
+    #[test]
+    fn tells_a_change_of_sp_from_a_use() {
+        let writes = [
+            0xd100_83ff, // sub sp, sp, #32
+            0x9100_013f, // mov sp, x9
+            0x927b_e93f, // and sp, x9, #-32
+            0xb240_013f, // orr sp, x9, #1
+            0xcb29_63ff, // sub sp, sp, x9
+            0xa9bf_07e0, // stp x0, x1, [sp, #-16]!
+            0xf841_07e0, // ldr x0, [sp], #16
+            0x6cc1_23e9, // ldp d9, d8, [sp], #16
+        ];
+        let uses = [
+            0x9100_23e0, // add x0, sp, #8
+            0xa940_07e0, // ldp x0, x1, [sp]
+            0xf900_07ff, // str xzr, [sp, #8]
+            0xf100_041f, // cmp x0, #1
+            0xb100_041f, // cmn x0, #1
+            0xf240_001f, // tst x0, #1
+            0xeb01_001f, // cmp x0, x1
+        ];
+        assert!(writes.into_iter().all(may_write_sp));
+        assert!(!uses.into_iter().any(may_write_sp));
+    }
+}
