@@ -4,6 +4,7 @@ set -euo pipefail
 faults=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 scripts=$faults/../../scripts
 macho_opt=$(realpath "${MACHO_OPT:-target/release/macho-opt}")
+# shellcheck source=../../scripts/macho-run/toolchain.sh
 source "$scripts/macho-run/toolchain.sh"
 use_darwin_toolchain
 scratch=$(mktemp -d)
@@ -25,7 +26,7 @@ shrinks() {
   (($(size_of out) < $(size_of "$1"))) || fail "nothing saved"
 }
 
-refused() { "$macho_opt" shrink "$@" --no-dsym --dry-run &>/dev/null && return 1 || (($? == 2)); }
+refused() { "$macho_opt" shrink "$@" --no-dsym --dry-run &>/dev/null && return 1; (($? == 2)); }
 shrinks_or_is_refused() { refused "$@" || shrinks "$@"; }
 
 # A compiler driver that links, for `macho-opt link`.
@@ -34,6 +35,7 @@ for name in System c m; do ln -s "$zig/libc/darwin/libSystem.tbd" "sdk/usr/lib/l
 ln -s "$zig/libc/include/any-darwin-any" sdk/usr/include
 ln -s "$(type -P dsymutil-22)" bin/dsymutil
 export PATH=$scratch/bin:$PATH SDKROOT=$scratch/sdk
+# shellcheck disable=SC2034  # The cases use it.
 driver=(clang-22 -target arm64-apple-macos11 -isysroot "$SDKROOT" -fuse-ld=lld -Wno-unused-command-line-argument)
 
 # Ordinary code with more than a page to gain.
