@@ -12,6 +12,8 @@ from .checks import CACHE, SCRIPTS, require, run, selected
 from .toolchain import LINKERS, MACHO_RUN, map_of
 
 PROGRAMS = ("lua", "zstd", "quickjs", "sqlite", "regex", "ripgrep")
+# It has a script of its own, and only lld links it.
+SMALLEST = "corpus-smallest"
 
 # Each variant's folder in the cache, and how it is built. C flags mean nothing to ripgrep.
 VARIANTS = {
@@ -19,6 +21,7 @@ VARIANTS = {
     "corpus-Oz": {"CORPUS_CFLAGS": "-Oz"},
     "corpus-chains": {"CORPUS_LDFLAGS": "-fixup_chains"},
     "corpus-frameless": {"CORPUS_CFLAGS": "-O2 -fomit-frame-pointer"},
+    SMALLEST: {},
     "corpus-x86_64": {
         "CORPUS_CFLAGS": "-O1 -target x86_64-apple-macos11 -DZSTD_DISABLE_ASM",
         "CORPUS_LDFLAGS": "-arch x86_64",
@@ -49,7 +52,8 @@ class Image:
 def build(program: str, variant: str = "corpus") -> Path:
     """Builds a program unless it is there, and returns its folder."""
     settings = {"CORPUS": str(CACHE / variant), **VARIANTS[variant]}
-    run(SCRIPTS / "corpus/build", program, env=settings, timeout=None)
+    script = "build-smallest" if variant == SMALLEST else "build"
+    run(SCRIPTS / "corpus" / script, program, env=settings, timeout=None)
     return CACHE / variant / program
 
 
@@ -59,7 +63,8 @@ def programs(variant: str) -> list[str]:
 
 def images(variant: str = "corpus", hinted: bool = False, filters: Sequence[str] = ()) -> list[Image]:
     """Every program of a variant from both linkers, built, or those whose names the filters select."""
-    every = [Image(variant, program, linker, hinted) for program in programs(variant) for linker in LINKERS]
+    linkers = ("lld",) if variant == SMALLEST else LINKERS
+    every = [Image(variant, program, linker, hinted) for program in programs(variant) for linker in linkers]
     chosen = [image for image in every if selected(str(image), filters)]
     for program in dict.fromkeys(image.program for image in chosen):
         build(program, variant)

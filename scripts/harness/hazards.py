@@ -23,6 +23,12 @@ def header(source: Path, name: str) -> str:
     return found[1] if found else ""
 
 
+def refusals(source: Path, linker: str) -> set[str]:
+    """The ways of shrinking that a case's header says are refused. It must shrink in all others."""
+    entries = (entry.partition("/") for entry in header(source, "shrink-refuses").split())
+    return {way for way, _, only in entries if only in ("", linker)}
+
+
 @dataclass(frozen=True)
 class Hazard:
     source: Path

@@ -10,7 +10,7 @@ from .checks import SCRIPTS, Word, run
 from .corpus import Image
 from .toolchain import linker_program
 
-LC_SYMTAB = 0x2
+ALL_PASSES = ["--outline", "--compact-unwind"]
 _installing = threading.Lock()
 
 
@@ -31,7 +31,7 @@ def segment_size(path: Path, name: str) -> int:
 def size_without_symbols(path: Path) -> int:
     """The file less its symbol table and strings, so that dropping the debug map counts for nothing."""
     image = macho.arm64_slice(path)
-    (command,) = macho.commands(image, LC_SYMTAB)
+    (command,) = macho.commands(image, macho.LC_SYMTAB)
     symbols, strings = struct.unpack_from("<12xI4xI", image, command.start)
     return int(len(image) - 16 * symbols - strings)
 

@@ -4,6 +4,7 @@
 // expect-removed: 1
 // expect-proved: 1
 // origin: constructed
+// shrink-refuses: image-only
 
         .text
         .p2align 2

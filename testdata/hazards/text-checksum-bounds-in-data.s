@@ -2,6 +2,7 @@
 // structure that begins with a magic string.
 // expect-removed: 0
 // origin: constructed
+// shrink-refuses: map image-only
 
         .text
         .p2align 2

@@ -1,5 +1,6 @@
 // A program reads its own code by counting from its Mach-O header, and takes no address of code to load from.
 // origin: constructed
+// shrink-refuses: map image-only
 
         .text
         .p2align 2

@@ -2,6 +2,7 @@
 // function that reads it, and the pair lies in a later function than the first bound.
 // expect-removed: 0
 // origin: constructed
+// shrink-refuses: map image-only
 
         .text
         .p2align 2

@@ -1,5 +1,6 @@
 // A program finds __text by name among its own load commands, and reads it.
 // origin: constructed
+// shrink-refuses: map image-only
 
         .text
         .p2align 2

@@ -3,6 +3,7 @@
 // expect-removed: 0
 // expect-proved: 0
 // origin: constructed
+// shrink-refuses: map image-only
         .text
         .p2align 2
         .globl _main

@@ -1,5 +1,4 @@
 // A function ends in a call that returns, and goes on into the next, which has an equal.
-// shrinks: map image-only
 volatile int count;
 __attribute__((noinline, used)) void bump(void) { count++; }
 

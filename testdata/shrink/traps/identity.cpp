@@ -1,7 +1,6 @@
 // Equal functions stay distinct however their addresses are taken: in code, in data, through the GOT,
 // as members, as weak definitions and in thread-local data. Initialisers and handlers still run.
 // link: -lc++ -fixup_chains -init_offsets
-// shrinks: map image-only
 #define APART __attribute__((noinline))
 #define BODY { return x * x * 3 + seed; }
 volatile int seed = 1;

@@ -1,6 +1,5 @@
 // A table holds the distance to a label, as fixup tables do. The label is as far into its function as
 // the entry is into its section, so the relocation is `function - section` with no addend.
-// shrinks: map
 // breaks-promise: a lone relative pointer
 int value = 5;
 volatile int one = 1;

@@ -1,7 +1,6 @@
 // Objective-C with relative method lists, run by the least runtime that can.
 // flags: -Wno-objc-root-class
 // link: -objc_relative_method_lists
-// shrinks: map image-only
 #include <stdint.h>
 #include <string.h>
 

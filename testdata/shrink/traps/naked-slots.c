@@ -1,5 +1,4 @@
 // One function, with unwind data, holds a row of entries. Their addresses are worked out and stored.
-// shrinks: map image-only
 volatile int one = 1;
 long units = 1, tens = 10;
 

@@ -1,4 +1,5 @@
 // A function in a section of its own, which ld64 lists as data. Only a pointer leads to it.
+// shrink-refuses: map/ld64 image-only/ld64
 volatile int one = 1;
 
 __attribute__((noinline)) int helper(void) { return one + 2; }

@@ -1,5 +1,6 @@
 // The vtable holds 32-bit distances to its functions, with no fixup.
 // flags: -fno-rtti -fno-exceptions -fexperimental-relative-c++-abi-vtables
+// shrink-refuses: image-only
 volatile int one = 1;
 struct Shape { virtual int corners() const; virtual int sides() const; };
 int Shape::corners() const { return one + 2; }

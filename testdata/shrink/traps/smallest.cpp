@@ -2,7 +2,6 @@
 // a longjmp, a stack probe and a function that reads its return address.
 // flags: -std=c++20 -Oz -mcpu=apple-a7 -mbranch-protection=standard -fstack-protector-all
 // link: -lc++
-// shrinks: map image-only
 #include <coroutine>
 #include <setjmp.h>
 

@@ -1,6 +1,6 @@
 // A table's entries count from the table, as older compilers wrote them, and the sum reaches its
 // branch through the stack.
-// shrinks: map
+// shrink-refuses: image-only
 int ten = 10, twenty = 20;
 volatile long one = 1;
 

@@ -1,6 +1,5 @@
 // Functions that are copied as templates, through pointers that no analysis follows. Two are equal,
 // and all repeat a sequence.
-// shrinks: map image-only
 #include <string.h>
 #include <sys/mman.h>
 
