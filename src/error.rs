@@ -50,6 +50,8 @@ pub enum Refusal {
     Code,
     /// Its debugging information would be lost, or would no longer match.
     DebugInfo,
+    /// The archive that holds it would grow, as the result compresses less well.
+    Download,
     /// It is past one of the limits on size.
     Limit,
     /// Only the message tells.

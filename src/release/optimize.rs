@@ -63,6 +63,10 @@ impl Step for Optimize<'_> {
     type Report = Report;
     const DECLINES: bool = false;
 
+    fn may_grow(&self) -> bool {
+        true
+    }
+
     fn file(&self, input: &Input) -> Result<Entry> {
         optimize_image(input, &Job { options: self.options_for(input), ..self.job.clone() })
     }

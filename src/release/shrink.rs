@@ -79,6 +79,10 @@ impl Step for Shrink<'_> {
     type Report = Report;
     const DECLINES: bool = true;
 
+    fn may_grow(&self) -> bool {
+        self.job.options.outline
+    }
+
     fn file(&self, input: &Input) -> Result<Entry<Report>> {
         let path = input.path();
         let options = Options { compressed_size: true, ..self.options_for(input).in_file(path)? };

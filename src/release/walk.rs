@@ -27,6 +27,9 @@ pub(super) trait Step: Sync {
     /// Whether a refusal of something that was found, and not named, is only listed.
     const DECLINES: bool;
 
+    /// Whether an archive may grow.
+    fn may_grow(&self) -> bool;
+
     /// Works on a file, and writes the result.
     fn file(&self, input: &Input) -> Result<Entry<Self::Report>>;
 

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufWriter, Cursor, Read, Write};
 
-use libdeflater::{CompressionLvl, Compressor};
-use scroll::{LE, Pread, Pwrite};
+use scroll::{LE, Pread};
 use zip::result::ZipError;
+use zip::write::{PreparedZipFile, ZipFileBuilder};
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use crate::error::{Error, Result, bail, error};
 use crate::read::{fat, limits};
 use crate::release::find::first_bytes;
+use crate::shrink::Change;
 
 /// The most that all members together may unpack to.
 const MAX_TOTAL_SIZE: u128 = 32 << 30;
@@ -19,18 +20,15 @@ const MAX_TOTAL_SIZE: u128 = 32 << 30;
 const MAX_MEMBER_SIZE: u64 = 2 << 30;
 /// The extra field with 64-bit sizes, which the writer makes for itself.
 const ZIP64_FIELD: u16 = 1;
-const DEFLATED: u16 = 8;
-/// Where the method is in a member's two headers, and how far after it the CRC and the unpacked size are.
-const LOCAL_METHOD: usize = 8;
-const CENTRAL_METHOD: usize = 10;
-const METHOD_TO_CRC: usize = 6;
-const METHOD_TO_SIZE: usize = 14;
-/// libdeflate's first level with a near-optimal parse. On arm64 images it beats zlib's best by 2 to
-/// 5%, and the levels above it gain 0.1% more.
-const DEFLATE_LEVEL: i32 = 10;
+/// The only level of zlib-rs that beats zlib's default, with which most archives are made.
+const DEFLATE_LEVEL: i64 = 9;
 
-/// A member's new form, in an archive of its own.
-pub struct Replacement(ZipArchive<Cursor<Vec<u8>>>);
+/// A member's new form.
+pub struct Replacement {
+    file: PreparedZipFile,
+    /// What the member takes in the archive, less its headers.
+    pub packed: Change,
+}
 
 /// A zip file within the limits. Clones share the directory, and read independently.
 #[derive(Clone)]
@@ -53,14 +51,6 @@ fn zip64_entries(data: &[u8]) -> Option<usize> {
     let tail = &data[data.len().saturating_sub(65 << 10)..];
     let record = memchr::memmem::rfind(tail, b"PK\x06\x06\x2c\0\0\0\0\0\0\0")?;
     Some(tail.pread_with::<u64>(record + 32, LE).ok()? as usize)
-}
-
-fn deflate(contents: &[u8]) -> Vec<u8> {
-    let mut compressor = Compressor::new(CompressionLvl::new(DEFLATE_LEVEL).expect("the level exists"));
-    let mut stream = vec![0; compressor.deflate_compress_bound(contents.len())];
-    let size = compressor.deflate_compress(contents, &mut stream).expect("the bound holds any stream");
-    stream.truncate(size);
-    stream
 }
 
 impl<'a> Members<'a> {
@@ -124,13 +114,11 @@ impl<'a> Members<'a> {
     }
 
     /// Compresses new contents for a member, keeping its method, mode, times and comment.
-    ///
-    /// The zip library takes a finished deflate stream only from another archive. So the stream is
-    /// stored in one, whose headers are then made to say what it is.
     pub fn replacement(&mut self, index: usize, contents: &[u8]) -> Result<Replacement> {
         let member = self.0.by_index_raw(index)?;
-        let options = member.options().compression_method(CompressionMethod::Stored).compression_level(None);
-        let mut options = options.large_file(false).into_full_options().validate_extra_fields(false);
+        let level = (member.compression() == CompressionMethod::Deflated).then_some(DEFLATE_LEVEL);
+        let options = member.options().compression_level(level).large_file(false).into_full_options();
+        let mut options = options.validate_extra_fields(false).with_file_comment(member.comment());
         let (fields, offset) = (member.extra_data().unwrap_or_default(), &mut 0);
         while *offset < fields.len() {
             let (id, size): (u16, u16) = (fields.gread_with(offset, LE)?, fields.gread_with(offset, LE)?);
@@ -139,19 +127,10 @@ impl<'a> Members<'a> {
                 options.add_extra_field(id, field, false)?;
             }
         }
-        let stream = (member.compression() != CompressionMethod::Stored).then(|| deflate(contents));
-        let mut writer = ZipWriter::new(Cursor::new(Vec::new()));
-        writer.start_file(member.name()?, options.with_file_comment(member.comment()))?;
-        writer.write_all(stream.as_deref().unwrap_or(contents))?;
-        let archive = writer.finish_into_readable()?;
-        let directory = archive.central_directory_start() as usize;
-        let mut bytes = archive.into_inner().into_inner();
-        for method in [LOCAL_METHOD, directory + CENTRAL_METHOD].into_iter().filter(|_| stream.is_some()) {
-            bytes.pwrite_with(DEFLATED, method, LE)?;
-            bytes.pwrite_with(libdeflater::crc32(contents), method + METHOD_TO_CRC, LE)?;
-            bytes.pwrite_with(contents.len() as u32, method + METHOD_TO_SIZE, LE)?;
-        }
-        Ok(Replacement(ZipArchive::new(Cursor::new(bytes))?))
+        let mut builder = ZipFileBuilder::new(member.name()?, options)?;
+        builder.write_all(contents)?;
+        let file = builder.finish()?;
+        Ok(Replacement { packed: Change { before: member.compressed_size(), after: file.compressed_size() }, file })
     }
 
     /// Writes every member in order. Those with no replacement are copied still compressed.
@@ -160,7 +139,7 @@ impl<'a> Members<'a> {
         writer.set_raw_comment(self.0.comment().into())?;
         for index in 0..self.0.len() {
             match replacements.remove(&index) {
-                Some(Replacement(mut archive)) => writer.raw_copy_file(archive.by_index_raw(0)?)?,
+                Some(replacement) => writer.add_prepared_file(replacement.file)?,
                 None => writer.raw_copy_file(self.0.by_index_raw(index)?)?,
             }
         }

@@ -8,6 +8,7 @@ mod record;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::Seek;
 use std::os::unix::ffi::OsStrExt;
@@ -22,7 +23,7 @@ use super::dsyms::Place;
 use super::find::is_image;
 use super::walk::{Member, Reworked, Step, Walk};
 use super::{ArchiveSize, Entry, Progress, Summary, glob, seal};
-use crate::error::{Context, Error, Result, bail, error};
+use crate::error::{Context, Error, Refusal, Result, bail, error};
 use crate::read::fat;
 use crate::read::input::Input;
 use crate::shrink::Change;
@@ -78,7 +79,18 @@ pub(super) fn rework<S: Step>(input: &Input, walk: &Walk<'_>, step: &S) -> Resul
         changes.rows.extend(own.rows);
         changes.files.extend(own.files);
     }
-    let size = Change { before: input.len() as u64, after: archive.write(input, changes, walk)? };
+    let after = match archive.write(input, changes, walk, step.may_grow()) {
+        // The new `RECORD` and headers can cost more than the images save.
+        Err(error) if error.refusal() == Some(Refusal::Download) => {
+            for entry in entries.iter_mut().filter(|entry| entry.changed) {
+                let member = entry.member.take().unwrap_or_default();
+                *entry = archive.failed(member, entry.installed.before as usize, would_grow("the archive"));
+            }
+            archive.write(input, Changes::default(), walk, true)?
+        }
+        size => size?,
+    };
+    let size = Change { before: input.len() as u64, after };
     let skipped: BTreeSet<_> = archive.names.iter().filter_map(|name| skipped_part(name)).collect();
     let skipped = skipped.into_iter().map(|part| path.join(part)).collect();
     Ok(Summary { entries, archives: vec![ArchiveSize { path: path.into(), size }], skipped, ..Summary::default() })
@@ -152,6 +164,11 @@ impl<'a> Archive<'a> {
             }
             outside => changes.files.extend(outside),
         }
+        let packed: Change = changes.replacements.values().map(|replacement| replacement.packed).sum();
+        if packed.saved() < 0 && !step.may_grow() {
+            let error = would_grow(format_args!("compressed, it takes {} bytes more, so the archive", -packed.saved()));
+            return Ok(Some((self.failed(text(name), contents.len(), error), Changes::default())));
+        }
         let entry = Entry::new(self.path, contents.len(), Ok(report));
         Ok(Some((Entry { member: Some(text(name)), changed: image.is_some(), installed, ..entry }, changes)))
     }
@@ -165,7 +182,8 @@ impl<'a> Archive<'a> {
     }
 
     /// Writes the archive and the dSYMs outside it, or none of them. Gives the archive's new size.
-    fn write(&self, input: &Input, Changes { mut replacements, rows, files }: Changes, walk: &Walk<'_>) -> Result<u64> {
+    fn write(&self, input: &Input, changes: Changes, walk: &Walk<'_>, may_grow: bool) -> Result<u64> {
+        let Changes { mut replacements, rows, files } = changes;
         let mut size = input.len() as u64;
         if replacements.is_empty() {
             let output = walk.output.filter(|_| !walk.dry_run);
@@ -180,7 +198,7 @@ impl<'a> Archive<'a> {
         let fill = |file: &mut File| {
             self.members.clone().write(replacements, file)?;
             size = file.seek(std::io::SeekFrom::End(0))?;
-            Ok(())
+            if may_grow || size <= input.len() as u64 { Ok(()) } else { Err(would_grow("the archive")) }
         };
         if walk.dry_run {
             tempfile::tempfile().map_err(Error::from).and_then(|mut file| fill(&mut file)).in_file(self.path)?;
@@ -205,6 +223,10 @@ impl<'a> Archive<'a> {
         let outcome = Err(error).context(|| &member).in_file(self.path);
         Entry { member: Some(member), ..Entry::new(self.path, size, outcome) }
     }
+}
+
+fn would_grow(subject: impl Display) -> Error {
+    error!(Refused(Download), "{subject} would grow; give --for disk if the installed size matters more")
 }
 
 fn read_record(members: &Members, names: &[&[u8]]) -> Result<(usize, Record)> {

@@ -15,6 +15,8 @@ const FLAT_BUNDLES: [&str; 9] =
 /// The folders in which those keep other code.
 const CODE_FOLDERS: [&str; 8] =
     ["AppClips", "Extensions", "Frameworks", "Helpers", "PlugIns", "SystemExtensions", "Watch", "XPCServices"];
+/// The extensions of bundles that hold a folder for each platform, with images of the same names.
+const SLICED_BUNDLES: [&str; 2] = ["artifactbundle", "xcframework"];
 /// Xcode copies all that is in this folder into an archive, which must hold nothing but the app.
 const INSTALL_ROOT: &str = "InstallationBuildProductsLocation";
 const DSYMS_FOLDER: &str = "dSYMs";
@@ -70,6 +72,14 @@ impl Places {
             return archive.join(DSYMS_FOLDER);
         }
         let outermost = self.bundles.last().unwrap_or(&self.image);
+        if let Some(sliced) = outermost.ancestors().skip(1).filter(|folder| is_sliced(folder)).last() {
+            let inside = outermost.parent().and_then(|folder| folder.strip_prefix(sliced).ok());
+            return sliced
+                .with_added_extension(DSYMS_FOLDER)
+                .components()
+                .chain(inside.into_iter().flat_map(Path::components))
+                .collect();
+        }
         let payload = outermost.parent().filter(|folder| !self.bundles.is_empty() && folder.ends_with("Payload"));
         let shipped = outermost.ancestors().find(|folder| folder.ends_with(INSTALL_ROOT)).or(payload);
         shipped.unwrap_or(outermost).with_file_name("")
@@ -123,9 +133,15 @@ fn is_bundle(folder: &Path, child: &Path, image: &Path) -> bool {
     folder.extension().is_some_and(|extension| {
         let may_be_flat = FLAT_BUNDLES.iter().any(|known| extension == *known);
         let has_manifest = || folder.join("Info.plist").exists();
+        let is_main_image = child == image && folder.file_stem() == image.file_name();
         is_one_of(&["Contents", "Versions"])
+            || is_main_image && has_manifest()
             || may_be_flat && (child == image || is_one_of(&CODE_FOLDERS) || has_manifest())
     })
+}
+
+fn is_sliced(folder: &Path) -> bool {
+    folder.extension().is_some_and(|extension| SLICED_BUNDLES.iter().any(|known| extension == *known))
 }
 
 #[cfg(test)]
@@ -142,6 +158,10 @@ mod tests {
             ("A.app/PlugIns/E.appex/Frameworks/K.framework/K", "K.framework"),
             ("K.framework/Versions/A/K", "K.framework"),
             ("Echo.vst3/Contents/MacOS/Echo", "Echo.vst3"),
+            ("K.xcframework/ios-arm64/K.framework/K", "K.xcframework.dSYMs/ios-arm64/K.framework"),
+            ("K.xcframework/macos-arm64/libK.dylib", "K.xcframework.dSYMs/macos-arm64/libK.dylib"),
+            ("T.artifactbundle/macos/bin/tool", "T.artifactbundle.dSYMs/macos/bin/tool"),
+            ("A.app/Contents/Resources/K.xcframework/macos-arm64/libK.dylib", "A.app.libK.dylib"),
             ("Payload/A.app/A", "A.app"),
             ("InstallationBuildProductsLocation/Applications/A.app/A", "A.app"),
             ("A.xcarchive/Products/Applications/A.app/A", "A.xcarchive/dSYMs/A.app"),
