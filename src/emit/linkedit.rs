@@ -11,10 +11,14 @@ use goblin::mach::load_command::*;
 use goblin::mach::symbols::SIZEOF_NLIST_64;
 use scroll::{LE, Pread, Pwrite};
 
+use super::commands::{Extent, move_segment};
+use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
 use crate::read::Image;
+use crate::sign::Fresh;
 
 const LC_ATOM_INFO: u32 = 0x36;
+const SIGNATURE_ALIGN: usize = 16;
 
 /// The tables, in the order that they are laid out. The signature follows them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,39 +122,80 @@ impl<'a> Linkedit<'a> {
         start..start + room(self.get(table))
     }
 
-    /// The segment's bytes, in order.
-    pub fn pieces(&self) -> impl Iterator<Item = &[u8]> {
-        self.tables.iter().flat_map(|bytes| [&bytes[..], &[0; 8][..bytes.len().wrapping_neg() % 8]])
+    /// Where the tables and a signature lie, if the segment starts at `offset` in its slice and is mapped in whole pages.
+    pub fn place(&self, offset: usize, signature: Option<&Fresh>, page: u64) -> Result<LinkeditPlace> {
+        let tables_end = offset + self.size();
+        let signature = signature.map_or(tables_end..tables_end, |signature| {
+            let start = tables_end.next_multiple_of(SIGNATURE_ALIGN);
+            start..start + signature.size(start)
+        });
+        if u32::try_from(signature.end).is_err() {
+            bail!(Refused, "the image would be {} bytes, and Mach-O allows 4 GiB", signature.end);
+        }
+        Ok(LinkeditPlace { offset, signature, page })
     }
 
-    /// Fills the first [`size`](Self::size) bytes of `out`.
-    pub fn write(&self, out: &mut [u8]) {
-        let mut at = 0;
-        for piece in self.pieces() {
-            out[at..][..piece.len()].copy_from_slice(piece);
-            at += piece.len();
+    /// Writes the tables into `slice`, and points its load commands at them. The signature is left to be made.
+    pub fn write(&self, slice: &mut [u8], place: &LinkeditPlace) -> Result<()> {
+        let mut at = place.offset;
+        for table in &self.tables {
+            let (content, padding) = slice[at..][..table.len().next_multiple_of(8)].split_at_mut(table.len());
+            content.copy_from_slice(table);
+            padding.fill(0);
+            at += content.len() + padding.len();
         }
+        self.update_commands(slice, place)
     }
 
-    /// Points the load commands in `header`, the start of an image, at these tables, given the
-    /// segment's file offset. The segment's own command and the signature's are left to the caller.
-    pub fn update_commands(&self, header: &mut [u8], file_offset: usize) -> Result<()> {
-        if u32::try_from(file_offset + self.size()).is_err() {
-            bail!(Refused, "__LINKEDIT would end past 4 GiB");
-        }
+    /// Sets the extents of the tables, the signature and the segment in `header`, the start of an image.
+    pub fn update_commands(&self, header: &mut [u8], place: &LinkeditPlace) -> Result<()> {
         let mut command = SIZEOF_HEADER_64;
         for _ in 0..header.pread_with::<u32>(16, LE)? {
             let kind = header.pread_with(command, LE)?;
+            let mut point = |at: usize, offset: usize, count: usize| -> Result<()> {
+                header.pwrite_with(offset as u32, command + at, LE)?;
+                header.pwrite_with(count as u32, command + at + 4, LE)?;
+                Ok(())
+            };
             for &(table, at) in Table::in_command(kind) {
                 let extent = self.extent(table);
                 let count = if table.unit() == 1 { extent.len() } else { self.get(table).len() / table.unit() };
                 // These two commands give an absent table no offset; the others give it an empty range.
                 let absent = count == 0 && matches!(kind, LC_DYLD_INFO | LC_DYLD_INFO_ONLY | LC_DYSYMTAB);
-                header.pwrite_with(if absent { 0 } else { (file_offset + extent.start) as u32 }, command + at, LE)?;
-                header.pwrite_with(count as u32, command + at + 4, LE)?;
+                point(at, if absent { 0 } else { place.offset + extent.start }, count)?;
+            }
+            if kind == LC_CODE_SIGNATURE {
+                point(8, place.signature.start, place.signature.len())?;
+            } else if kind == LC_SEGMENT_64 {
+                place.update_segment(header, command)?;
             }
             command += header.pread_with::<u32>(command + 4, LE)? as usize;
         }
         Ok(())
+    }
+}
+
+/// Where `__LINKEDIT` lies in its slice, which it ends.
+pub struct LinkeditPlace {
+    offset: usize,
+    /// Empty, at the end of the tables, if there is no signature.
+    signature: Range<usize>,
+    page: u64,
+}
+
+impl LinkeditPlace {
+    pub fn file_size(&self) -> usize {
+        self.signature.end
+    }
+
+    /// Resizes the segment whose command is at `at`, if it is this one. Its address stays.
+    fn update_segment(&self, header: &mut [u8], at: usize) -> Result<()> {
+        let segment: SegmentCommand64 = header.pread_with(at, LE)?;
+        if !segment.segname.starts_with(b"__LINKEDIT\0") || segment.fileoff != self.offset as u64 {
+            return Ok(());
+        }
+        let (offset, file_size) = (self.offset as u64, (self.file_size() - self.offset) as u64);
+        let size = file_size.next_multiple_of(self.page);
+        move_segment(header, at, Extent { addr: Addr(segment.vmaddr), size, offset, file_size })
     }
 }

@@ -1,11 +1,13 @@
-//! Writers for the tables of a linked image, each the inverse of a reader in [`crate::read`].
+//! Writers for the header and the tables of a linked image, each the inverse of a reader in [`crate::read`].
 //!
 //! Where a writer takes `segments`, they are the address ranges of all of the image's segments, in
 //! load-command order. Tables for `__LINKEDIT` come padded to eight bytes.
 
 mod chained_fixups;
 mod code_tables;
+mod commands;
 mod dyld_opcodes;
+mod edited_symbols;
 mod export_trie;
 pub(crate) mod leb128;
 mod linkedit;
@@ -14,7 +16,9 @@ mod unwind_info;
 
 pub use chained_fixups::{ChainLayout, PointerFormat, chained_fixups};
 pub use code_tables::{data_in_code, function_starts};
+pub use commands::{Commands, Extent, Identity, blank_section, move_section, move_segment, set_uuid};
 pub use dyld_opcodes::{bind_opcodes, lazy_bind_opcodes, rebase_opcodes, weak_bind_opcodes};
+pub use edited_symbols::EditedSymbols;
 pub use export_trie::export_trie;
 pub use linkedit::{Linkedit, Table};
 pub use symbols::SymbolTable;

@@ -28,13 +28,14 @@ mod place;
 mod report;
 mod sizes;
 mod slices;
+mod strip;
 mod symbol_list;
-mod symbols;
 
 pub use self::files::{Dsym, Job, Outcome};
 pub(crate) use self::files::{has_dsym, make_dsym, remove_debug_object, rewrite_dwarf, shrink_file};
+pub use self::model::reason::Reason;
 use self::pipeline::Pipeline;
-pub use self::report::{Function, Held, Reason, Report, Savings};
+pub use self::report::{Function, Held, Report, Savings};
 use self::sizes::Sizes;
 pub(crate) use self::sizes::deflated_size;
 pub use self::sizes::{Change, Dropped};
@@ -133,7 +134,7 @@ fn shrink_and_stage<T: Send>(
             Pipeline { image: &linked, preserved, signature: fresh.as_ref(), options, unconfirmed: &unconfirmed };
         let mut shrunk = pipeline.run().refusing(Refusal::Code)?;
         if options.strip {
-            symbols::strip(&image, &mut shrunk, fresh.as_ref())?;
+            strip::strip(&image, &mut shrunk, fresh.as_ref())?;
         } else if let Some(object) = debug_object {
             shrunk.bytes = debug_map::add(&image, &shrunk, object, fresh.as_ref())?;
         }

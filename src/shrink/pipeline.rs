@@ -1,7 +1,7 @@
 //! One attempt at shrinking one image: lift, run the passes, place, and lower.
 
 use super::report::Stages;
-use super::{Dropped, Options, Reason, Report, Shrunk, admit};
+use super::{Dropped, Options, Reason, Report, Shrunk};
 use crate::addr::Addr;
 use crate::error::{ErrorKind, Result, bail};
 use crate::optimize::resolve_exclusions;
@@ -10,14 +10,15 @@ use crate::read::{self, Image};
 use crate::remap::Unwind;
 use crate::shrink::lower::assemble::Parts;
 use crate::shrink::lower::certify::certify;
+use crate::shrink::model::PAGE;
 use crate::shrink::model::data::Freedom;
 use crate::shrink::model::fields::Fields;
 use crate::shrink::model::module::Module;
+use crate::shrink::model::order::{self, Order};
 use crate::shrink::passes::delete::{self, Optimiser};
 use crate::shrink::passes::fold;
 use crate::shrink::passes::outline;
 use crate::shrink::place::layout::Placer;
-use crate::shrink::place::order::{self, Order};
 use crate::sign::Fresh;
 
 /// What is shrunk, and how.
@@ -140,7 +141,7 @@ impl Pipeline<'_> {
         if new > old && !module.outlined.ops().is_empty() {
             bail!(Refused, "the file would grow");
         }
-        report.pages_saved = old.unwrap_or(0).saturating_sub(new.unwrap_or(0)) as u64 / admit::PAGE;
+        report.pages_saved = old.unwrap_or(0).saturating_sub(new.unwrap_or(0)) as u64 / PAGE;
         let parts = Parts { image, module: &module, fields, layout: &layout, signature: self.signature };
         let describe = || (report.add_functions(image, &module, stages, &layout.map), certify(image, &module, &layout));
         let (bytes, (reported, certificate)) = rayon::join(|| parts.assemble(), describe);

@@ -20,6 +20,13 @@ use crate::read::signature::{Directory, HashKind, Signature, Signer};
 /// Slots below this are hashed into each directory.
 const SPECIAL_SLOT_LIMIT: u32 = 64;
 
+/// The first 16 bytes of a hash, with version 3 and the RFC 4122 variant, as linkers mark such a UUID.
+pub fn uuid_from_hash<const N: usize>(hash: [u8; N]) -> [u8; 16] {
+    let mut uuid: [u8; 16] = std::array::from_fn(|index| hash[index]);
+    (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x30, uuid[8] & 0x3f | 0x80);
+    uuid
+}
+
 /// All that an ad-hoc signature holds, apart from the page hashes.
 ///
 /// Lay the image out with [`size`](Self::size) bytes for it at the end of `__LINKEDIT`, at a
@@ -107,11 +114,9 @@ impl Fresh {
         let (mut result, mut signature) = (Patched::new(slice), first.clone());
         if let Some(command) = image.command(LC_UUID).filter(|command| command.bytes.len() >= 24) {
             let directories = Signature::parse(&first, start)?.directories;
-            let (mut uuid, at) = ([0; 32], command.offset + 8);
-            HashKind::Sha256.write(directories[0].page_hashes, &mut uuid);
-            // Version 3 and the RFC 4122 variant, as linkers mark a UUID that is a hash.
-            (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x30, uuid[8] & 0x3f | 0x80);
-            result.put(at, &uuid[..16]);
+            let (mut hash, at) = ([0; 32], command.offset + 8);
+            HashKind::Sha256.write(directories[0].page_hashes, &mut hash);
+            result.put(at, &uuid_from_hash(hash));
             for Directory { hash, page_size, page_hashes_offset, .. } in directories {
                 let hashes =
                     &mut signature[page_hashes_offset - start..][..(at + 16).div_ceil(page_size) * hash.size()];

@@ -10,7 +10,7 @@ mod tests;
 
 use rayon::prelude::*;
 
-pub use fresh::Fresh;
+pub use fresh::{Fresh, uuid_from_hash};
 
 use crate::error::{Result, bail};
 use crate::patched::Patched;

@@ -10,7 +10,7 @@ use scroll::{LE, Pread, Pwrite};
 
 use super::DWARF_SEGMENT;
 use super::added::AddedFunction;
-use crate::emit::SymbolTable;
+use crate::emit::{SymbolTable, blank_section, set_uuid};
 use crate::error::{Result, bail};
 use crate::read::{Image, Section, Segment, Symbol, Symbols};
 use crate::remap::AddressMap;
@@ -54,7 +54,7 @@ pub(super) fn write(
     let (Some(command), Some(uuid)) = (dsym.command(LC_UUID), new.uuid()) else {
         bail!(Mismatch, "the new image has no UUID");
     };
-    out[command.offset + 8..][..16].copy_from_slice(&uuid);
+    set_uuid(&mut out, command.offset, uuid);
 
     let commands_end = out.len();
     let added_size = (added.len() * SIZEOF_SECTION_64) as u32;
@@ -77,11 +77,10 @@ pub(super) fn write(
             }
             (header.nsects, header.cmdsize) = (header.nsects + added.len() as u32, header.cmdsize + added_size);
             let old = sections.map(|(section, &content)| (section.header, section.header_offset, content));
-            let blank: Section64 = [0; SIZEOF_SECTION_64].pread_with(0, LE)?;
-            let new =
-                added.iter().zip((commands_end..).step_by(SIZEOF_SECTION_64)).map(|(&(sectname, content), at)| {
-                    (Section64 { sectname, segname: header.segname, ..blank }, at, content)
-                });
+            let new = added
+                .iter()
+                .zip((commands_end..).step_by(SIZEOF_SECTION_64))
+                .map(|(&(sectname, content), at)| (blank_section(DWARF_SEGMENT, &sectname), at, content));
             for (section, at, content) in old.chain(new) {
                 out.resize(out.len().next_multiple_of(1 << section.align.min(MAX_ALIGNMENT_BITS)), 0);
                 let addr = header.vmaddr.wrapping_add((out.len() - start) as u64);

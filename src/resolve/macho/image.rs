@@ -11,7 +11,7 @@ use super::layout::Layout;
 use super::sections::Made;
 use super::{code_tables, hints, relocate, stubs, symtab, thunks};
 use crate::emit::{Linkedit, Table};
-use crate::error::{Result, bail};
+use crate::error::Result;
 use crate::preserve::Preserved;
 use crate::sign::Fresh;
 
@@ -63,26 +63,20 @@ pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<Relocated> {
     let unwind_info = || unwind_room.map(|_| code_tables::unwind_info(layout)).transpose();
     let (tables, (unwind_info, preserved)) =
         rayon::join(|| linkedit(layout, &dependencies), || rayon::join(unwind_info, || hints::preserved(layout)));
-    let (linkedit, fixups, mut totals) = tables?;
-    let linkedit_offset = layout.end().1 as usize;
-    let signature_offset = (linkedit_offset + linkedit.size()).next_multiple_of(16);
-    totals.signature = signature_offset..signature_offset + signature.size(signature_offset);
-    if u32::try_from(totals.signature.end).is_err() {
-        bail!(Refused, "the image would be {} bytes, and Mach-O allows 4 GiB", totals.signature.end);
-    }
+    let (linkedit, fixups, totals) = tables?;
+    let place =
+        linkedit.place(layout.end().1 as usize, Some(signature), layout.link.settings.target.arch.page_size())?;
     let write_header = |image: &mut [u8], is_signed| {
         let header = commands::build(layout, &dependencies, &totals, is_signed);
         image[..header.len()].copy_from_slice(&header);
-        linkedit.update_commands(image, linkedit_offset)
     };
 
-    let mut bytes = MmapMut::map_anon(totals.signature.end)?;
+    let mut bytes = MmapMut::map_anon(place.file_size())?;
     // Large pages spare most of the page faults, which otherwise cost as much as the copying.
     #[cfg(target_os = "linux")]
     let _ = bytes.advise(memmap2::Advice::HugePage);
     write_runs(layout, &mut bytes)?;
     stubs::write(layout, &fixups.lazy_programs, &mut bytes)?;
-    linkedit.write(&mut bytes[linkedit_offset..]);
     let mut put = |addr, content: &[u8]| bytes[layout.offset_of(addr)..][..content.len()].copy_from_slice(content);
     if let Some((table, room)) = unwind_info?.zip(unwind_room) {
         assert!(table.len() as u64 <= room, "__unwind_info has grown though no code has moved");
@@ -93,9 +87,11 @@ pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<Relocated> {
         put(layout.made(Made::InitOffsets) + 4 * index, &(offset as u32).to_le_bytes());
     }
     fixups.words.iter().for_each(|&(place, word)| put(place, &word.to_le_bytes()));
-    write_header(&mut bytes, true)?;
+    write_header(&mut bytes, true);
+    linkedit.write(&mut bytes, &place)?;
     let signed_header = bytes[..layout.header_size as usize].to_vec();
-    write_header(&mut bytes, false)?;
+    write_header(&mut bytes, false);
+    linkedit.update_commands(&mut bytes, &place)?;
     Ok(Relocated { bytes, signed_header, preserved: preserved? })
 }
 
@@ -123,7 +119,7 @@ fn linkedit<'a>(
     let mut linkedit = Linkedit::default();
     let others = [(Table::Exports, trie), (Table::FunctionStarts, starts), (Table::DataInCode, data_in_code)];
     fixups.tables.drain(..).chain(symtab.tables).chain(others).for_each(|(table, bytes)| linkedit.set(table, bytes));
-    let totals = Totals { symbols: symtab.counts, signature: 0..0, defines_weak, binds_to_weak: fixups.binds_to_weak };
+    let totals = Totals { symbols: symtab.counts, defines_weak, binds_to_weak: fixups.binds_to_weak };
     Ok((linkedit, fixups, totals))
 }
 

@@ -14,11 +14,10 @@ use crate::arm64::{Flow, RET};
 use crate::error::{Result, bail, error};
 use crate::facts::may_hide_code;
 use crate::read::{Image, Section, Segment, Symbols, data_in_code, function_starts};
+use crate::shrink::model::PAGE;
 use crate::shrink::model::code::addresses;
 use crate::shrink::model::op::Op;
 
-/// The unit in which the file and its segments shrink.
-pub const PAGE: u64 = 0x4000;
 /// Every `bl` has to reach across `__text`. Past this, linkers add islands that no object explains.
 const MAX_TEXT_SIZE: u64 = 124 << 20;
 /// Compilers align functions and loops to a cache line at most.

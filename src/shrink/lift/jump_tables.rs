@@ -16,6 +16,7 @@ use crate::preserve::{InstructionField, InstructionTarget};
 use crate::read::Image;
 use crate::shrink::model::code::{Code, within};
 use crate::shrink::model::graph::Graph;
+use crate::shrink::model::jump_table::{Dispatch, JumpTable};
 use crate::shrink::model::op::Op;
 
 /// How far a `br` may be from the sum that it branches to.
@@ -24,25 +25,6 @@ const MAX_SUM_DISTANCE: u64 = 16;
 const MAX_ROUNDS: usize = 8;
 /// Steps for each instruction, which keeps a function with very many switches linear.
 const SEARCH_BUDGET: usize = 256;
-
-/// `adr xd, base; ldr xe, [xt, xi]; add xd, xd, xe`, and the `br xd` after them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Dispatch {
-    pub start: Addr,
-    pub branch: Addr,
-    pub base: Addr,
-    pub entries: Entries,
-    table: Reg,
-}
-
-/// One dispatch with its table. Copies of a dispatch may share a table.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct JumpTable {
-    pub dispatch: Dispatch,
-    pub place: Addr,
-    /// Where each entry leads.
-    pub targets: Vec<Addr>,
-}
 
 /// The `add xd, xn, xm` that gives the `br` at `branch` its register, in a straight line.
 pub fn sum_before(code: &Code, function: &Range<Addr>, branch: Addr, reg: Reg) -> Option<Addr> {

@@ -1,6 +1,6 @@
 //! Lifts an image into a [`Module`]: finds every reference, and the atoms that cannot change inside.
 
-pub mod jump_tables;
+mod jump_tables;
 mod pages;
 mod scan;
 mod suspects;
@@ -15,15 +15,16 @@ use crate::error::{Result, bail};
 use crate::preserve::Preserved;
 use crate::read::Image;
 use crate::remap::Unwind;
+use crate::shrink::admit::possible_distances;
 use crate::shrink::lift::scan::{Findings, Surroundings, scan, unnamed_range};
+use crate::shrink::model::area::Area;
 use crate::shrink::model::atoms::{Atoms, has_objects};
 use crate::shrink::model::code::{Code, addresses, within};
 use crate::shrink::model::data::{Data, Freedom, Mobility};
 use crate::shrink::model::fields::{Difference, Fields};
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
-use crate::shrink::passes::outline::Area;
-use crate::shrink::report::Reason;
+use crate::shrink::model::reason::Reason;
 
 impl<'a> Module<'a> {
     pub fn read(
@@ -40,7 +41,15 @@ impl<'a> Module<'a> {
             bail!(Refused, "__text holds no code");
         }
         let mut module = Self {
-            data: Data::new(image, &code, fields, unwind, preserved, freedom),
+            data: Data::new(
+                image,
+                &code,
+                fields,
+                unwind,
+                preserved,
+                freedom,
+                possible_distances(image, &fields.fixups),
+            ),
             code,
             atoms,
             others: Vec::new(),

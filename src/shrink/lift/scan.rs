@@ -13,13 +13,14 @@ use crate::arm64::{Flow, Insn, Reg, is_adrp, is_unallocated, loads_table_word, p
 use crate::error::{Result, bail};
 use crate::preserve::{InstructionField, InstructionTarget, Preserved, TargetReader};
 use crate::read::Image;
-use crate::shrink::lift::jump_tables::{Dispatch, JumpTable, Search, calls_relative_pointer, sum_before};
+use crate::shrink::lift::jump_tables::{Search, calls_relative_pointer, sum_before};
 use crate::shrink::lift::pages;
 use crate::shrink::model::atoms::{Atom, Atoms, input_section, is_table_entry};
 use crate::shrink::model::code::{Code, within};
 use crate::shrink::model::data::{ADRP_PAGE, Data, Mobility};
+use crate::shrink::model::jump_table::{Dispatch, JumpTable};
 use crate::shrink::model::op::Op;
-use crate::shrink::report::Reason;
+use crate::shrink::model::reason::Reason;
 
 /// What the scan of every atom needs. Each list is sorted.
 pub struct Surroundings<'a> {

@@ -13,7 +13,7 @@ use crate::shrink::model::atoms::{Atom, input_section, last_word};
 use crate::shrink::model::code::{Marks, addresses, within};
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
-use crate::shrink::report::Reason;
+use crate::shrink::model::reason::Reason;
 
 /// A program needs one of these to run code that it has copied.
 const MAKE_EXECUTABLE: [&[u8]; 9] = [

@@ -1,29 +1,26 @@
 //! Builds the new file from the edited program and its layout.
 
-use std::ops::Range;
-
 use goblin::mach::header::SIZEOF_HEADER_64;
 use goblin::mach::load_command::*;
-use scroll::{LE, Pread, Pwrite};
+use goblin::mach::symbols::N_SECT;
+use scroll::{LE, Pwrite};
 use twox_hash::XxHash3_128;
 
 use super::fields::rewrite_jump_table;
 use crate::addr::Addr;
-use crate::emit::{Linkedit, Table};
+use crate::emit::{EditedSymbols, Extent, Linkedit, Table, move_section, move_segment, set_uuid};
 use crate::error::Result;
-use crate::read::{Image, Segment};
-use crate::shrink::admit::PAGE;
+use crate::read::{Image, Segment, Symbol};
 use crate::shrink::lower::encode;
+use crate::shrink::model::PAGE;
 use crate::shrink::model::data::Role;
 use crate::shrink::model::fields::Fields;
 use crate::shrink::model::module::Module;
 use crate::shrink::place::layout::Layout;
-use crate::shrink::symbols::NewSymbols;
-use crate::sign::Fresh;
+use crate::sign::{Fresh, uuid_from_hash};
 
 /// The one symbol over all the outlined bodies. A symbol for each would cost more than most save.
 const OUTLINED_SYMBOL: &[u8] = b"_OUTLINED_CODE";
-const SIGNATURE_ALIGN: usize = 16;
 
 pub struct Parts<'a> {
     pub image: &'a Image<'a>,
@@ -50,24 +47,32 @@ impl Parts<'_> {
         let lists = || -> Result<_> {
             let added: Vec<_> = self.module.outlined.starts.iter().map(|&offset| layout.bodies + offset).collect();
             self.fields.rewrite_lists(image.base(), &layout.map, &added, &mut linkedit)?;
-            NewSymbols::new(image, &layout.map, &self.added_symbols())
+            self.symbols()
         };
         let (symbols, fixups) = rayon::join(lists, || self.write_segments(&mut out));
         symbols?.install(image, &mut out, &mut linkedit)?;
         fixups?.into_iter().for_each(|(table, bytes)| linkedit.set(table, bytes));
 
-        let tables_end = linkedit_start + linkedit.size();
-        let signature = self.signature.map_or(tables_end..tables_end, |signature| {
-            let start = tables_end.next_multiple_of(SIGNATURE_ALIGN);
-            start..start + signature.size(start)
-        });
-        out.resize(signature.end, 0);
-        linkedit.write(&mut out[linkedit_start..]);
-        linkedit.update_commands(&mut out, linkedit_start)?;
-        self.update_commands(&mut out, signature)?;
+        let place = linkedit.place(linkedit_start, self.signature, PAGE)?;
+        out.resize(place.file_size(), 0);
+        self.update_commands(&mut out)?;
+        linkedit.write(&mut out, &place)?;
         self.renew_uuid(&mut out);
         self.signature.iter().try_for_each(|signature| signature.sign(&mut out))?;
         Ok(out)
+    }
+
+    /// The symbols at their new addresses, after the added ones.
+    ///
+    /// `dsymutil` would take the debug map's addresses and the objects' offsets, succeed, and give
+    /// wrong lines. So that map goes, and `debug_map` may add another to the finished image.
+    fn symbols(&self) -> Result<EditedSymbols> {
+        let in_text = |addr: Addr| Symbol { name_offset: 0, kind: N_SECT, section: 1, desc: 0, value: addr.0 };
+        let added: Vec<_> = self.added_symbols().into_iter().map(|(name, addr)| (name, in_text(addr))).collect();
+        EditedSymbols::new(self.image, &added, |_, symbol| {
+            let value = symbol.addr().map_or(symbol.value, |addr| self.layout.map.address(addr).0);
+            (!symbol.is_stab()).then_some(Symbol { value, ..symbol })
+        })
     }
 
     fn old_linkedit(&self) -> &Segment<'_> {
@@ -125,28 +130,17 @@ impl Parts<'_> {
         }
     }
 
-    fn update_commands(&self, out: &mut [u8], signature: Range<usize>) -> Result<()> {
+    fn update_commands(&self, out: &mut [u8]) -> Result<()> {
         let Self { image, layout, .. } = *self;
         for (segment, new) in image.segments.iter().zip(&layout.sections.segments) {
-            let mut command: SegmentCommand64 = out.pread_with(segment.header_offset, LE)?;
-            (command.vmaddr, command.vmsize) = (new.range.start.0, (new.range.end - new.range.start) as u64);
-            (command.fileoff, command.filesize) = (new.offset as u64, new.file_size as u64);
-            if segment.name == b"__LINKEDIT" {
-                command.filesize = signature.end as u64 - command.fileoff;
-                command.vmsize = command.filesize.next_multiple_of(PAGE);
-            }
-            out.pwrite_with(command, segment.header_offset, LE)?;
+            let file = new.offset as u64..(new.offset + new.file_size) as u64;
+            move_segment(out, segment.header_offset, Extent::new(&new.range, &file))?;
         }
         for (section, new) in image.sections.iter().zip(&layout.sections.ranges) {
             let segment = &layout.sections.segments[section.segment];
             let offset =
                 if section.header.offset == 0 { 0 } else { segment.offset as i64 + (new.start - segment.range.start) };
-            let (addr, size, offset) = (new.start.0, (new.end - new.start) as u64, offset as u32);
-            out.pwrite_with(Section64 { addr, size, offset, ..section.header }, section.header_offset, LE)?;
-        }
-        if let Some(command) = image.command(LC_CODE_SIGNATURE) {
-            let (dataoff, datasize) = (signature.start as u32, signature.len() as u32);
-            out.pwrite_with(LinkeditDataCommand { dataoff, datasize, ..command.parse()? }, command.offset, LE)?;
+            move_section(out, section.header_offset, new.start, (new.end - new.start) as u64, offset as u32)?;
         }
         if let Some(command) = image.command(LC_ENCRYPTION_INFO_64) {
             out.pwrite_with(self.encryptable(command.parse()?), command.offset, LE)?;
@@ -167,10 +161,6 @@ impl Parts<'_> {
     fn renew_uuid(&self, out: &mut [u8]) {
         let Some(command) = self.image.command(LC_UUID).filter(|_| self.image.uuid().is_some()) else { return };
         let size = self.layout.sections.segments[self.image.sections[0].segment].file_size;
-        let hash = XxHash3_128::oneshot(&out[..size]);
-        let uuid = &mut out[command.offset + 8..][..16];
-        uuid.copy_from_slice(&hash.to_be_bytes());
-        // Marked as made from a name, as linkers mark theirs.
-        (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x30, uuid[8] & 0x3f | 0x80);
+        set_uuid(out, command.offset, uuid_from_hash(XxHash3_128::oneshot(&out[..size]).to_be_bytes()));
     }
 }

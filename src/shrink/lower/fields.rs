@@ -7,9 +7,9 @@ use crate::read::runtime::{self, Bind, EntryField, Export, ExportTarget, Fixups,
 use crate::read::{DataInCode, Image, Section};
 use crate::reloc::{Check, Field};
 use crate::remap::AddressMap;
-use crate::shrink::lift::jump_tables::JumpTable;
 use crate::shrink::model::data::{Data, Role};
 use crate::shrink::model::fields::{Difference, Fields};
+use crate::shrink::model::jump_table::JumpTable;
 use crate::shrink::place::layout::Layout;
 
 impl Fields<'_> {

@@ -11,7 +11,7 @@ use crate::error::{Result, bail};
 use crate::preserve::{self, Preserved};
 use crate::read::Section;
 use crate::shrink::model::code::{Code, addresses, within};
-use crate::shrink::report::Reason;
+use crate::shrink::model::reason::Reason;
 
 /// [`Atoms::index_at`] looks through the atoms of this many bytes.
 const BUCKET: u64 = 256;

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::addr::Addr;
 use crate::arm64::Flow;
-use crate::shrink::lift::jump_tables::JumpTable;
 use crate::shrink::model::code::{Code, Marks, within};
+use crate::shrink::model::jump_table::JumpTable;
 
 pub struct Graph<'a> {
     code: &'a Code<'a>,

@@ -5,11 +5,11 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::shrink::lift::jump_tables::JumpTable;
+use crate::shrink::model::area::Area;
 use crate::shrink::model::atoms::{Atom, Atoms};
 use crate::shrink::model::code::{Code, within};
 use crate::shrink::model::data::Data;
-use crate::shrink::passes::outline::Area;
+use crate::shrink::model::jump_table::JumpTable;
 
 pub struct Module<'a> {
     /// `__text`.

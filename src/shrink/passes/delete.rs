@@ -19,12 +19,12 @@ use crate::preserve::Preserved;
 use crate::read::runtime::Fixups;
 use crate::read::{self, Image, Pos};
 use crate::reloc::arm64::OFFSET19;
+use crate::shrink::model::REACH_MARGIN;
 use crate::shrink::model::code::Code;
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
-use crate::shrink::place::layout::REACH_MARGIN;
-use crate::shrink::place::order::Order;
-use crate::shrink::report::Reason;
+use crate::shrink::model::order::Order;
+use crate::shrink::model::reason::Reason;
 
 /// `optimize`, stopped between its analysis and its plan. The first limits folding, and folding the second.
 pub struct Optimiser<'a> {

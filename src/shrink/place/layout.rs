@@ -16,19 +16,18 @@ use crate::error::Result;
 use crate::read::Image;
 use crate::reloc::arm64::ADR21;
 use crate::remap::{AddressMap, ExceptionTables, MapBuilder, NewFunction, Unwind};
+use crate::shrink::model::REACH_MARGIN;
 use crate::shrink::model::atoms::Atom;
 use crate::shrink::model::code::Marks;
 use crate::shrink::model::data::{Mobility, Role};
 use crate::shrink::model::graph::Graph;
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
-use crate::shrink::place::order::Order;
+use crate::shrink::model::order::Order;
 use crate::shrink::place::sections::{Rules, Sections, congruent};
 
 /// Each round of joining brings fewer new pairs into reach.
 const JOIN_ROUNDS: usize = 2;
-/// The most by which slack and tables can lengthen a distance from code to data, in practice.
-pub const REACH_MARGIN: i64 = 24 << 10;
 
 pub struct Layout {
     pub map: AddressMap,

@@ -1,5 +1,4 @@
 //! Gives every atom and section its new address.
 
 pub mod layout;
-pub mod order;
 pub mod sections;

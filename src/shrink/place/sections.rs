@@ -12,7 +12,7 @@ use goblin::mach::load_command::*;
 use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::read::{Image, Section};
-use crate::shrink::admit::PAGE;
+use crate::shrink::model::PAGE;
 use crate::shrink::model::data::{ADRP_PAGE, Data, Mobility, Role};
 
 /// The room that `-headerpad_max_install_names` leaves for each library's path.

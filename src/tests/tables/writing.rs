@@ -8,6 +8,7 @@ use crate::emit::{self, ChainLayout, FunctionUnwind, Linkedit, PointerFormat, Sy
 use crate::read::runtime::*;
 use crate::read::{self, DataInCode, Image, Symbols};
 use crate::{Addr, Patched};
+use goblin::mach::load_command::{LC_CODE_SIGNATURE, LC_SEGMENT_64};
 
 fn segments(image: &Image<'_>) -> Vec<Range<Addr>> {
     image.segments.iter().map(read::Segment::range).collect()
@@ -21,9 +22,13 @@ fn rebuilt(image: &Image<'_>, pointers: &[(Addr, u64)], tables: Vec<(Table, Vec<
     let mut patched = Patched::new(image.data);
     pointers.iter().for_each(|(place, word)| patched.put(image.offset_of(*place).unwrap(), &word.to_le_bytes()));
     let mut out = patched.to_vec();
-    out.resize(out.len().max(start + linkedit.size()), 0);
-    linkedit.write(&mut out[start..]);
-    linkedit.update_commands(&mut out, start).unwrap();
+    let place = linkedit.place(start, None, 0x4000).unwrap();
+    out.resize(out.len().max(place.file_size()), 0);
+    linkedit.write(&mut out, &place).unwrap();
+    // The old signature is kept, so the commands that cover it are put back.
+    for command in image.commands.iter().filter(|command| matches!(command.kind, LC_SEGMENT_64 | LC_CODE_SIGNATURE)) {
+        out[command.offset..][..command.bytes.len()].copy_from_slice(command.bytes);
+    }
     out
 }
 

@@ -14,7 +14,7 @@ use crate::error::{Result, bail};
 use crate::preserve::Preserved;
 use crate::read::{Image, Section};
 use crate::remap::Unwind;
-use crate::shrink::admit::{self, PAGE};
+use crate::shrink::model::PAGE;
 use crate::shrink::model::code::Code;
 use crate::shrink::model::fields::Fields;
 
@@ -64,6 +64,7 @@ pub struct Data<'a> {
 
 impl<'a> Data<'a> {
     /// Sorts the sections, and folds the constants if that is allowed.
+    /// `possible_distances` are the numbers that may count from their own place, each with where it would lead.
     pub fn new(
         image: &'a Image<'a>,
         code: &Code,
@@ -71,6 +72,7 @@ impl<'a> Data<'a> {
         unwind: &Unwind,
         preserved: Option<&Preserved>,
         freedom: Freedom,
+        mut possible_distances: impl Iterator<Item = (Addr, Addr)>,
     ) -> Self {
         let role = |(index, section): (usize, &Section)| match section.name {
             _ if index == 0 => Role::Text,
@@ -99,7 +101,7 @@ impl<'a> Data<'a> {
         }
         data.find_blocks();
         let crosses = |(place, target)| image.section_at(target).is_some() && !data.keeps_distance(place, target);
-        if preserved.is_none() && admit::possible_distances(image, &fields.fixups).any(crosses) {
+        if preserved.is_none() && possible_distances.any(crosses) {
             data.mobility = Mobility::Block;
         }
         data

@@ -6,7 +6,6 @@
 //! A sequence may hold branches that stay inside it. Compilers outline within one block, and so
 //! miss their most common repeat, an inlined `if (--count == 0) free(object)`.
 
-mod area;
 mod items;
 mod liveness;
 mod repeats;
@@ -15,8 +14,6 @@ mod token;
 
 use rayon::prelude::*;
 
-pub use self::area::Area;
-use self::area::{Body, Step};
 use self::items::{Item, Items, Site};
 use self::repeats::{Shape, search};
 use self::select::{Choice, select};
@@ -25,6 +22,7 @@ use crate::addr::Addr;
 use crate::arm64::opcode::{B, BL};
 use crate::arm64::{RET, without_link};
 use crate::remap::Unwind;
+use crate::shrink::model::area::{Area, Body, Step};
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::{Link, Op};
 

@@ -4,8 +4,8 @@ use crate::addr::Addr;
 use crate::arm64::convention::FRAME_POINTER;
 use crate::arm64::opcode::AUTORELEASE_MARKER;
 use crate::arm64::{Effects, Flow, Insn, Reg, RegSet, may_write_sp};
+use crate::shrink::model::REACH_MARGIN;
 use crate::shrink::model::op::{Link, Op};
-use crate::shrink::place::layout::REACH_MARGIN;
 
 /// Equal for instructions that can share a copy: the word, and above it what the word refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

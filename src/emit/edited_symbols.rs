@@ -1,40 +1,17 @@
-//! The symbol table, moved and without its debug map.
-//!
-//! `dsymutil` would take the debug map's addresses and the objects' offsets, succeed, and give
-//! wrong lines. So that map goes, and `debug_map` may add another to the finished image.
+//! The symbol table of an image, with symbols added, changed or dropped.
 
-use foldhash::{HashMap, HashMapExt, HashSet};
-use goblin::mach::load_command::{
-    DysymtabCommand, LC_CODE_SIGNATURE, LC_DYSYMTAB, LinkeditDataCommand, SegmentCommand64,
-};
-use goblin::mach::symbols::{N_SECT, SIZEOF_NLIST_64};
+use foldhash::{HashMap, HashMapExt};
+use goblin::mach::load_command::{DysymtabCommand, LC_DYSYMTAB};
+use goblin::mach::symbols::SIZEOF_NLIST_64;
 use object::macho::{INDIRECT_SYMBOL_ABS, INDIRECT_SYMBOL_LOCAL};
-use scroll::{LE, Pread, Pwrite};
+use scroll::{LE, Pwrite};
 
-use super::Shrunk;
-use super::admit::PAGE;
-use crate::addr::Addr;
-use crate::emit::{Linkedit, SymbolTable, Table};
+use super::{Linkedit, SymbolTable, Table};
 use crate::error::{Result, bail, error};
 use crate::read::{Image, Symbol, Symbols, indirect_symbols};
-use crate::remap::AddressMap;
 use crate::sign::Fresh;
 
-const SIGNATURE_ALIGN: usize = 16;
-
-/// Drops from `shrunk`, a finished slice, what `strip -x` drops: every symbol that is not external, but
-/// for any that the indirect table needs.
-pub fn strip(old: &Image<'_>, shrunk: &mut Shrunk, signature: Option<&Fresh>) -> Result<()> {
-    let new = Image::parse(&shrunk.bytes)?;
-    let needed: HashSet<_> = indirect_symbols(&new)?.iter().map(|&entry| u32::from_le_bytes(entry) as usize).collect();
-    let keep = |index, symbol: Symbol| (symbol.is_external() || needed.contains(&index)).then_some(symbol);
-    let symbols = NewSymbols::edited(&new, &[], keep)?;
-    shrunk.report.stripped = Symbols::parse(old)?.entries.len() - symbols.entries.len() / SIZEOF_NLIST_64;
-    shrunk.bytes = symbols.replace_in(&new, signature)?;
-    Ok(())
-}
-
-pub struct NewSymbols {
+pub struct EditedSymbols {
     entries: Vec<u8>,
     strings: Vec<u8>,
     indirect: Vec<u8>,
@@ -42,19 +19,9 @@ pub struct NewSymbols {
     indices: Vec<u32>,
 }
 
-impl NewSymbols {
-    /// `added` become the first local symbols, in `__text`.
-    pub fn new(image: &Image<'_>, map: &AddressMap, added: &[(&[u8], Addr)]) -> Result<Self> {
-        let in_text = |addr: Addr| Symbol { name_offset: 0, kind: N_SECT, section: 1, desc: 0, value: addr.0 };
-        let added: Vec<_> = added.iter().map(|&(name, addr)| (name, in_text(addr))).collect();
-        Self::edited(image, &added, |_, symbol| {
-            let value = symbol.addr().map_or(symbol.value, |addr| map.address(addr).0);
-            (!symbol.is_stab()).then_some(Symbol { value, ..symbol })
-        })
-    }
-
+impl EditedSymbols {
     /// `added`, which are local, and then what `edit` leaves of each old symbol, given its index.
-    pub fn edited(
+    pub fn new(
         image: &Image<'_>,
         added: &[(&[u8], Symbol)],
         edit: impl Fn(usize, Symbol) -> Option<Symbol>,
@@ -91,22 +58,18 @@ impl NewSymbols {
         Ok(Self { entries, strings, indirect, indices })
     }
 
+    pub fn count(&self) -> usize {
+        self.entries.len() / SIZEOF_NLIST_64
+    }
+
     /// `image` with these symbols in place of its own. The UUID stays, as it does under `strip`.
-    pub fn replace_in(self, image: &Image<'_>, signature: Option<&Fresh>) -> Result<Vec<u8>> {
-        let segment = image.segments.last().expect("an admitted image ends with __LINKEDIT");
+    pub fn replace_in(self, image: &Image<'_>, signature: Option<&Fresh>, page: u64) -> Result<Vec<u8>> {
+        let segment = image.segments.last().expect("a linked image ends with __LINKEDIT");
         let (mut out, mut linkedit) = (image.data[..segment.offset].to_vec(), Linkedit::of(image)?);
         self.install(image, &mut out, &mut linkedit)?;
-        linkedit.update_commands(&mut out, segment.offset)?;
-        linkedit.pieces().for_each(|piece| out.extend_from_slice(piece));
-        if let Some((signature, command)) = signature.zip(image.command(LC_CODE_SIGNATURE)) {
-            let start = out.len().next_multiple_of(SIGNATURE_ALIGN);
-            let (dataoff, datasize) = (start as u32, signature.size(start) as u32);
-            out.pwrite_with(LinkeditDataCommand { dataoff, datasize, ..command.parse()? }, command.offset, LE)?;
-            out.resize(start + datasize as usize, 0);
-        }
-        let (command, filesize) = (out.pread_with(segment.header_offset, LE)?, (out.len() - segment.offset) as u64);
-        let command = SegmentCommand64 { filesize, vmsize: filesize.next_multiple_of(PAGE), ..command };
-        out.pwrite_with(command, segment.header_offset, LE)?;
+        let place = linkedit.place(segment.offset, signature, page)?;
+        out.resize(place.file_size(), 0);
+        linkedit.write(&mut out, &place)?;
         signature.iter().try_for_each(|signature| signature.sign(&mut out))?;
         Ok(out)
     }
