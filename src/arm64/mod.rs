@@ -19,6 +19,7 @@ mod integer;
 mod jump_table;
 mod memory;
 pub mod opcode;
+mod prologue;
 mod reg;
 mod scan;
 mod show;
@@ -35,6 +36,7 @@ pub use integer::{Condition, Flags, Integer, Test, may_set_flags, width_mask};
 pub use jump_table::Entries;
 pub use memory::{Pair, Transfer, extent, steps_through_memory};
 pub use opcode::{NOP, RET};
+pub use prologue::{LINK_STASH, stores_link, with_stashed_link, without_stashed_link};
 pub use reg::{Reg, RegSet};
 pub use show::{disassemble, is_instruction};
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use macho_opt::optimize::Exclusion;
-use macho_opt::shrink::{Change, Dropped, Dsym, Job, Options, Outcome, Report, SymbolList};
+use macho_opt::shrink::{Change, Dropped, Dsym, Job, Options, Outcome, Preset, Report, SymbolList};
 use macho_opt::{Result, printable, release};
 
 use super::many::Skip;
@@ -70,6 +70,12 @@ pub struct Args {
 /// The choice of passes.
 #[derive(clap::Args, Default)]
 pub struct Passes {
+    /// What to make smallest; by default, only what executes nothing more on a path that does not throw, panic or trap
+    #[arg(long = "for", value_name = "GOAL")]
+    goal: Option<Goal>,
+    /// Delete no instruction
+    #[arg(long)]
+    no_delete: bool,
     /// Keep equal functions apart, and equal constants
     #[arg(long)]
     no_fold: bool,
@@ -79,38 +85,66 @@ pub struct Passes {
     /// Put the functions of this linker's order file first, in its order
     #[arg(long, value_name = "FILE")]
     order_file: Option<PathBuf>,
+    /// Put similar functions side by side, so that the file compresses better
+    #[arg(long, overrides_with = "no_compress_order")]
+    compress_order: bool,
+    /// Keep the order of the functions, even with --for download
+    #[arg(long)]
+    no_compress_order: bool,
     /// Keep this many bytes free after the load commands, if the image has them; decimal, or hexadecimal with 0x
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     headerpad: Option<u64>,
     /// Replace FDEs by compact encodings; profilers lose exact unwinding in prologues and epilogues
-    #[arg(long)]
+    #[arg(long, overrides_with = "no_compact_unwind")]
     compact_unwind: bool,
-    /// Keep one copy of each repeated sequence of instructions; more branches are executed
+    /// Keep the FDEs, even with --for
     #[arg(long)]
+    no_compact_unwind: bool,
+    /// Keep one copy of each repeated sequence of instructions, in hot code too; more branches are executed
+    #[arg(long, overrides_with = "no_outline")]
     outline: bool,
+    /// Outline nothing, not even from landing pads and the ways to a panic
+    #[arg(long)]
+    no_outline: bool,
     /// Do not outline from these functions: one symbol a line, or a linker's order file
-    #[arg(long, value_name = "FILE", requires = "outline")]
+    #[arg(long, value_name = "FILE")]
     hot: Option<PathBuf>,
     /// Drop the debug map and the local symbols, as `strip -x` does; the dSYM keeps their names
     #[arg(long)]
     strip: bool,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Goal {
+    /// The deflated file
+    Download,
+    /// The file, at the cost of more branches
+    Disk,
+}
+
 impl Passes {
     pub fn options(self) -> Result<Options> {
-        let Self { no_fold, no_fold_constants, compact_unwind, outline, strip, .. } = self;
         let read =
             |path: Option<PathBuf>| path.as_deref().map(SymbolList::read).transpose().map(Option::unwrap_or_default);
-        let (hot, order, header_pad) = (read(self.hot)?, read(self.order_file)?, self.headerpad.unwrap_or(0));
         Ok(Options {
-            no_fold,
-            no_fold_constants,
-            order,
-            header_pad,
-            compact_unwind,
-            outline,
-            hot,
-            strip,
+            preset: match self.goal {
+                None => Preset::Plain,
+                Some(Goal::Download) => Preset::Download,
+                Some(Goal::Disk) => Preset::Disk,
+            },
+            no_delete: self.no_delete,
+            no_fold: self.no_fold,
+            no_fold_constants: self.no_fold_constants,
+            order: read(self.order_file)?,
+            compress_order: self.compress_order,
+            no_compress_order: self.no_compress_order,
+            header_pad: self.headerpad.unwrap_or(0),
+            compact_unwind: self.compact_unwind,
+            no_compact_unwind: self.no_compact_unwind,
+            outline: self.outline,
+            no_outline: self.no_outline,
+            hot: read(self.hot)?,
+            strip: self.strip,
             ..Options::default()
         })
     }

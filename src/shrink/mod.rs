@@ -25,6 +25,7 @@ mod model;
 mod passes;
 mod pipeline;
 mod place;
+mod preset;
 mod report;
 mod sizes;
 mod slices;
@@ -35,6 +36,8 @@ pub use self::files::{Dsym, Job, Outcome};
 pub(crate) use self::files::{has_dsym, make_dsym, remove_debug_object, rewrite_dwarf, shrink_file};
 pub use self::model::reason::Reason;
 use self::pipeline::Pipeline;
+use self::preset::Passes;
+pub use self::preset::Preset;
 pub use self::report::{Function, Held, Report, Savings};
 use self::sizes::Sizes;
 pub(crate) use self::sizes::deflated_size;
@@ -58,18 +61,30 @@ pub struct Options {
     /// Where to find the link's relocation targets. `None` is the caller's promise that the image
     /// is nothing but the output of C, C++ and Rust compilers.
     pub source: Option<Source>,
+    /// The choice of passes, which the other fields then adjust.
+    pub preset: Preset,
+    /// Delete no instruction.
+    pub no_delete: bool,
     /// Keep equal functions apart, and equal constants.
     pub no_fold: bool,
     /// Keep equal constants apart.
     pub no_fold_constants: bool,
     /// The functions that go first, in this order.
     pub order: SymbolList,
+    /// Put similar functions side by side, after those of `order`.
+    pub compress_order: bool,
+    /// Do not, even if the preset would.
+    pub no_compress_order: bool,
     /// The bytes to keep free after the load commands, if the input has so many, as `-headerpad` asks.
     pub header_pad: u64,
     /// Replace the FDEs of standard frames by compact encodings.
     pub compact_unwind: bool,
-    /// Keep one copy of each repeated sequence of instructions.
+    /// Keep the FDEs, even if the preset would not.
+    pub no_compact_unwind: bool,
+    /// Keep one copy of each repeated sequence of instructions, in hot code too.
     pub outline: bool,
+    /// Outline nothing, not even cold code.
+    pub no_outline: bool,
     /// The functions that outlining leaves alone.
     pub hot: HotList,
     /// Code to hold rigid: it moves whole, and is neither edited nor folded.
@@ -128,10 +143,16 @@ fn shrink_and_stage<T: Send>(
     let restored = preserve::restore(&image, rewrites);
     let (linked, preserved) = (Image::parse(&restored)?, preserved.as_ref());
 
-    let mut unconfirmed = Vec::new();
+    let (passes, mut unconfirmed) = (Passes::of(options.preset, options), Vec::new());
     loop {
-        let pipeline =
-            Pipeline { image: &linked, preserved, signature: fresh.as_ref(), options, unconfirmed: &unconfirmed };
+        let pipeline = Pipeline {
+            image: &linked,
+            preserved,
+            signature: fresh.as_ref(),
+            options,
+            passes,
+            unconfirmed: &unconfirmed,
+        };
         let mut shrunk = pipeline.run().refusing(Refusal::Code)?;
         if options.strip {
             strip::strip(&image, &mut shrunk, fresh.as_ref())?;

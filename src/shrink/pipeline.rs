@@ -1,7 +1,8 @@
 //! One attempt at shrinking one image: lift, run the passes, place, and lower.
 
+use super::preset::Passes;
 use super::report::Stages;
-use super::{Dropped, Options, Reason, Report, Shrunk};
+use super::{Dropped, Options, Preset, Reason, Report, Shrunk, deflated_size};
 use crate::addr::Addr;
 use crate::error::{ErrorKind, Result, bail};
 use crate::optimize::resolve_exclusions;
@@ -16,8 +17,8 @@ use crate::shrink::model::fields::Fields;
 use crate::shrink::model::module::Module;
 use crate::shrink::model::order::{self, Order};
 use crate::shrink::passes::delete::{self, Optimiser};
-use crate::shrink::passes::fold;
-use crate::shrink::passes::outline;
+use crate::shrink::passes::outline::Outlining;
+use crate::shrink::passes::{fold, neighbours, outline};
 use crate::shrink::place::layout::Placer;
 use crate::sign::Fresh;
 
@@ -29,6 +30,7 @@ pub struct Pipeline<'a> {
     pub preserved: Option<&'a Preserved>,
     pub signature: Option<&'a Fresh>,
     pub options: &'a Options,
+    pub passes: Passes,
     /// Addresses in the functions whose rewrites the verifier could not prove.
     pub unconfirmed: &'a [Addr],
 }
@@ -46,6 +48,25 @@ enum Retreat {
 impl Pipeline<'_> {
     /// The new slice, not yet verified.
     pub fn run(self) -> Result<Shrunk> {
+        let plain = Passes::of(Preset::Plain, self.options);
+        if self.options.preset != Preset::Download || self.passes == plain {
+            return self.fit();
+        }
+        // The passes only estimate what a compressor will do, so it has the last word.
+        let measure = |passes| {
+            let shrunk = Self { passes, ..self }.fit()?;
+            Ok((deflated_size(&shrunk.bytes), shrunk))
+        };
+        match rayon::join(|| measure(self.passes), || measure(plain)) {
+            (Ok((size, _)), Ok((plain_size, mut plain))) if plain_size < size => {
+                plain.report.dropped.push(Dropped::new("for download", "the plain result deflates to less"));
+                Ok(plain)
+            }
+            (chosen, _) => chosen.map(|(_, shrunk)| shrunk),
+        }
+    }
+
+    fn fit(self) -> Result<Shrunk> {
         let refusal = match self.attempt(Retreat::Nothing)? {
             Ok(shrunk) => return Ok(shrunk),
             Err(refusal) => refusal,
@@ -53,10 +74,11 @@ impl Pipeline<'_> {
         if let Ok(shrunk) = self.attempt(Retreat::Distance)? {
             return Ok(shrunk);
         }
-        if self.options.outline
+        if self.passes.outlining != Outlining::None
             && let Ok(mut shrunk) = self.attempt(Retreat::Outlining)?
         {
-            shrunk.report.dropped.push(Dropped::new("outline", format!("with it, {refusal}")));
+            let was_asked_for = self.passes.outlining != Outlining::Cold;
+            shrunk.report.dropped.extend(was_asked_for.then(|| Dropped::new("outline", format!("with it, {refusal}"))));
             return Ok(shrunk);
         }
         Err(refusal)
@@ -64,16 +86,16 @@ impl Pipeline<'_> {
 
     /// The inner error is a refusal to place or encode the result, which a retreat may cure.
     fn attempt(self, retreat: Retreat) -> Result<Result<Shrunk>> {
-        let Self { image, preserved, options, .. } = self;
+        let Self { image, preserved, options, passes, .. } = self;
         let (fields, (unwind, functions)) =
             rayon::join(|| Fields::read(image, preserved), || (Unwind::read(image), read::Code::new(image)));
         let (mut fields, mut unwind, functions) = (fields?, unwind?, functions?);
         if let Some(lsdas) = image.section("__TEXT", "__gcc_except_tab").filter(|_| unwind.rewrites_lsdas()) {
             fields.forget_differences_in(lsdas.range());
         }
-        let converted_fdes = if options.compact_unwind { unwind.compact_fdes() } else { 0 };
+        let converted_fdes = if passes.compact_unwind { unwind.compact_fdes() } else { 0 };
         let mut report = Report { converted_fdes, ..Report::default() };
-        let freedom = if options.no_fold || options.no_fold_constants { Freedom::Move } else { Freedom::Fold };
+        let freedom = if passes.fold_constants { Freedom::Fold } else { Freedom::Move };
         let (module, optimiser) = rayon::join(
             || Module::read(image, &fields, &mut unwind, preserved, freedom),
             || Optimiser::new(image, &functions, &fields.fixups, preserved),
@@ -84,22 +106,26 @@ impl Pipeline<'_> {
         }
         optimiser.protect(&mut module)?;
 
-        if !options.no_fold {
+        if passes.fold {
             fold::fold(&mut module, &unwind);
         }
         let order = self.order(&module, retreat, &mut report)?;
-        let plan = optimiser.plan(&module, (retreat == Retreat::Nothing).then_some(&order), self.unconfirmed);
-        delete::apply(&mut module, &plan);
+        if passes.delete {
+            let plan = optimiser.plan(&module, (retreat == Retreat::Nothing).then_some(&order), self.unconfirmed);
+            delete::apply(&mut module, &plan);
+        }
         let deleted = module.sizes();
-        if options.outline && retreat < Retreat::Outlining {
+        if passes.outlining != Outlining::None && retreat < Retreat::Outlining {
             let hot = options.hot.find("hot functions", image, &module.atoms, preserved)?;
-            outline::outline(&mut module, &unwind, image.base(), &hot.atoms);
+            let atoms = order.chains.iter().cloned().flatten().collect();
+            outline::outline(&mut module, &unwind, image.base(), passes.outlining, atoms, &hot.atoms);
             report.unknown_hot_names = hot.unknown_names;
         }
         let stages = Stages { outlined: module.sizes(), deleted };
 
         let (header_pad, close_to_data) = (options.header_pad, retreat > Retreat::Nothing);
-        let placer = Placer { image, unwind: &unwind, order: &order, header_pad, close_to_data };
+        let placer =
+            Placer { image, unwind: &unwind, order: &order, header_pad, close_to_data, may_join: passes.delete };
         match self.lower(&placer, module, &fields, &stages, report) {
             Err(error) if error.kind() != ErrorKind::Refused => Err(error),
             lowered => Ok(lowered),
@@ -108,7 +134,7 @@ impl Pipeline<'_> {
 
     fn order(self, module: &Module, retreat: Retreat, report: &mut Report) -> Result<Order> {
         let mut order = Order::as_linked(module);
-        if self.options.order.is_empty() {
+        if self.options.order.is_empty() && !self.passes.compress_order {
             return Ok(order);
         }
         let bounds = self.preserved.and_then(|all| all.data.as_ref()).map_or(&[][..], |data| &data.bounds);
@@ -123,6 +149,11 @@ impl Pipeline<'_> {
             report.dropped.push(Dropped::new("order-file", cause));
         }
         report.unknown_ordered_names = named.unknown_names;
+        if self.passes.compress_order {
+            order::mark_short_reach(module, &mut must_stay);
+            neighbours::order_for_compression(module, &mut order, &must_stay);
+        }
+        report.reordered = !order.chains.is_sorted_by_key(|chain| chain.start);
         Ok(order)
     }
 

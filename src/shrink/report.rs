@@ -96,6 +96,8 @@ pub struct Report {
     pub jump_tables: usize,
     /// FDEs replaced by compact encodings.
     pub converted_fdes: usize,
+    /// Whether any function changed places with another.
+    pub reordered: bool,
     /// Outlined bodies.
     pub bodies: usize,
     /// Names in the hot list that the image lacks.

@@ -107,7 +107,7 @@ impl Report {
 
     /// Whether the result is worth a new UUID, and so replaces its input.
     pub fn is_gain(&self) -> bool {
-        self.pages_saved > 0 || self.stripped > 0
+        self.pages_saved > 0 || self.stripped > 0 || self.reordered
     }
 
     /// The report of a result that was thrown away for want of a gain.

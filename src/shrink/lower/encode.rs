@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use crate::addr::Addr;
 use crate::arm64::opcode::{self, B, BL};
-use crate::arm64::{Flow, Insn, Reg, is_adrp, is_bit_test, page_offset_field};
+use crate::arm64::{Flow, Insn, LINK_STASH, Reg, is_adrp, is_bit_test, page_offset_field};
 use crate::error::{Result, error};
 use crate::reloc::Misfit;
 use crate::reloc::arm64::{ADR21, BRANCH14, BRANCH26, OFFSET19, PAGE21};
@@ -134,6 +134,10 @@ impl<'a> Encoder<'a> {
             }
             Op::Outlined { body, link: Link::Jump } => self.enter(B, body)?,
             Op::Outlined { body, link: Link::Call } => self.enter(BL, body)?,
+            Op::Outlined { body, link: Link::Stashed } => {
+                self.copy(LINK_STASH, Reg::LR);
+                self.enter(BL, body)?;
+            }
             Op::Outlined { body, link: Link::Saved(spare) } => {
                 self.copy(spare, Reg::LR);
                 self.enter(BL, body)?;

@@ -51,6 +51,19 @@ pub enum Link {
     Call,
     /// A call, with `x30` kept in this register meanwhile.
     Saved(Reg),
+    /// A call of a prologue, which finds `x30` in [`LINK_STASH`](crate::arm64::LINK_STASH).
+    Stashed,
+}
+
+impl Link {
+    /// The instructions that its site takes.
+    pub fn len(self) -> u64 {
+        match self {
+            Self::Jump | Self::Call => 1,
+            Self::Stashed => 2,
+            Self::Saved(_) => 3,
+        }
+    }
 }
 
 impl Op {
@@ -99,7 +112,7 @@ impl Op {
         match self {
             Self::Gone => 0,
             Self::Far { .. } => 8,
-            Self::Outlined { link: Link::Saved(_), .. } => 12,
+            Self::Outlined { link, .. } => 4 * link.len(),
             _ => 4,
         }
     }

@@ -2,4 +2,5 @@
 
 pub mod delete;
 pub mod fold;
+pub mod neighbours;
 pub mod outline;

@@ -53,6 +53,8 @@ pub struct Placer<'a> {
     pub header_pad: u64,
     /// Whether no distance from code to data may grow.
     pub close_to_data: bool,
+    /// Whether a pair may become one instruction.
+    pub may_join: bool,
 }
 
 impl Placer<'_> {
@@ -65,7 +67,7 @@ impl Placer<'_> {
         let editable = module.atoms.par_iter().filter(|atom| atom.is_editable());
         let mut sites: Vec<_> = editable.flat_map_iter(|atom| sites_of(module, atom, &layout.map)).collect();
         for _ in 0..JOIN_ROUNDS {
-            if reform(module, &mut sites, &layout.map, true) {
+            if reform(module, &mut sites, &layout.map, self.may_join) {
                 layout = self.place(module, self.text(module), &mut sizes)?;
             }
         }

@@ -5,7 +5,9 @@ use std::ops::Range;
 use foldhash::HashSet;
 
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, NOP, RET, Reg, RegSet, page_offset_field, pc_relative, with_link};
+use crate::arm64::{
+    Flow, Insn, NOP, RET, Reg, RegSet, page_offset_field, pc_relative, with_link, without_stashed_link,
+};
 use crate::certificate::{Fate, Row};
 use crate::error::Result;
 use crate::preserve::{InstructionField, Preserved, Rewrite};
@@ -87,14 +89,15 @@ impl<'a> NewCode<'a> {
                     Flow::Jump(distance) if self.bodies.contains(&pc.offset(distance)) => pc = pc.offset(distance),
                     _ if word == RET && link != Link::Jump => return Some(place + 4 * link.len() as u64),
                     flow if flow.falls_through() => {
+                        let word = without_stashed_link(word).filter(|_| link == Link::Stashed).unwrap_or(word);
                         out.push(NewWord { word, pc, place });
                         pc = pc + 4;
                     }
                     // A body that ends in a call is never entered with `x30` saved, so the move is the original's.
-                    _ if link.len() > 1 => break,
+                    _ if matches!(link, Link::Saved(_)) => break,
                     _ => {
-                        out.push(NewWord { word: if link == Link::Call { with_link(word) } else { word }, pc, place });
-                        return Some(place + 4);
+                        out.push(NewWord { word: if link == Link::Jump { word } else { with_link(word) }, pc, place });
+                        return Some(place + 4 * link.len() as u64);
                     }
                 }
             }

@@ -12,7 +12,9 @@ use super::original::{DataWord, Original};
 use super::stream::{Jump, Link, Stream};
 use super::{Check, ensure, jump_tables, outlined, wrong};
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, MemOp, RET, Reg, page_offset_field, pc_relative, without_link};
+use crate::arm64::{
+    Flow, Insn, MemOp, RET, Reg, page_offset_field, pc_relative, stores_link, with_stashed_link, without_link,
+};
 use crate::preserve::{InstructionField, InstructionTarget};
 use crate::read::test_block;
 
@@ -168,13 +170,15 @@ impl Comparison<'_> {
     fn step(&mut self, index: usize) -> Check {
         let (at, old) = (self.original.addr(index), self.original.word(index));
         let (new, relocation) = (self.stream.peek(0).ok_or_else(|| wrong(at, DIFFERS))?, self.relocation(at));
-        let is_called = matches!(self.stream.link(), Some(Link::Call | Link::Saved(_)));
+        let is_called = self.stream.link().is_some_and(|link| link != Link::Jump);
         // A body that is called ends in a jump, since `x30` already leads back to its site.
         let expected = if is_called { without_link(old) } else { old };
         let mut count = 1;
         if let Some(is_field) = self.as_data(at, old, relocation.is_some())? {
             self.has_data = true;
             ensure(is_field || new == old, at, "this data in code differs")?;
+        } else if stores_link(old) && self.stream.link() == Some(Link::Stashed) {
+            ensure(new == with_stashed_link(old), at, DIFFERS)?;
         } else if Flow::is_call(old) || Flow::is_direct_branch(old) {
             self.branch(index, expected, new)?;
         } else if Flow::of(old) == Flow::Next {

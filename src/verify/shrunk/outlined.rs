@@ -4,9 +4,8 @@ use super::function::Match;
 use super::original::Original;
 use super::stream::Link;
 use super::{Check, ensure};
-use crate::arm64::convention::FRAME_POINTER;
 use crate::arm64::opcode::AUTORELEASE_MARKER;
-use crate::arm64::{Effects, Flow, Reg, RegSet, is_exclusive, may_write_sp};
+use crate::arm64::{Effects, Flow, LINK_STASH, Reg, RegSet, is_exclusive, stores_link};
 
 /// The registers that a word names, if a body may hold it.
 #[inline]
@@ -15,14 +14,21 @@ pub fn may_outline(word: u32, in_tail: bool) -> Option<RegSet> {
     let is_system = flow == Flow::Next && Flow::in_branch_group(word);
     let is_plain = effects != Effects::UNKNOWN && !is_system && flow != Flow::Trap && word != AUTORELEASE_MARKER;
     let named = effects.reads | effects.clobbers;
-    let touches_frame = named.contains(Reg::LR) || effects.clobbers.contains(FRAME_POINTER) || may_write_sp(word);
-    (is_plain && (in_tail || !touches_frame)).then_some(named)
+    (is_plain && (in_tail || !named.contains(Reg::LR))).then_some(named)
 }
 
 /// `edges` are the branches inside the function, ascending, as (from, to).
 pub fn check_links(original: &Original<'_>, found: &Match, edges: &[(usize, usize)]) -> Check {
     let has_exclusive = original.words.iter().fold(false, |any, &word| any | is_exclusive(u32::from_le_bytes(word)));
     ensure(!has_exclusive, original.start, "a function with an exclusive load or store is outlined from")?;
+    let names_stash = |index| {
+        let effects = Effects::of(original.word(index));
+        (effects.reads | effects.clobbers).contains(LINK_STASH)
+    };
+    let has_frame = || (0..found.len()).any(|index| stores_link(original.word(index)));
+    let may_stash = || has_frame() && !(0..found.len()).any(names_stash);
+    let stashes = found.sequences.iter().any(|sequence| sequence.link == Link::Stashed);
+    ensure(!stashes || may_stash(), original.start, "a shared prologue destroys a register that the function uses")?;
     let mut search = Search { original, found, edges, dead: vec![RegSet::NONE; found.len()], pending: Vec::new() };
     found.sequences.iter().filter(|sequence| sequence.returns).try_for_each(|sequence| {
         let used_up = if let Link::Saved(spare) = sequence.link { spare } else { Reg::LR };
@@ -80,22 +86,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_tail_may_touch_the_frame() {
-        let frame = [
-            0xd100_83ff, // sub sp, sp, #32
-            0x927b_e93f, // and sp, x9, #-32
-            0xb240_013f, // orr sp, x9, #1
-            0xcb29_63ff, // sub sp, sp, x9
-            0xa9bf_07e0, // stp x0, x1, [sp, #-16]!
-            0xf841_07e0, // ldr x0, [sp], #16
-            0x4cdf_73e0, // ld1 {v0.16b}, [sp], #16
-            0x9100_03fd, // mov x29, sp
-            0xaa1e_03e0, // mov x0, x30
-        ];
-        let plain = [0x9100_23e0, 0xa940_07e0, 0xf100_041f, 0xf240_001f]; // add x0, sp; ldp [sp]; cmp; tst
+    fn only_a_tail_may_touch_the_return_address() {
+        let link = [0xaa1e_03e0, 0xa9bf_7bfd, 0xa8c1_7bfd]; // mov x0, x30; stp x29, x30; ldp x29, x30
+        let plain = [0xd100_83ff, 0x9100_03fd, 0xa940_07e0, 0xa9bf_43fd]; // sub sp; mov x29, sp; ldp [sp]; stp x29, x16
         let never = [AUTORELEASE_MARKER, 0xd400_1001, 0xd503_3bbf, 0xd420_0020]; // svc; dmb; brk
         let may_outline = |word, in_tail| may_outline(word, in_tail).is_some();
-        assert!(frame.iter().all(|&word| may_outline(word, true) && !may_outline(word, false)));
+        assert!(link.iter().all(|&word| may_outline(word, true) && !may_outline(word, false)));
         assert!(plain.iter().all(|&word| may_outline(word, false)));
         assert!(!never.iter().any(|&word| may_outline(word, true)));
     }

@@ -6,7 +6,7 @@ use super::outlined::may_outline;
 use super::pair::Pair;
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, RET, Reg, RegSet};
+use crate::arm64::{Flow, Insn, LINK_STASH, RET, Reg, RegSet};
 
 /// A body goes on in another by one `b`; this only bounds a loop.
 const MAX_JUMPS: usize = 8;
@@ -18,6 +18,8 @@ pub enum Link {
     Call,
     /// A call, with `x30` kept in this register meanwhile.
     Saved(Reg),
+    /// A call of a prologue, which finds `x30` in [`LINK_STASH`].
+    Stashed,
 }
 
 impl Link {
@@ -27,6 +29,10 @@ impl Link {
         match (Flow::of(word(0)?), Insn::decode(word(0)?, pc)) {
             (Flow::Jump(distance), _) => Some((Self::Jump, pc.offset(distance))),
             (Flow::Call(distance), _) => Some((Self::Call, pc.offset(distance))),
+            (_, Insn::Move { rd: LINK_STASH, rm: Reg::LR }) => {
+                let Flow::Call(distance) = Flow::of(word(1)?) else { return None };
+                Some((Self::Stashed, pc.offset(4 + distance)))
+            }
             (_, Insn::Move { rd, rm: Reg::LR }) if rd.0 < 16 => {
                 let Flow::Call(distance) = Flow::of(word(1)?) else { return None };
                 let restores = Insn::decode(word(2)?, pc) == Insn::Move { rd: Reg::LR, rm: rd };
@@ -38,7 +44,11 @@ impl Link {
 
     /// The words that its site takes.
     pub fn len(self) -> usize {
-        if let Self::Saved(_) = self { 3 } else { 1 }
+        match self {
+            Self::Jump | Self::Call => 1,
+            Self::Stashed => 2,
+            Self::Saved(_) => 3,
+        }
     }
 }
 
@@ -173,7 +183,7 @@ impl<'a> Stream<'a> {
         let (flow, is_tail) = (Flow::of(old), link == Link::Jump);
         let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
         let ends = is_call || !flow.falls_through();
-        let fits = !ends || if is_call { link == Link::Call } else { is_tail };
+        let fits = !ends || if is_call { matches!(link, Link::Call | Link::Stashed) } else { is_tail };
         for ahead in 0..count {
             let named = may_outline(self.peek(ahead).unwrap_or(0), is_tail).filter(|_| fits);
             self.named |= named.ok_or_else(|| wrong(at, "this instruction may not be outlined in this way"))?;

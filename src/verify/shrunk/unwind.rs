@@ -127,7 +127,11 @@ impl<'a> Checker<'a> {
         places.dedup();
         for index in places.into_iter().filter(|&index| index < found.len()) {
             let is_call = matches!(Flow::of(code.word(first + index)), Flow::Call(_) | Flow::CallTo(_));
-            let (at, site) = (found.old.start + 4 * index as u64, found.fate(index).1);
+            // The call of a shared prologue is the second instruction of its site.
+            let sequence = found.sequences.get(found.sequences.partition_point(|one| one.words.end <= index));
+            let is_stashed =
+                is_call && sequence.is_some_and(|one| one.link == Link::Stashed && one.words.start <= index);
+            let (at, site) = (found.old.start + 4 * index as u64, found.fate(index).1 + 4 * u64::from(is_stashed));
             let (old, new) = (self.read(&mut old, false, at), self.read(&mut new, true, site));
             if index == 0 {
                 self.compare_rows(found, old, new)?;
@@ -205,7 +209,9 @@ impl<'a> Checker<'a> {
                 self.frameless = body.range.start..end;
             }
             let fits = match (sequence.link, body.frame) {
-                (Link::Call | Link::Saved(_), frame) => frame == Frame::Compact(encoding::ARM64_FRAMELESS),
+                (Link::Call | Link::Saved(_) | Link::Stashed, frame) => {
+                    frame == Frame::Compact(encoding::ARM64_FRAMELESS)
+                }
                 (Link::Jump, frame) if frame == self.new.describe(site).0.frame => true,
                 (Link::Jump, _) => {
                     let rows = self.new.rows(&body, &mut self.context);

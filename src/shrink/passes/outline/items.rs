@@ -2,10 +2,11 @@
 
 use rayon::prelude::*;
 
+use super::cold::{Exit, NoReturn, cold_instructions, in_loops};
 use super::liveness::{Transfer, live_before_each};
 use super::token::{Reach, Token};
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Reg, RegSet, is_exclusive};
+use crate::arm64::{Effects, Flow, LINK_STASH, Reg, RegSet, is_exclusive, stores_link};
 use crate::remap::Unwind;
 use crate::shrink::model::atoms::Atom;
 use crate::shrink::model::code::Marks;
@@ -47,6 +48,14 @@ pub struct Site {
     pub link: Link,
 }
 
+/// Limits outlining to cold code.
+#[derive(Clone, Copy)]
+pub struct Scope<'a> {
+    pub no_return: &'a NoReturn,
+    /// Whether code that is in no loop counts too.
+    pub takes_straight_code: bool,
+}
+
 pub struct Items {
     pub all: Vec<Item>,
     /// How many of them each function has.
@@ -54,13 +63,15 @@ pub struct Items {
 }
 
 impl Items {
-    pub fn new(module: &Module, atoms: &[&Atom], unwind: &Unwind, reach: Reach) -> Self {
+    pub fn new(module: &Module, atoms: &[&Atom], unwind: &Unwind, reach: Reach, scope: Option<Scope>) -> Self {
         let lengths: Vec<_> = atoms.par_iter().map(|atom| module.code.count(&atom.range) + 1).collect();
         let mut items = Self { all: rayon::iter::repeat_n(Item::END, lengths.iter().sum()).collect(), lengths };
         let reader = || Reader {
             module,
             unwind,
             reach,
+            scope,
+            exits: Vec::new(),
             edges: Vec::new(),
             steps: Vec::new(),
             live: Vec::new(),
@@ -124,6 +135,8 @@ struct Reader<'a, 'u> {
     module: &'a Module<'a>,
     unwind: &'a Unwind<'u>,
     reach: Reach,
+    scope: Option<Scope<'a>>,
+    exits: Vec<Exit>,
     /// The branches within the function, as ascending (from, to).
     edges: Vec<(usize, usize)>,
     steps: Vec<Transfer>,
@@ -140,7 +153,7 @@ impl Reader<'_, '_> {
             return;
         }
         self.read_ops(atom, items);
-        let Self { edges, steps, live, indices, .. } = self;
+        let Self { edges, steps, live, indices, exits, .. } = self;
         let (index_of, tables) =
             (|at: Addr| indices[(at - range.start) as usize / 4] as usize, module.tables_in(range));
         edges.clear();
@@ -151,13 +164,14 @@ impl Reader<'_, '_> {
             if Flow::is_conditional(op.word()) && from < to && to - from <= MAX_LEN {
                 note_skip(items, op.word(), from, to);
             } else {
-                (items[from].token, items[to].entered_from) = (Token::BARRIER, OUTSIDE);
+                items[from].token = Token::BARRIER;
             }
         }
         for table in tables {
             let (start, branch) = (index_of(table.dispatch.start), index_of(table.dispatch.branch));
             let word = module.code.word(table.dispatch.branch);
             steps[branch] = Transfer::new(Effects::of(word), Flow::of(word), !table.targets.is_empty());
+            exits[branch] = Exit::Branch;
             edges.extend(table.targets.iter().map(|&to| (branch, index_of(to))));
             items[start..=branch].iter_mut().for_each(|item| item.token = Token::BARRIER);
         }
@@ -167,6 +181,16 @@ impl Reader<'_, '_> {
         }
         edges.sort();
         edges.dedup();
+        if let Some(scope) = self.scope {
+            let (is_cold, in_loop) = (cold_instructions(exits, edges), in_loops(exits.len(), edges));
+            let is_hot = |&index: &usize| !is_cold[index] && (in_loop[index] || !scope.takes_straight_code);
+            (0..exits.len()).filter(is_hot).for_each(|index| items[index].token = Token::BARRIER);
+        }
+        for &(from, to) in edges.iter() {
+            if items[from].token.skipped().is_none() {
+                items[to].entered_from = OUTSIDE;
+            }
+        }
         live_before_each(steps, edges, live);
         for (item, after) in items.iter_mut().zip(&live[1..]) {
             (item.spare, item.link_is_dead_after) = (!after.bits() as u16, !after.contains(Reg::LR));
@@ -178,15 +202,28 @@ impl Reader<'_, '_> {
         let (text_start, has_tables) = (code.range().start, !self.module.tables_in(range).is_empty());
         self.steps.clear();
         self.indices.clear();
-        for (index, ((at, op), item)) in (0..).zip(code.ops(range).zip(items)) {
+        self.exits.clear();
+        let mut named = RegSet::NONE;
+        for (index, ((at, op), item)) in (0..).zip(code.ops(range).zip(&mut *items)) {
             let (effects, flow) = (Effects::of(op.word()), Flow::of(op.word()));
             let may_dispatch = has_tables && matches!(flow, Flow::JumpTo(_));
             let token = if may_dispatch { Token::BARRIER } else { Token::of(op, effects, flow, self.reach) };
             *item = Item { token, offset: (at - text_start) as u32, entered_from: 0, ..Item::END };
-            self.steps.push(Transfer::new(effects, flow, op.jump_target().is_some_and(|to| range.contains(&to))));
+            let stays = op.jump_target().is_some_and(|to| range.contains(&to));
+            named |= effects.reads | effects.clobbers;
+            self.steps.push(Transfer::new(effects, flow, stays));
+            self.exits.push(match flow {
+                _ if self.scope.is_some_and(|scope| scope.no_return.ends(op)) => Exit::Ends,
+                _ if flow.falls_through() => Exit::Next,
+                _ if stays => Exit::Branch,
+                _ => Exit::Leaves,
+            });
             while self.indices.len() <= (at - range.start) as usize / 4 {
                 self.indices.push(index);
             }
+        }
+        if named.contains(LINK_STASH) {
+            items.iter_mut().filter(|item| stores_link(item.token.word())).for_each(|item| item.token = Token::BARRIER);
         }
         self.indices.resize(atom.len() as usize / 4, self.steps.len() as u32);
     }

@@ -3,9 +3,18 @@
 //! A body has no frame and makes no call but as its last act, so it is never on the stack when an
 //! exception is thrown or a callee is traced. That leaves every unwind table true as it is.
 //!
+//! ```text
+//! stp x20, x19, [sp, #-32]!        mov x16, x30        body:  stp x20, x19, [sp, #-32]!
+//! stp x29, x30, [sp, #16]          bl  body                   stp x29, x16, [sp, #16]
+//! add x29, sp, #16                                            add x29, sp, #16
+//! mov x19, x0                                                 mov x19, x0
+//! bl  _lock                                                   b   _lock
+//! ```
+//!
 //! A sequence may hold branches that stay inside it. Compilers outline within one block, and so
 //! miss their most common repeat, an inlined `if (--count == 0) free(object)`.
 
+mod cold;
 mod items;
 mod liveness;
 mod repeats;
@@ -14,15 +23,17 @@ mod token;
 
 use rayon::prelude::*;
 
-use self::items::{Item, Items, Site};
+use self::cold::NoReturn;
+use self::items::{Item, Items, Scope, Site};
 use self::repeats::{Shape, search};
-use self::select::{Choice, select};
+use self::select::{Choice, Goal, select};
 use self::token::{Reach, Role};
 use crate::addr::Addr;
 use crate::arm64::opcode::{B, BL};
-use crate::arm64::{RET, without_link};
+use crate::arm64::{RET, stores_link, with_stashed_link, without_link};
 use crate::remap::Unwind;
 use crate::shrink::model::area::{Area, Body, Step};
+use crate::shrink::model::atoms::Atom;
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::{Link, Op};
 
@@ -30,19 +41,44 @@ const MAX_ROUNDS: usize = 5;
 /// Another round is tried only if the last one replaced at least one instruction in this many.
 const WORTH_ANOTHER_ROUND: usize = 400;
 
-/// Outlines from every atom that may change and is not `hot`.
-pub fn outline(module: &mut Module, unwind: &Unwind, base: Addr, hot: &[usize]) {
+/// Which repeated sequences are outlined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outlining {
+    None,
+    /// Those that run only on the way to a throw, a panic or a trap, or in a landing pad.
+    Cold,
+    /// Those that are too long for a compressor to do as well, and that are cold or in no loop.
+    Long,
+    All,
+}
+
+/// Outlines from each of `atoms`, which are in their new order, that may change and is not `hot`.
+pub fn outline(
+    module: &mut Module,
+    unwind: &Unwind,
+    base: Addr,
+    outlining: Outlining,
+    mut atoms: Vec<usize>,
+    hot: &[usize],
+) {
     let text = module.code.range();
     let reach = Reach::new(base, text.end);
     let encoding_at = |item: &Item| unwind.encoding_at(text.start + item.offset.into());
     let mut is_hot = vec![false; module.atoms.len()];
     hot.iter().for_each(|&index| is_hot[index] = true);
-    let cold = module.atoms.iter().zip(&is_hot).filter(|(atom, hot)| atom.is_editable() && !**hot);
-    let mut items = Items::new(module, &cold.map(|(atom, _)| atom).collect::<Vec<_>>(), unwind, reach);
+    atoms.retain(|&index| module.atoms[index].is_editable() && !is_hot[index]);
+    let no_return = (outlining != Outlining::All).then(|| NoReturn::find(module));
+    let scope =
+        no_return.as_ref().map(|no_return| Scope { no_return, takes_straight_code: outlining == Outlining::Long });
+    let may_gain =
+        |atom: &&Atom| scope.is_none_or(|scope| scope.takes_straight_code || scope.no_return.may_be_cold(module, atom));
+    let atoms: Vec<_> = atoms.par_iter().map(|&index| &module.atoms[index]).filter(may_gain).collect();
+    let mut items = Items::new(module, &atoms, unwind, reach, scope);
+    let goal = if outlining == Outlining::Long { Goal::Deflated } else { Goal::Instructions };
     let mut bodies = Vec::new();
     for round in 1.. {
         let repeats = search(&items.all, &encoding_at);
-        let choices = select(&items.all, &repeats);
+        let choices = select(&items.all, &repeats, goal);
         let (sites, added) = rayon::join(
             || sites_of(&choices, bodies.len() as u32),
             || choices.par_iter().map(|choice| body_of(module, &items.all, choice, &bodies, reach)).collect::<Vec<_>>(),
@@ -68,6 +104,9 @@ fn body_of(module: &Module, items: &[Item], choice: &Choice, earlier: &[Body], r
             // Laying the area out turns the copy back into a branch, or lets one body fall into the other.
             (_, Op::Outlined { body, .. }) if repeat.shape != Shape::OptionalCall => {
                 steps.extend(&earlier[body as usize].steps);
+            }
+            (_, Op::Plain(word)) if repeat.stashes_link && stores_link(word) => {
+                steps.push(Step::Op(Op::Plain(with_stashed_link(word))))
             }
             _ => steps.push(Step::Op(in_body(op, reach))),
         }

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use super::items::{Item, MAX_LEN};
 use super::token::{Role, Token};
-use crate::arm64::{Reg, RegSet};
+use crate::arm64::{Reg, RegSet, stores_link};
 use crate::read::runtime::encoding::ARM64_FRAMELESS;
 use crate::shrink::model::op::Link;
 
@@ -34,6 +34,8 @@ pub struct Repeat {
     pub range: Range<u32>,
     pub len: u8,
     pub shape: Shape,
+    /// Whether it is a prologue, whose body stores `x30` from another register.
+    pub stashes_link: bool,
     /// Those of `x0` to `x15` that it reads or changes.
     named: u16,
     /// The compact unwind encoding of its body.
@@ -47,6 +49,9 @@ impl Repeat {
         let last = || &items[position as usize + usize::from(self.len) - 1];
         match self.shape {
             Shape::Tail => Some(Link::Jump),
+            _ if self.stashes_link => {
+                (self.len > 2 && (self.shape == Shape::Call || last().link_is_dead_after)).then_some(Link::Stashed)
+            }
             Shape::Call => Some(Link::Call),
             _ if last().link_is_dead_after => Some(Link::Call),
             Shape::Plain if self.len > 3 && last().spare & !self.named != 0 => {
@@ -58,7 +63,7 @@ impl Repeat {
 
     /// The instructions that one site saves.
     pub fn gain(&self, link: Link) -> i64 {
-        i64::from(self.len) - if matches!(link, Link::Saved(_)) { 3 } else { 1 }
+        i64::from(self.len) - link.len() as i64
     }
 
     /// The instructions of its body.
@@ -79,20 +84,20 @@ struct Prefix {
     len: usize,
     /// The furthest instruction that its branches go to.
     reaches: usize,
-    needs_tail: bool,
+    stores_link: bool,
     named: RegSet,
     last: Role,
 }
 
 impl Prefix {
-    const EMPTY: Self = Self { len: 0, reaches: 0, needs_tail: false, named: RegSet::NONE, last: Role::Inner };
+    const EMPTY: Self = Self { len: 0, reaches: 0, stores_link: false, named: RegSet::NONE, last: Role::Inner };
 
     fn then(self, token: Token) -> Self {
-        let (last, (named, needs_tail)) = (token.role(), token.needs());
+        let (last, named) = (token.role(), token.named());
         Self {
             len: self.len + 1,
             reaches: if let Role::Skip(distance) = last { self.reaches.max(self.len + distance) } else { self.reaches },
-            needs_tail: self.needs_tail || needs_tail,
+            stores_link: self.stores_link || stores_link(token.word()),
             named: self.named | named,
             last,
         }
@@ -106,7 +111,7 @@ impl Prefix {
         match self.last {
             _ if self.len < 2 || self.reaches > self.len => None,
             Role::Exit => (self.reaches < self.len).then_some(Shape::Tail),
-            _ if self.needs_tail => None,
+            _ if self.named.contains(Reg::LR) => None,
             Role::Call if self.reaches == self.len => Some(Shape::OptionalCall),
             Role::Call => Some(Shape::Call),
             _ => Some(Shape::Plain),
@@ -247,7 +252,8 @@ impl Search<'_> {
         before(group[0]).is_some_and(|first| {
             first.role() == Role::Inner
                 && group.iter().all(|&position| before(position) == Some(first))
-                && !first.needs().1
+                && !first.named().contains(Reg::LR)
+                && !stores_link(first.word())
         })
     }
 
@@ -267,7 +273,14 @@ impl Search<'_> {
     fn add(&mut self, group: Range<usize>, prefix: Prefix, encoding: u32) {
         let Some(shape) = prefix.shape() else { return };
         let (range, named) = (group.start as u32..group.end as u32, prefix.named.bits() as u16);
-        let repeat = Repeat { range, len: prefix.len as u8, shape, named, encoding };
+        let repeat = Repeat {
+            range,
+            len: prefix.len as u8,
+            shape,
+            stashes_link: prefix.stores_link && shape != Shape::Tail,
+            named,
+            encoding,
+        };
         if repeat.gain(Link::Call) * group.len() as i64 > repeat.cost() {
             self.found.list.push(repeat);
         }

@@ -9,6 +9,13 @@ use super::repeats::{Repeat, Repeats};
 use crate::shrink::model::code::bits_of;
 use crate::shrink::model::op::Link;
 
+/// What a choice should make smaller.
+#[derive(Clone, Copy)]
+pub enum Goal {
+    Instructions,
+    Deflated,
+}
+
 /// A repeat with the positions at which it is replaced.
 pub struct Choice<'a> {
     pub repeat: &'a Repeat,
@@ -17,7 +24,7 @@ pub struct Choice<'a> {
 
 /// Takes the best repeat again and again. Each one taken can only make the others worse, so a
 /// repeat's worth is worked out anew only when it comes to the top.
-pub fn select<'a>(items: &[Item], repeats: &'a Repeats) -> Vec<Choice<'a>> {
+pub fn select<'a>(items: &[Item], repeats: &'a Repeats, goal: Goal) -> Vec<Choice<'a>> {
     let mut taken = Taken(vec![0; items.len() / 64 + 1]);
     let find_sites = |repeat: &Repeat, taken: &Taken, sites: &mut Vec<(u32, Link)>| {
         let positions = &repeats.positions[repeat.range.start as usize..repeat.range.end as usize];
@@ -26,7 +33,10 @@ pub fn select<'a>(items: &[Item], repeats: &'a Repeats) -> Vec<Choice<'a>> {
         sites.extend(free.filter_map(|&position| Some((position, repeat.link_at(items, position)?))));
         sites.sort_unstable_by_key(|site| site.0);
         sites.dedup_by(|next, kept| next.0 < kept.0 + u32::from(repeat.len));
-        worth(repeat, sites)
+        match goal {
+            Goal::Instructions => worth(repeat, sites),
+            Goal::Deflated => deflated_worth(items, repeat, sites),
+        }
     };
     let rank = |sites: &mut _, (index, repeat)| Some((find_sites(repeat, &taken, sites)?, index as u32));
     let mut ranked: Vec<_> = repeats.list.par_iter().enumerate().map_init(Vec::new, rank).flatten_iter().collect();
@@ -67,4 +77,26 @@ fn worth(repeat: &Repeat, sites: &[(u32, Link)]) -> Option<u32> {
     let saving = sites.iter().map(|site| repeat.gain(site.1)).sum::<i64>() - repeat.cost();
     let covered = sites.len() as u64 * u64::from(repeat.len);
     (saving > 0).then(|| (((saving as u64) << 24) / covered) as u32)
+}
+
+fn knobs() -> &'static [i64; 6] {
+    static K: std::sync::OnceLock<[i64; 6]> = std::sync::OnceLock::new();
+    K.get_or_init(|| {
+        [("OW", 10), ("OR", 20), ("OS", 40), ("OB", 20), ("OM", 20), ("OF", 8192)]
+            .map(|(n, d)| std::env::var(n).map_or(d, |v| v.parse().unwrap()))
+    })
+}
+
+fn deflated_worth(items: &[Item], repeat: &Repeat, sites: &mut Vec<(u32, Link)>) -> Option<u32> {
+    let &[word, relative, site, body, matched, window] = knobs();
+    let own = &items[sites.first()?.0 as usize..][..repeat.len.into()];
+    let (len, relatives) = (own.len() as i64, own.iter().filter(|item| item.token.is_relative()).count() as i64);
+    let (mut last, mut saving) = (None, -(body * len + relative * relatives));
+    for &(position, link) in sites.iter() {
+        let is_near = last.replace(position).is_some_and(|last| i64::from(position - last) < window);
+        saving += relative * relatives + if is_near { matched.min(word * len) } else { word * len }
+            - site
+            - 15 * (link.len() as i64 - 1);
+    }
+    (saving > 0).then(|| (((saving as u64) << 18) / (sites.len() as u64 * len as u64)) as u32)
 }

@@ -1,9 +1,8 @@
 //! What makes two instructions the same for outlining, and what each may be in a sequence.
 
 use crate::addr::Addr;
-use crate::arm64::convention::FRAME_POINTER;
 use crate::arm64::opcode::AUTORELEASE_MARKER;
-use crate::arm64::{Effects, Flow, Insn, Reg, RegSet, may_write_sp};
+use crate::arm64::{Effects, Flow, Insn, Reg, RegSet, pc_relative, stores_link};
 use crate::shrink::model::REACH_MARGIN;
 use crate::shrink::model::op::{Link, Op};
 
@@ -62,7 +61,7 @@ impl Token {
 
     pub fn outlined(body: u32, link: Link) -> Self {
         match link {
-            Link::Saved(_) => Self::BARRIER,
+            Link::Saved(_) | Link::Stashed => Self::BARRIER,
             _ => Self::new(Op::Outlined { body, link }.word(), Self::BODY | body),
         }
     }
@@ -93,12 +92,19 @@ impl Token {
         }
     }
 
-    /// The registers that it reads or changes, a call's own use of `x30` aside; and whether it has
-    /// to do with the frame or the return address, which only a tail may.
-    pub fn needs(self) -> (RegSet, bool) {
+    /// The registers that it reads or changes, aside from `x30` in a call or in a prologue's store.
+    pub fn named(self) -> RegSet {
         let effects = Effects::of(self.word());
-        let named = if self.role() == Role::Call { effects.reads } else { effects.reads | effects.clobbers };
-        (named, named.contains(Reg::LR) || effects.clobbers.contains(FRAME_POINTER) || may_write_sp(self.word()))
+        match self.role() {
+            Role::Call => effects.reads,
+            _ if stores_link(self.word()) => effects.reads - RegSet::of(Reg::LR),
+            _ => effects.reads | effects.clobbers,
+        }
+    }
+
+    /// Whether its word is another number in every place, which a compressor cannot match.
+    pub fn is_relative(self) -> bool {
+        self.0 >> 32 != 0 && self.skipped().is_none() && pc_relative(self.word()).is_some()
     }
 
     /// Spreads pairs evenly, in the same way on every run.

@@ -1,0 +1,140 @@
+//! Which instructions run only when something has gone wrong, so that a longer way through them costs nothing.
+//!
+//! ```text
+//!     cbz  x0, fail
+//!     ret
+//! fail:                        // cold: every way on ends in a call that never returns
+//!     adr  x0, location
+//!     bl   panic
+//! pad:                         // cold: only the unwinder leads here
+//!     bl   _Unwind_Resume
+//! ```
+
+use foldhash::HashSet;
+use rayon::prelude::*;
+
+use crate::addr::Addr;
+use crate::arm64::Flow;
+use crate::arm64::opcode::BL;
+use crate::shrink::model::atoms::{Atom, last_word};
+use crate::shrink::model::code::Marks;
+use crate::shrink::model::module::Module;
+use crate::shrink::model::op::Op;
+
+/// Each sweep follows the branches that lead one step further back, and cold blocks seldom have any.
+const SWEEPS: usize = 3;
+
+/// The functions that never return. A wrong guess could only make the program a little slower.
+pub struct NoReturn(HashSet<Addr>);
+
+impl NoReturn {
+    /// A compiler ends a function with a call only if that never returns, and a function with no way out does not either.
+    pub fn find(module: &Module) -> Self {
+        let code = &module.code;
+        let evidence = |atom: &Atom| {
+            let last = last_word(code, &atom.range).map(Flow::of);
+            let Some(Flow::Call(_)) = last else { return [None; 2] };
+            let callee = code.marked_ops(&atom.range, Marks::references).last().and_then(|(_, op)| called(op));
+            let leaves = |(_, op): (Addr, Op)| match Flow::of(op.word()) {
+                Flow::Return | Flow::JumpTo(_) => true,
+                _ => op.jump_target().is_some_and(|target| !atom.range.contains(&target)),
+            };
+            [callee, (!code.ops(&atom.range).any(leaves)).then_some(atom.range.start)]
+        };
+        Self(
+            module
+                .atoms
+                .par_iter()
+                .with_min_len(256)
+                .flat_map_iter(evidence)
+                .flatten_iter()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .collect(),
+        )
+    }
+
+    /// Whether nothing runs after an instruction.
+    #[inline]
+    pub fn ends(&self, op: Op) -> bool {
+        called(op).map_or(Flow::of(op.word()) == Flow::Trap, |callee| self.0.contains(&callee))
+    }
+
+    /// A quick test for whether a function has any cold code.
+    pub fn may_be_cold(&self, module: &Module, atom: &Atom) -> bool {
+        let mut exits = module.code.marked_ops(&atom.range, |marks| marks.jumps | marks.oddities);
+        !module.pads_in(&atom.range).is_empty() || exits.any(|(_, op)| self.ends(op))
+    }
+}
+
+fn called(op: Op) -> Option<Addr> {
+    if let Op::Relative { word: BL, target } = op { Some(target) } else { None }
+}
+
+/// How control leaves one instruction, branches within its function aside.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Exit {
+    Next,
+    /// It only branches within the function.
+    Branch,
+    /// It may leave the function, and go on.
+    Leaves,
+    Ends,
+}
+
+/// Whether each instruction of a function is cold. `edges` are its branches, as ascending (from, to).
+pub fn cold_instructions(exits: &[Exit], edges: &[(usize, usize)]) -> Vec<bool> {
+    let mut is_cold = vec![false; exits.len() + 1];
+    for _ in 0..SWEEPS {
+        let mut rest = edges;
+        for (index, exit) in exits.iter().enumerate().rev() {
+            let own = rest
+                .split_off(rest.len() - rest.iter().rev().take_while(|edge| edge.0 == index).count()..)
+                .unwrap_or_default();
+            is_cold[index] = match exit {
+                Exit::Ends => true,
+                Exit::Leaves => false,
+                _ => own.iter().all(|edge| is_cold[edge.1]) && (*exit == Exit::Branch || is_cold[index + 1]),
+            };
+        }
+    }
+    let (mut is_reached, mut pending) = (vec![false; exits.len()], vec![0]);
+    while let Some(mut index) = pending.pop() {
+        let mut rest = &edges[edges.partition_point(|edge| edge.0 < index)..];
+        while index < exits.len() && !std::mem::replace(&mut is_reached[index], true) {
+            let own = rest.split_off(..rest.iter().take_while(|edge| edge.0 == index).count()).unwrap_or_default();
+            pending.extend(own.iter().map(|edge| edge.1));
+            index = if exits[index] == Exit::Next { index + 1 } else { exits.len() };
+        }
+    }
+    is_cold.into_iter().zip(is_reached).map(|(is_cold, is_reached)| is_cold || !is_reached).collect()
+}
+
+/// Whether each of so many instructions lies between a branch back and its target.
+pub fn in_loops(count: usize, edges: &[(usize, usize)]) -> Vec<bool> {
+    let mut depths = vec![0_i32; count + 1];
+    for &(from, to) in edges.iter().filter(|(from, to)| to <= from) {
+        depths[to] += 1;
+        depths[from + 1] -= 1;
+    }
+    let running = depths[..count].iter().scan(0, |depth, change| {
+        *depth += change;
+        Some(*depth > 0)
+    });
+    running.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Exit::*;
+    use super::*;
+
+    #[test]
+    fn a_way_to_a_panic_and_a_landing_pad_are_cold_and_a_loop_is_not() {
+        // The loop of 0 and 1 leads only to the panic at 5, through 4. The return at 3 follows 2, and 6 is a pad.
+        let exits = [Next, Next, Next, Leaves, Next, Ends, Next, Branch];
+        let edges = [(1, 0), (2, 4), (7, 3)];
+        assert_eq!(cold_instructions(&exits, &edges), [false, false, false, false, true, true, true, true]);
+        assert_eq!(in_loops(4, &edges[..2]), [true, true, false, false]);
+    }
+}
