@@ -10,7 +10,7 @@ use super::{Entry, Glob, Progress, Sources, Summary, open_macho, seal};
 use crate::error::{Context, Refusal, Result, bail};
 use crate::read::input::Input;
 use crate::read::{DebugMap, DebugObject};
-use crate::shrink::{self, Change, Dsym, Job, Options, Outcome, Report, arm64_slice, deflated_size};
+use crate::shrink::{self, Change, Dsym, Job, Options, Outcome, Preset, Report, arm64_slice, deflated_size};
 
 /// Shrinks the image at `path`. It and its dSYM are written together or not at all.
 pub fn shrink_path(path: &Path, job: &Job) -> Result<Outcome> {
@@ -80,7 +80,7 @@ impl Step for Shrink<'_> {
     const DECLINES: bool = true;
 
     fn may_grow(&self) -> bool {
-        self.job.options.outline
+        self.job.options.preset == Preset::Disk
     }
 
     fn file(&self, input: &Input) -> Result<Entry<Report>> {
