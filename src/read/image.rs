@@ -94,6 +94,11 @@ impl Section<'_> {
         self.header.flags & (S_ATTR_PURE_INSTRUCTIONS | S_ATTR_SOME_INSTRUCTIONS) != 0
     }
 
+    /// Whether it holds the stubs or helpers that initialise a library on its first use.
+    pub fn is_delay_init(&self) -> bool {
+        matches!(self.name, b"__delay_stubs" | b"__delay_helper")
+    }
+
     pub fn is_zerofill(&self) -> bool {
         matches!(self.kind(), S_ZEROFILL | S_GB_ZEROFILL | S_THREAD_LOCAL_ZEROFILL)
     }

@@ -14,6 +14,7 @@ mod names;
 pub mod runtime;
 pub mod signature;
 mod structure;
+mod swift;
 mod symbols;
 
 pub use code::{Code, Pos, test_block};
@@ -22,4 +23,5 @@ pub use debug_map::{DebugEntry, DebugMap, DebugObject};
 pub use function_starts::function_starts;
 pub use image::{Command, Image, Section, Segment};
 pub use names::Names;
+pub use swift::swift_symbols;
 pub use symbols::{Symbol, Symbols, indirect_symbols};

@@ -7,6 +7,7 @@ use super::indirect::holds_slots;
 use super::replay::Replay;
 use super::{Link, Location, Pointee};
 use crate::addr::Addr;
+use crate::arm64::Reg;
 use crate::error::{Result, error};
 use crate::read::Section;
 use crate::read::link_inputs::{Common, Referent, Relocation};
@@ -87,6 +88,13 @@ impl<'a> Replay<'_, 'a> {
         let (location, addend) = self.locate(field.relocation.referent, field.relocation.addend);
         field.addend = addend;
         let mut kind = field.kind;
+        if let (Location::Known(import @ Pointee::Import(..)), Origin::Page) = (location, kind.formula.origin)
+            && let Some(&word) = ours[at..].first_chunk()
+            && let Some(helper) = self.link.load_helper(field.place, Reg::rd(u32::from_le_bytes(word)), import)
+        {
+            (field.kind, field.referent) = (&macho_arm64::BRANCH26, Some(helper));
+            return ours[at..at + 4].copy_from_slice(&linked[at..at + 4]);
+        }
         if kind.formula.origin == Origin::Zero && kind.field.size == 8 {
             if !self.is_thread_offset(section, location) {
                 self.derive_pointer(field, location);

@@ -155,6 +155,10 @@ impl<'a> Link<'a> {
             let displacement: i32 = self.image.bytes_from(addr)?.strip_prefix(b"\xff\x25")?.pread_with(0, LE).ok()?; // jmp *(%rip)
             return Some(Hop::Through((addr + 6).offset(displacement.into())));
         }
+        let addr = match self.delay_init_exit(addr) {
+            Some((exit, Flow::JumpTo(_))) => exit.offset(-8),
+            _ => addr,
+        };
         // A stub or thunk builds one address in one register, and hints may have shortened it.
         let mut built = None;
         for place in (0..4).map(|index| addr + index * 4) {

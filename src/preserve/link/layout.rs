@@ -48,6 +48,9 @@ enum List {
 impl<'a> Layout<'a> {
     pub fn new(image: &'a Image<'a>, map: &'a LinkMap<'a>) -> Result<Self> {
         check_same_link(image, map)?;
+        if image.section("__TEXT", "__lazy_helpers").is_some() {
+            bail!(Refused(Layout), "the image loads a library lazily, by slots that no fixup names; link it plainly");
+        }
         let (mut rows, mut literals) = (vec![Rows::default(); map.files.len()], Vec::new());
         let parts: Vec<_> = map.rows.par_iter().map(|part| runs(image, part)).collect();
         for (list, run) in parts.into_iter().flatten() {
@@ -65,8 +68,12 @@ impl<'a> Layout<'a> {
     pub fn is_object(&self, file: usize) -> bool {
         let name = self.map.files[file];
         let is_raw = |row: &Row| row.name == b"opaque_section" || row.name.starts_with(b"l<sect-create>");
-        let has_atoms = || self.rows[file].iter().any(|row| row.size > 0 && !is_raw(row));
-        !self.is_linker(file) && (name.ends_with(b".o") || name.ends_with(b")") || has_atoms())
+        // Apple's current linker credits a library with the code that it writes to reach it.
+        let is_glue = |row: &Row| self.image.section_at(row.addr).is_some_and(Section::is_delay_init);
+        let has_atoms = || self.rows[file].iter().any(|row| row.size > 0 && !is_raw(row) && !is_glue(row));
+        !self.is_linker(file)
+            && !name.ends_with(b".tbd")
+            && (name.ends_with(b".o") || name.ends_with(b")") || has_atoms())
     }
 
     /// Whether one of the map's files stands for the linker's own work.

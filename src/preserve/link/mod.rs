@@ -6,6 +6,7 @@
 //! atom's fields ourselves, and compare it with the image byte for byte.
 
 mod choices;
+mod delay_init;
 mod fields;
 mod files;
 mod indirect;

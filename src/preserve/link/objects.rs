@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::layout::Rows;
 use super::{Files, Layout, Placed, STALE};
-use crate::error::{Context, ErrorKind, Result, bail};
+use crate::error::{Context, ErrorKind, Result, bail, error};
 use crate::read::Image;
 use crate::read::link_inputs::{Object, is_bitcode};
 
@@ -16,6 +16,10 @@ pub(super) fn place_all<'a>(layout: &'a Layout<'a>, files: &'a Files) -> Result<
         let rows = moved.get(&file).unwrap_or(&layout.rows[file]);
         let placed = match best_fit(layout.image, candidates, rows) {
             Err(error) if error.kind() == ErrorKind::Mismatch => Err(error).context(|| STALE),
+            Err(_) if candidates.iter().any(|data| Image::parse(data).is_ok_and(|image| image.is_linked())) => {
+                let remedy = "link it as a static library, or do not merge it";
+                Err(error!(Refused(NeedsObjects), "is merged into the image, and has no relocations; {remedy}"))
+            }
             other => other,
         };
         placed.context(|| String::from_utf8_lossy(layout.map.files[file]))

@@ -86,7 +86,7 @@ impl<'a> Module<'a> {
         for (first, last) in spans.filter(|(first, last)| first < last).collect::<Vec<_>>() {
             module.atoms.hold_together(first, last, Reason::Unwind);
         }
-        suspects::hold(&mut module, unwind, &fields.fixups, preserved);
+        suspects::hold(&mut module, image, unwind, &fields.fixups, preserved)?;
         for addr in fields.entries().filter(|addr| text.range().contains(addr)) {
             module.atoms.enter(addr);
             module.atoms.take(addr);

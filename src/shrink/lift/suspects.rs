@@ -2,12 +2,15 @@
 //!
 //! Inline assembly and naked functions share a section, and its hints, with compiled code. What
 //! tells them apart is their unwind data: there is none, or it says that no frame is ever made.
+//! Swift, too, may leave it out, but its functions are known by their names.
 
 use rayon::prelude::*;
 
 use crate::arm64::{Flow, NOP, is_adrp};
+use crate::error::Result;
 use crate::preserve::Preserved;
 use crate::read::runtime::Fixups;
+use crate::read::{Image, swift_symbols};
 use crate::remap::Unwind;
 use crate::shrink::model::atoms::{Atom, input_section, last_word};
 use crate::shrink::model::code::{Marks, addresses, within};
@@ -29,9 +32,17 @@ const MAKE_EXECUTABLE: [&[u8]; 9] = [
 ];
 
 /// Makes such code rigid. Exports and entry points do not count as taken yet.
-pub fn hold(module: &mut Module, unwind: &Unwind, fixups: &Fixups, preserved: Option<&Preserved>) {
+pub fn hold(
+    module: &mut Module,
+    image: &Image,
+    unwind: &Unwind,
+    fixups: &Fixups,
+    preserved: Option<&Preserved>,
+) -> Result<()> {
+    let swift = swift_symbols(image)?;
     let hints = preserved.map_or(&[][..], |preserved| &preserved.hints);
-    let is_undescribed = |atom: &Atom| unwind.encoding_at(atom.range.start).is_none();
+    let is_undescribed =
+        |atom: &Atom| unwind.encoding_at(atom.range.start).is_none() && swift.binary_search(&atom.range.start).is_err();
     let row_of = |atom: &Atom| {
         let is_slot = is_undescribed(atom) && within(hints, &atom.range, |hint| hint.first()).is_empty();
         is_slot.then(|| preserved.and_then(|all| input_section(all, atom.range.start)))
@@ -66,6 +77,16 @@ pub fn hold(module: &mut Module, unwind: &Unwind, fixups: &Fixups, preserved: Op
     };
     let running_on: Vec<_> = module.atoms.par_iter().zip(&rows).positions(may_run_on).collect();
     running_on.into_iter().for_each(|index| module.atoms.hold_with_next(index));
+
+    // A linker calls a load helper in the place of an `adrp`, where even `x16` may be live.
+    if let Some(helpers) = image.section("__TEXT", "__delay_helper") {
+        let is_helper = |op| matches!(op, Op::Relative { target, .. } if helpers.range().contains(&target));
+        let calls_one =
+            |atom: &Atom| module.code.marked_ops(&atom.range, Marks::references).any(|(_, op)| is_helper(op));
+        let callers: Vec<_> = module.atoms.par_iter().positions(calls_one).collect();
+        callers.into_iter().for_each(|index| module.atoms[index].hold(Reason::SeveralEntries));
+    }
+    Ok(())
 }
 
 /// Whether it refers to nothing outside itself, so that a copy would work.

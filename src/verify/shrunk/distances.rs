@@ -8,16 +8,18 @@ use super::{Check, ensure, within};
 use crate::addr::Addr;
 use crate::preserve::{Atom, Preserved};
 use crate::read::runtime::for_each_bound_target;
+use crate::read::swift_symbols;
 
 const CHANGED: &str = "a distance that the assembler may have used has changed";
 
 pub fn check(moves: &Correspondence<'_>, matches: &[Option<Match>], holders: &Holders, frames: &Tables<'_>) -> Check {
     check_offsets(moves)?;
     check_atoms(moves)?;
-    let undescribed = |at: Addr| frames.describe(at).0.frame == Frame::Missing;
+    let swift = swift_symbols(moves.pair.before)?;
+    let undescribed = |at: Addr| frames.describe(at).0.frame == Frame::Missing && swift.binary_search(&at).is_err();
     let mut taken = taken_functions(moves, matches, holders);
     taken.retain(|&start| undescribed(start));
-    // Compilers describe each function's frame, so such a one may be data.
+    // Other compilers than Swift's describe each function's frame, so such a one may be data.
     for &start in &taken {
         ensure(moves.address(start + 1).is_some(), start, "code that may hold data has changed inside")?;
     }

@@ -88,7 +88,8 @@ impl<'a> Data<'a> {
             let is_settled = |&at: &Addr| at == image.base() || data.is_in_or_ends_a_section(at);
             if facts.lacks_a_difference || !facts.bounds.iter().all(is_settled) {
                 data.mobility = Mobility::Block;
-            } else if freedom != Freedom::Pages {
+            } else if freedom != Freedom::Pages && !image.sections.iter().any(Section::is_delay_init) {
+                // A load helper builds a page for its caller, and no relocation says which slot is meant.
                 data.mobility = Mobility::Free;
             }
             if data.mobility == Mobility::Free && freedom == Freedom::Fold {

@@ -1,0 +1,24 @@
+//! Which functions Swift's compiler wrote, as their names tell.
+
+use super::{Image, Symbols};
+use crate::addr::Addr;
+use crate::error::Result;
+
+/// The starts of Swift's mangled names, and of the names of the helpers that its compiler adds.
+const PREFIXES: [&[u8]; 3] = [b"_$s", b"_$S", b"___swift_"];
+
+/// The addresses of the symbols with such names, ascending. An image without Swift's metadata has none.
+///
+/// The language has no assembly and no naked functions, so each of these is an ordinary function even
+/// if it has no unwind data. Without `-g`, Swift gives none to a function that cannot throw a C++ exception.
+pub fn swift_symbols(image: &Image<'_>) -> Result<Vec<Addr>> {
+    if !image.sections.iter().any(|section| section.name.starts_with(b"__swift5_")) {
+        return Ok(Vec::new());
+    }
+    let symbols = Symbols::parse(image)?;
+    let is_swifts = |(_, name): &(Addr, &[u8])| PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+    let labels = symbols.iter().filter_map(|symbol| symbols.label(&symbol)).filter(is_swifts);
+    let mut addresses: Vec<_> = labels.map(|(addr, _)| addr).collect();
+    addresses.sort_unstable();
+    Ok(addresses)
+}
