@@ -114,7 +114,7 @@ fn quoted(name: &[u8]) -> String {
 /// Explains names that Apple's linker would define itself.
 fn out_of_scope(name: &[u8]) -> &'static str {
     match name {
-        _ if name.starts_with(b"_objc_msgSend$") => " (Objective-C selector stubs are out of scope)",
+        _ if name.starts_with(b"_objc_msgSendClass$") => " (stubs for messages to a class are out of scope)",
         _ if name.starts_with(b"___dtrace_") => " (DTrace probes are out of scope)",
         _ => "",
     }

@@ -24,6 +24,15 @@ pub struct Origin<'a> {
 }
 
 impl Origin<'_> {
+    /// That of the object which the link makes for itself.
+    pub fn linker() -> Self {
+        Self { path: Path::new("linker synthesized"), member: None }
+    }
+
+    pub fn is_linker(&self) -> bool {
+        self.path == Self::linker().path
+    }
+
     /// `PATH` or `PATH(MEMBER)`, byte for byte, given some spelling of the file's path.
     pub fn spelled_with(&self, path: &Path) -> Vec<u8> {
         let member = self.member.map(|member| [b"(", member, b")"].concat());

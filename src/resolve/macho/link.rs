@@ -1,16 +1,20 @@
 //! Gathers what takes part in a link: the objects, the archive members they need, and a
 //! definition for every name.
 
+use std::sync::OnceLock;
+
 use foldhash::{HashMap, HashMapExt, HashSet};
 use rayon::prelude::*;
 
 use super::dylib::{Dylib, Export, LIBSYSTEM};
 use super::globals::{Boundary, Definition, Globals};
-use super::inputs::{Candidate, in_order};
+use super::inputs::{Candidate, Origin, in_order};
+use super::objc;
 use super::target::Target;
 use super::unit::Unit;
 use crate::addr::Addr;
 use crate::error::Result;
+use crate::read::link_inputs::Object;
 
 const STUB_BINDER: &[u8] = b"dyld_stub_binder";
 
@@ -65,7 +69,13 @@ enum Provider {
 }
 
 impl<'a> Link<'a> {
-    pub fn gather(objects: Vec<Candidate<'a>>, dylibs: &'a [(usize, Dylib)], settings: Settings<'a>) -> Result<Self> {
+    /// `own_object` gets the bytes of the object that the link makes for itself, if any.
+    pub fn gather(
+        objects: Vec<Candidate<'a>>,
+        dylibs: &'a [(usize, Dylib)],
+        own_object: &'a OnceLock<Vec<u8>>,
+        settings: Settings<'a>,
+    ) -> Result<Self> {
         let (mut loose, mut members): (Vec<_>, Vec<_>) = objects.into_iter().partition(|c| c.origin.member.is_none());
         if loose.is_empty() && !matches!(settings.product, Product::Executable { .. }) {
             loose = std::mem::take(&mut members);
@@ -91,6 +101,12 @@ impl<'a> Link<'a> {
         }
         link.add(loose)?;
         link.add_needed_members(members, &providers)?;
+        if link.settings.is_image()
+            && let Some(bytes) = objc::object_for(&link)?
+        {
+            let object = Object::parse(own_object.get_or_init(|| bytes))?;
+            link.add(vec![Candidate { origin: Origin::linker(), object, position: usize::MAX, defines: Vec::new() }])?;
+        }
         link.define_the_rest(&providers);
         link.is_direct = link.direct_globals();
         Ok(link)

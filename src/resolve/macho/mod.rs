@@ -4,6 +4,7 @@
 //!
 //! 1. [`inputs`] sorts the files; [`dylib`] and [`tbd`] read what libraries export.
 //! 2. [`link`] cuts objects into atoms ([`unit`], [`frames`]) and resolves names ([`globals`]).
+//!    [`objc`] adds an object of its own.
 //! 3. [`live`] drops what is not needed, and [`needs`] finds the stubs, slots and pointers.
 //! 4. [`sections`], [`layout`] and [`thunks`] give everything an address.
 //! 5. [`relocate`] fills in each field, for a [`listing`] or for an [`image`] with its tables.
@@ -25,6 +26,7 @@ mod listing;
 mod live;
 mod map;
 mod needs;
+mod objc;
 mod reference;
 mod relocate;
 mod sections;
@@ -39,6 +41,7 @@ mod unit;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use self::inputs::Inputs;
 use self::layout::Layout;
@@ -95,7 +98,7 @@ pub(super) fn link(files: Vec<InputFile>, out: &Path, options: &Options) -> Resu
 
 fn summary(layout: &Layout) -> Linked {
     Linked {
-        objects: layout.link.units.len(),
+        objects: layout.link.units.iter().filter(|unit| !unit.origin.is_linker()).count(),
         relocations: layout.needs.relocations,
         got_slots: layout.needs.got.entries.len(),
         stubs: layout.needs.stubs.entries.len(),
@@ -113,7 +116,8 @@ fn with_layout<T>(
 ) -> Result<T> {
     let named: Vec<_> = files.iter().map(|file| (file.path, &file.data[..])).collect();
     let Inputs { target, objects, dylibs } = Inputs::sort(&named, options.arch)?;
-    let mut link = Link::gather(objects, &dylibs, settings(options, product, target)?)?;
+    let own_object = OnceLock::new();
+    let mut link = Link::gather(objects, &dylibs, &own_object, settings(options, product, target)?)?;
     diagnose::duplicates(&link)?;
     if link.settings.is_image() {
         live::drop_unneeded(&mut link)?;

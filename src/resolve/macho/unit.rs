@@ -12,6 +12,7 @@ use goblin::mach::symbols::{N_ABS, N_TYPE};
 use super::frames::{self, Frames};
 use super::inputs::Origin;
 use super::link::Settings;
+use super::objc::IMAGE_INFO;
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail, error};
 use crate::read::link_inputs::{Object, Referent};
@@ -66,7 +67,7 @@ pub enum Role {
     EhFrame,
     /// Pointers to initialisers, which become `__init_offsets`.
     Initializers,
-    /// Not copied: debug information, compact unwind records, embedded bitcode.
+    /// Not copied: debug information, compact unwind records, embedded bitcode, an input's image info.
     Omitted,
 }
 
@@ -121,7 +122,7 @@ impl<'a> Unit<'a> {
         let labels = self.labels()?;
         for (index, section) in self.object.image.sections.iter().enumerate() {
             let place = || format!("section {}", section.full_name());
-            let role = role(section, settings).context(place)?;
+            let role = role(section, settings, self.origin).context(place)?;
             let own = &labels[labels.partition_point(|label| usize::from(label.0) < index)..];
             let own = own.iter().take_while(|label| usize::from(label.0) == index).map(|label| label.1);
             let first = self.atoms.len();
@@ -302,7 +303,7 @@ fn alignment(section: &Section, settings: &Settings) -> u32 {
     })
 }
 
-fn role(section: &Section, settings: &Settings) -> Result<Role> {
+fn role(section: &Section, settings: &Settings, origin: Origin) -> Result<Role> {
     if section.size > u32::MAX.into() || section.header.align > MAX_ALIGN {
         bail!(Refused, "a section may hold 4 GiB, aligned to at most 2^{MAX_ALIGN} bytes");
     }
@@ -312,7 +313,7 @@ fn role(section: &Section, settings: &Settings) -> Result<Role> {
     Ok(match (section.segment_name, section.name, section.kind()) {
         _ if section.header.flags & S_ATTR_DEBUG != 0 => Role::Omitted,
         (b"__LLVM" | b"__DWARF" | b"__LD", ..) | (_, b"__llvm_addrsig", _) => Role::Omitted,
-        (_, b"__objc_imageinfo", _) => bail!(Refused, "Objective-C and Swift are out of scope"),
+        (_, IMAGE_INFO, _) if !origin.is_linker() => Role::Omitted,
         (b"__PAGEZERO" | b"__LINKEDIT", ..) | (b"__TEXT", b"__unwind_info", _) => {
             bail!(Refused, "only the linker may fill it")
         }
