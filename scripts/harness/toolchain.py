@@ -36,6 +36,11 @@ def darwin_rust() -> Path:
     return Path(_words('"$(darwin_rust)"')[0])
 
 
+def swift() -> Path:
+    """The folder that holds Swift's `frontend` and the stubs of its runtime."""
+    return Path(_words('"$(use_swift_toolchain && echo "$swift")"')[0])
+
+
 def ld(linker: str) -> list[str]:
     """The start of a command that links against libSystem with "lld" or "ld64", and signs."""
     return [linker_program(linker), *_words('"${darwin_ld[@]:1}"'), "-w", "-adhoc_codesign"]
@@ -44,6 +49,10 @@ def ld(linker: str) -> list[str]:
 @cache
 def libcxx() -> Path:
     return Path(run(MACHO_RUN, "--build", timeout=None).stdout.strip()) / "libc++.1.dylib"
+
+
+def libsystem() -> Path:
+    return Path(next(word[2:] for word in ld("lld") if word.startswith("-L"))) / "libSystem.tbd"
 
 
 def map_of(image: Path) -> Path:
