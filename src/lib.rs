@@ -37,6 +37,7 @@ mod candidates;
 mod emit;
 mod error;
 mod facts;
+mod graph;
 mod patched;
 mod plan;
 mod read;

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::marks::Marks;
 use super::pads::Pads;
 use crate::addr::Addr;
 use crate::error::Result;
+use crate::graph::Marks;
 use crate::preserve::Preserved;
 use crate::read::runtime::{Fixups, entry_points, for_each_bound_target, landing_pads};
 use crate::read::{Code, Image, Pos, Symbols};

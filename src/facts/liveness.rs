@@ -9,10 +9,11 @@ use std::ops::ControlFlow;
 
 use foldhash::HashMap;
 
-use super::body::{Body, Seen};
+use super::body::Body;
 use super::{Facts, Reason};
 use crate::arm64::convention::{ARGUMENTS, KEPT_FOR_CALLER, NEVER_PASS_A_PAGE, READ_BY_UNKNOWN_CALLER};
 use crate::arm64::{Effects, Flow, NOP, Reg, is_bystander};
+use crate::graph::Seen;
 use crate::read::Pos;
 
 /// Instructions searched for one answer. It keeps the whole analysis linear.

@@ -6,15 +6,14 @@
 
 mod addresses;
 mod body;
+mod branches;
 mod conventions;
 mod dispatch;
 mod entries;
 mod geometry;
-mod graph;
 mod imports;
 mod leads;
 mod liveness;
-mod marks;
 mod pads;
 mod protected;
 mod reason;
@@ -28,15 +27,14 @@ use rayon::prelude::*;
 
 use self::addresses::{Finding, Tracer};
 pub use self::body::Body;
+use self::branches::{Branches, Callers, Edge};
 pub use self::conventions::may_hide_code;
-use self::dispatch::Dispatch;
+use self::dispatch::Destination;
 use self::entries::Listed;
 pub use self::geometry::Geometry;
-use self::graph::{Branches, Callers, Edge};
 use self::imports::{Habits, Imports};
 use self::leads::Leads;
 pub use self::liveness::{Liveness, Question};
-use self::marks::{Marks, Sites};
 use self::pads::Pads;
 use self::protected::Guard;
 pub use self::protected::Protected;
@@ -48,6 +46,7 @@ use crate::addr::Addr;
 use crate::arm64::{Flow, RegSet};
 use crate::candidates::Piece;
 use crate::error::Result;
+use crate::graph::{Marks, Sites};
 use crate::preserve::Preserved;
 use crate::read::runtime::Fixups;
 use crate::read::{Code, Image, Pos};
@@ -202,9 +201,9 @@ impl<'a> Facts<'a> {
         for (branch, dispatch) in by_function.flat_map_iter(classify_all).collect::<Vec<_>>() {
             computed.push(branch);
             match dispatch {
-                Dispatch::Table(Some(table)) => tables.push((table, code.function_of(branch))),
-                Dispatch::Arithmetic => guard.add_function_around(branch, Reason::ComputedBranch),
-                Dispatch::Table(None) | Dispatch::Pointer => {}
+                Destination::Table(Some(table)) => tables.push((table, code.function_of(branch))),
+                Destination::Arithmetic => guard.add_function_around(branch, Reason::ComputedBranch),
+                Destination::Table(None) | Destination::Pointer => {}
             }
         }
         tables.sort_by_key(|(table, _)| table.addr);

@@ -9,10 +9,10 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use foldhash::HashMap;
 
-use super::marks::Sites;
 use super::{Body, Facts};
 use crate::arm64::convention::{CALLEE_SAVED_VARIABLES, SOMETIMES_SAVED};
 use crate::arm64::{Effects, Flow, Reg, RegSet};
+use crate::graph::Sites;
 use crate::read::{Code, Pos};
 
 /// Stands for an answer that has not been worked out.

@@ -8,9 +8,10 @@ use std::cell::{Cell, OnceCell};
 use std::ops::ControlFlow;
 
 use super::Facts;
-use super::body::{Body, Seen, Step};
+use super::body::Body;
 use crate::addr::Addr;
 use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet};
+use crate::graph::{Seen, Step};
 use crate::read::Pos;
 
 /// Instructions searched, for each one in the function.
@@ -76,7 +77,7 @@ impl Carried {
                 } else if effects.reads.contains(reg) && body.insn(pos).offset_from(reg).is_none() {
                     carried.escapes = true;
                 }
-                ControlFlow::<()>::Continue(())
+                Step::<()>::Continue
             });
             if walk.is_err() {
                 return Self { pages: [Pages::Any; 32], ..carried };

@@ -3,11 +3,12 @@
 use std::cell::Cell;
 use std::ops::{ControlFlow, Range};
 
-use super::body::{Body, Seen, Step};
+use super::body::Body;
 use super::{Facts, Geometry, Reason, StrayPages};
 use crate::addr::Addr;
 use crate::arm64::convention::{LINKER_SCRATCH, PLATFORM};
 use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, RegSet, leaves_alone};
+use crate::graph::{Seen, Step};
 use crate::read::Pos;
 
 /// Instructions searched for one answer.
@@ -131,7 +132,7 @@ impl<'a> Values<'a> {
                 Err(reason) => Step::Stop(reason),
             }
         };
-        match self.body.walk_back(reg, [pos], &self.fuel, arrive, visit)? {
+        match self.body.walk_back(reg, [pos], &self.fuel, arrive, visit).or(Err(Reason::SearchLimit))? {
             Some(reason) => Err(reason),
             None => found.ok_or(Reason::Unreachable),
         }

@@ -1,11 +1,10 @@
 //! The sequence that an `adrp` begins, as far as its first users show.
 
-use std::ops::ControlFlow::{Break, Continue};
-
 use super::Kind;
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, is_bystander};
 use crate::facts::{Body, Facts};
+use crate::graph::Step;
 use crate::read::Pos;
 
 /// Instructions searched for the user of a page.
@@ -57,7 +56,8 @@ pub fn first_user(body: &Body<'_>, adrp: Pos, reg: Reg) -> Option<(Pos, Insn, i6
         Some((pos, insn, insn.offset_from(reg)?))
     };
     let adjacent = (adrp + 1 < body.range.end).then(|| as_user(adrp + 1)).flatten();
-    let stop_at_reader = |pos, effects: Effects| if effects.reads.contains(reg) { Break(pos) } else { Continue(()) };
+    let stop_at_reader =
+        |pos, effects: Effects| if effects.reads.contains(reg) { Step::Stop(pos) } else { Step::Continue };
     adjacent.or_else(|| as_user(body.walk_on(adrp, reg, &mut { USER_LIMIT }, stop_at_reader).ok()??))
 }
 

@@ -190,14 +190,7 @@ impl<'a> Code<'a> {
     /// Calls `visit` with each word of `range` that is `wanted`, in order.
     #[inline]
     pub fn for_each(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool, mut visit: impl FnMut(Pos, u32)) {
-        for (block, start) in self.words(range.clone()).chunks(64).zip(range.step_by(64)) {
-            let mut mask = test_block(block, &wanted);
-            while mask != 0 {
-                let index = mask.trailing_zeros() as usize;
-                visit(start + index, u32::from_le_bytes(block[index]));
-                mask &= mask - 1;
-            }
-        }
+        for_each_word(self.words(range.clone()), wanted, |index, word| visit(range.start + index, word));
     }
 
     /// One bit for each word that is `wanted`, in the blocks of 64 positions that `range` touches.
@@ -227,6 +220,19 @@ impl<'a> Code<'a> {
                 }
             }
             found.truncate(len);
+        }
+    }
+}
+
+/// Calls `visit` with the index and the value of each word that is `wanted`, in order.
+#[inline]
+pub fn for_each_word(words: &[[u8; 4]], wanted: impl Fn(u32) -> bool, mut visit: impl FnMut(usize, u32)) {
+    for (number, block) in words.chunks(64).enumerate() {
+        let mut mask = test_block(block, &wanted);
+        while mask != 0 {
+            let index = mask.trailing_zeros() as usize;
+            visit(64 * number + index, u32::from_le_bytes(block[index]));
+            mask &= mask - 1;
         }
     }
 }

@@ -17,7 +17,7 @@ mod structure;
 mod swift;
 mod symbols;
 
-pub use code::{Code, Pos, test_block};
+pub use code::{Code, Pos, for_each_word, test_block};
 pub use data_in_code::{DataInCode, data_in_code};
 pub use debug_map::{DebugEntry, DebugMap, DebugObject};
 pub use function_starts::function_starts;

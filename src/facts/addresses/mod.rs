@@ -12,12 +12,11 @@ mod trail;
 use self::replay::{Edge, Replay};
 use self::trail::{Hop, Trail, Trails};
 use super::Sources;
-use super::body::Seen;
 use super::imports::{Habits, Imports};
-use super::marks::Marks;
 use crate::addr::Addr;
 use crate::arm64::convention::{ARGUMENTS, TEMPORARIES};
 use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet, extent, is_64_bit, is_bystander, steps_through_memory};
+use crate::graph::{Marks, Seen};
 use crate::read::{Code, Pos};
 
 /// Instructions followed from one reference in its own function or as a page, and in all others.

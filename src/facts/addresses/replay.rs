@@ -26,7 +26,7 @@ use crate::arm64::{
     width_mask,
 };
 use crate::facts::Sources;
-use crate::facts::marks::Marks;
+use crate::graph::Marks;
 use crate::read::{Code, Pos};
 
 /// Instructions run before the path's origin, for the constants that they set.

@@ -11,56 +11,19 @@ use foldhash::{HashSet, HashSetExt};
 
 use crate::addr::Addr;
 use crate::arm64::convention::CALLEE_SAVED_VARIABLES;
-use crate::arm64::{Effects, Entries, Flow, Insn, Reg, is_sum_or_difference, loads_signed_word};
+use crate::arm64::{Effects, Flow, Insn, Reg};
+use crate::graph::Graph;
+use crate::graph::dispatch::Dispatch;
 use crate::preserve::{InstructionField, InstructionTarget};
 use crate::read::Image;
-use crate::shrink::model::code::{Code, within};
-use crate::shrink::model::graph::Graph;
-use crate::shrink::model::jump_table::{Dispatch, JumpTable};
+use crate::shrink::model::code::{Code, addresses, within};
+use crate::shrink::model::jump_table::JumpTable;
 use crate::shrink::model::op::Op;
 
-/// How far a `br` may be from the sum that it branches to.
-const MAX_SUM_DISTANCE: u64 = 16;
 /// Each round finds the tables of switches that are nested one level deeper.
 const MAX_ROUNDS: usize = 8;
 /// Steps for each instruction, which keeps a function with very many switches linear.
 const SEARCH_BUDGET: usize = 256;
-
-/// The `add xd, xn, xm` that gives the `br` at `branch` its register, in a straight line.
-pub fn sum_before(code: &Code, function: &Range<Addr>, branch: Addr, reg: Reg) -> Option<Addr> {
-    writer_before(code, function, branch, reg).filter(|&writer| is_sum_or_difference(code.word(writer)))
-}
-
-fn writer_before(code: &Code, function: &Range<Addr>, user: Addr, reg: Reg) -> Option<Addr> {
-    let earlier = (1..=MAX_SUM_DISTANCE).map(|step| user.offset(-4 * step as i64));
-    let mut line = earlier.take_while(|at| function.contains(at) && Flow::of(code.word(*at)) == Flow::Next);
-    line.find(|&at| Effects::of(code.word(at)).clobbers.contains(reg))
-}
-
-/// Whether the `blr` at `call` goes to a base plus a distance loaded from that base, as a call
-/// through a relative vtable does.
-pub fn calls_relative_pointer(code: &Code, function: &Range<Addr>, call: Addr, reg: Reg) -> bool {
-    let Some(sum) = sum_before(code, function, call, reg) else { return false };
-    let (one, other) = (Reg::rn(code.word(sum)), Reg::rm(code.word(sum)));
-    [(one, other), (other, one)].into_iter().any(|(base, distance)| {
-        let load = writer_before(code, function, sum, distance).map(|at| code.word(at));
-        load.is_some_and(|load| loads_signed_word(load) && Reg::rn(load) == base)
-    })
-}
-
-impl Dispatch {
-    /// The dispatch whose `add` is at `sum`, if it is one.
-    pub fn recognise(code: &Code, function: &Range<Addr>, sum: Addr, branch: Addr) -> Option<Self> {
-        let start = Some(sum.offset(-8)).filter(|start| function.contains(start))?;
-        let (rd, base) = code.op(start).as_adr().filter(|(_, base)| function.contains(base) && base.0 % 4 == 0)?;
-        let (load, add) = (code.word(start + 4), code.word(sum));
-        let entries = Entries::read_by(load, add)?;
-        let (entry, table) = (Reg::rd(load), Reg::rn(load));
-        let connected = [Reg::rd(add), Reg::rn(add), Reg::rm(add)] == [rd, rd, entry];
-        let distinct = entry != rd && table != rd && ![entry, table, rd].contains(&Reg::SP_OR_ZR);
-        (distinct && connected).then_some(Self { start, branch, base, entries, table })
-    }
-}
 
 /// One function, and what is known of it.
 pub struct Search<'a> {
@@ -79,9 +42,9 @@ impl Search<'_> {
     /// table and adds those it finds, until the paths through them all change nothing.
     pub fn tables(&self, dispatches: &[Dispatch]) -> Option<Vec<JumpTable>> {
         let mut budget = SEARCH_BUDGET * (self.function.end - self.function.start) as usize / 4;
-        let (direct, mut tables) = (Graph::new(self.code, self.function), Vec::new());
+        let mut tables = Vec::new();
         for _ in 0..MAX_ROUNDS {
-            let graph = direct.with_tables(&tables);
+            let graph = self.code.graph(self.function, &tables);
             let mut found = Vec::new();
             for dispatch in dispatches {
                 // A dispatch that no path leads to yet has no writers.
@@ -102,7 +65,7 @@ impl Search<'_> {
 
     fn is_straight(&self, graph: &Graph, dispatch: &Dispatch) -> bool {
         let inside = dispatch.start + 4..dispatch.branch + 4;
-        within(self.pads, &inside, |&pad| pad).is_empty() && graph.edges_into(inside).is_empty()
+        within(self.pads, &inside, |&pad| pad).is_empty() && !addresses(&inside).any(|at| graph.is_join(graph.pos(at)))
     }
 
     /// The instructions whose result a register may hold before `at`, through any moves. `None` if
@@ -116,7 +79,7 @@ impl Search<'_> {
             if at == self.function.start || self.pads.binary_search(&at).is_ok() {
                 return None;
             }
-            for before in graph.predecessors(at) {
+            for before in graph.predecessors(graph.pos(at)).map(|pos| graph.addr(pos)) {
                 *budget = budget.checked_sub(1)?;
                 let word = self.code.word(before);
                 if matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) && !CALLEE_SAVED_VARIABLES.contains(reg) {

@@ -3,20 +3,16 @@
 //! An `adrp` of a page that moves whole follows it, whoever uses it. But two addresses on any other
 //! page may part, so there each `adrp` has to be tied to one address, and each page offset found.
 
-use std::ops::Range;
-
-use foldhash::{HashSet, HashSetExt};
-
 use crate::addr::Addr;
 use crate::arm64::convention::CALLEE_SAVED_VARIABLES;
-use crate::arm64::{Effects, Flow, Insn, Reg, page_offset_field};
+use crate::arm64::{Flow, Insn, Reg, page_offset_field};
 use crate::error::{Result, bail};
-use crate::shrink::lift::jump_tables::sum_before;
-use crate::shrink::model::code::Code;
+use crate::graph::dispatch::sum_before;
+use crate::graph::{Graph, Step};
 use crate::shrink::model::op::Op;
 
 /// Compilers put a page offset close to its `adrp`, so a longer search has lost its way.
-const MAX_STEPS: usize = 4096;
+const MAX_STEPS: usize = 8192;
 
 /// The instructions of one function that read the result of an `adrp`.
 #[derive(Default)]
@@ -27,34 +23,29 @@ pub struct Users {
     pub escapes: bool,
 }
 
-/// Follows `page`, written at `from`, until it is overwritten.
-pub fn users(code: &Code, function: &Range<Addr>, from: Addr, page: Reg) -> Users {
-    let (mut users, mut seen, mut pending) = (Users::default(), HashSet::new(), vec![from + 4]);
+/// Follows the page that the `adrp` at `from` gives, until it is overwritten.
+pub fn users(graph: &Graph, from: Addr) -> Users {
+    let (mut users, page) = (Users::default(), Reg::rd(graph.word(graph.pos(from))));
     // An `adrp` into `xzr` has no users: as a base, that number is `sp`.
-    while let Some(at) = pending.pop().filter(|_| page != Reg::SP_OR_ZR) {
-        if !function.contains(&at) || !seen.insert(at) {
-            continue;
-        }
-        if seen.len() > MAX_STEPS {
-            users.escapes = true;
-            break;
-        }
-        let op = code.op(at);
-        let (effects, flow) = (Effects::of(op.word()), Flow::of(op.word()));
-        match Insn::decode(op.word(), at) {
+    if page == Reg::SP_OR_ZR {
+        return users;
+    }
+    let walk = graph.walk_on(graph.pos(from), page, &mut { MAX_STEPS }, |pos, effects| {
+        match graph.insn(pos) {
             Insn::Add { rn, imm: offset, .. } | Insn::Access { rn, offset, .. } if rn == page => {
-                users.offsets.push((at, offset));
+                users.offsets.push((graph.addr(pos), offset));
             }
             _ => users.escapes |= effects.reads.contains(page),
         }
-        let lost_in_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_)) && !CALLEE_SAVED_VARIABLES.contains(page);
-        if !effects.writes.contains(page) && !lost_in_call {
+        match Flow::of(graph.word(pos)) {
+            Flow::Call(_) | Flow::CallTo(_) if !CALLEE_SAVED_VARIABLES.contains(page) => return Step::<()>::Prune,
             // The cases of a switch are not followed.
-            users.escapes |= matches!(flow, Flow::JumpTo(reg) if sum_before(code, function, at, reg).is_some());
-            pending.extend(op.jump_target());
-            pending.extend(flow.falls_through().then_some(at + 4));
+            Flow::JumpTo(_) => users.escapes |= sum_before(graph, pos).is_some(),
+            _ => {}
         }
-    }
+        Step::Continue
+    });
+    users.escapes |= walk.is_err();
     users
 }
 
@@ -63,9 +54,9 @@ pub fn users(code: &Code, function: &Range<Addr>, from: Addr, page: Reg) -> User
 /// A linker may let one `adrp` serve several addresses. It then keeps one, and each other `add`
 /// becomes an `adr`. If the end of the page moves whole, `block` holds where that part starts, and the
 /// address that stands for all of it.
-pub fn tie(code: &Code, function: &Range<Addr>, at: Addr, block: Option<(Addr, Addr)>) -> Result<Vec<(Addr, Op)>> {
-    let Op::Relative { word, target: page } = code.op(at) else { return Ok(Vec::new()) };
-    let users = users(code, function, at, Reg::rd(word));
+pub fn tie(graph: &Graph, at: Addr, block: Option<(Addr, Addr)>) -> Result<Vec<(Addr, Op)>> {
+    let Op::Relative { word, target: page } = Op::decode(graph.word(graph.pos(at)), at) else { return Ok(Vec::new()) };
+    let users = users(graph, at);
     let anchor = block.map(|(_, anchor)| anchor);
     let meant = |sum: Addr| block.filter(|&(start, _)| sum >= start).map_or(sum, |(_, anchor)| anchor);
     let targets = || users.offsets.iter().map(|&(user, offset)| (user, meant(page.offset(offset))));
@@ -75,7 +66,7 @@ pub fn tie(code: &Code, function: &Range<Addr>, at: Addr, block: Option<(Addr, A
     };
     let mut ops = vec![(at, Op::Relative { word, target: kept })];
     for (user, target) in targets().filter(|&(_, target)| Some(target) != anchor) {
-        let word = code.word(user);
+        let word = graph.word(graph.pos(user));
         ops.push(match Insn::decode(word, user) {
             Insn::Add { rd, .. } if rd != Reg::SP_OR_ZR && (target != kept || !is_offset(word)) => {
                 (user, Op::adr(rd, target))

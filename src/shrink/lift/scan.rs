@@ -9,16 +9,18 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, Reg, is_adrp, is_unallocated, loads_table_word, page_offset_field};
+use crate::arm64::{Flow, Insn, is_adrp, is_unallocated, loads_table_word, page_offset_field};
 use crate::error::{Result, bail};
+use crate::graph::Graph;
+use crate::graph::dispatch::{Dispatch, Recogniser, calls_relative_pointer, sum_before};
 use crate::preserve::{InstructionField, InstructionTarget, Preserved, TargetReader};
 use crate::read::Image;
-use crate::shrink::lift::jump_tables::{Search, calls_relative_pointer, sum_before};
+use crate::shrink::lift::jump_tables::Search;
 use crate::shrink::lift::pages;
 use crate::shrink::model::atoms::{Atom, Atoms, input_section, is_table_entry};
 use crate::shrink::model::code::{Code, within};
 use crate::shrink::model::data::{ADRP_PAGE, Data, Mobility};
-use crate::shrink::model::jump_table::{Dispatch, JumpTable};
+use crate::shrink::model::jump_table::JumpTable;
 use crate::shrink::model::op::Op;
 use crate::shrink::model::reason::Reason;
 
@@ -58,12 +60,13 @@ struct Scan<'a> {
     around: &'a Surroundings<'a>,
     code: &'a Code<'a>,
     range: &'a Range<Addr>,
+    graph: Graph<'a>,
     /// `None` where there are no objects to ask, so that every word is taken for an instruction.
     objects: Option<&'a Preserved>,
     relocations: &'a [InstructionTarget],
     /// Each address in `__text` that is built or loaded from, after the instruction that does so.
     built: Vec<(Addr, Addr)>,
-    indirect: Vec<(Addr, Reg)>,
+    indirect: Vec<Addr>,
     found: Findings,
 }
 
@@ -88,8 +91,8 @@ fn scan_atom(
     let objects = around.preserved.filter(|_| has_objects && atom.rigid != Some(Reason::LinkerCode));
     let relocations = if objects.is_some() { relocations } else { &[] };
     let found = Findings { rigid: atom.rigid, ..Findings::default() };
-    let (built, indirect) = (Vec::new(), Vec::new());
-    let mut scan = Scan { around, code, range: &atom.range, objects, relocations, built, indirect, found };
+    let (graph, built, indirect) = (code.graph(&atom.range, &[]), Vec::new(), Vec::new());
+    let mut scan = Scan { around, code, range: &atom.range, graph, objects, relocations, built, indirect, found };
     scan.words(around.preserved.is_none() && has_objects)?;
     scan.page_offsets()?;
     scan.indirect_branches()?;
@@ -142,8 +145,8 @@ impl Scan<'_> {
     fn oddity(&mut self, at: Addr, promised: bool) -> Result<()> {
         let word = self.code.word(at);
         match Flow::of(word) {
-            Flow::JumpTo(reg) => self.indirect.push((at, reg)),
-            Flow::CallTo(reg) if promised && calls_relative_pointer(self.code, self.range, at, reg) => {
+            Flow::JumpTo(_) => self.indirect.push(at),
+            Flow::CallTo(_) if promised && calls_relative_pointer(&self.graph, self.graph.pos(at)) => {
                 bail!(Refused, "the call at {at} goes through a relative pointer, which only the objects tell of")
             }
             flow if flow == Flow::Unknown || is_unallocated(word) => {
@@ -248,7 +251,7 @@ impl Scan<'_> {
         let Some(relocation) = relocation else { return self.untold_page(at) };
         self.found.ops.push((at, Op::Relative { word, target: data.survivor(relocation.target) }));
         if relocation.target < text.end {
-            let users = pages::users(self.code, self.range, at, Reg::rd(word)).offsets;
+            let users = pages::users(&self.graph, at).offsets;
             let is_relocated = |user| self.relocations.binary_search_by_key(&user, |one| one.place).is_ok();
             if let Some((user, _)) = users.iter().find(|(user, _)| !is_relocated(*user)) {
                 bail!(Refused, "the instruction at {user} adds an offset with no relocation to a page of code");
@@ -259,7 +262,7 @@ impl Scan<'_> {
 
     /// The addresses that are built, and not just loaded from, on the page that the `adrp` at `at` gives.
     fn sums(&self, at: Addr, page: Addr) -> impl Iterator<Item = Addr> {
-        let users = pages::users(self.code, self.range, at, Reg::rd(self.code.word(at))).offsets.into_iter();
+        let users = pages::users(&self.graph, at).offsets.into_iter();
         let is_sum = |user: Addr| matches!(Insn::decode(self.code.word(user), user), Insn::Add { .. });
         users.filter(move |&(user, _)| is_sum(user)).map(move |(_, offset)| page.offset(offset))
     }
@@ -268,7 +271,7 @@ impl Scan<'_> {
     fn untold_page(&mut self, at: Addr) -> Result<()> {
         let (data, text_end) = (self.around.data, self.around.text.end);
         let block = (data.mobility != Mobility::Free).then(|| (text_end, data.first_data_on_page(text_end)));
-        for (place, op) in pages::tie(self.code, self.range, at, block)? {
+        for (place, op) in pages::tie(&self.graph, at, block)? {
             if let (Op::Relative { target, .. } | Op::Offset { target, .. }, true) = (op, place != at) {
                 self.build(place, target);
             }
@@ -309,9 +312,10 @@ impl Scan<'_> {
 
     fn indirect_branches(&mut self) -> Result<()> {
         let (mut dispatches, mut computed) = (Vec::new(), None);
-        for &(at, reg) in &self.indirect {
-            let Some(sum) = sum_before(self.code, self.range, at, reg) else { continue };
-            match Dispatch::recognise(self.code, self.range, sum, at) {
+        for &at in &self.indirect {
+            let branch = self.graph.pos(at);
+            let Some(sum) = sum_before(&self.graph, branch) else { continue };
+            match Recogniser::new(&self.graph, None).dispatch(sum, branch) {
                 Some(dispatch) => dispatches.push(dispatch),
                 None => computed = Some(at),
             }

@@ -9,7 +9,9 @@ use rayon::prelude::*;
 
 use crate::addr::Addr;
 use crate::arm64::{Flow, Insn, RET, is_udf, is_unallocated};
+use crate::graph::Graph;
 use crate::read::{Section, test_block};
+use crate::shrink::model::jump_table::JumpTable;
 use crate::shrink::model::op::Op;
 
 /// What is known of 64 words, one bit for each.
@@ -121,6 +123,14 @@ impl<'a> Code<'a> {
     #[inline]
     pub fn words(&self, range: &Range<Addr>) -> &'a [[u8; 4]] {
         &self.words[self.index(range.start)..self.index(range.end)]
+    }
+
+    /// The control flow that a function has in the input, through these of its tables too.
+    #[inline]
+    pub fn graph(&self, function: &Range<Addr>, tables: &[JumpTable]) -> Graph<'a> {
+        let mut graph = Graph::new(self.words, self.index(function.start)..self.index(function.end), function.start);
+        tables.iter().for_each(|table| graph.add_cases(table.dispatch.branch, &table.targets));
+        graph
     }
 
     #[inline]

@@ -5,7 +5,6 @@ pub mod atoms;
 pub mod code;
 pub mod data;
 pub mod fields;
-pub mod graph;
 pub mod jump_table;
 pub mod module;
 pub mod op;

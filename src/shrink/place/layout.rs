@@ -20,7 +20,6 @@ use crate::shrink::model::REACH_MARGIN;
 use crate::shrink::model::atoms::Atom;
 use crate::shrink::model::code::Marks;
 use crate::shrink::model::data::{Mobility, Role};
-use crate::shrink::model::graph::Graph;
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
 use crate::shrink::model::order::Order;
@@ -231,10 +230,9 @@ fn sites_of(module: &Module, atom: &Atom, map: &AddressMap) -> Vec<Site> {
             && (map.address(target) - map.start(at)).abs() <= ADR21.range().end() + 2 * REACH_MARGIN
             && let Some(site) = pair_at(module, atom, at)
         {
-            let tables = || module.tables_in(&atom.range);
-            let graph = graph.get_or_insert_with(|| Graph::new(&module.code, &atom.range).with_tables(tables()));
+            let graph = graph.get_or_insert_with(|| module.code.graph(&atom.range, module.tables_in(&atom.range)));
             let second = at + 4..at + 8;
-            if module.pads_in(&second).is_empty() && graph.edges_into(second).is_empty() {
+            if module.pads_in(&second).is_empty() && !graph.is_join(graph.pos(second.start)) {
                 sites.push(site);
             }
         }

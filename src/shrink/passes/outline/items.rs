@@ -3,10 +3,10 @@
 use rayon::prelude::*;
 
 use super::cold::{Exit, NoReturn, cold_instructions, in_loops};
-use super::liveness::{Transfer, live_before_each};
 use super::token::{Reach, Token};
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, LINK_STASH, Reg, RegSet, is_exclusive, stores_link};
+use crate::graph::liveness::{Transfer, live_before_each};
 use crate::remap::Unwind;
 use crate::shrink::model::atoms::Atom;
 use crate::shrink::model::code::Marks;

@@ -16,7 +16,6 @@
 
 mod cold;
 mod items;
-mod liveness;
 mod repeats;
 mod select;
 mod token;

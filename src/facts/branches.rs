@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::marks::{Marks, Sites};
 use crate::arm64::Flow;
+use crate::graph::{Marks, Sites};
 use crate::read::{Code, Pos};
 
 /// A call into a function, or a branch into it from another.
