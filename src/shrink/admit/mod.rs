@@ -156,7 +156,8 @@ fn commands(image: &Image<'_>) -> Result<()> {
 }
 
 /// The segments have to follow each other in the file and in memory, from `__TEXT` to `__LINKEDIT`.
-/// Each starts a page, but Zig's linker does not round their sizes up.
+/// Each starts a page, but Zig's linker does not round their sizes up, and ld64 leaves pages of zeros in
+/// the file for the alignment of a zero-filled section.
 fn segments(image: &Image<'_>) -> Result<()> {
     let mapped = &image.segments[usize::from(image.segments.first().is_some_and(|one| one.name == b"__PAGEZERO"))..];
     let [text, .., last] = mapped else { bail!(Refused, "it has no __TEXT and __LINKEDIT segments") };
@@ -172,7 +173,13 @@ fn segments(image: &Image<'_>) -> Result<()> {
         if PAYLOAD_SEGMENTS.contains(&segment.name) {
             bail!(Refused, "segment {name} holds an embedded payload");
         }
-        let in_place = segment.data.is_empty() || segment.offset == file_end.next_multiple_of(PAGE as usize);
+        let skipped = image.data.get(file_end.next_multiple_of(PAGE as usize)..segment.offset);
+        let is_padding =
+            |bytes: &[u8]| bytes.len().is_multiple_of(PAGE as usize) && bytes.iter().all(|&byte| byte == 0);
+        let is_overaligned = |one: &Section<'_>| one.addr < segment.addr && one.header.align > PAGE.ilog2();
+        let may_skip = image.sections.iter().any(is_overaligned);
+        let in_place =
+            segment.data.is_empty() || skipped.is_some_and(|bytes| bytes.is_empty() || may_skip && is_padding(bytes));
         if !in_place || segment.addr < memory_end || segment.addr.0 % PAGE != 0 {
             bail!(Refused, "segment {name} is not on the 16 KiB page after the segment before it");
         }

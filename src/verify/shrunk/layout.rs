@@ -62,7 +62,7 @@ fn encrypted(image: &Image<'_>) -> Check<Option<Range<Addr>>> {
 
 fn compare_segments(before: &Image<'_>, after: &Image<'_>) -> Check {
     let pages = |size: u64| size.next_multiple_of(PAGE);
-    let (mut file_end, mut last) = (0_usize, None::<[Addr; 2]>);
+    let (mut file_ends, mut last) = ([0_usize; 2], None::<[Addr; 2]>);
     for (number, (old, new)) in before.segments.iter().zip(&after.segments).enumerate() {
         let (old_length, length) = (old.data.len() as u64, new.data.len() as u64);
         let tail = |image: &Image<'_>, segment: &Segment<'_>| {
@@ -84,13 +84,17 @@ fn compare_segments(before: &Image<'_>, after: &Image<'_>) -> Check {
         ensure(follows, None, "a gap between segments is new")?;
         let is_mapped_alike = |image: &Image<'_>, one: &Segment<'_>| one.addr - image.base() == one.offset as i64;
         let is_last_mapped = old.name == b"__LINKEDIT" || old.data.is_empty();
-        let in_file = new.data.is_empty() || new.offset as u64 == pages(file_end as u64);
+        let [old_gap, new_gap] = [(before, old, file_ends[0]), (after, new, file_ends[1])].map(|(image, one, end)| {
+            let gap = image.data.get(pages(end as u64) as usize..one.offset);
+            gap.filter(|gap| gap.iter().all(|&byte| byte == 0)).map(<[u8]>::len)
+        });
+        let in_file = new.data.is_empty() || new_gap.is_some() && new_gap == old_gap;
         let keeps_offset = is_last_mapped || !is_mapped_alike(before, old) || is_mapped_alike(after, new);
         ensure(in_file && keeps_offset, None, "a segment's file offset is not where a linker puts it")?;
-        file_end = if new.data.is_empty() { file_end } else { new.offset + new.data.len() };
+        file_ends = if new.data.is_empty() { file_ends } else { [old, new].map(|one| one.offset + one.data.len()) };
         last = Some([old, new].map(|segment| segment.addr + pages(segment.size.min(1 << 62))));
     }
-    ensure(file_end == after.data.len(), None, "the file does not end with its last segment")
+    ensure(file_ends[1] == after.data.len(), None, "the file does not end with its last segment")
 }
 
 fn compare_sections(before: &Image<'_>, after: &Image<'_>) -> Check {
