@@ -62,7 +62,7 @@ struct Reference {
     addend: i64,
     /// Whether the image alone shows it.
     is_plain: bool,
-    /// Whether it may tell its target from an equal one: an export, a bound or an end of a difference.
+    /// Whether it may tell its target from an equal one: an export, a bound, an end of a difference or a jump table.
     pins: bool,
 }
 
@@ -148,7 +148,9 @@ fn references(
     let differences = fields.differences.iter();
     let ends = differences.flat_map(|one| [(one.referent, one.addend), (one.subtrahend, 0), (one.place, 0)]);
     let bounds = facts.bounds.iter().map(|&bound| (bound.offset(-1), 1));
-    let pins = ends.chain(bounds).chain(fields.entries().map(|entry| (entry, 0))).filter(|pin| is_near(pin.0));
+    // A jump table has no symbol, so it may lie in the atom of the constant before it. Its bytes will change.
+    let tables = preserved.unnamed_data.iter().map(|table| table.start);
+    let pins = ends.chain(bounds).chain(fields.entries().chain(tables).map(|at| (at, 0))).filter(|pin| is_near(pin.0));
     // The addend of a self-relative field only counts from its atom to the field, so it spans nothing.
     all.extend(pins.map(|(anchor, addend)| Reference {
         anchor,
