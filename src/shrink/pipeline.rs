@@ -43,6 +43,8 @@ enum Retreat {
     Distance,
     /// Nor is anything outlined.
     Outlining,
+    /// Nor does any function pass another, which can make the unwind tables longer.
+    Order,
 }
 
 impl Pipeline<'_> {
@@ -74,11 +76,18 @@ impl Pipeline<'_> {
         if let Ok(shrunk) = self.attempt(Retreat::Distance)? {
             return Ok(shrunk);
         }
-        if self.passes.outlining != Outlining::None
-            && let Ok(mut shrunk) = self.attempt(Retreat::Outlining)?
+        let (outlines, has_order) = (self.passes.outlining != Outlining::None, !self.options.order.is_empty());
+        let dropped =
+            |pass, was_asked_for: bool| was_asked_for.then(|| Dropped::new(pass, format!("with it, {refusal}")));
+        let outline = || dropped("outline", outlines && self.passes.outlining != Outlining::Cold);
+        if outlines && let Ok(mut shrunk) = self.attempt(Retreat::Outlining)? {
+            shrunk.report.dropped.extend(outline());
+            return Ok(shrunk);
+        }
+        if (has_order || self.passes.compress_order)
+            && let Ok(mut shrunk) = self.attempt(Retreat::Order)?
         {
-            let was_asked_for = self.passes.outlining != Outlining::Cold;
-            shrunk.report.dropped.extend(was_asked_for.then(|| Dropped::new("outline", format!("with it, {refusal}"))));
+            shrunk.report.dropped.extend(outline().into_iter().chain(dropped("order-file", has_order)));
             return Ok(shrunk);
         }
         Err(refusal)
@@ -134,11 +143,10 @@ impl Pipeline<'_> {
 
     fn order(self, module: &Module, retreat: Retreat, report: &mut Report) -> Result<Order> {
         let mut order = Order::as_linked(module);
-        if self.options.order.is_empty() && !self.passes.compress_order {
+        if self.options.order.is_empty() && !self.passes.compress_order || retreat == Retreat::Order {
             return Ok(order);
         }
-        let bounds = self.preserved.and_then(|all| all.data.as_ref()).map_or(&[][..], |data| &data.bounds);
-        let mut must_stay = order::at_edges(module, bounds);
+        let mut must_stay = order::at_edges(module);
         if retreat > Retreat::Nothing {
             order::mark_short_reach(module, &mut must_stay);
         }

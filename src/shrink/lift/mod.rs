@@ -49,7 +49,7 @@ impl<'a> Module<'a> {
                 preserved,
                 freedom,
                 possible_distances(image, &fields.fixups),
-            ),
+            )?,
             code,
             atoms,
             others: Vec::new(),
@@ -57,6 +57,7 @@ impl<'a> Module<'a> {
             tables: Vec::new(),
             outlined: Area::default(),
             sequences: Vec::new(),
+            start_is_bound: false,
         };
         if preserved.is_none() {
             module.refuse_biased_pointers(fields, image.base())?;
@@ -76,7 +77,13 @@ impl<'a> Module<'a> {
             // The references were lifted for data that moves freely, so they are read again.
             return Self::read(image, fields, unwind, preserved, Freedom::Pages);
         }
-        module.data.keep_distances_around(&between_runs, unwind)?;
+        module.data.keep_distances_around(&between_runs, unwind, preserved.is_some())?;
+        module.start_is_bound = match preserved.and_then(|all| all.data.as_ref()) {
+            Some(facts) => facts.bounds.contains(&text.addr),
+            // Only the address of the end tells that the start is more than the address of a function.
+            None => module.atoms[0].taken && module.atoms.last().is_some_and(|last| last.glued),
+        };
+        module.atoms[0].taken |= module.start_is_bound;
         for rigid in unwind.rigid() {
             module.atoms.overlapping(&rigid.function).for_each(|atom| atom.hold(Reason::Unwind));
         }

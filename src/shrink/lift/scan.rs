@@ -19,7 +19,7 @@ use crate::shrink::lift::jump_tables::Search;
 use crate::shrink::lift::pages;
 use crate::shrink::model::atoms::{Atom, Atoms, input_section, is_table_entry};
 use crate::shrink::model::code::{Code, within};
-use crate::shrink::model::data::{ADRP_PAGE, Data, Mobility};
+use crate::shrink::model::data::{ADRP_PAGE, Data, MAX_BIAS, Mobility};
 use crate::shrink::model::jump_table::JumpTable;
 use crate::shrink::model::op::Op;
 use crate::shrink::model::reason::Reason;
@@ -196,15 +196,21 @@ impl Scan<'_> {
     /// No compiler or linker aims an `adr` into the middle of another function's code. An earlier release
     /// of `optimize` did, for a sum such as `names - 640`, and only the objects tell what that belongs to.
     fn refuse_lost_provenance(&self, at: Addr, target: Addr) -> Result<()> {
-        let Surroundings { image, text_atoms, preserved, .. } = self.around;
-        let is_stray = preserved.is_none()
-            && !self.range.contains(&target)
-            && text_atoms.index_at(target).is_some_and(|index| text_atoms[index].range.start != target)
-            && !image.word_at(target).is_some_and(|word| target.0.is_multiple_of(4) && is_table_entry(word));
-        if is_stray && !Insn::is_literal(self.code.word(at)) {
-            bail!(Refused, "the adr at {at} leads into another function, so what it belongs to cannot be told");
+        let Surroundings { image, text, text_atoms, preserved, .. } = self.around;
+        if preserved.is_some() || Insn::is_literal(self.code.word(at)) {
+            return Ok(());
         }
-        Ok(())
+        let (is_aligned, is_near_data) = (target.0.is_multiple_of(4), text.end - target < MAX_BIAS);
+        let is_table = is_aligned && image.word_at(target).is_some_and(is_table_entry);
+        let place = match text_atoms.index_at(target).map(|index| &text_atoms[index].range) {
+            None if target < text.start && target != image.base() && is_near_data => "the header",
+            Some(function) if function.start == target || is_table => return Ok(()),
+            Some(function) if function != self.range => "another function",
+            // A function takes the address of a label of its own to branch to it.
+            Some(_) if is_near_data && (!is_aligned || self.indirect.is_empty() && target != at) => "its own function",
+            _ => return Ok(()),
+        };
+        bail!(Refused, "the adr at {at} leads into {place}, so what it belongs to cannot be told")
     }
 
     /// Lifts a relocation whose addend leads away from what moves with its symbol. False for any other.

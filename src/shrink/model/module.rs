@@ -25,6 +25,8 @@ pub struct Module<'a> {
     /// The old ranges that a branch to an outlined body stands for, ascending.
     pub sequences: Vec<Range<Addr>>,
     pub data: Data<'a>,
+    /// Whether the program takes the first atom's address for the start of `__text`, so that it has to stay first.
+    pub start_is_bound: bool,
 }
 
 impl Module<'_> {

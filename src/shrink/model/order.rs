@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::addr::Addr;
 use crate::arm64::is_adrp;
 use crate::arm64::opcode::{B, BL};
 use crate::shrink::model::code::Marks;
@@ -14,7 +13,7 @@ use crate::shrink::model::op::Op;
 /// Each chain is a range of atoms that keep their distances from each other, and so move as one.
 pub struct Order {
     pub chains: Vec<Range<usize>>,
-    /// How many chains come first because they were named. The outlined bodies follow those.
+    /// How many chains come first, because they are named or start `__text`. The outlined bodies follow those.
     pub named: usize,
 }
 
@@ -25,13 +24,14 @@ impl Order {
             end += chain.len();
             end - chain.len()..end
         });
-        Self { chains: chains.collect(), named: 0 }
+        Self { chains: chains.collect(), named: module.start_is_bound.into() }
     }
 
-    /// Moves the chains of some atoms to the front, in that order. Those that `must_stay` are passed over,
+    /// Moves the chains of some atoms to the front, after any there. Those that `must_stay` are passed over,
     /// and counted.
     pub fn put_first(&mut self, atoms: &[usize], must_stay: &[bool]) -> usize {
         let mut ranks = vec![usize::MAX; self.chains.len()];
+        ranks[..self.named].fill(0);
         let mut passed_over = 0;
         for (rank, &atom) in atoms.iter().enumerate() {
             let chain = self.chains.partition_point(|chain| chain.end <= atom);
@@ -60,11 +60,9 @@ impl Order {
     }
 }
 
-/// The atoms that stand for an edge of `__text`: the program takes the bound, or an address after the last.
-pub fn at_edges(module: &Module, bounds: &[Addr]) -> Vec<bool> {
+/// Marks the last atom if the program takes an address after it.
+pub fn at_edges(module: &Module) -> Vec<bool> {
     let mut stays = vec![false; module.atoms.len()];
-    // Whatever went before the first atom would be outside what the program takes for the section.
-    stays.fill(bounds.contains(&module.code.range().start));
     stays[module.atoms.len() - 1] |= module.atoms[module.atoms.len() - 1].glued;
     stays
 }

@@ -15,6 +15,7 @@ const CHANGED: &str = "a distance that the assembler may have used has changed";
 pub fn check(moves: &Correspondence<'_>, matches: &[Option<Match>], holders: &Holders, frames: &Tables<'_>) -> Check {
     check_offsets(moves)?;
     check_atoms(moves)?;
+    check_start(moves)?;
     let swift = swift_symbols(moves.pair.before)?;
     let undescribed = |at: Addr| frames.describe(at).0.frame == Frame::Missing && swift.binary_search(&at).is_err();
     let mut taken = taken_functions(moves, matches, holders);
@@ -32,6 +33,13 @@ fn moved_by(moves: &Correspondence<'_>, old: Addr) -> Option<i64> {
 
 fn origin(atom: &Atom) -> (u32, u8) {
     (atom.owner, atom.section)
+}
+
+/// `section$start$__TEXT$__text` has the address of the first function, and has to stay the start of all code.
+fn check_start(moves: &Correspondence<'_>) -> Check {
+    let (old, new) = (moves.pair.data.old_text.start, moves.pair.data.new_text.start);
+    let is_bound = moves.pair.data_facts().is_some_and(|facts| facts.bounds.contains(&old));
+    ensure(!is_bound || moves.address(old) == Some(new), old, "the program takes this for the start of __text")
 }
 
 /// A pointer that is a function plus an offset relies on all the code that the offset spans.

@@ -4,10 +4,12 @@
 //! Between the runs lie the sections that change size: the unwind tables and, if the objects
 //! account for every reference to them, the constants.
 
+mod biased;
 mod constants;
 
 use std::ops::Range;
 
+pub use self::biased::MAX_BIAS;
 pub use self::constants::Constants;
 use crate::addr::Addr;
 use crate::error::{Result, bail};
@@ -73,7 +75,7 @@ impl<'a> Data<'a> {
         preserved: Option<&Preserved>,
         freedom: Freedom,
         mut possible_distances: impl Iterator<Item = (Addr, Addr)>,
-    ) -> Self {
+    ) -> Result<Self> {
         let role = |(index, section): (usize, &Section)| match section.name {
             _ if index == 0 => Role::Text,
             b"__gcc_except_tab" if !unwind.rewrites_lsdas() => Role::Copied,
@@ -97,7 +99,9 @@ impl<'a> Data<'a> {
                     data.roles[index] = Role::Constants(constants);
                 }
             }
-        } else if preserved.is_none() && unwind.keeps_any_lsda() {
+        } else if preserved.is_none() && unwind.keeps_any_lsda()
+            || biased::may_cross(image, &fields.fixups.rebases, &data.between_runs)?
+        {
             data.mobility = Mobility::Block;
         }
         data.find_blocks();
@@ -105,7 +109,7 @@ impl<'a> Data<'a> {
         if preserved.is_none() && possible_distances.any(crosses) {
             data.mobility = Mobility::Block;
         }
-        data
+        Ok(data)
     }
 
     pub fn is_copied(&self, section: usize) -> bool {
@@ -180,7 +184,9 @@ impl<'a> Data<'a> {
 
     /// Takes in the addresses between runs that the program holds. Each may belong to the data on
     /// either side, as `table - 640` does, so the two sides then keep their distance.
-    pub fn keep_distances_around(&mut self, taken: &[Addr], unwind: &mut Unwind) -> Result<()> {
+    ///
+    /// No object can refer to the inside of an unwind table, so with `has_objects` such an address is biased.
+    pub fn keep_distances_around(&mut self, taken: &[Addr], unwind: &mut Unwind, has_objects: bool) -> Result<()> {
         for (section, role) in self.image.sections.iter().zip(&mut self.roles) {
             let inside = taken.iter().find(|&&at| section.addr < at && at < section.range().end);
             match (&role, inside) {
@@ -188,7 +194,7 @@ impl<'a> Data<'a> {
                     unwind.keep_lsdas();
                     *role = Role::Copied;
                 }
-                (Role::Table, Some(at)) => {
+                (Role::Table, Some(at)) if !has_objects => {
                     bail!(Refused, "it takes the address {at} in {}, which is written afresh", section.full_name())
                 }
                 _ => {}
