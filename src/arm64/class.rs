@@ -1,7 +1,7 @@
 //! Tests of what kind of instruction a word is. They have no branch to mispredict, so scans over
 //! all the code can use them.
 
-use super::{Flow, Insn, Reg, RegSet, bits};
+use super::{Flow, Insn, NOP, Reg, RegSet, bits};
 
 #[inline]
 pub const fn is_adrp(word: u32) -> bool {
@@ -24,6 +24,19 @@ pub const fn is_udf(word: u32) -> bool {
 #[inline]
 pub const fn is_small_negative(word: u32) -> bool {
     word >> 20 == 0xfff
+}
+
+/// What linkers and assemblers put between functions.
+#[inline]
+pub fn is_padding(word: u32) -> bool {
+    word == 0 || word == NOP
+}
+
+/// Whether a word is a small signed number, as in the jump tables that Apple's compiler leaves
+/// in `__text`. No such word is an instruction but `udf`.
+#[inline]
+pub fn is_table_entry(word: u32) -> bool {
+    (-0x10_0000..0x10_0000).contains(&(word as i32))
 }
 
 /// Whether a word is in no group of the base instruction set, or is a small negative number.

@@ -5,6 +5,8 @@ use super::{Reg, RegSet};
 
 /// These carry arguments and results.
 pub const ARGUMENTS: RegSet = RegSet::span(0, 7);
+/// It carries a result of one word.
+pub const RESULT: Reg = Reg(0);
 /// It carries the address of a returned structure.
 pub const RESULT_ADDRESS: Reg = Reg(8);
 /// These take the address of a returned structure, and the last arguments of a `preserve_none`

@@ -40,6 +40,11 @@ pub use prologue::{LINK_STASH, stores_link, with_stashed_link, without_stashed_l
 pub use reg::{Reg, RegSet};
 pub use show::{disassemble, is_instruction};
 
+/// The unit of `adrp`.
+pub const ADRP_PAGE: u64 = 0x1000;
+/// The unit in which Apple's systems map segments, and so that in which a file shrinks.
+pub const PAGE: u64 = 0x4000;
+
 /// `word[low + len - 1 : low]`.
 #[inline]
 const fn bits(word: u32, low: u32, len: u32) -> u32 {

@@ -54,6 +54,13 @@ pub const HELPER_ENTRY: [u32; 3] = [
     0x0000_0000, // 1: .long program
 ];
 
+/// A linker's way into `objc_msgSend` with one selector.
+pub const SELECTOR_STUB: [u32; 3] = [
+    0x9000_0001, // adrp x1, reference@page
+    0xf940_0021, // ldr  x1, [x1, reference@pageoff]
+    0x1400_0000, // b    _objc_msgSend
+];
+
 /// A jump to a target that is too far for `b`.
 pub const THUNK: [u32; 3] = [
     0x9000_0010, // adrp x16, target@page

@@ -13,7 +13,7 @@ impl Reg {
 
     /// The register that the five bits of `word` from `low` name.
     #[inline]
-    pub const fn at(word: u32, low: u32) -> Self {
+    pub(super) const fn at(word: u32, low: u32) -> Self {
         Self(super::bits(word, low, 5) as u8)
     }
 

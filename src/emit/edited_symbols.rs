@@ -7,6 +7,7 @@ use object::macho::{INDIRECT_SYMBOL_ABS, INDIRECT_SYMBOL_LOCAL};
 use scroll::{LE, Pwrite};
 
 use super::{Linkedit, SymbolTable, Table};
+use crate::arm64::PAGE;
 use crate::error::{Result, bail, error};
 use crate::read::{Image, Symbol, Symbols, indirect_symbols};
 use crate::sign::Fresh;
@@ -62,12 +63,12 @@ impl EditedSymbols {
         self.entries.len() / SIZEOF_NLIST_64
     }
 
-    /// `image` with these symbols in place of its own. The UUID stays, as it does under `strip`.
-    pub fn replace_in(self, image: &Image<'_>, signature: Option<&Fresh>, page: u64) -> Result<Vec<u8>> {
+    /// An arm64 `image` with these symbols in place of its own. The UUID stays, as it does under `strip`.
+    pub fn replace_in(self, image: &Image<'_>, signature: Option<&Fresh>) -> Result<Vec<u8>> {
         let segment = image.segments.last().expect("a linked image ends with __LINKEDIT");
         let (mut out, mut linkedit) = (image.data[..segment.offset].to_vec(), Linkedit::of(image)?);
         self.install(image, &mut out, &mut linkedit)?;
-        let place = linkedit.place(segment.offset, signature, page)?;
+        let place = linkedit.place(segment.offset, signature, PAGE)?;
         out.resize(place.file_size(), 0);
         linkedit.write(&mut out, &place)?;
         signature.iter().try_for_each(|signature| signature.sign(&mut out))?;

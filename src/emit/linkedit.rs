@@ -14,10 +14,9 @@ use scroll::{LE, Pread, Pwrite};
 use super::commands::{Extent, move_segment};
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
-use crate::read::Image;
+use crate::read::{Image, LC_ATOM_INFO};
 use crate::sign::Fresh;
 
-const LC_ATOM_INFO: u32 = 0x36;
 const SIGNATURE_ALIGN: usize = 16;
 
 /// The tables, in the order that they are laid out. The signature follows them.

@@ -9,6 +9,7 @@ mod commands;
 mod dyld_opcodes;
 mod edited_symbols;
 mod export_trie;
+mod fat;
 pub(crate) mod leb128;
 mod linkedit;
 mod symbols;
@@ -20,6 +21,7 @@ pub use commands::{Commands, Extent, Identity, blank_section, move_section, move
 pub use dyld_opcodes::{bind_opcodes, lazy_bind_opcodes, rebase_opcodes, weak_bind_opcodes};
 pub use edited_symbols::EditedSymbols;
 pub use export_trie::export_trie;
+pub use fat::with_slice;
 pub use linkedit::{Linkedit, Table};
 pub use symbols::SymbolTable;
 pub use unwind_info::{FunctionUnwind, unwind_info};

@@ -12,7 +12,7 @@ use memchr::memmem;
 use super::addresses::{Finding, Tracer};
 use super::imports::Imports;
 use crate::addr::Addr;
-use crate::arm64::convention::{ARGUMENTS, CALLEE_SAVED_VARIABLES};
+use crate::arm64::convention::{ARGUMENTS, CALLEE_SAVED_VARIABLES, RESULT};
 use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, RegSet, Transfer, is_bystander};
 use crate::candidates::Piece;
 use crate::read::runtime::Fixups;
@@ -203,7 +203,7 @@ impl<'a> Leads<'a> {
                 (_, Flow::Call(distance) | Flow::Jump(distance)) => {
                     let habits = self.imports.behind(addr.offset(distance));
                     (finds_image, hashes) = (finds_image || habits.finds_image, hashes || habits.hashes);
-                    finds_image && hashes || habits.finds_image && tracer.sweeps(pos, Reg(0), self.header, true)
+                    finds_image && hashes || habits.finds_image && tracer.sweeps(pos, RESULT, self.header, true)
                 }
                 _ => false,
             }

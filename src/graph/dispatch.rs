@@ -9,6 +9,7 @@ use std::ops::ControlFlow;
 
 use super::{Graph, Step};
 use crate::addr::Addr;
+use crate::arm64::convention::RESULT;
 use crate::arm64::{Computed, Effects, Entries, Flow, Insn, Reg, is_sum_or_difference, loads_signed_word};
 use crate::read::{Code, Pos};
 
@@ -55,7 +56,7 @@ impl<'a> Recogniser<'a> {
         let mut found = Vec::new();
         let visit = |before| {
             let word = self.graph.word(before);
-            let is_result = reg == Reg(0) && matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_));
+            let is_result = reg == RESULT && matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_));
             if is_result || self.code.is_some_and(|code| callee_loads(code, before, reg)) {
                 Step::Prune
             } else if Effects::of(word).clobbers.contains(reg) {

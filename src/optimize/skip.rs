@@ -8,10 +8,9 @@ use goblin::mach::load_command::{EncryptionInfoCommand64, LC_ENCRYPTION_INFO_64,
 use serde::Serialize;
 
 use crate::error::{Result, bail};
-use crate::read::Image;
 use crate::read::fat::Slice;
+use crate::read::{Image, LC_ATOM_INFO};
 
-const LC_ATOM_INFO: u32 = 0x36;
 const LC_TARGET_TRIPLE: u32 = 0x39;
 const LC_LAZY_LOAD_DYLIB_INFO: u32 = 0x3a;
 

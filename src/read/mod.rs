@@ -25,3 +25,6 @@ pub use image::{Command, Image, Section, Segment};
 pub use names::Names;
 pub use swift::swift_symbols;
 pub use symbols::{Symbol, Symbols, indirect_symbols};
+
+/// The load command of a mergeable library's atoms.
+pub const LC_ATOM_INFO: u32 = 0x36;

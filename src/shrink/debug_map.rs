@@ -4,7 +4,6 @@ use foldhash::HashSet;
 use goblin::mach::symbols::{N_FUN, N_GSYM, N_OSO, N_SO};
 
 use super::Shrunk;
-use super::model::PAGE;
 use crate::emit::EditedSymbols;
 use crate::error::Result;
 use crate::read::{DebugMap, DebugObject, Image, Symbol};
@@ -52,5 +51,5 @@ pub fn add(old: &Image<'_>, shrunk: &Shrunk, object: &[u8], signature: Option<&F
         stabs.push((b"", stab(N_FUN, 0, (function.code.end - function.code.start) as u64)));
     }
     stabs.push((b"", stab(N_SO, 1, 0)));
-    EditedSymbols::new(&new, &stabs, |_, symbol| Some(symbol))?.replace_in(&new, signature, PAGE)
+    EditedSymbols::new(&new, &stabs, |_, symbol| Some(symbol))?.replace_in(&new, signature)
 }

@@ -46,6 +46,7 @@ pub(crate) use self::slices::arm64_slice;
 pub use self::symbol_list::{HotList, SymbolList};
 use crate::addr::Addr;
 use crate::certificate::Certificate;
+use crate::emit::with_slice;
 use crate::error::{Context, Refusal, Result};
 use crate::optimize::Exclusion;
 use crate::preserve::{self, Preserved, Source};
@@ -159,7 +160,7 @@ fn shrink_and_stage<T: Send>(
         } else if let Some(object) = debug_object {
             shrunk.bytes = debug_map::add(&image, &shrunk, object, fresh.as_ref())?;
         }
-        shrunk.bytes = slices::with_slice(data, index, shrunk.bytes)?;
+        shrunk.bytes = with_slice(data, index, shrunk.bytes)?;
         let (_, after) = slices::arm64_slice(&shrunk.bytes)?;
         shrunk.certificate.uuids = image.uuid().zip(after.uuid()).map(|(old, new)| [old, new].map(u128::from_be_bytes));
         shrunk.certificate.restored = rewrites.to_vec();

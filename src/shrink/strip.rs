@@ -3,7 +3,6 @@
 use foldhash::HashSet;
 
 use super::Shrunk;
-use super::model::PAGE;
 use crate::emit::EditedSymbols;
 use crate::error::Result;
 use crate::read::{Image, Symbol, Symbols, indirect_symbols};
@@ -17,6 +16,6 @@ pub fn strip(old: &Image<'_>, shrunk: &mut Shrunk, signature: Option<&Fresh>) ->
     let keep = |index, symbol: Symbol| (symbol.is_external() || needed.contains(&index)).then_some(symbol);
     let symbols = EditedSymbols::new(&new, &[], keep)?;
     shrunk.report.stripped = Symbols::parse(old)?.entries.len() - symbols.count();
-    shrunk.bytes = symbols.replace_in(&new, signature, PAGE)?;
+    shrunk.bytes = symbols.replace_in(&new, signature)?;
     Ok(())
 }

@@ -21,16 +21,12 @@ use scroll::{LE, Pread};
 use super::globals::Definition;
 use super::link::Link;
 use super::unit::Unit;
+use crate::arm64::opcode::SELECTOR_STUB;
 use crate::error::{Context, Result, bail};
 use crate::resolve::Arch;
 
 pub const IMAGE_INFO: &[u8] = b"__objc_imageinfo";
 const STUB_PREFIX: &[u8] = b"_objc_msgSend$";
-const STUB: [u32; 3] = [
-    0x9000_0001, // adrp x1, 0
-    0xf940_0021, // ldr  x1, [x1]
-    0x1400_0000, // b    0
-];
 
 /// The fields of the image info's second word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,7 +105,8 @@ fn add_stubs(object: &mut Object, selectors: &[&[u8]]) {
         };
         let (name, _) = define(b"l_name$", SymbolScope::Compilation, names, &[selector, &b"\0"[..]].concat(), 1);
         let (reference, slot) = define(b"l_selector$", SymbolScope::Compilation, references, &[0; 8], 8);
-        let (_, stub) = define(STUB_PREFIX, SymbolScope::Linkage, stubs, STUB.map(u32::to_le_bytes).as_flattened(), 4);
+        let (_, stub) =
+            define(STUB_PREFIX, SymbolScope::Linkage, stubs, SELECTOR_STUB.map(u32::to_le_bytes).as_flattened(), 4);
         for (section, offset, r_type, symbol) in [
             (references, slot, ARM64_RELOC_UNSIGNED, name),
             (stubs, stub, ARM64_RELOC_PAGE21, reference),

@@ -10,11 +10,10 @@ use goblin::mach::symbols::{N_INDR, N_STAB, N_TYPE};
 
 pub use self::custom_sections::possible_distances;
 use crate::addr::Addr;
-use crate::arm64::{Flow, RET};
+use crate::arm64::{Flow, PAGE, RET};
 use crate::error::{Result, bail, error};
 use crate::facts::may_hide_code;
 use crate::read::{Image, Section, Segment, Symbols, data_in_code, function_starts};
-use crate::shrink::model::PAGE;
 use crate::shrink::model::code::addresses;
 use crate::shrink::model::op::Op;
 

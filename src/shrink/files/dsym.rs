@@ -8,12 +8,13 @@ use walkdir::WalkDir;
 
 use super::outputs::Outputs;
 use super::places::Places;
+use crate::emit::with_slice;
 use crate::error::{Context, Result, bail, error};
 use crate::read::input::Input;
 use crate::read::{DebugMap, DebugObject, Image, fat};
 use crate::remap::{self, AddressMap};
 use crate::shrink::Shrunk;
-use crate::shrink::slices::{arm64_slice, with_slice};
+use crate::shrink::slices::arm64_slice;
 use crate::write::{Like, is_same_file};
 
 const DWARF_FOLDER: &str = "Contents/Resources/DWARF";

@@ -9,7 +9,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, is_adrp, is_unallocated, loads_table_word, page_offset_field};
+use crate::arm64::{
+    ADRP_PAGE, Flow, Insn, is_adrp, is_table_entry, is_unallocated, loads_table_word, page_offset_field,
+};
 use crate::error::{Result, bail};
 use crate::graph::Graph;
 use crate::graph::dispatch::{Dispatch, Recogniser, calls_relative_pointer, sum_before};
@@ -17,9 +19,9 @@ use crate::preserve::{InstructionField, InstructionTarget, Preserved, TargetRead
 use crate::read::Image;
 use crate::shrink::lift::jump_tables::Search;
 use crate::shrink::lift::pages;
-use crate::shrink::model::atoms::{Atom, Atoms, input_section, is_table_entry};
+use crate::shrink::model::atoms::{Atom, Atoms, input_section};
 use crate::shrink::model::code::{Code, within};
-use crate::shrink::model::data::{ADRP_PAGE, Data, MAX_BIAS, Mobility};
+use crate::shrink::model::data::{Data, MAX_BIAS, Mobility};
 use crate::shrink::model::jump_table::JumpTable;
 use crate::shrink::model::op::Op;
 use crate::shrink::model::reason::Reason;

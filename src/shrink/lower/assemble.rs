@@ -8,11 +8,11 @@ use twox_hash::XxHash3_128;
 
 use super::fields::rewrite_jump_table;
 use crate::addr::Addr;
+use crate::arm64::PAGE;
 use crate::emit::{EditedSymbols, Extent, Linkedit, Table, move_section, move_segment, set_uuid};
 use crate::error::Result;
 use crate::read::{Image, Segment, Symbol};
 use crate::shrink::lower::encode;
-use crate::shrink::model::PAGE;
 use crate::shrink::model::data::Role;
 use crate::shrink::model::fields::Fields;
 use crate::shrink::model::module::Module;

@@ -6,7 +6,7 @@ use goblin::mach::constants::S_SYMBOL_STUBS;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::arm64::{Flow, NOP};
+use crate::arm64::{Flow, NOP, is_padding, is_table_entry};
 use crate::error::{Result, bail};
 use crate::preserve::{self, Preserved};
 use crate::read::Section;
@@ -279,16 +279,6 @@ fn require_padding(code: &Code, gap: Range<Addr>) -> Result<()> {
         Some(at) => bail!(Refused, "the code at {at} comes from no object in the map"),
         None => Ok(()),
     }
-}
-
-fn is_padding(word: u32) -> bool {
-    word == 0 || word == NOP
-}
-
-/// Whether a word is a small signed number, as in the jump tables that Apple's compiler leaves
-/// in `__text`. No such word is an instruction but `udf`.
-pub fn is_table_entry(word: u32) -> bool {
-    (-0x10_0000..0x10_0000).contains(&(word as i32))
 }
 
 pub fn last_word(code: &Code, range: &Range<Addr>) -> Option<u32> {

@@ -11,7 +11,5 @@ pub mod op;
 pub mod order;
 pub mod reason;
 
-/// The unit in which the file and its segments shrink.
-pub const PAGE: u64 = 0x4000;
 /// The most by which slack and tables can lengthen a distance from code to data, in practice.
 pub const REACH_MARGIN: i64 = 24 << 10;

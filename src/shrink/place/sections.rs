@@ -10,10 +10,10 @@ use goblin::mach::header::SIZEOF_HEADER_64;
 use goblin::mach::load_command::*;
 
 use crate::addr::Addr;
+use crate::arm64::{ADRP_PAGE, PAGE};
 use crate::error::{Result, bail};
 use crate::read::{Image, Section};
-use crate::shrink::model::PAGE;
-use crate::shrink::model::data::{ADRP_PAGE, Data, Mobility, Role};
+use crate::shrink::model::data::{Data, Mobility, Role};
 
 /// The room that `-headerpad_max_install_names` leaves for each library's path.
 const MAX_PATH: u64 = 1024;

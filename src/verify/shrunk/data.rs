@@ -4,17 +4,15 @@ use std::ops::Range;
 
 use goblin::mach::constants::{S_CSTRING_LITERALS, S_THREAD_LOCAL_REGULAR, S_THREAD_LOCAL_ZEROFILL};
 
-use super::layout::PAGE;
 use super::pair::Pair;
 use super::{Check, ensure, within};
 use crate::addr::Addr;
+use crate::arm64::{ADRP_PAGE, PAGE};
 use crate::certificate::{Certificate, Fate};
 use crate::preserve::DataFacts;
 use crate::read::runtime::Fixups;
 use crate::read::{Image, Section};
 use crate::verify::bytes::commands_end;
-
-pub const ADRP_PAGE: u64 = 0x1000;
 
 /// Old bytes that move together.
 #[derive(Clone)]

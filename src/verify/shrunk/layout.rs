@@ -11,11 +11,11 @@ use goblin::mach::load_command::*;
 use super::linkedit::table_fields;
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
+use crate::arm64::PAGE;
 use crate::read::runtime::entry_points;
 use crate::read::{Image, Section, Segment};
 use crate::verify::bytes::commands_end;
 
-pub const PAGE: u64 = 0x4000;
 /// The room for one more path, which `install_name_tool` may count on.
 const LEAST_HEADER_PAD: i64 = 1024;
 

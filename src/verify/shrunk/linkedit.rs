@@ -12,10 +12,10 @@ use crate::addr::Addr;
 use crate::error::Error;
 use crate::read::runtime::occupied::weak_overrides;
 use crate::read::{
-    Command, DebugEntry, DebugMap, Image, Symbol, Symbols, data_in_code, function_starts, indirect_symbols,
+    Command, DebugEntry, DebugMap, Image, LC_ATOM_INFO, Symbol, Symbols, data_in_code, function_starts,
+    indirect_symbols,
 };
 
-const LC_ATOM_INFO: u32 = 0x36;
 /// Where `LC_DYLD_INFO` has its table of weak binds.
 const WEAK_BINDS: usize = 24;
 const OUTLINED_SYMBOL: &[u8] = b"_OUTLINED_CODE";

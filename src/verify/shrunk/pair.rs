@@ -5,7 +5,7 @@ use super::data::DataMap;
 use super::holders::{Holders, bytes_of};
 use super::original::OldCode;
 use crate::addr::Addr;
-use crate::arm64::{Flow, NOP};
+use crate::arm64::{self, Flow};
 use crate::preserve::{Atom, DataFacts, Preserved};
 use crate::read::runtime::Fixups;
 use crate::read::{Code, Image, Pos};
@@ -109,5 +109,5 @@ enum Outcome {
 }
 
 pub fn is_padding(words: &[[u8; 4]]) -> bool {
-    words.iter().all(|&word| matches!(u32::from_le_bytes(word), 0 | NOP))
+    words.iter().all(|&word| arm64::is_padding(u32::from_le_bytes(word)))
 }

@@ -12,16 +12,13 @@ use std::ops::Range;
 pub use self::biased::MAX_BIAS;
 pub use self::constants::Constants;
 use crate::addr::Addr;
+use crate::arm64::{ADRP_PAGE, PAGE};
 use crate::error::{Result, bail};
 use crate::preserve::Preserved;
 use crate::read::{Image, Section};
 use crate::remap::Unwind;
-use crate::shrink::model::PAGE;
 use crate::shrink::model::code::Code;
 use crate::shrink::model::fields::Fields;
-
-/// The unit of `adrp`.
-pub const ADRP_PAGE: u64 = 0x1000;
 
 /// How much is known of the references to data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
