@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::archive::Packing;
 use super::walk::{Member, Reworked, Step, Walk};
 use super::{Entry, Glob, Progress, Sources, Summary};
 use crate::error::Result;
@@ -63,8 +64,8 @@ impl Step for Optimize<'_> {
     type Report = Report;
     const DECLINES: bool = false;
 
-    fn may_grow(&self) -> bool {
-        true
+    fn packing(&self) -> Packing {
+        Packing::MayGrow
     }
 
     fn file(&self, input: &Input) -> Result<Entry> {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
+use super::archive::Packing;
 use super::dsyms::{Dsyms, Place};
 use super::walk::{Member, Reworked, Step, Walk};
 use super::{Entry, Glob, Progress, Sources, Summary, open_macho, seal};
@@ -79,8 +80,12 @@ impl Step for Shrink<'_> {
     type Report = Report;
     const DECLINES: bool = true;
 
-    fn may_grow(&self) -> bool {
-        self.job.options.preset == Preset::Disk
+    fn packing(&self) -> Packing {
+        match self.job.options.preset {
+            Preset::Plain => Packing::NoLarger,
+            Preset::Download => Packing::Smallest,
+            Preset::Disk => Packing::MayGrow,
+        }
     }
 
     fn file(&self, input: &Input) -> Result<Entry<Report>> {

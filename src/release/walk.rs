@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-use super::archive::{self, Archive};
+use super::archive::{self, Archive, Packing};
 use super::dsyms::Place;
 use super::find::{self, Found};
 use super::{Entry, Glob, Summary, open_macho, seal};
@@ -27,8 +27,7 @@ pub(super) trait Step: Sync {
     /// Whether a refusal of something that was found, and not named, is only listed.
     const DECLINES: bool;
 
-    /// Whether an archive may grow.
-    fn may_grow(&self) -> bool;
+    fn packing(&self) -> Packing;
 
     /// Works on a file, and writes the result.
     fn file(&self, input: &Input) -> Result<Entry<Self::Report>>;

@@ -22,6 +22,31 @@ const MAX_MEMBER_SIZE: u64 = 2 << 30;
 const ZIP64_FIELD: u16 = 1;
 /// The only level of zlib-rs that beats zlib's default, with which most archives are made.
 const DEFLATE_LEVEL: i64 = 9;
+/// One round of Zopfli, which packs arm64 images 3 to 6% better still.
+const ZOPFLI_LEVEL: i64 = 10;
+/// Zopfli takes seconds for each MiB, so larger members go without.
+const MAX_ZOPFLI_SIZE: usize = 4 << 20;
+/// Zopfli's memory grows with what it is given at once.
+const CHUNK_SIZE: usize = 1 << 20;
+
+/// What a step wants of an archive's size.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Packing {
+    MayGrow,
+    NoLarger,
+    /// No larger, and as small as it gets in a tolerable time.
+    Smallest,
+}
+
+impl Packing {
+    fn is_content_with(self, packed: Change) -> bool {
+        match self {
+            Self::MayGrow => packed.after <= packed.before + packed.before / 100,
+            Self::NoLarger => packed.after <= packed.before,
+            Self::Smallest => false,
+        }
+    }
+}
 
 /// A member's new form.
 pub struct Replacement {
@@ -114,10 +139,20 @@ impl<'a> Members<'a> {
     }
 
     /// Compresses new contents for a member, keeping its method, mode, times and comment.
-    pub fn replacement(&mut self, index: usize, contents: &[u8]) -> Result<Replacement> {
+    pub fn replacement(&mut self, index: usize, contents: &[u8], packing: Packing) -> Result<Replacement> {
+        let quick = self.compress(index, contents, DEFLATE_LEVEL)?;
+        if packing.is_content_with(quick.packed) || contents.len() > MAX_ZOPFLI_SIZE {
+            return Ok(quick);
+        }
+        let thorough = self.compress(index, contents, ZOPFLI_LEVEL)?;
+        Ok(std::cmp::min_by_key(quick, thorough, |replacement| replacement.packed.after))
+    }
+
+    fn compress(&mut self, index: usize, contents: &[u8], level: i64) -> Result<Replacement> {
         let member = self.0.by_index_raw(index)?;
-        let level = (member.compression() == CompressionMethod::Deflated).then_some(DEFLATE_LEVEL);
-        let options = member.options().compression_level(level).large_file(false).into_full_options();
+        let level = (member.compression() == CompressionMethod::Deflated).then_some(level);
+        let options =
+            member.options().compression_level(level).with_zopfli_buffer(None).large_file(false).into_full_options();
         let mut options = options.validate_extra_fields(false).with_file_comment(member.comment());
         let (fields, offset) = (member.extra_data().unwrap_or_default(), &mut 0);
         while *offset < fields.len() {
@@ -128,7 +163,7 @@ impl<'a> Members<'a> {
             }
         }
         let mut builder = ZipFileBuilder::new(member.name()?, options)?;
-        builder.write_all(contents)?;
+        contents.chunks(CHUNK_SIZE).try_for_each(|chunk| builder.write_all(chunk))?;
         let file = builder.finish()?;
         Ok(Replacement { packed: Change { before: member.compressed_size(), after: file.compressed_size() }, file })
     }

@@ -16,8 +16,8 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
-pub(super) use self::members::Members;
 use self::members::Replacement;
+pub(super) use self::members::{Members, Packing};
 use self::record::{NewRow, Record};
 use super::dsyms::Place;
 use super::find::is_image;
@@ -79,14 +79,14 @@ pub(super) fn rework<S: Step>(input: &Input, walk: &Walk<'_>, step: &S) -> Resul
         changes.rows.extend(own.rows);
         changes.files.extend(own.files);
     }
-    let after = match archive.write(input, changes, walk, step.may_grow()) {
+    let after = match archive.write(input, changes, walk, step.packing()) {
         // The new `RECORD` and headers can cost more than the images save.
         Err(error) if error.refusal() == Some(Refusal::Download) => {
             for entry in entries.iter_mut().filter(|entry| entry.changed) {
                 let member = entry.member.take().unwrap_or_default();
                 *entry = archive.failed(member, entry.installed.before as usize, would_grow("the archive"));
             }
-            archive.write(input, Changes::default(), walk, true)?
+            archive.write(input, Changes::default(), walk, Packing::MayGrow)?
         }
         size => size?,
     };
@@ -157,15 +157,15 @@ impl<'a> Archive<'a> {
             Ok(reworked) => reworked,
             Err(error) => return Ok(Some((self.failed(text(name), contents.len(), error), changes))),
         };
-        image.iter().try_for_each(|image| self.replace(index, image, &mut changes))?;
+        image.iter().try_for_each(|image| self.replace(index, image, step.packing(), &mut changes))?;
         match dwarf {
             Some((Place { member: Some(name), .. }, bytes)) => {
-                self.replace(self.index_of(&name)?, &bytes, &mut changes)?
+                self.replace(self.index_of(&name)?, &bytes, step.packing(), &mut changes)?
             }
             outside => changes.files.extend(outside),
         }
         let packed: Change = changes.replacements.values().map(|replacement| replacement.packed).sum();
-        if packed.saved() < 0 && !step.may_grow() {
+        if packed.saved() < 0 && step.packing() != Packing::MayGrow {
             let error = would_grow(format_args!("compressed, it takes {} bytes more, so the archive", -packed.saved()));
             return Ok(Some((self.failed(text(name), contents.len(), error), Changes::default())));
         }
@@ -173,8 +173,8 @@ impl<'a> Archive<'a> {
         Ok(Some((Entry { member: Some(text(name)), changed: image.is_some(), installed, ..entry }, changes)))
     }
 
-    fn replace(&self, index: usize, contents: &[u8], changes: &mut Changes) -> Result<()> {
-        changes.replacements.insert(index, self.members.clone().replacement(index, contents)?);
+    fn replace(&self, index: usize, contents: &[u8], packing: Packing, changes: &mut Changes) -> Result<()> {
+        changes.replacements.insert(index, self.members.clone().replacement(index, contents, packing)?);
         changes
             .rows
             .extend(self.record.as_ref().map(|(_, record)| record.row(self.names[index], contents)).transpose()?);
@@ -182,7 +182,7 @@ impl<'a> Archive<'a> {
     }
 
     /// Writes the archive and the dSYMs outside it, or none of them. Gives the archive's new size.
-    fn write(&self, input: &Input, changes: Changes, walk: &Walk<'_>, may_grow: bool) -> Result<u64> {
+    fn write(&self, input: &Input, changes: Changes, walk: &Walk<'_>, packing: Packing) -> Result<u64> {
         let Changes { mut replacements, rows, files } = changes;
         let mut size = input.len() as u64;
         if replacements.is_empty() {
@@ -193,12 +193,16 @@ impl<'a> Archive<'a> {
                 .map(|()| size);
         }
         if let Some((index, record)) = &self.record {
-            replacements.insert(*index, self.members.clone().replacement(*index, &record.with(rows))?);
+            replacements.insert(*index, self.members.clone().replacement(*index, &record.with(rows), packing)?);
         }
         let fill = |file: &mut File| {
             self.members.clone().write(replacements, file)?;
             size = file.seek(std::io::SeekFrom::End(0))?;
-            if may_grow || size <= input.len() as u64 { Ok(()) } else { Err(would_grow("the archive")) }
+            if packing == Packing::MayGrow || size <= input.len() as u64 {
+                Ok(())
+            } else {
+                Err(would_grow("the archive"))
+            }
         };
         if walk.dry_run {
             tempfile::tempfile().map_err(Error::from).and_then(|mut file| fill(&mut file)).in_file(self.path)?;
