@@ -23,7 +23,7 @@ pub use debug_map::{DebugEntry, DebugMap, DebugObject};
 pub use function_starts::function_starts;
 pub use image::{Command, Image, Section, Segment};
 pub use names::Names;
-pub use swift::swift_symbols;
+pub use swift::{has_swift, swift_symbols};
 pub use symbols::{Symbol, Symbols, indirect_symbols};
 
 /// The load command of a mergeable library's atoms.

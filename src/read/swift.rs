@@ -7,12 +7,17 @@ use crate::error::Result;
 /// The starts of Swift's mangled names, and of the names of the helpers that its compiler adds.
 const PREFIXES: [&[u8]; 3] = [b"_$s", b"_$S", b"___swift_"];
 
+/// Whether an image holds any of Swift's metadata.
+pub fn has_swift(image: &Image<'_>) -> bool {
+    image.sections.iter().any(|section| section.name.starts_with(b"__swift5_"))
+}
+
 /// The addresses of the symbols with such names, ascending. An image without Swift's metadata has none.
 ///
 /// The language has no assembly and no naked functions, so each of these is an ordinary function even
 /// if it has no unwind data. Without `-g`, Swift gives none to a function that cannot throw a C++ exception.
 pub fn swift_symbols(image: &Image<'_>) -> Result<Vec<Addr>> {
-    if !image.sections.iter().any(|section| section.name.starts_with(b"__swift5_")) {
+    if !has_swift(image) {
         return Ok(Vec::new());
     }
     let symbols = Symbols::parse(image)?;

@@ -15,9 +15,11 @@ use super::Sources;
 use super::imports::{Habits, Imports};
 use crate::addr::Addr;
 use crate::arm64::convention::{ARGUMENTS, TEMPORARIES};
-use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet, extent, is_64_bit, is_bystander, steps_through_memory};
+use crate::arm64::{
+    Computed, Effects, Flow, Insn, Reg, RegSet, Test, extent, is_64_bit, is_bystander, steps_through_memory,
+};
 use crate::graph::{Marks, Seen};
-use crate::read::{Code, Pos};
+use crate::read::{Code, Pos, has_swift};
 
 /// Instructions followed from one reference in its own function or as a page, and in all others.
 const OWN_LIMIT: usize = 1 << 16;
@@ -30,6 +32,8 @@ const SCRATCH_DEPTH: u8 = 2;
 const REFUTATIONS: usize = 32;
 /// The most bytes that count as a look at a few instructions, and not as a copy of the code.
 const FEW_WORDS: u64 = 64;
+/// Not zero after a call to a Swift function that has thrown.
+const SWIFT_ERROR: Reg = Reg(21);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Finding {
@@ -93,6 +97,8 @@ struct Holder {
     depth: u8,
     /// The call that it last entered, or 0.
     call: Pos,
+    /// Whether that call is passing on a Swift error. Its results are then whatever was left in their registers.
+    has_thrown: bool,
     /// The address before any constant was added to it.
     root: Addr,
     source: Source,
@@ -108,6 +114,7 @@ impl Holder {
             form,
             depth: 0,
             call: 0,
+            has_thrown: false,
             root: addr,
             source: Source::Instruction,
             trail: Trail::default(),
@@ -272,11 +279,17 @@ impl<'a> Tracer<'a> {
     }
 
     /// Runs on to the next instruction that branches or may name the holder's register, unless the path ends first.
-    fn next_of_interest(&mut self, Holder { mut pos, reg, form, .. }: Holder, fuel: &mut usize) -> Option<Pos> {
+    fn next_of_interest(
+        &mut self,
+        Holder { mut pos, reg, form, has_thrown, .. }: Holder,
+        fuel: &mut usize,
+    ) -> Option<Pos> {
         let kind = [Form::Page, Form::Exact, Form::Derived].iter().position(|&plain| plain == form).unwrap_or(3) as u64;
         loop {
             *fuel = fuel.checked_sub(1)?;
-            if self.joins.get(pos) && !self.seen.insert((pos as u64) << 8 | u64::from(reg.0) << 2 | kind) {
+            if self.joins.get(pos)
+                && !self.seen.insert((pos as u64) << 8 | u64::from(has_thrown) << 7 | u64::from(reg.0) << 2 | kind)
+            {
                 return None;
             } else if !is_bystander(self.code.word(pos), reg) {
                 return Some(pos);
@@ -321,6 +334,7 @@ impl<'a> Tracer<'a> {
     fn pass(&mut self, holder: Holder, flow: Flow) {
         let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
         let is_callee_saved = holder.reg.0 >= 19;
+        let taken_on_error = self.swift_error_test(holder, flow);
         if let Flow::Jump(distance) | Flow::Branch(distance) | Flow::Call(distance) = flow
             && let Some(pos) = self.code.target(holder.pos, distance)
         {
@@ -329,7 +343,8 @@ impl<'a> Tracer<'a> {
             if depth <= limit && !(is_call && is_callee_saved) && !self.is_barred(holder, true) {
                 let call = if is_call { holder.pos } else { holder.call };
                 let trail = self.trails.extend(holder.trail, Hop::branch(holder.pos, pos, call));
-                self.pending.push(Holder { pos, depth, call, trail, ..holder });
+                let has_thrown = !is_call && holder.has_thrown || taken_on_error == Some(true);
+                self.pending.push(Holder { pos, depth, call, has_thrown, trail, ..holder });
             } else if depth > limit && ARGUMENTS.contains(holder.reg) && holder.form == Form::Exact {
                 self.note_lost(holder);
             }
@@ -342,14 +357,25 @@ impl<'a> Tracer<'a> {
         {
             if habits.hashes { self.note_sweep(holder, true) } else { self.note_import_read(holder, habits) }
         }
-        if flow == Flow::Return && holder.call != 0 {
+        if flow == Flow::Return && holder.call != 0 && !holder.has_thrown {
             let trail = self.trails.extend(holder.trail, Hop::branch(holder.pos, holder.call + 1, 0));
             self.continue_after(Holder { pos: holder.call, call: 0, trail, ..holder });
         } else if flow.falls_through()
             && !self.is_barred(holder, false)
             && (!is_call || is_callee_saved && !self.is_last_call(holder.pos))
         {
-            self.continue_after(holder);
+            self.continue_after(Holder { has_thrown: holder.has_thrown || taken_on_error == Some(false), ..holder });
+        }
+    }
+
+    /// If a callee tests for a Swift error here, whether it branches when there is one.
+    fn swift_error_test(&self, holder: Holder, flow: Flow) -> Option<bool> {
+        let is_in_callee = matches!(flow, Flow::Branch(_)) && holder.call != 0;
+        match is_in_callee.then(|| Test::of_branch(self.code.word(holder.pos)))? {
+            Test::Bits { reg: SWIFT_ERROR, mask: u64::MAX, if_any_set } if has_swift(self.sources.image) => {
+                Some(if_any_set)
+            }
+            _ => None,
         }
     }
 
