@@ -21,6 +21,8 @@ pub const PLATFORM: Reg = Reg(18);
 /// Where compilers keep the values that outlive a call, starting from the lowest.
 pub const CALLEE_SAVED_VARIABLES: RegSet = RegSet::span(19, 28);
 pub const FIRST_SAVED_VARIABLE: Reg = Reg(19);
+/// Not zero after a call to a Swift function that has thrown.
+pub const SWIFT_ERROR: Reg = Reg(21);
 pub const FRAME_POINTER: Reg = Reg(29);
 
 pub const CALLEE_SAVED: RegSet = CALLEE_SAVED_VARIABLES.with(FRAME_POINTER);

@@ -14,7 +14,7 @@ use self::trail::{Hop, Trail, Trails};
 use super::Sources;
 use super::imports::{Habits, Imports};
 use crate::addr::Addr;
-use crate::arm64::convention::{ARGUMENTS, TEMPORARIES};
+use crate::arm64::convention::{ARGUMENTS, SWIFT_ERROR, TEMPORARIES};
 use crate::arm64::{
     Computed, Effects, Flow, Insn, Reg, RegSet, Test, extent, is_64_bit, is_bystander, steps_through_memory,
 };
@@ -32,8 +32,6 @@ const SCRATCH_DEPTH: u8 = 2;
 const REFUTATIONS: usize = 32;
 /// The most bytes that count as a look at a few instructions, and not as a copy of the code.
 const FEW_WORDS: u64 = 64;
-/// Not zero after a call to a Swift function that has thrown.
-const SWIFT_ERROR: Reg = Reg(21);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Finding {
