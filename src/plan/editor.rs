@@ -267,7 +267,9 @@ impl<'a> Editor<'a> {
                 _ => return None,
             };
             let word = insn.encode(self.body.addr(pos))?;
-            (needed <= origin && stays_near).then_some((needed, word, rn, base))
+            // An unchanged word would still be taken for a page offset, and be given that of its new page.
+            let looks_relocated = insn == form && !geometry.keeps_page(target);
+            (needed <= origin && stays_near && !looks_relocated).then_some((needed, word, rn, base))
         };
         let mut options: Vec<_> = self.values().likely_near(pos, target).filter_map(encode).collect();
         options.sort_by_key(|option| option.0);
