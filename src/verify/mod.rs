@@ -58,7 +58,7 @@ use self::judge::Wanted;
 use crate::certificate::Certificate;
 use crate::error::Result;
 use crate::patched::Patched;
-use crate::preserve::{self, Preserved};
+use crate::preserve::{self, Preserved, Rewrite};
 use crate::read::Image;
 use crate::read::fat::{self, Slice};
 use crate::read::runtime::Fixups;
@@ -157,10 +157,10 @@ fn check_images(before: &Image<'_>, after: &Image<'_>, evidence: Evidence<'_>) -
 fn check_moved(
     before: &Image<'_>,
     after: &Image<'_>,
-    Evidence { preserved, certificate }: Evidence<'_>,
+    Evidence { preserved, certificate: given }: Evidence<'_>,
 ) -> Result<SliceReport> {
     let mut linked = preserve::restore(before, preserved.map_or(&[], |preserved| &preserved.rewrites));
-    let certificate = match certificate {
+    let certificate = match given {
         Some(given) => Cow::Borrowed(given),
         None => match search::find_certificate(&Image::parse(&linked)?, after, preserved) {
             Ok(found) => Cow::Owned(found),
@@ -173,7 +173,14 @@ fn check_moved(
             }
         },
     };
-    if preserved.is_none() && !certificate.restored.is_empty() {
+    if let Some(rewrites) = preserved.map(|preserved| &preserved.rewrites).filter(|_| given.is_some()) {
+        let is_known = |one: &Rewrite| {
+            rewrites.binary_search_by_key(&one.place, |known| known.place).is_ok_and(|at| rewrites[at] == *one)
+        };
+        if !certificate.restored.iter().all(is_known) {
+            return Ok(SliceReport::failed("the address map restores an instruction that the objects do not have"));
+        }
+    } else if preserved.is_none() && !certificate.restored.is_empty() {
         linked = preserve::restore(before, &certificate.restored);
         let report = slice::check_restored(before, &linked)?;
         if report.counts().wrong > 0 {

@@ -40,7 +40,7 @@ pub struct Changes {
     /// The index and new page of each `adrp` whose users have to be found.
     pub pages: Vec<(usize, Addr)>,
     pub has_deletions: bool,
-    /// Whether a relocation's addend leads out of what moves with its symbol.
+    /// Whether an address does not move with what lay there, as when an addend leads out of its symbol.
     pub is_biased: bool,
 }
 
@@ -148,6 +148,8 @@ impl Changes {
         if reg == Reg::SP_OR_ZR {
             return Ok(());
         }
+        // The judge sees the old layout, and takes a page that moves whole to have been followed.
+        self.is_biased |= data.page_shift(page).is_some_and(|shift| shift != new - page);
         let (mut seen, mut pending) = (HashSet::default(), vec![start + 1]);
         let (mut is_used, mut is_read_otherwise, mut may_leave) = (false, false, false);
         while let Some(index) = pending.pop() {

@@ -88,7 +88,10 @@ fn compare_segments(before: &Image<'_>, after: &Image<'_>) -> Check {
             let gap = image.data.get(pages(end as u64) as usize..one.offset);
             gap.filter(|gap| gap.iter().all(|&byte| byte == 0)).map(<[u8]>::len)
         });
-        let in_file = new.data.is_empty() || new_gap.is_some() && new_gap == old_gap;
+        // The kernel checks even an empty segment's offset against the size of the file.
+        let is_empty_alike =
+            new.data.is_empty() && (new.offset == 0) == (old.offset == 0) && new.offset <= after.data.len();
+        let in_file = is_empty_alike || new_gap.is_some() && new_gap == old_gap;
         let keeps_offset = is_last_mapped || !is_mapped_alike(before, old) || is_mapped_alike(after, new);
         ensure(in_file && keeps_offset, None, "a segment's file offset is not where a linker puts it")?;
         file_ends = if new.data.is_empty() { file_ends } else { [old, new].map(|one| one.offset + one.data.len()) };
