@@ -100,12 +100,12 @@ impl Certificate {
             None => bail!(Malformed, "not an address map in UTF-8: `macho-opt shrink --address-map` writes one"),
         }
         let mut certificate = Self::default();
-        for (line, number) in lines {
+        let damaged = |number| error!(Malformed, "line {number} of the address map is damaged or out of order");
+        while let Some((line, number)) = lines.next() {
             if line == "end" {
-                return Ok(certificate);
+                return lines.next().map_or(Ok(certificate), |(_, number)| Err(damaged(number)));
             }
-            let damaged = || error!(Malformed, "line {number} of the address map is damaged or out of order");
-            certificate.add_line(line).ok_or_else(damaged)?;
+            certificate.add_line(line).ok_or_else(|| damaged(number))?;
         }
         bail!(Malformed, "the address map is truncated: its last line should be `end`")
     }
@@ -113,12 +113,12 @@ impl Certificate {
     fn add_line(&mut self, line: &str) -> Option<()> {
         let mut words = line.split_ascii_whitespace();
         let kind = words.next()?;
-        let numbers = words.map(|word| u128::from_str_radix(word.trim_start_matches("0x"), 16).ok());
+        let numbers = words.map(|word| u128::from_str_radix(word.strip_prefix("0x").unwrap_or(word), 16).ok());
         let numbers: Vec<_> = numbers.collect::<Option<_>>()?;
         let addr = |index: usize| u64::try_from(numbers[index]).ok().filter(|value| value >> 62 == 0).map(Addr);
         let fate = match (kind, numbers.len()) {
             ("uuids", 2) => return self.uuids.replace([numbers[0], numbers[1]]).is_none().then_some(()),
-            ("bodies", 2) => {
+            ("bodies", 2) if self.bodies.is_empty() => {
                 self.bodies = addr(0)?..addr(0)? + addr(1)?.0;
                 return Some(());
             }
@@ -174,5 +174,92 @@ impl fmt::Display for Certificate {
         }
         self.restored.iter().try_for_each(|one| writeln!(f, "restored {} {:#010x}", one.place, one.original))?;
         writeln!(f, "end")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+
+    const TEXT: &str = "macho-opt address map 1
+uuids 000102030405060708090A0B0C0D0E0F FF0102030405060708090A0B0C0D0E0F
+bodies 0x2100 0x10
+kept 0x1000 0x8 0x2000
+deleted 0x1008 0x4 0x2008
+outlined 0x100c 0xc 0x2008
+kept 0x1018 0x4 0x200c
+folded 0x1020 0x1c 0x2010 0x1000
+kept 0x4000 0x7 0x3001
+restored 0x1008 0x90000008
+end
+";
+
+    fn parse(text: &str) -> Result<Certificate> {
+        Certificate::parse(text.as_bytes())
+    }
+
+    #[test]
+    fn writes_what_it_read() {
+        assert_eq!(parse(TEXT).unwrap().to_string(), TEXT);
+        assert_eq!(parse(&Certificate::default().to_string()).unwrap(), Certificate::default());
+    }
+
+    #[test]
+    fn reads_it_as_an_editor_saves_it() {
+        let edited =
+            format!("\u{feff}\r\n# build 7\r\n{}", TEXT.replace('\n', " \r\n\r\n\t").replace(" 0x2", "\t 0x2"));
+        assert_eq!(parse(&edited).unwrap(), parse(TEXT).unwrap());
+        assert_eq!(parse(TEXT.trim_end()).unwrap(), parse(TEXT).unwrap());
+    }
+
+    #[test]
+    fn translates_each_fate() {
+        let certificate = parse(TEXT).unwrap();
+        let moved = [(0x1004, 0x2004), (0x1008, 0x2008), (0x1014, 0x2008), (0x1038, 0x200c), (0x4006, 0x3007)];
+        moved.into_iter().for_each(|(old, new)| assert_eq!(certificate.translate(Addr(old)), Some(Addr(new))));
+        [0xfff, 0x101c, 0x4007].into_iter().for_each(|old| assert_eq!(certificate.translate(Addr(old)), None));
+    }
+
+    #[test]
+    fn refuses_every_truncation() {
+        (0..TEXT.trim_end().len()).for_each(|length| assert!(parse(&TEXT[..length]).is_err(), "{length}"));
+    }
+
+    #[test]
+    fn names_the_line_that_is_damaged() {
+        let cases = [
+            ("kept 0x1018 0x4 0x200c", "kept 0x1018 0x4", 7),
+            ("kept 0x1018 0x4 0x200c", "kept 0x1018 0x4 0x200c 0x0", 7),
+            ("kept 0x1018", "moved 0x1018", 7),
+            ("kept 0x1018", "kept 0x1014", 7),
+            ("0x1018 0x4", "0x1018 0x0", 7),
+            ("0x1018 0x4", "0x1018 -0x4", 7),
+            ("0x1018 0x4", "0x1018 0xffffffffffffffff", 7),
+            ("0x200c", "0x200g", 7),
+            ("0x200c", "0x0x200c", 7),
+            ("bodies 0x2100 0x10", "uuids 1 2", 3),
+            ("kept 0x1000 0x8 0x2000", "bodies 0x2200 0x10", 4),
+            ("restored 0x1008", "restored 0x1009", 10),
+            ("0x90000008", "0x190000008", 10),
+            ("end\n", "end\nkept 0x5000 0x4 0x5000\n", 12),
+        ];
+        for (good, bad, line) in cases {
+            let error = parse(&TEXT.replacen(good, bad, 1)).expect_err(bad);
+            assert!(
+                error.kind() == ErrorKind::Malformed && error.to_string().contains(&format!("line {line} ")),
+                "{error}"
+            );
+        }
+    }
+
+    #[test]
+    fn tells_another_version_from_another_format() {
+        let newer = parse(&TEXT.replacen("map 1", "map 2", 1)).unwrap_err();
+        assert!(newer.kind() == ErrorKind::Refused && newer.to_string().contains("version 2"));
+        let utf16: Vec<_> = TEXT.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for other in [&b""[..], b"# Path: a.out\n[  0] linker synthesized\n", &utf16] {
+            assert!(Certificate::parse(other).unwrap_err().to_string().contains("not an address map in UTF-8"));
+        }
     }
 }

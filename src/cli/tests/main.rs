@@ -4,6 +4,7 @@ mod artefacts;
 mod audit;
 mod conventions;
 mod optimize;
+mod order;
 mod preserve;
 mod release;
 mod resolve_elf;
