@@ -68,7 +68,7 @@ class Linked:
 
     @cached_property
     def symbols(self) -> list[Symbol]:
-        """Those that lie in their sections, by address and then name."""
+        """Those that lie in their sections, in the order of the table."""
         (command,) = macho.commands(self.data, macho.LC_SYMTAB)
         offset, count, strings = struct.unpack_from("<8x3I", self.data, command.start)
         symbols = []
@@ -76,16 +76,16 @@ class Linked:
             if kind & (N_STAB | N_TYPE) == N_SECT and address >= self.sections[section - 1].start:
                 text = self.data[strings + name : self.data.index(0, strings + name)].decode()
                 symbols.append(Symbol(text, address, self.sections[section - 1]))
-        return sorted(symbols, key=lambda symbol: (symbol.address, symbol.name))
+        return symbols
 
     @cached_property
     def labels(self) -> dict[int, str]:
         """One name for each address that has any, ascending. Symbols of the same name are numbered."""
-        labels, seen = dict[int, str](), Counter[str]()
+        numbered, seen = [], Counter[str]()
         for symbol in self.symbols:
-            labels.setdefault(symbol.address, f"{symbol.name}#{seen[symbol.name]}".removesuffix("#0"))
+            numbered.append((symbol.address, f"{symbol.name}#{seen[symbol.name]}".removesuffix("#0")))
             seen[symbol.name] += 1
-        return labels
+        return dict(sorted(numbered))
 
     @cached_property
     def _label_addresses(self) -> list[int]:

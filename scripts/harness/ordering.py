@@ -11,8 +11,8 @@ from .linked import Linked, branch_target
 
 OUTLINED = "_OUTLINED_CODE"
 B_MASK, B = 0xFC000000, 0x14000000
-# Few of a real program's functions cannot part from a neighbour.
-MOST_OUT_OF_TURN = 0.02
+# A real program has few rigid functions. zstd has the most, in objects that have no hints and so may be assembly.
+MOST_OUT_OF_TURN = 0.1
 
 
 def unique_functions(image: Linked) -> dict[str, int]:
@@ -44,8 +44,8 @@ class Placement:
         return f"{self.named} named, {self.out_of_turn} out of turn"
 
 
-def require_order(before: Linked, after: Linked, order: list[str]) -> Placement:
-    """The named functions come first and in order. Those that were neighbours may still be, and count as one."""
+def require_order(before: Linked, after: Linked, order: list[str], rigid: list[range]) -> Placement:
+    """The named functions come first and in order. Only `rigid` old code may keep its neighbours beside it."""
     old, new = unique_functions(before), unique_functions(after)
     require(all(name in new for name in order), "a function has lost its symbol")
     starts = sorted({address for name, address in new.items() if not name.startswith(OUTLINED)})
@@ -58,7 +58,8 @@ def require_order(before: Linked, after: Linked, order: list[str]) -> Placement:
         ranks.setdefault(new[name], len(ranks))
 
     by_old_address = sorted(old.keys() & new.keys(), key=lambda name: (old[name], new[name]))
-    neighbours = {(new[one], new[other]) for one, other in pairwise(by_old_address)}
+    held = {name for name, address in old.items() if any(address in block for block in rigid)}
+    neighbours = {(new[one], new[other]) for one, other in pairwise(by_old_address) if one in held or other in held}
     blocks = [[starts[0]]]
     for previous, start in pairwise(starts):
         if (previous, start) not in neighbours:

@@ -1,5 +1,10 @@
 //! The verifier on shrunk images: it accepts what `shrink` writes, and rejects signed mutants of that.
 
+mod images;
+mod maps;
+mod mutation;
+mod seeded;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::ops::Range;

@@ -1,7 +1,7 @@
 //! The verifier, on the sample, on small listings and on mutants.
 
 mod listing;
-mod mutation;
+pub(super) mod mutation;
 mod rules;
 
 use std::collections::{BTreeMap, BTreeSet};

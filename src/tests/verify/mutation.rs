@@ -72,7 +72,7 @@ pub fn reject_mutants(before: &[u8], after: &[u8], count: usize, seed: &str) -> 
     tally
 }
 
-struct Pair<'a> {
+pub struct Pair<'a> {
     before: Image<'a>,
     after: Image<'a>,
     fixups: Fixups<'a>,
@@ -81,7 +81,7 @@ struct Pair<'a> {
 }
 
 impl<'a> Pair<'a> {
-    fn new(before: &'a [u8], after: &'a [u8]) -> Self {
+    pub fn new(before: &'a [u8], after: &'a [u8]) -> Self {
         let (before, after) = (Image::parse(before).unwrap(), Image::parse(after).unwrap());
         let text = before.section("__TEXT", "__text").unwrap();
         let words = (0..text.size).step_by(4).map(|offset| text.addr + offset);
@@ -127,7 +127,8 @@ impl<'a> Pair<'a> {
         Some(Mutant { kind, addr, word, witness: self.witness(addr, word, random)? })
     }
 
-    fn witness(&self, site: Addr, mutated: u32, random: &mut Rng) -> Option<Witness> {
+    /// Where the code first behaves otherwise, if the word at `site` is `mutated`.
+    pub fn witness(&self, site: Addr, mutated: u32, random: &mut Rng) -> Option<Witness> {
         let (mut good, mut unread) = self.run_up_to(site)?;
         let (mut bad, mut pc, mut calls) = (good, site, Vec::new());
         for _ in 0..PATH {
@@ -199,7 +200,7 @@ impl<'a> Pair<'a> {
     }
 }
 
-fn retarget(mut insn: Insn, random: &mut Rng) -> Option<Insn> {
+pub fn retarget(mut insn: Insn, random: &mut Rng) -> Option<Insn> {
     let step: i64 = random.choice([1, 4, 8, 16, 256, 4096])? * random.choice([-1, 1])?;
     match &mut insn {
         Insn::Adrp { page, .. } => *page = page.offset(step.signum() * 4096),
@@ -221,7 +222,7 @@ fn resize(mut insn: Insn, word: u32, random: &mut Rng) -> Option<Insn> {
     Some(insn)
 }
 
-fn hash(value: impl Hash) -> u64 {
+pub fn hash(value: impl Hash) -> u64 {
     foldhash::quality::FixedState::default().hash_one(value)
 }
 
