@@ -19,7 +19,7 @@ use crate::preserve::{InstructionField, InstructionTarget, Preserved, TargetRead
 use crate::read::Image;
 use crate::shrink::lift::jump_tables::Search;
 use crate::shrink::lift::pages;
-use crate::shrink::model::atoms::{Atom, Atoms, input_section};
+use crate::shrink::model::atoms::{Atom, Atoms, has_objects, input_section};
 use crate::shrink::model::code::{Code, within};
 use crate::shrink::model::data::{Data, MAX_BIAS, Mobility};
 use crate::shrink::model::jump_table::JumpTable;
@@ -248,6 +248,12 @@ impl Scan<'_> {
         {
             let between: Vec<_> = self.sums(at, page).filter(|&sum| data.is_between_runs(sum)).collect();
             self.found.between_runs.extend(between);
+        }
+        // No compiler takes the address of a stub, so such a sum is the end of `__text`.
+        let stubs_follow = || image.section_at(text.end).is_some_and(|next| !has_objects(next));
+        if relocation.is_none() && page == text.end.page() && stubs_follow() {
+            let end = self.sums(at, page).find(|&sum| sum == text.end);
+            self.found.taken.extend(end);
         }
         let word = self.code.op(at).word();
         if data.moves_page_whole(page) {
