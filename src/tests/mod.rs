@@ -1,5 +1,6 @@
 //! Tests of whole pipelines on the files in `testdata`. Those that run the command are in `cli/tests`.
 
+mod constants;
 mod damage;
 mod optimize;
 mod preserve;

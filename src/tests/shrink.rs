@@ -98,6 +98,17 @@ fn a_jump_table_is_rewritten_only_with_the_objects() {
 }
 
 #[test]
+fn a_sidecar_of_version_1_still_gives_all_but_the_savings_in_data() {
+    let (sidecar, image) = ("shrink/program.v1.relocs", read("shrink/program"));
+    assert_eq!(read(sidecar)[12..16], 1_u32.to_le_bytes());
+    let options = Options { source: Some(Source::Sidecar(testdata(sidecar))), ..Options::default() };
+    let (old, new) = (shrink(&image, &options).unwrap(), shrunk_program());
+    assert!(old.bytes.len() < image.len() && old.report.folded > 0);
+    assert_eq!((old.report.folded, old.report.jump_tables), (new.report.folded, new.report.jump_tables));
+    assert_eq!(old.report.folded_constants, 0);
+}
+
+#[test]
 fn hot_functions_are_not_outlined() {
     let outlined = |hot: &[u8]| -> crate::Result<_> {
         let options = Options { hot: HotList::parse(hot).unwrap(), ..all_passes(with_map("shrink/program")) };
