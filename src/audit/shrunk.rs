@@ -65,7 +65,10 @@ fn notes(report: &Report) -> Vec<String> {
     let bodies = (bodies != 0).then(|| format!("{} outlined bodies add {bodies} bytes", report.bodies));
     let padding = (report.padding_saved != 0).then(|| format!("padding changes by {:+} bytes", -report.padding_saved));
     let pages = format!("pages of 16 KiB saved: {}", report.pages_saved);
-    bodies.into_iter().chain(padding).chain([pages]).collect()
+    let constants = (report.folded_constants > 0)
+        .then(|| format!("{} folded constants save {} bytes", report.folded_constants, report.constants_saved));
+    let order = report.reordered.then(|| "functions are reordered".into());
+    bodies.into_iter().chain(padding).chain(constants).chain(order).chain([pages]).collect()
 }
 
 /// Link order decides which of equal functions survives, so a snapshot has them trade names.

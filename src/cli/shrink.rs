@@ -15,6 +15,8 @@ use super::{shrink_summary, summary, terminal};
 
 /// The rigid functions that are named for each reason.
 const EXAMPLES: usize = 3;
+/// Even a stripped image has a few bytes of local symbols.
+const WORTH_STRIPPING: u64 = 1024;
 
 /// Make images smaller, by deleting code and moving everything that refers to it
 ///
@@ -196,10 +198,23 @@ pub fn write(out: &mut dyn Write, outcome: &Outcome, dry_run: bool) -> io::Resul
         1 => writeln!(out, "1 page of 16 KiB is saved.")?,
         pages => writeln!(out, "{pages} pages of 16 KiB are saved.")?,
     }
+    write_next_steps(out, report)?;
     match &outcome.written[..] {
         [] if dry_run => writeln!(out, "Dry run: nothing was written."),
         [] => writeln!(out, "The input was kept."),
         written => written.iter().try_for_each(|path| writeln!(out, "Wrote {}", printable(path))),
+    }
+}
+
+/// The ranges are those of the programs in `docs/shrink.md`.
+fn write_next_steps(out: &mut dyn Write, report: &Report) -> io::Result<()> {
+    if report.preset != Preset::Plain {
+        return Ok(());
+    }
+    write!(out, "On other programs, --for disk saves 3-30% more of the code, and --for download 0-15% more of the download")?;
+    match report.local_symbols {
+        bytes @ WORTH_STRIPPING.. => writeln!(out, "; here, --strip would save about {bytes} bytes."),
+        _ => writeln!(out, "."),
     }
 }
 
@@ -237,6 +252,9 @@ fn write_passes(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     }
     if report.folded_constants > 0 {
         writeln!(out, "Constants folded: {}, which saves {} bytes", report.folded_constants, report.constants_saved)?;
+    }
+    if report.reordered {
+        writeln!(out, "Functions were reordered")?;
     }
     if *converted_fdes > 0 {
         writeln!(out, "FDEs replaced by compact encodings: {converted_fdes}")?;

@@ -103,7 +103,7 @@ impl Pipeline<'_> {
             fields.forget_differences_in(lsdas.range());
         }
         let converted_fdes = if passes.compact_unwind { unwind.compact_fdes() } else { 0 };
-        let mut report = Report { converted_fdes, ..Report::default() };
+        let mut report = Report { preset: options.preset, converted_fdes, ..Report::default() };
         let freedom = if passes.fold_constants { Freedom::Fold } else { Freedom::Move };
         let (module, optimiser) = rayon::join(
             || Module::read(image, &fields, &mut unwind, preserved, freedom),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use rayon::prelude::*;
 use serde::Serialize;
 
+use super::Preset;
 use super::sizes::{Change, Dropped};
 use crate::addr::Addr;
 use crate::error::Result;
@@ -62,6 +63,8 @@ pub struct Held {
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Report {
+    /// The preset that was asked for.
+    pub preset: Preset,
     /// The whole file, other slices included.
     pub file: Change,
     /// The whole file less the slice's debug map, which `strip` removes before the file is shipped.
@@ -84,6 +87,8 @@ pub struct Report {
     pub sections: BTreeMap<String, Change>,
     /// The symbols that were stripped, those of the debug map included.
     pub stripped: usize,
+    /// The bytes of the result's local symbols and their names, which is about what stripping would save.
+    pub local_symbols: u64,
     /// Functions folded into another.
     pub folded: usize,
     /// Those of them that left a branch in their place.

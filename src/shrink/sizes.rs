@@ -71,6 +71,7 @@ pub(super) struct Sizes {
     shipped: Change,
     compressed: Option<Change>,
     slack: Change,
+    local_symbols: u64,
 }
 
 impl Sizes {
@@ -92,12 +93,14 @@ impl Sizes {
             shipped: Change { before: total(&old_parts), after: total(&new_parts) },
             compressed,
             slack: Change { before: slack(&before), after: slack(&after) },
+            local_symbols: local_symbol_bytes(&after)?,
         })
     }
 }
 
 impl Report {
-    pub(super) fn add_sizes(&mut self, Sizes { file, shipped, compressed, slack }: Sizes) {
+    pub(super) fn add_sizes(&mut self, Sizes { file, shipped, compressed, slack, local_symbols }: Sizes) {
+        self.local_symbols = local_symbols;
         (self.file, self.shipped, self.compressed, self.slack) = (file, shipped, compressed, slack);
         if let Some(linkedit) = self.sections.get_mut("__LINKEDIT") {
             linkedit.before = (linkedit.before + shipped.before).saturating_sub(file.before);
@@ -118,6 +121,7 @@ impl Report {
             [self.file, self.shipped, self.slack, self.code].map(|size| Change::none(size.before));
         kept.compressed = self.compressed.map(|size| Change::none(size.before));
         kept.dropped = [self.dropped, vec![Dropped::new("shrink", cause)]].concat();
+        (kept.preset, kept.local_symbols) = (self.preset, self.local_symbols);
         kept.unknown_ordered_names = self.unknown_ordered_names;
         (kept.rigid, kept.unknown_hot_names) = (self.rigid, self.unknown_hot_names);
         kept.functions = self.functions.into_iter().filter(|function| function.rigid.is_some()).collect();
@@ -133,6 +137,12 @@ fn slack(image: &Image<'_>) -> u64 {
     let mapped = image.segments.iter().filter(|segment| segment.name != b"__LINKEDIT").map(|one| one.data.len());
     let sections = image.sections.iter().map(|section| section.data.len());
     mapped.sum::<usize>().saturating_sub(sections.sum::<usize>() + image.header.sizeofcmds as usize) as u64
+}
+
+fn local_symbol_bytes(image: &Image<'_>) -> Result<u64> {
+    let symbols = Symbols::parse(image)?;
+    let locals = symbols.iter().filter(|symbol| !symbol.is_stab() && !symbol.is_external());
+    Ok(locals.map(|symbol| (size_of_val(&symbols.entries[0]) + symbols.name(&symbol).len() + 1) as u64).sum())
 }
 
 /// The parts of `file` that `strip -S` would leave of `image`, its slice, in no particular order.

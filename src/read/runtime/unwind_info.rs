@@ -149,6 +149,7 @@ impl UnwindInfo {
     }
 
     /// The unwinder looks an LSDA up by its entry's exact start, so one that matches none is unused.
+    /// So is that of an entry without the bit for it, which lld lists for FDEs, and gets wrong with `--icf`.
     fn attach_lsdas(&mut self, lsdas: &[[Word; 2]], base: Addr) -> Result<()> {
         if !lsdas.is_sorted_by_key(|&[function, _]| word(function)) {
             bail!(Malformed, "its LSDA index is out of order");
@@ -156,7 +157,8 @@ impl UnwindInfo {
         let mut lsdas = lsdas.iter().map(|&[function, lsda]| (base + wide(function), base + wide(lsda))).peekable();
         for entry in &mut self.entries {
             while lsdas.next_if(|&(function, _)| function < entry.start).is_some() {}
-            entry.lsda = lsdas.peek().filter(|&&(function, _)| function == entry.start).map(|&(_, lsda)| lsda);
+            let own = lsdas.peek().filter(|&&(function, _)| function == entry.start);
+            entry.lsda = own.filter(|_| entry.encoding & encoding::HAS_LSDA != 0).map(|&(_, lsda)| lsda);
         }
         Ok(())
     }

@@ -146,18 +146,13 @@ impl Unwind<'_> {
             start,
             encoding: word,
             personality: self.info.personality(word).map(|slot| map.address(slot)),
-            lsda: own_lsda(entry).and_then(|old| lsda(entry.start, old)),
+            lsda: entry.lsda.and_then(|old| lsda(entry.start, old)),
         }
     }
 
     fn is_for_one_function(&self, entry: &UnwindEntry) -> bool {
-        own_lsda(entry).is_some() || self.fde_offset(entry.encoding).is_some()
+        entry.lsda.is_some() || self.fde_offset(entry.encoding).is_some()
     }
-}
-
-/// lld also lists the LSDAs of FDEs, without this bit, and the unwinder never looks at those.
-fn own_lsda(entry: &UnwindEntry) -> Option<Addr> {
-    entry.lsda.filter(|_| entry.encoding & encoding::HAS_LSDA != 0)
 }
 
 fn plain(start: Addr, encoding: u32) -> FunctionUnwind {

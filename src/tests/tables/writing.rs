@@ -212,6 +212,19 @@ fn another_reader_finds_each_function_in_unwind_info() {
 }
 
 #[test]
+fn an_lsda_is_ignored_if_its_entry_lacks_the_bit_for_it() {
+    let function =
+        FunctionUnwind { start: Addr(4), encoding: encoding::ARM64_FRAME, personality: None, lsda: Some(Addr(64)) };
+    let mut table = emit::unwind_info(&[function], Addr(8), Addr(0), CPU_TYPE_ARM64).unwrap();
+    let lsda = |table: &[u8]| UnwindInfo::from_bytes(table, Addr(0)).unwrap().entries[0].lsda;
+    assert_eq!(lsda(&table), Some(Addr(64)));
+    let with_bit = (encoding::ARM64_FRAME | encoding::HAS_LSDA).to_le_bytes();
+    let word = table.as_chunks_mut().0.iter_mut().find(|word| **word == with_bit).unwrap();
+    *word = encoding::ARM64_FRAME.to_le_bytes();
+    assert_eq!(lsda(&table), None);
+}
+
+#[test]
 fn entries_merge_unless_the_unwinder_needs_the_function_start() {
     let entries = |encoding, cpu_type| {
         let functions =
