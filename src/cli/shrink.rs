@@ -211,7 +211,10 @@ fn write_next_steps(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     if report.preset != Preset::Plain {
         return Ok(());
     }
-    write!(out, "On other programs, --for disk saves 3-30% more of the code, and --for download 0-15% more of the download")?;
+    write!(
+        out,
+        "On other programs, --for disk saves 3-30% more of the code, and --for download 0-15% more of the download"
+    )?;
     match report.local_symbols {
         bytes @ WORTH_STRIPPING.. => writeln!(out, "; here, --strip would save about {bytes} bytes."),
         _ => writeln!(out, "."),

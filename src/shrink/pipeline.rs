@@ -114,6 +114,9 @@ impl Pipeline<'_> {
             module.atoms.overlapping(&range).for_each(|atom| atom.hold(Reason::Excluded));
         }
         optimiser.protect(&mut module)?;
+        if preserved.is_none() && optimiser.adds_across_runs(&module.data) {
+            module.data.keep_every_distance();
+        }
 
         if passes.fold {
             fold::fold(&mut module, &unwind);

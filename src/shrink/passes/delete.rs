@@ -1,8 +1,8 @@
 //! Runs the optimiser, and deletes the instructions that it can do without.
 //!
 //! ```text
-//! adrp x8, spiecesAGE
-//! add  x0, x8, spiecesAGEOFF      adr x0, s
+//! adrp x8, s@PAGE
+//! add  x0, x8, s@PAGEOFF      adr x0, s
 //! ```
 
 use std::ops::Range;
@@ -10,10 +10,11 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::arm64::NOP;
+use crate::arm64::convention::FRAME_POINTER;
+use crate::arm64::{Insn, NOP};
 use crate::candidates::{self, Claims};
 use crate::error::{Result, bail};
-use crate::facts::{self, Facts, Geometry, Sources};
+use crate::facts::{self, Facts, Geometry, Known, Sources, StrayPages, Values};
 use crate::plan::Plan;
 use crate::preserve::Preserved;
 use crate::read::runtime::Fixups;
@@ -21,6 +22,7 @@ use crate::read::{self, Image, Pos};
 use crate::reloc::arm64::OFFSET19;
 use crate::shrink::model::REACH_MARGIN;
 use crate::shrink::model::code::Code;
+use crate::shrink::model::data::{ADRP_PAGE, Data};
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
 use crate::shrink::model::order::Order;
@@ -64,6 +66,26 @@ impl<'a> Optimiser<'a> {
         Ok(())
     }
 
+    /// Whether an offset carries an address out of its run of data. Version 0.1.0 of
+    /// `optimize` writes such offsets, and leaves a `nop` in the function each time.
+    pub fn adds_across_runs(&self, data: &Data) -> bool {
+        let (facts, code) = (&self.facts, self.facts.code);
+        let gaps = data.between_runs.iter().map(|gap| (gap.end - gap.start) as u64);
+        let least_offset = gaps.min().unwrap_or(u64::MAX).saturating_sub(ADRP_PAGE);
+        let has_nop = |function: &usize| code.words(code.function(*function)).contains(&NOP.to_le_bytes());
+        (0..code.function_count()).into_par_iter().filter(has_nop).any(|function| {
+            let (body, strays) = (facts.body(function), StrayPages::default());
+            body.range.clone().any(|pos| match body.insn(pos) {
+                Insn::Add { rn, imm: offset, .. } | Insn::Access { rn, offset, .. }
+                    if rn != FRAME_POINTER && offset.unsigned_abs() >= least_offset =>
+                {
+                    Values::new(facts, &body).base(rn, pos, &strays).is_ok_and(|base| leaves_run(data, base, offset))
+                }
+                _ => false,
+            })
+        })
+    }
+
     /// Plans the rewrites of the functions that may change.
     ///
     /// A survivor returns to the callers of all its copies, and they may read registers that its own
@@ -98,6 +120,14 @@ impl<'a> Optimiser<'a> {
         let (blocks, whole_pages) = (data.blocks.clone(), data.whole_pages.clone());
         let facts = facts.with_geometry(Geometry { blocks, whole_pages, literal_reaches: Some(&literal_reaches) });
         Plan::new(&facts, &candidates, &claims, false)
+    }
+}
+
+fn leaves_run(data: &Data, base: Known, offset: i64) -> bool {
+    let sum = base.addr.offset(offset);
+    match base.is_page {
+        true => sum.page() != base.addr && data.lie_in_different_runs(data.first_data_on_page(base.addr), sum),
+        false => data.lie_in_different_runs(base.addr, sum),
     }
 }
 

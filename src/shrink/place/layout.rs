@@ -1,8 +1,8 @@
 //! Gives everything its new address, and then chooses the shortest form that reaches for each reference.
 //!
 //! ```text
-//! adrp x0, spiecesAGE                  adrp x0, spiecesAGE
-//! add  x0, x0, spiecesAGEOFF           ldr  x0, [x0, spiecesAGEOFF]
+//! adrp x0, s@PAGE                  adrp x0, s@PAGE
+//! add  x0, x0, s@PAGEOFF           ldr  x0, [x0, s@PAGEOFF]
 //!   <->  adr x0, s                   <->  ldr x0, s
 //! ```
 

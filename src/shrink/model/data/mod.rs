@@ -198,14 +198,24 @@ impl<'a> Data<'a> {
             }
         }
         if !taken.is_empty() {
-            self.mobility = Mobility::Block;
-            self.find_blocks();
+            self.keep_every_distance();
         }
         Ok(())
     }
 
+    pub fn keep_every_distance(&mut self) {
+        self.mobility = Mobility::Block;
+        self.find_blocks();
+    }
+
     pub fn is_between_runs(&self, at: Addr) -> bool {
         self.between_runs.iter().any(|range| range.contains(&at))
+    }
+
+    /// Whether both addresses are past `__text`, with something between them that changes size.
+    pub fn lie_in_different_runs(&self, one: Addr, other: Addr) -> bool {
+        let run = |at: Addr| (self.between_runs.partition_point(|range| range.end <= at), self.is_between_runs(at));
+        one.min(other) >= self.image.sections[0].range().end && run(one) != run(other)
     }
 
     /// Whether the distance between two addresses outside `__text` stays.
