@@ -4,6 +4,7 @@
 //! neighbours. This plays the compressor's part: it keeps a fading memory of the runs of
 //! instructions that it has placed, and always places next the function of which most is in that memory.
 
+use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
 
@@ -14,9 +15,16 @@ use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
 use crate::shrink::model::order::Order;
 
-fn knob(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
+/// Of more code than this, only a share of the runs is looked at.
+const UNSAMPLED_BYTES: u64 = 4 << 20;
+/// The bytes of code after which the memory of a run has faded by half.
+const HALF_LIFE: f32 = 8192.0;
+/// A run that was seen within so many bytes is fresh enough, and is not credited again.
+const FRESH: u64 = 4096;
+/// The most chains that one sight of a run credits, which keeps the time linear.
+const MAX_CREDITED: usize = 64;
+/// A chain's score is divided by this power of its number of runs. At 1, tiny functions would always win.
+const SIZE_PENALTY: f32 = 0.8;
 
 /// Reorders the chains that are neither named nor marked in `must_stay`. Those that must stay go last, in their order.
 pub fn order_for_compression(module: &Module, order: &mut Order, must_stay: &[bool]) {
@@ -25,15 +33,14 @@ pub fn order_for_compression(module: &Module, order: &mut Order, must_stay: &[bo
         rest.into_iter().partition(|chain| must_stay[chain.clone()].contains(&true));
     let size = |chain: &Range<usize>| module.atoms[chain.clone()].iter().map(|atom| module.size_of(atom)).sum();
     let sizes: Vec<u64> = free.par_iter().map(size).collect();
-    let sampling = (sizes.iter().sum::<u64>() / knob("S", 4 << 20)).max(1).next_power_of_two() as u32;
-    let gram = knob("G", 2) as usize;
-    let features: Vec<_> = free.par_iter().map(|chain| features(module, chain.clone(), sampling, gram)).collect();
-    order.chains.extend(arrange(&Index::new(&features), &sizes).into_iter().map(|number| free[number].clone()));
+    let sampling = (sizes.iter().sum::<u64>() / UNSAMPLED_BYTES).max(1).next_power_of_two() as u32;
+    let features: Vec<_> = free.par_iter().map(|chain| features(module, chain.clone(), sampling)).collect();
+    order.chains.extend(arrange(Index::new(&features), &sizes).into_iter().map(|number| free[number].clone()));
     order.chains.extend(staying);
 }
 
-/// A hash for each short run of instructions in some atoms, of which one in `sampling` is kept. Ascending.
-fn features(module: &Module, atoms: Range<usize>, sampling: u32, gram: usize) -> Vec<u32> {
+/// A hash for each run of one or two instructions in some atoms, of which one in `sampling` is kept. Ascending.
+fn features(module: &Module, atoms: Range<usize>, sampling: u32) -> Vec<u32> {
     let mut features = Vec::new();
     for atom in module.atoms[atoms].iter().filter(|atom| atom.survivor.is_none()) {
         let mut words: Vec<_> = module.code.words(&atom.range).iter().map(|&word| u32::from_le_bytes(word)).collect();
@@ -50,7 +57,7 @@ fn features(module: &Module, atoms: Range<usize>, sampling: u32, gram: usize) ->
                 (hash.rotate_left(23) ^ u64::from(word)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
             }) >> 32) as u32
         };
-        features.extend(words.windows(gram).map(hash).filter(|hash| hash.is_multiple_of(sampling)));
+        features.extend(words.windows(1).chain(words.windows(2)).map(hash).filter(|hash| hash.is_multiple_of(sampling)));
     }
     features.sort_unstable();
     features.dedup();
@@ -89,72 +96,68 @@ impl Index {
         }
         index
     }
+
+    /// Visits the first chains with a feature that are not placed yet, and forgets the placed ones on the way.
+    fn visit_unplaced(&mut self, feature: usize, is_placed: &[bool], mut visit: impl FnMut(usize)) {
+        let range = &mut self.ranges[feature];
+        let mut at = range.start as usize;
+        while at < (range.end as usize).min(range.start as usize + MAX_CREDITED) {
+            match self.owners[at] as usize {
+                chain if is_placed[chain] => {
+                    self.owners[at] = self.owners[range.start as usize];
+                    range.start += 1;
+                }
+                chain => visit(chain),
+            }
+            at += 1;
+        }
+    }
 }
 
-fn arrange(index: &Index, sizes: &[u64]) -> Vec<usize> {
-    let (half_life, cap, refresh, bias, rare) =
-        (knob("H", 8192), knob("C", 32) as usize, knob("R", 4096), knob("K", 4) as f32, knob("W", 1));
+/// How much of a chain the compressor remembered when `time` bytes had been placed.
+#[derive(Clone, Copy, Default)]
+struct Score {
+    value: f32,
+    time: u64,
+}
+
+fn fade(age: u64) -> f32 {
+    (-(age as f32) / HALF_LIFE).exp2()
+}
+
+/// The numbers of the chains in their new order.
+fn arrange(mut index: Index, sizes: &[u64]) -> Vec<usize> {
     let count = sizes.len();
-    let (mut owners, mut ranges) = (index.owners.clone(), index.ranges.clone());
-    let mut seen_at = vec![None::<u64>; ranges.len()];
-    let (mut scores, mut stamps, mut is_placed) = (vec![0f32; count], vec![0u64; count], vec![false; count]);
-    let (mut heap, mut touched, mut gains) = (BinaryHeap::new(), Vec::new(), vec![0f32; count]);
-    let (mut placed, mut time, mut first_free) = (Vec::with_capacity(count), 0u64, 0);
-    let fade = |age: u64| (-(age as f32) / half_life as f32).exp2();
-    while placed.len() < count {
-        let best = std::iter::from_fn(|| heap.pop())
-            .map(|(_, std::cmp::Reverse(chain))| chain)
-            .find(|&chain: &usize| !is_placed[chain]);
-        let chain = best.unwrap_or_else(|| {
-            first_free += is_placed[first_free..].iter().take_while(|&&placed| placed).count();
-            first_free
-        });
+    // A run that many chains have says little about any of them.
+    let weights: Vec<_> = index.ranges.iter().map(|owners| (owners.len() as f32).sqrt().recip()).collect();
+    let mut seen_at = vec![None::<u64>; weights.len()];
+    let (mut scores, mut is_placed) = (vec![Score::default(); count], vec![false; count]);
+    let (mut heap, mut credited, mut credits) = (BinaryHeap::new(), Vec::new(), vec![0_f32; count]);
+    let (mut placed, mut time, mut as_linked) = (Vec::with_capacity(count), 0, 0..count);
+    loop {
+        let best = std::iter::from_fn(|| heap.pop()).map(|(_, Reverse(chain))| chain);
+        let Some(chain) = best.chain(&mut as_linked).find(|&chain| !is_placed[chain]) else { return placed };
         is_placed[chain] = true;
         placed.push(chain);
         time += sizes[chain];
-        for &feature in &index.features[chain] {
-            let feature = feature as usize;
+        for feature in std::mem::take(&mut index.features[chain]).into_iter().map(|feature| feature as usize) {
             let age = seen_at[feature].map(|at| time - at);
-            if age.is_some_and(|age| age < refresh) {
-                continue;
-            }
-            seen_at[feature] = Some(time);
-            let total = index.ranges[feature].len() as f32;
-            let weight = (1.0 - age.map_or(0.0, fade))
-                * match rare {
-                    0 => 1.0,
-                    1 => 1.0 / total.log2(),
-                    2 => 1.0 / total.sqrt(),
-                    _ => 1.0 / total,
-                };
-            let range = &mut ranges[feature];
-            let mut at = range.start as usize;
-            while at < range.end as usize && at < range.start as usize + cap {
-                let other = owners[at] as usize;
-                if is_placed[other] {
-                    owners[at] = owners[range.start as usize];
-                    range.start += 1;
-                } else {
-                    if gains[other] == 0.0 {
-                        touched.push(other);
-                    }
-                    gains[other] += weight;
-                }
-                at += 1;
+            if age.is_none_or(|age| age >= FRESH) {
+                seen_at[feature] = Some(time);
+                let credit = weights[feature] * (1.0 - age.map_or(0.0, fade));
+                index.visit_unplaced(feature, &is_placed, |other| {
+                    credited.extend((credits[other] == 0.0).then_some(other));
+                    credits[other] += credit;
+                });
             }
         }
-        for other in touched.drain(..) {
-            scores[other] = scores[other] * fade(time - stamps[other]) + std::mem::take(&mut gains[other]);
-            stamps[other] = time;
-            let share = scores[other] / (index.counts[other] as f32 + bias).powf(knob_p());
-            let key = (f64::from(share).log2() + time as f64 / half_life as f64) * 1024.0;
-            heap.push((key as i64, std::cmp::Reverse(other)));
+        for other in credited.drain(..) {
+            let value = scores[other].value * fade(time - scores[other].time) + std::mem::take(&mut credits[other]);
+            scores[other] = Score { value, time };
+            // All scores fade alike, so adding the time to the logarithm makes keys of any age comparable.
+            let share = value / (index.counts[other] as f32 + 4.0).powf(SIZE_PENALTY);
+            let key = f64::from(share).log2() + time as f64 / f64::from(HALF_LIFE);
+            heap.push(((key * 1024.0) as i64, Reverse(other)));
         }
     }
-    placed
-}
-
-fn knob_p() -> f32 {
-    static P: std::sync::OnceLock<f32> = std::sync::OnceLock::new();
-    *P.get_or_init(|| knob("P", 100) as f32 / 100.0)
 }

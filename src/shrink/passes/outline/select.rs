@@ -79,24 +79,35 @@ fn worth(repeat: &Repeat, sites: &[(u32, Link)]) -> Option<u32> {
     (saving > 0).then(|| (((saving as u64) << 24) / covered) as u32)
 }
 
-fn knobs() -> &'static [i64; 6] {
-    static K: std::sync::OnceLock<[i64; 6]> = std::sync::OnceLock::new();
-    K.get_or_init(|| {
-        [("OW", 10), ("OR", 20), ("OS", 40), ("OB", 20), ("OM", 20), ("OF", 8192)]
-            .map(|(n, d)| std::env::var(n).map_or(d, |v| v.parse().unwrap()))
-    })
+/// About how many bits deflate spends on each of these.
+mod bits {
+    /// An instruction that is not part of a long match.
+    pub const WORD: i64 = 10;
+    /// A distance, which is another number in every place.
+    pub const DISTANCE: i64 = 25;
+    /// A match of a whole sequence.
+    pub const MATCH: i64 = 20;
+    /// The branch to a body.
+    pub const SITE: i64 = 32;
+    /// Each further instruction at a site.
+    pub const MOVE: i64 = 15;
+    /// An instruction of a body, which has no neighbours that are like it.
+    pub const BODY_WORD: i64 = 20;
 }
 
-fn deflated_worth(items: &[Item], repeat: &Repeat, sites: &mut Vec<(u32, Link)>) -> Option<u32> {
-    let &[word, relative, site, body, matched, window] = knobs();
+/// The instructions that deflate looks back over.
+const WINDOW: u32 = 8192;
+
+/// As [`worth`], for the bits of the deflated file. A site within the window of the last was cheap already.
+fn deflated_worth(items: &[Item], repeat: &Repeat, sites: &[(u32, Link)]) -> Option<u32> {
     let own = &items[sites.first()?.0 as usize..][..repeat.len.into()];
-    let (len, relatives) = (own.len() as i64, own.iter().filter(|item| item.token.is_relative()).count() as i64);
-    let (mut last, mut saving) = (None, -(body * len + relative * relatives));
-    for &(position, link) in sites.iter() {
-        let is_near = last.replace(position).is_some_and(|last| i64::from(position - last) < window);
-        saving += relative * relatives + if is_near { matched.min(word * len) } else { word * len }
-            - site
-            - 15 * (link.len() as i64 - 1);
+    let len = own.len() as i64;
+    let distances = bits::DISTANCE * own.iter().filter(|item| item.token.is_relative()).count() as i64;
+    let (mut last, mut saving) = (None, -(bits::BODY_WORD * len + distances));
+    for &(position, link) in sites {
+        let is_near = last.replace(position).is_some_and(|last| position - last < WINDOW);
+        let words = if is_near { bits::MATCH.min(bits::WORD * len) } else { bits::WORD * len };
+        saving += distances + words - bits::SITE - bits::MOVE * (link.len() as i64 - 1);
     }
     (saving > 0).then(|| (((saving as u64) << 18) / (sites.len() as u64 * len as u64)) as u32)
 }
