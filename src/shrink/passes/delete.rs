@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use crate::addr::Addr;
 use crate::arm64::convention::FRAME_POINTER;
-use crate::arm64::{Insn, NOP};
+use crate::arm64::{ADRP_PAGE, Insn, NOP};
 use crate::candidates::{self, Claims};
 use crate::error::{Result, bail};
 use crate::facts::{self, Facts, Geometry, Known, Sources, StrayPages, Values};
@@ -22,7 +22,7 @@ use crate::read::{self, Image, Pos};
 use crate::reloc::arm64::OFFSET19;
 use crate::shrink::model::REACH_MARGIN;
 use crate::shrink::model::code::Code;
-use crate::shrink::model::data::{ADRP_PAGE, Data};
+use crate::shrink::model::data::Data;
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
 use crate::shrink::model::order::Order;
