@@ -17,7 +17,7 @@
 //! ```
 //!
 //! Options may gain fields, so end each literal with `..Default::default()`. The examples run from
-//! the crate's root, where `testdata` is.
+//! the crate's root, where `testdata` is. `examples/shrink.rs` is a whole program that shrinks an image.
 
 #![warn(missing_docs, unnameable_types)]
 

@@ -14,7 +14,7 @@ from .checks import MACHO_OPT, Word, require, run
 
 Command = tuple[Word, ...]
 LIBRARY = MACHO_OPT.parent / "examples/time-library"
-"""Built from library.rs."""
+"""Built from examples/time-library.rs."""
 SECONDS_PER_JOB = 0.4
 TIME_LIMIT = ("timeout", "30")
 """For a job's first run. Exit status 124 says that it was reached."""

@@ -1,4 +1,4 @@
-//! Tests of whole pipelines on the files in `testdata`. Those that run the command are in `cli/tests`.
+//! Tests of whole pipelines that use the crate's private modules. Tests of the public API are in `/tests`.
 
 mod constants;
 mod damage;

@@ -4,13 +4,13 @@ use goblin::mach::load_command::{LC_ROUTINES_64, LC_UNIXTHREAD};
 use scroll::{LE, Pread, Pwrite};
 
 use super::symbol;
+use crate::Addr;
 use crate::arm64::{Flow, NOP};
 use crate::preserve::Source;
 use crate::read::runtime::Fixups;
 use crate::read::{Image, fat};
-use crate::shrink::{Function, HotList, Options, Reason, Shrunk, shrink};
+use crate::shrink::{Function, Options, Reason, Shrunk, shrink};
 use crate::tests::support::{read, testdata};
-use crate::{Addr, ErrorKind};
 
 fn with_map(name: &str) -> Options {
     Options { source: Some(Source::Map(testdata(&format!("{name}.map")))), ..Options::default() }
@@ -98,31 +98,6 @@ fn a_jump_table_is_rewritten_only_with_the_objects() {
 }
 
 #[test]
-fn a_sidecar_of_version_1_still_gives_all_but_the_savings_in_data() {
-    let (sidecar, image) = ("shrink/program.v1.relocs", read("shrink/program"));
-    assert_eq!(read(sidecar)[12..16], 1_u32.to_le_bytes());
-    let options = Options { source: Some(Source::Sidecar(testdata(sidecar))), ..Options::default() };
-    let (old, new) = (shrink(&image, &options).unwrap(), shrunk_program());
-    assert!(old.bytes.len() < image.len() && old.report.folded > 0);
-    assert_eq!((old.report.folded, old.report.jump_tables), (new.report.folded, new.report.jump_tables));
-    assert_eq!(old.report.folded_constants, 0);
-}
-
-#[test]
-fn hot_functions_are_not_outlined() {
-    let outlined = |hot: &[u8]| -> crate::Result<_> {
-        let options = Options { hot: HotList::parse(hot).unwrap(), ..all_passes(with_map("shrink/program")) };
-        let shrunk = shrink(&read("shrink/program"), &options)?;
-        let changed = |name| function(&shrunk, name).is_some_and(|function| function.saved.outline > 0);
-        Ok(["_release_hot", "_release_cold", "_taken_a"].map(changed))
-    };
-    assert!(matches!(outlined(b"").unwrap(), [_, true, true]));
-    assert_eq!(outlined(b"_release_hot\r\nrelease_cold\r\n_missing").unwrap(), [false, false, true]);
-    assert!(matches!(outlined(b"_called_c").unwrap(), [_, true, false]), "a folded name stands for its survivor");
-    assert_eq!(outlined(b"_missing").unwrap_err().kind(), ErrorKind::Mismatch);
-}
-
-#[test]
 fn every_kind_of_image_shrinks_with_every_pass() {
     let names = [
         "lld-nohints",
@@ -162,20 +137,6 @@ fn without_the_objects_the_linkers_nops_stay() {
     let data = read("sample/lld");
     assert_eq!(nops(&shrink(&data, &Options { no_fold: true, ..Options::default() }).unwrap().bytes), nops(&data));
     assert!(nops(&shrink(&data, &with_map("sample/lld")).unwrap().bytes) < nops(&data));
-}
-
-#[test]
-fn signs_of_assembly_are_refused_without_the_objects() {
-    for (name, cause) in [("shrink-jump-table-word", "goes to a sum"), ("text-data-marked", "holds data")] {
-        let error = shrink(&read(&format!("sample/hazards/{name}")), &Options::default()).err().unwrap();
-        assert!(error.kind() == ErrorKind::Refused && error.to_string().contains(cause), "{name}: {error}");
-    }
-}
-
-#[test]
-fn code_that_hashes_itself_is_refused_even_if_it_is_rigid() {
-    let name = "sample/hazards/text-self-checksum";
-    assert!(shrink(&read(name), &with_map(name)).err().unwrap().to_string().contains("may hash its own code"));
 }
 
 #[test]

@@ -57,7 +57,8 @@ fn features(module: &Module, atoms: Range<usize>, sampling: u32) -> Vec<u32> {
                 (hash.rotate_left(23) ^ u64::from(word)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
             }) >> 32) as u32
         };
-        features.extend(words.windows(1).chain(words.windows(2)).map(hash).filter(|hash| hash.is_multiple_of(sampling)));
+        features
+            .extend(words.windows(1).chain(words.windows(2)).map(hash).filter(|hash| hash.is_multiple_of(sampling)));
     }
     features.sort_unstable();
     features.dedup();

@@ -1,4 +1,4 @@
-//! Tests that run the command. They see only the library's public API.
+//! Tests that run the command.
 
 mod artefacts;
 mod audit;
@@ -9,8 +9,5 @@ mod preserve;
 mod release;
 mod resolve_elf;
 mod resolve_macho;
-#[path = "../../tests/support.rs"]
-mod shared;
 mod shrink;
-mod support;
 mod verify;

@@ -8,7 +8,7 @@ use object::Object;
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
 
-use crate::release::{assert_holds, assert_refused, image_and_result, put, sample, unpacked, wheel, zip_of};
+use super::release::{assert_holds, assert_refused, image_and_result, put, sample, unpacked, wheel, zip_of};
 use crate::support::{Run, parse, read, run, testdata};
 
 const DWARF: &str = "Contents/Resources/DWARF/program";
