@@ -8,13 +8,13 @@ pub const fn is_adrp(word: u32) -> bool {
     word & 0x9f00_0000 == 0x9000_0000 // adrp xd, page
 }
 
-/// `tbz` and `tbnz`.
+/// Whether a word is `tbz` or `tbnz`.
 #[inline]
 pub const fn is_bit_test(word: u32) -> bool {
     word & 0x7e00_0000 == 0x3600_0000
 }
 
-/// `udf`, which is also what zero padding and small positive numbers look like.
+/// Whether a word is `udf`. Zero padding and small positive numbers decode as that too.
 #[inline]
 pub const fn is_udf(word: u32) -> bool {
     word >> 16 == 0
@@ -26,14 +26,14 @@ pub const fn is_small_negative(word: u32) -> bool {
     word >> 20 == 0xfff
 }
 
-/// What linkers and assemblers put between functions.
+/// Whether a word is what linkers and assemblers put between functions.
 #[inline]
 pub fn is_padding(word: u32) -> bool {
     word == 0 || word == NOP
 }
 
-/// Whether a word is a small signed number, as in the jump tables that Apple's compiler leaves
-/// in `__text`. No such word is an instruction but `udf`.
+/// Whether a word is a small signed number, as in the jump tables that Apple's compiler leaves in `__text`.
+/// The only instruction that looks like one is `udf`.
 #[inline]
 pub fn is_table_entry(word: u32) -> bool {
     (-0x10_0000..0x10_0000).contains(&(word as i32))
@@ -75,7 +75,8 @@ pub const fn loads_table_word(word: u32) -> bool {
     word & 0xffe0_1c00 == 0xb8a0_1800
 }
 
-/// `ldxr`, `stxr` and their relatives. A branch between the two of a pair may make it fail for ever.
+/// `ldxr`, `stxr` and their relatives. Adding a branch between such a load and its store may make the store
+/// fail for ever.
 #[inline]
 pub const fn is_exclusive(word: u32) -> bool {
     word & 0x3f80_0000 == 0x0800_0000
@@ -100,7 +101,8 @@ pub const fn uses_as_address(word: u32, reg: Reg) -> bool {
 pub fn may_concern_addresses(word: u32, regs: RegSet) -> bool {
     let field = |low: u32| 1u32 << bits(word, low, 5);
     let all_if = |condition: bool| u32::from(condition).wrapping_neg();
-    // Pairs, exclusives and `mov` name further registers. Other classes only read theirs.
+    // Pairs, exclusives and `mov` matter through their other two register fields too. Other classes only
+    // read those.
     let has_more = (word & 0x1a00_0000 == 0x0800_0000) | (word >> 24 == 0xaa);
     let named = field(0) | field(5) | (field(10) | field(16)) & all_if(has_more);
     let named = named & all_if(!Flow::is_call(word)) | RegSet::of(Reg::LR).bits() & all_if(Flow::in_branch_group(word));

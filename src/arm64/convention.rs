@@ -3,20 +3,20 @@
 
 use super::{Reg, RegSet};
 
-/// These carry arguments and results.
+/// The registers that carry arguments and results.
 pub const ARGUMENTS: RegSet = RegSet::span(0, 7);
-/// It carries a result of one word.
+/// The register that carries a result of one word.
 pub const RESULT: Reg = Reg(0);
-/// It carries the address of a returned structure.
+/// The register that carries the address of a returned structure.
 pub const RESULT_ADDRESS: Reg = Reg(8);
-/// These take the address of a returned structure, and the last arguments of a `preserve_none`
-/// function. Neither is ever a bare page.
+/// `x8` carries the address of a returned structure, and the rest carry the last arguments of a
+/// `preserve_none` function. None of those is ever a bare page.
 pub const NEVER_PASS_A_PAGE: RegSet = RegSet::span(8, 15);
 /// A `preserve_most` callee saves these too, so the unwinder can hand them to a landing pad.
 pub const SOMETIMES_SAVED: RegSet = RegSet::span(9, 15);
 /// A branch island or dyld's lazy binder may overwrite these during any call.
 pub const LINKER_SCRATCH: RegSet = RegSet::span(16, 17);
-/// The system may change it at any time.
+/// The system may change this register at any time.
 pub const PLATFORM: Reg = Reg(18);
 /// Where compilers keep the values that outlive a call, starting from the lowest.
 pub const CALLEE_SAVED_VARIABLES: RegSet = RegSet::span(19, 28);

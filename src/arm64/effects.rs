@@ -1,19 +1,20 @@
 //! Which general registers an instruction reads and writes.
 //!
-//! This errs one way only. `reads` and `clobbers` may hold too much and `writes` too little, so
-//! a word that the model lacks reads and clobbers everything and writes nothing. Unallocated
-//! words inside a known class are treated as that class: they trap, so any answer is safe.
-//! The classes are those of the Arm manual's "A64 instruction set encoding" chapter.
+//! The model errs in one direction only. `reads` and `clobbers` may hold too much, and `writes` too little.
+//! So a word that the model does not know reads and clobbers everything, and writes nothing.
+//!
+//! An unallocated word inside a known class is treated like the rest of its class: it traps, so any answer
+//! is safe. The classes are those of the Arm manual's chapter "A64 instruction set encoding".
 
 use super::{Reg, RegSet, bits};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Effects {
-    /// Registers whose value may matter to it.
+    /// The registers whose values the instruction may use.
     pub reads: RegSet,
-    /// Registers that it certainly replaces whole.
+    /// The registers that the instruction is sure to overwrite whole.
     pub writes: RegSet,
-    /// Registers that it may change, `writes` among them.
+    /// The registers that the instruction may change, including `writes`.
     pub clobbers: RegSet,
 }
 

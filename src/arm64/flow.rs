@@ -3,13 +3,14 @@
 use super::{Reg, bits};
 use crate::reloc::arm64::{BRANCH14, BRANCH26, OFFSET19};
 
-/// Whether compilers emit `brk` with this code to end a program: LLVM's trap, GCC's, the
-/// sanitiser's, and those for pointer authentication. After any other, a debugger or a handler may go on.
+/// Whether compilers emit `brk` with this code to end a program. The codes are those of LLVM's trap, GCC's
+/// trap, the sanitiser and pointer authentication. After any other `brk`, a debugger or a signal handler
+/// may resume.
 const fn is_fatal(code: u32) -> bool {
     matches!(code, 1 | 1000 | 0x5500..=0x55ff | 0xc470..=0xc47f)
 }
 
-/// Distances are in bytes from the instruction itself.
+/// Where control goes after an instruction. Distances are in bytes from the instruction itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {
     /// On to the following instruction.
@@ -20,7 +21,7 @@ pub enum Flow {
     Branch(i64),
     /// `bl`.
     Call(i64),
-    /// `br`, or a `ret` through another register than `x30`.
+    /// `br`, or a `ret` through a register other than `x30`.
     JumpTo(Reg),
     /// `blr`.
     CallTo(Reg),
@@ -33,8 +34,8 @@ pub enum Flow {
 }
 
 impl Flow {
-    /// Whether `word` is in the group of branch, exception and system instructions. Outside it
-    /// the flow is [`Flow::Next`], but for `udf`.
+    /// Whether `word` is in the group of branch, exception and system instructions. Every word outside that
+    /// group has [`Flow::Next`], except `udf`.
     #[inline]
     pub const fn in_branch_group(word: u32) -> bool {
         bits(word, 26, 3) == 0b101

@@ -145,7 +145,7 @@ impl Insn {
         }
     }
 
-    /// The offset that it adds to `base`, if it uses that register in no other way.
+    /// The offset that the instruction adds to `base`, if it uses that register in no other way.
     #[inline]
     pub fn offset_from(self, base: Reg) -> Option<i64> {
         match self {
@@ -157,7 +157,7 @@ impl Insn {
         }
     }
 
-    /// The word that does this at `pc`, if there is one.
+    /// The word that encodes this instruction at `pc`. `None` if an operand does not fit.
     #[inline]
     pub fn encode(self, pc: Addr) -> Option<u32> {
         let fill = |opcode: u32, rd: Reg, field: &Field, value: i64| {

@@ -90,7 +90,7 @@ impl Flags {
     }
 }
 
-/// Whether `word` may set the flags. It is false only for the groups of instructions that never do.
+/// Whether `word` may set the flags. It errs towards true for the groups of instructions that are not modelled.
 pub fn may_set_flags(word: u32) -> bool {
     let is_arithmetic = word & 0x1f00_0000 == 0x1100_0000 || word & 0x1f00_0000 == 0x0b00_0000; // add, sub
     let is_logical = word & 0x1f80_0000 == 0x1200_0000 || word & 0x1f00_0000 == 0x0a00_0000; // and, orr, eor
@@ -107,7 +107,7 @@ pub fn may_set_flags(word: u32) -> bool {
 pub struct Condition(u32);
 
 impl Condition {
-    /// That of a `csel`, a `ccmp` or a relative of theirs.
+    /// The condition of a `csel`, a `ccmp` or one of their relatives.
     pub fn of(word: u32) -> Self {
         Self(bits(word, 12, 4))
     }

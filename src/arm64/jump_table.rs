@@ -32,7 +32,7 @@ impl Entries {
         }
     }
 
-    /// The bytes of code that an entry of one stands for.
+    /// How many bytes of code one unit of an entry stands for.
     pub fn unit(self) -> i64 {
         if self == Self::Words { 1 } else { 4 }
     }

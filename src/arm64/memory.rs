@@ -75,7 +75,7 @@ impl Transfer {
         }
     }
 
-    /// Each register with its offset from the base.
+    /// Each register that is loaded or stored, with its offset from the base.
     pub fn fields(self) -> impl Iterator<Item = (Reg, i64)> {
         self.regs.into_iter().flatten().zip([self.offset, self.offset + 8])
     }
@@ -90,7 +90,7 @@ impl Transfer {
     }
 }
 
-/// The offset and the most bytes of an access that has no index and leaves its base as it is.
+/// The offset and greatest size of an access. `None` if the access has an index or changes its base.
 pub fn extent(word: u32) -> Option<(i64, u64)> {
     match Insn::decode(word, Addr(0)) {
         Insn::Access { op, offset, .. } => Some((offset, 1 << op.scale())),
@@ -100,8 +100,8 @@ pub fn extent(word: u32) -> Option<(i64, u64)> {
     }
 }
 
-/// Whether a load is of the kind that a loop over an array makes: it advances its base, or has an
-/// index that counts elements. A walk over load commands adds their sizes instead.
+/// Whether a load is of the kind that a loop over an array makes: it advances its base, or has an index
+/// that counts elements. A walk over load commands does not match, because it adds sizes in bytes.
 pub fn steps_through_memory(word: u32) -> bool {
     let is_post_indexed = word & 0x3b60_0c00 == 0x3840_0400; // ldr rt, [xn], #step
     let is_scaled = word >> 12 & 1 == 1;

@@ -8,7 +8,6 @@
 //! Beside them are quick tests of a word's class, the [`opcode`]s that are written whole, and the
 //! calling [`convention`]. No other module knows how an instruction is encoded.
 
-mod bystander;
 mod class;
 mod computed;
 pub mod convention;
@@ -23,10 +22,10 @@ mod prologue;
 mod reg;
 mod scan;
 mod show;
+mod skip;
 #[cfg(test)]
 mod tests;
 
-pub use bystander::{is_bystander, leaves_alone};
 pub use class::*;
 pub use computed::Computed;
 pub use effects::Effects;
@@ -39,6 +38,7 @@ pub use opcode::{NOP, RET};
 pub use prologue::{LINK_STASH, stores_link, with_stashed_link, without_stashed_link};
 pub use reg::{Reg, RegSet};
 pub use show::{disassemble, is_instruction};
+pub use skip::{ignores_register, ignores_registers};
 
 /// The unit of `adrp`.
 pub const ADRP_PAGE: u64 = 0x1000;

@@ -49,7 +49,8 @@ impl Flow {
     /// The distance of a call or direct branch.
     #[inline]
     pub fn distance(word: u32) -> i64 {
-        // For each top seven bits, how many bits lie above the field, and how many outside it.
+        // For each value of the top seven bits: how many bits lie above the distance field, and how many
+        // lie outside it.
         const SHIFTS: [(u8, u8); 128] = {
             let (mut shifts, mut top) = ([(0, 0); 128], 0);
             while top < shifts.len() {

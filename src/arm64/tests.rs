@@ -11,7 +11,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rayon::prelude::*;
 
-use super::{Effects, Flow, Insn, MemOp, Reg, RegSet, bits, is_bystander};
+use super::{Effects, Flow, Insn, MemOp, Reg, RegSet, bits, ignores_register};
 use crate::addr::Addr;
 
 const PC: Addr = Addr(0x1_2345_6788);
@@ -145,7 +145,7 @@ impl Comparison {
             let theirs = operands.effects(definition.mnemonic, word);
             let missed =
                 (theirs.reads - ours.reads) | (theirs.clobbers - ours.clobbers) | (ours.writes - theirs.writes);
-            let overlooked = (theirs.reads | theirs.clobbers).iter().any(|reg| is_bystander(word, reg));
+            let overlooked = (theirs.reads | theirs.clobbers).iter().any(|reg| ignores_register(word, reg));
             if !missed.is_empty() || overlooked || !flow_agrees(definition.mnemonic, word) {
                 let describe = || format!("{word:#010x} {opcode}: {ours:?} {:?}, not {theirs:?}", Flow::of(word));
                 result.unsafe_words.entry(definition.mnemonic).or_insert_with(describe);

@@ -9,7 +9,7 @@ use crate::arm64::{Insn, Reg};
 use crate::preserve::{Hint, HintKind};
 use crate::read::{Code, Pos};
 
-/// The pc-relative address instructions of one piece of the code.
+/// The pc-relative instructions in one piece of the code. A piece is the unit of work for a thread.
 pub struct Piece {
     pub range: Range<Pos>,
     /// Every `adrp`, ascending.
@@ -18,6 +18,7 @@ pub struct Piece {
     pub code_references: Vec<u32>,
 }
 
+/// Scans all the code in parallel.
 pub fn find(code: &Code<'_>) -> Vec<Piece> {
     let code_pages: Vec<_> = code.sections().map(|s| code.addr_of(s.start).page()..=code.addr_of(s.end - 1)).collect();
     let scan = |sites: &mut Vec<u32>, range: Range<Pos>| {
@@ -27,7 +28,7 @@ pub fn find(code: &Code<'_>) -> Vec<Piece> {
         let mut piece = Piece { range, pages: Vec::with_capacity(sites.len()), code_references: Vec::new() };
         for &site in &*sites {
             match Insn::decode(code.word(site as Pos), addr + (site as Pos - start) as u64 * 4) {
-                // It writes no register. What follows it may name `sp`, which has the same number.
+                // This `adrp` writes `xzr`. A later use of register 31 means `sp`, so the two are no pair.
                 Insn::Adrp { rd: Reg::SP_OR_ZR, .. } => {}
                 Insn::Adrp { page, .. } => {
                     piece.pages.push(site);
@@ -47,9 +48,9 @@ pub fn find(code: &Code<'_>) -> Vec<Piece> {
 /// What the hints say about one `adrp`.
 #[derive(Clone, Copy, Default)]
 pub struct Claim {
-    /// Its only user, and then that instruction's only user.
+    /// The only user of the `adrp`, and then the only user of that instruction's result.
     pub users: [Option<Addr>; 2],
-    /// It repeats an earlier `adrp`.
+    /// Whether the `adrp` repeats the page of an earlier one.
     pub repeats: bool,
 }
 
@@ -61,9 +62,9 @@ impl Claim {
 
 /// The hints of an image, to be asked about by address.
 pub struct Claims<'a> {
-    /// By first place.
+    /// Sorted by the address of their first instruction.
     hints: &'a [Hint],
-    /// The second places of `AdrpAdrp` hints, ascending.
+    /// The address of the second `adrp` of each `AdrpAdrp` hint, ascending.
     repeats: Vec<Addr>,
 }
 
@@ -75,7 +76,8 @@ impl<'a> Claims<'a> {
         Self { hints, repeats }
     }
 
-    /// Answers for ascending addresses from `start` on, in constant time each.
+    /// Returns a function that gives the claim on an `adrp` in constant time. It must be called with
+    /// ascending addresses, from `start` on.
     pub fn reader(&self, start: Addr) -> impl FnMut(Addr) -> Claim {
         let mut hints = &self.hints[self.hints.partition_point(|hint| hint.first() < start)..];
         let mut repeats = &self.repeats[self.repeats.partition_point(|&place| place < start)..];

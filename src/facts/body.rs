@@ -1,4 +1,4 @@
-//! One function, as it stands while it is being rewritten.
+//! The current instructions of one function, which change as it is rewritten.
 
 use std::cell::Cell;
 use std::ops::{Deref, Range};
@@ -7,12 +7,12 @@ use crate::arm64::{Flow, Insn};
 use crate::graph::{Graph, Marks};
 use crate::read::{Code, Pos};
 
-/// A function's [`Graph`], with what speeds up the questions that are asked of it again and again.
+/// A function's [`Graph`], with caches for the questions that the planner asks most often.
 pub struct Body<'a> {
     graph: Graph<'a>,
-    /// For each block of 64 positions, the words that are or once were [landmarks](is_landmark).
+    /// One bit for each word that is, or was before an edit, a [landmark](is_landmark).
     landmarks: Vec<u64>,
-    /// The ends of the straight run that was last found reachable.
+    /// The first and last positions of the straight-line run that was most recently found reachable.
     pub(super) reached: Cell<Option<(Pos, Pos)>>,
 }
 
@@ -25,8 +25,8 @@ impl<'a> Deref for Body<'a> {
     }
 }
 
-/// Whether a look back for nearby addresses must stop at `word`: it builds one, or is a call, or
-/// may not fall through.
+/// Whether `word` is a landmark: an `adr`, an `adrp`, a call, or an instruction that may not fall through.
+/// A backward search for nearby addresses can skip every other word.
 #[inline]
 fn is_landmark(word: u32) -> bool {
     Insn::is_adr_or_adrp(word) | Flow::in_branch_group(word) & !Flow::is_conditional(word)
@@ -38,14 +38,14 @@ impl<'a> Body<'a> {
         Self { graph: Graph::in_image(code, joins, range), landmarks, reached: Cell::new(None) }
     }
 
-    /// Replaces an instruction that is not a branch by another.
+    /// Replaces the instruction at `pos`. Neither the old nor the new instruction may be a branch.
     pub fn set(&mut self, pos: Pos, word: u32) {
         self.graph.set(pos, word);
         self.landmarks[pos / 64 - self.graph.range.start / 64] |= u64::from(is_landmark(word)) << (pos % 64);
     }
 
-    /// The nearest position before `pos` that holds a landmark or is among `entries`, as the function's start
-    /// is. It is never below `floor`.
+    /// The nearest position before `pos` that is a landmark or one of `entries`, but never one below
+    /// `floor`. The function's start is always an entry, so the search stays in the function.
     #[inline]
     pub(super) fn landmark_before(&self, pos: Pos, entries: &Marks, floor: Pos) -> Pos {
         let (mut block, mut wanted) = ((pos - 1) / 64, u64::MAX >> (63 - (pos - 1) % 64));

@@ -8,16 +8,16 @@ use crate::arm64::Flow;
 use crate::graph::{Marks, Sites};
 use crate::read::{Code, Pos};
 
-/// A call into a function, or a branch into it from another.
+/// A call to a function, or a branch into it from another function.
 #[derive(Clone, Copy)]
 pub struct Edge {
     pub from: u32,
     pub function: u32,
 }
 
-/// What the pass finds.
+/// The branches of the whole image.
 pub struct Branches {
-    /// Targets of branches within a function.
+    /// The targets of branches that stay within their function.
     pub joins: Marks,
     /// Every `br`.
     pub indirect: Sites,
@@ -25,8 +25,9 @@ pub struct Branches {
 }
 
 impl Branches {
-    /// Marks the targets of calls and of branches between functions among `entries`.
-    /// Words that are really data are scanned too: a false branch only makes the result cautious.
+    /// Scans every branch, and adds the targets of calls and of branches between functions to `entries`.
+    ///
+    /// Words that are really data are scanned too. A false branch only makes the analysis more cautious.
     pub fn scan(code: &Code<'_>, entries: &Marks) -> Self {
         let joins = Marks::new(code.end());
         let scan = |sites: &mut Vec<u32>, piece: Range<Pos>| {
@@ -59,6 +60,7 @@ impl Branches {
         all.fill(piece.start / 64, &joins);
     }
 
+    /// Splits `sites` into the edges between functions and the positions of indirect branches.
     fn edges_and_indirect(code: &Code<'_>, sites: &[u32], entries: &Marks) -> (Vec<Edge>, Vec<Pos>) {
         let (mut edges, mut indirect) = (Vec::with_capacity(sites.len()), Vec::new());
         for &from in sites {
@@ -80,7 +82,7 @@ impl Branches {
 
 /// For each function, the instructions that call it or branch into it.
 pub struct Callers {
-    /// Function `i` has `sources[starts[i]..starts[i + 1]]`.
+    /// The callers of function `i` are `sources[starts[i]..starts[i + 1]]`.
     starts: Vec<u32>,
     sources: Vec<u32>,
 }
@@ -103,7 +105,7 @@ impl Callers {
         Self { starts, sources }
     }
 
-    /// Adds a few more.
+    /// Adds edges that the scan of the code could not see.
     pub fn add(&mut self, mut edges: Vec<Edge>) {
         edges.sort_by_key(|edge| edge.function);
         let (mut sources, mut copied) = (Vec::with_capacity(self.sources.len() + edges.len()), 0);

@@ -1,4 +1,4 @@
-//! Signs that some code keeps to no usual calling convention.
+//! Finds code that does not follow the usual calling convention.
 
 use goblin::mach::constants::VM_PROT_EXECUTE;
 use rayon::prelude::*;
@@ -8,7 +8,7 @@ use super::{Facts, Reason, Sources};
 use crate::arm64::{Flow, Reg, uses_as_address};
 use crate::read::{Code, Image, Pos, Section};
 
-/// The beginnings of the names that compilers and linkers give to data in `__TEXT`.
+/// The prefixes of the names that compilers and linkers give to data sections in `__TEXT`.
 const DATA_NAMES: [&[u8]; 9] = [
     b"__const",
     b"__cstring",
@@ -21,7 +21,8 @@ const DATA_NAMES: [&[u8]; 9] = [
     b"__ustring",
 ];
 
-/// ld64 lists a section as data unless it was declared to hold nothing but instructions.
+/// Whether `section` may hold code although it is not marked as code. ld64 marks a section as data unless
+/// the assembly declared it to hold nothing but instructions.
 pub fn may_hide_code(image: &Image<'_>, section: &Section<'_>) -> bool {
     image.segments[section.segment].initial_protection & VM_PROT_EXECUTE != 0
         && !section.is_code()
@@ -29,8 +30,10 @@ pub fn may_hide_code(image: &Image<'_>, section: &Section<'_>) -> bool {
 }
 
 impl Facts<'_> {
-    /// Instructions whose function is to be left alone, each with the reason. To be asked before
-    /// the cases of jump tables count as entries: there `x30` is a register like any other.
+    /// The instructions whose functions must be left alone, each with the reason.
+    ///
+    /// Call this before the cases of jump tables are added to the entries. It takes `x30` for the return
+    /// address at every entry, which is not true at a case.
     pub(super) fn unconventional_code(&self, sources: Sources<'_>) -> Vec<(Pos, Reason)> {
         let Sources { image, code, .. } = sources;
         let has_hidden_code = image.sections.iter().any(|section| may_hide_code(image, section));
@@ -39,12 +42,13 @@ impl Facts<'_> {
             let (mut found, mut done) = (Vec::new(), None);
             for entry in self.entries.within(piece.clone()).filter(|&entry| may_use_return_address(code, entry)) {
                 let function = code.function_of(entry);
-                if done != Some(function) && self.callers.of(function).len() > 0 && tracer.looks_past_call(entry) {
+                if done != Some(function) && self.callers.of(function).len() > 0 && tracer.uses_return_address(entry) {
                     found.extend(self.callers.of(function).chain([entry]).map(|pos| (pos, Reason::MayBeData)));
                     done = Some(function);
                 }
             }
-            // What branches to hidden code may be entered again anywhere.
+            // Code in an unmarked section is not analysed, so it may branch back to any instruction of a
+            // function that branches to it.
             if has_hidden_code {
                 code.for_each(piece, Flow::is_direct_branch, |pos, word| {
                     let section = image.section_at(code.addr_of(pos).offset(Flow::distance(word)));
@@ -57,7 +61,7 @@ impl Facts<'_> {
     }
 }
 
-/// A quick test: whether one of the first words from `entry` has `x30` as a base or as an operand to copy or add.
+/// A quick filter: whether one of the first instructions at `entry` loads through `x30`, copies it or adds to it.
 fn may_use_return_address(code: &Code<'_>, entry: Pos) -> bool {
     const OPENING: usize = 16;
     let words = code.words(entry..code.end().min(entry + OPENING));

@@ -1,8 +1,8 @@
 //! What a `br` can do, judged by where its register comes from.
 //!
-//! Jump tables are read here too, but only as evidence against rewriting: each entry is taken
-//! for a way in. No rewrite relies on the list being complete, so a table's length is never
-//! needed, and reading past its end costs only a missed gain.
+//! Jump tables are read here too, but only as evidence against rewriting: the target of each table entry
+//! counts as an entry to the function. No rewrite relies on that list being complete. So a table's length
+//! is never needed, and reading past its end costs only a missed gain.
 
 use super::body::Body;
 use crate::addr::Addr;
@@ -10,29 +10,31 @@ use crate::arm64::{Computed, Effects, Flow, MemOp, Reg, RegSet, loads_table_word
 use crate::graph::dispatch::{Recogniser, TableRead};
 use crate::read::{Code, Image, Pos};
 
-/// Entries read from a table that has no bounds check: as many as an enum's tag byte selects.
+/// How many entries are read from a table that has no bounds check: as many as an enum's tag byte can select.
 const UNCHECKED_ENTRIES: usize = 256;
 
+/// Where a `br` goes.
 pub enum Destination {
-    /// To a whole address that was loaded, passed in or built: always an entry.
+    /// To a whole address that was loaded, passed in or built. Such an address is always an entry.
     Pointer,
-    /// To an address plus a loaded distance, from this table if it was found.
+    /// To an address plus a loaded distance. The table of distances is given if it was found.
     Table(Option<Table>),
-    /// By other arithmetic, as only assembly does.
+    /// To the result of other arithmetic, which only hand-written assembly does.
     Arithmetic,
 }
 
+/// A jump table. Each entry, extended and shifted, is a distance from `anchor`.
 pub struct Table {
     pub addr: Addr,
     anchor: Addr,
     entry: MemOp,
     shift: u32,
     signed_bits: Option<u32>,
-    /// From the bounds check, if there is one.
+    /// The number of entries that the bounds check allows, if there is a check.
     checked_entries: Option<usize>,
 }
 
-/// The branches of one function, ascending, that are not to a pointer.
+/// Classifies `branches`, the ascending `br`s of one function, and returns those that do not go to a pointer.
 pub fn classify_all(code: &Code<'_>, body: &Body<'_>, branches: &[Pos]) -> Vec<(Pos, Destination)> {
     let mut all: Vec<_> = branches.iter().map(|&branch| (branch, classify(code, body, branch))).collect();
     let is_pointer = |(_, dispatch): &(Pos, Destination)| matches!(dispatch, Destination::Pointer);
@@ -46,8 +48,9 @@ pub fn classify_all(code: &Code<'_>, body: &Body<'_>, branches: &[Pos]) -> Vec<(
     all
 }
 
-/// The tables whose entries count from the table itself. Such a function takes no address of its
-/// own, and a target that was spilled comes back to its `br` looking like any pointer.
+/// Finds the tables whose entries are distances from the table itself. A function with such a table builds
+/// no address of its own code. If it spills the computed target and reloads it, the `br` looks as if it
+/// goes to an ordinary pointer.
 fn self_relative_tables(code: &Code<'_>, body: &Body<'_>) -> Vec<Destination> {
     let recogniser = Recogniser::new(body, Some(code));
     let mut tables = Vec::new();
@@ -56,7 +59,7 @@ fn self_relative_tables(code: &Code<'_>, body: &Body<'_>) -> Vec<Destination> {
         let adds_both = |&pos: &Pos| {
             matches!(Computed::decode(body.word(pos)), Computed::Sum { rn, rm, .. } if RegSet::of(rn) | RegSet::of(rm) == operands)
         };
-        // The search ends at the next write of the entry, so all of them together are linear.
+        // Each search ends at the next write of the loaded register, so together they take linear time.
         let is_over = |&pos: &Pos| Reg::rd(word) == Reg::SP_OR_ZR || Effects::of(body.word(pos)).clobbers.contains(Reg::rd(word));
         let sum = (load + 1..body.range.end).find(|pos| adds_both(pos) || is_over(pos)).filter(adds_both);
         tables.extend(sum.map(|sum| table_behind(&recogniser, sum).unwrap_or(Destination::Table(None))));
@@ -73,7 +76,7 @@ fn classify(code: &Code<'_>, body: &Body<'_>, branch: Pos) -> Destination {
     }
 }
 
-/// The table whose entry the instruction at `sum` adds to something. `None` if it does anything else.
+/// The jump table whose entry the instruction at `sum` adds to an anchor. `None` if it is no such addition.
 fn table_behind(recogniser: &Recogniser<'_>, sum: Pos) -> Option<Destination> {
     let read = recogniser.table_read(sum)?;
     let table = || {
@@ -88,8 +91,8 @@ fn table_behind(recogniser: &Recogniser<'_>, sum: Pos) -> Option<Destination> {
 }
 
 impl Table {
-    /// Where the entries before `end` lead. An unchecked table ends at the first entry that
-    /// leaves `function`.
+    /// The targets of the table's entries. A table with no bounds check ends at `end`, where the next table
+    /// starts, or at the first entry whose target is outside `function`.
     pub fn targets(&self, image: &Image<'_>, code: &Code<'_>, function: usize, end: Option<Addr>) -> Vec<Pos> {
         let size = 1 << self.entry.scale();
         let room =

@@ -1,4 +1,4 @@
-//! The ways into code that the image's tables list.
+//! The entries to code that the image's own tables list: symbols, exports, pointers and landing pads.
 
 use std::ops::Range;
 
@@ -10,16 +10,17 @@ use crate::preserve::Preserved;
 use crate::read::runtime::{Fixups, entry_points, for_each_bound_target, landing_pads};
 use crate::read::{Code, Image, Pos, Symbols};
 
-pub struct Listed {
-    /// The places inside functions that data points at: labels of computed gotos, or more data.
+/// What those tables show, besides the entries themselves.
+pub struct ListedEntries {
+    /// The places inside functions that data points at. They are labels of computed gotos, or else data.
     pub labels: Vec<Pos>,
-    /// Functions in which a landing pad may be anywhere.
+    /// The functions whose exception tables are not understood, so that a landing pad may be anywhere in them.
     pub unknown_handlers: Vec<Range<Addr>>,
     pub pads: Pads,
 }
 
-impl Listed {
-    /// Marks each way in among `entries`.
+impl ListedEntries {
+    /// Reads the tables, and adds every place that they list to `entries`.
     pub fn read(
         image: &Image<'_>,
         code: &Code<'_>,
@@ -43,7 +44,8 @@ impl Listed {
         pads.iter().for_each(|&pad| entries.set(pad));
 
         let pointers = fixups.rebases.iter().map(|rebase| rebase.target).chain(bound);
-        // A relative pointer's addend may be a distance to its own place, so only its symbol is sure.
+        // The addend of a relative pointer may be a distance to the pointer's own place, so only the symbol
+        // that it names is sure to be an entry.
         let relative = preserved.iter().flat_map(|preserved| &preserved.data_targets).map(|target| target.referent);
         relative.for_each(enter);
         let labels: Vec<_> = pointers.filter_map(|addr| code.pos_of(addr)).filter(|&pos| !code.is_bound(pos)).collect();

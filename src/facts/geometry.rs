@@ -12,17 +12,21 @@ use crate::read::Image;
 /// A section that is aligned to more than a page of 16 KiB moves on its own.
 const MAX_PAGE_ALIGN: u32 = 14;
 
+/// What stays the same about the image's layout if `shrink` moves its contents.
 pub struct Geometry<'a> {
-    /// The ranges of data in which every distance stays, ascending.
+    /// The ranges of data that move as one, so that every distance inside a range is kept. Ascending.
     pub blocks: Vec<Range<Addr>>,
-    /// The addresses whose offset in their page stays, and which stay on one page with the data beside them.
+    /// The ranges that move only by whole pages, so that each address keeps its page offset and its
+    /// neighbours on the page.
     pub whole_pages: Vec<Range<Addr>>,
-    /// Whether a literal load at the first address will still reach the second. `None` if nothing moves.
+    /// Tells whether a literal load at the first address will still reach the second after the move. `None`
+    /// if no instruction is about to move.
     pub literal_reaches: Option<&'a (dyn Fn(Addr, Addr) -> bool + Sync)>,
 }
 
 impl Geometry<'_> {
-    /// What `shrink` keeps together when it has no objects: the data of one segment between its unwind tables.
+    /// The geometry of `shrink` when it has no object files: the data of one segment stays together, except
+    /// that unwind tables divide it.
     pub fn without_objects(image: &Image<'_>) -> Self {
         let first_code = image.sections.iter().filter(|section| section.is_code()).map(|section| section.addr).min();
         let (mut blocks, mut whole_pages) = (Vec::new(), Vec::new());
@@ -45,18 +49,20 @@ impl Geometry<'_> {
         Self { blocks, whole_pages, literal_reaches: None }
     }
 
+    /// Whether `one` and `other` will stay the same distance apart.
     #[inline]
     pub fn keeps_distance(&self, one: Addr, other: Addr) -> bool {
         let block = self.blocks[..self.blocks.partition_point(|block| block.start <= one)].last();
         one == other || block.is_some_and(|block| one < block.end && block.contains(&other))
     }
 
+    /// Whether `at` will keep its offset in its page.
     #[inline]
     pub fn keeps_page(&self, at: Addr) -> bool {
         self.whole_pages.iter().any(|pages| pages.contains(&at))
     }
 
-    /// Whether the instructions are about to move, so that only a rewrite which saves one is of use.
+    /// Whether the instructions are about to move. A rewrite is then useful only if it removes an instruction.
     pub fn moves(&self) -> bool {
         self.literal_reaches.is_some()
     }

@@ -1,5 +1,5 @@
-//! What the names of some imports tell: that they take an argument outside the usual convention,
-//! read memory through one, find the image, or never return.
+//! What the name of an import tells about it: that it takes an argument outside the usual convention, reads
+//! memory through an argument, finds a loaded image, or never returns.
 
 use std::ops::Range;
 
@@ -11,36 +11,39 @@ use crate::arm64::{Insn, Reg, RegSet};
 use crate::read::Image;
 use crate::read::runtime::Fixups;
 
+/// The imports whose third argument is the number of bytes that they read.
 const TAKE_LENGTH_THIRD: [&[u8]; 7] =
     [b"_memcmp", b"_bcmp", b"_bcopy", b"_memcpy", b"_memmove", b"___memcpy_chk", b"___memmove_chk"];
 
+/// What is known about one import.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Habits {
-    /// The registers that it reads besides the usual arguments.
+pub struct Behaviour {
+    /// The registers that the import reads besides the usual arguments.
     pub reads: RegSet,
-    /// The arguments that point at bytes which it reads.
+    /// The arguments that point at bytes which the import reads.
     pub scans: RegSet,
-    /// The argument that tells how many, if it only copies or compares them.
+    /// The argument that holds the number of those bytes, if the import only copies or compares them.
     pub length: Option<Reg>,
-    /// Whether it stops at the first zero byte.
+    /// Whether the import stops reading at the first zero byte.
     pub reads_string: bool,
-    /// Whether it takes a checksum of those bytes.
+    /// Whether the import takes a checksum of those bytes.
     pub hashes: bool,
-    /// Whether it gives the address of a loaded image, or of a section in one.
+    /// Whether the import returns the address of a loaded image, or of a section in one.
     pub finds_image: bool,
     pub never_returns: bool,
 }
 
 pub struct Imports {
-    /// The stubs that may lead to an import with known habits. Ascending.
-    stubs: Vec<(Addr, Habits)>,
-    /// What those named for their register read, taken together.
+    /// The stubs that may go to an import about which something is known. Ascending.
+    stubs: Vec<(Addr, Behaviour)>,
+    /// The registers that any import such as `objc_retain_x9` reads.
     named: RegSet,
     /// The sections that are marked as code, stubs included.
     code: Vec<Range<Addr>>,
 }
 
-/// `objc_retain_x9` and its kin save a `mov` by taking their object in the register that they name.
+/// The register that `import` is named for. `objc_retain_x9` and its relatives save their callers a `mov`
+/// by taking the object in that register.
 fn named_register(import: &[u8]) -> RegSet {
     let digits = import.iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
     let (stem, number) = import.split_at(import.len() - digits);
@@ -57,7 +60,7 @@ fn finds_image(import: &[u8]) -> bool {
         || matches!(import, b"_dladdr" | b"__dyld_get_image_header" | b"__NSGetMachExecuteHeader")
 }
 
-/// The library functions through which a program would read or hash its own code.
+/// The arguments through which `import` reads memory, if a program might use it to read or hash its own code.
 fn scanned_arguments(import: &[u8]) -> RegSet {
     match import {
         b"_memcmp" | b"_bcmp" | b"_strcmp" => RegSet::span(0, 1),
@@ -79,7 +82,7 @@ impl Imports {
         for bind in &fixups.binds {
             let name = bind.import.name;
             let reads = if name == PROBE_NAME { RegSet::of(PROBE_SIZE) } else { named_register(name) };
-            let habits = Habits {
+            let behaviour = Behaviour {
                 reads,
                 scans: scanned_arguments(name),
                 length: TAKE_LENGTH_THIRD.contains(&name).then_some(Reg(2)),
@@ -88,42 +91,42 @@ impl Imports {
                 finds_image: finds_image(name),
                 never_returns: NEVER_RETURN.contains(&name),
             };
-            slots.extend((habits != Habits::default()).then_some((bind.place, habits)));
+            slots.extend((behaviour != Behaviour::default()).then_some((bind.place, behaviour)));
             named |= named_register(name);
         }
         let insn = |addr| image.word_at(addr).map(|word| Insn::decode(word, addr));
-        let habits_of = |stub: Addr| match (insn(stub), insn(stub + 4)) {
+        let behaviour_of = |stub: Addr| match (insn(stub), insn(stub + 4)) {
             (Some(Insn::Adrp { page, .. }), Some(Insn::Access { offset, .. })) => {
-                habits_at(&slots, page.offset(offset))
+                behaviour_at(&slots, page.offset(offset))
             }
-            (_, Some(Insn::Literal { target, .. })) => habits_at(&slots, target),
-            _ => Habits { reads: named | RegSet::of(PROBE_SIZE), ..Habits::default() },
+            (_, Some(Insn::Literal { target, .. })) => behaviour_at(&slots, target),
+            _ => Behaviour { reads: named | RegSet::of(PROBE_SIZE), ..Behaviour::default() },
         };
         let mut stubs = Vec::new();
         for section in image.sections.iter().filter(|section| section.kind() == S_SYMBOL_STUBS && !slots.is_empty()) {
             let offsets = (0..section.data.len() as u64).step_by(section.header.reserved2.max(4) as usize);
-            let all = offsets.map(|offset| (section.addr + offset, habits_of(section.addr + offset)));
-            stubs.extend(all.filter(|(_, habits)| *habits != Habits::default()));
+            let all = offsets.map(|offset| (section.addr + offset, behaviour_of(section.addr + offset)));
+            stubs.extend(all.filter(|(_, behaviour)| *behaviour != Behaviour::default()));
         }
         stubs.sort_by_key(|stub| stub.0);
         let code = image.sections.iter().filter(|section| section.is_code()).map(|section| section.range()).collect();
         Self { stubs, named, code }
     }
 
-    /// What is known of the code at `stub`. Outside any code section it keeps to no convention.
-    pub fn behind(&self, stub: Addr) -> Habits {
+    /// What is known about the code at `stub`. Code outside every code section may read any register.
+    pub fn behind(&self, stub: Addr) -> Behaviour {
         match self.code.iter().any(|section| section.contains(&stub)) {
-            true => habits_at(&self.stubs, stub),
-            false => Habits { reads: RegSet::ALL, ..Habits::default() },
+            true => behaviour_at(&self.stubs, stub),
+            false => Behaviour { reads: RegSet::ALL, ..Behaviour::default() },
         }
     }
 
-    /// What an import that is reached through a register may read.
+    /// The unusual arguments that an unknown import may read when it is reached through the register `target`.
     pub fn read_through(&self, target: Reg) -> RegSet {
         if target == PROBE_POINTER { self.named | RegSet::of(PROBE_SIZE) } else { self.named }
     }
 }
 
-fn habits_at(sorted: &[(Addr, Habits)], addr: Addr) -> Habits {
-    sorted.binary_search_by_key(&addr, |entry| entry.0).map_or(Habits::default(), |index| sorted[index].1)
+fn behaviour_at(sorted: &[(Addr, Behaviour)], addr: Addr) -> Behaviour {
+    sorted.binary_search_by_key(&addr, |entry| entry.0).map_or(Behaviour::default(), |index| sorted[index].1)
 }

@@ -1,9 +1,11 @@
 //! Who reads a register's value: a search along every path until it is overwritten.
 //!
-//! Outlined functions follow no calling convention, so the search enters callees and, from a
-//! `ret`, goes on in every caller. Most values die within a few instructions, which is why this
-//! asks about one value at a time and keeps no table for the whole image. A callee is searched
-//! once for each question, and calls to it wait until it is seen to return with the value intact.
+//! Outlined functions follow no calling convention, so the search enters callees and, from a `ret`, goes on
+//! in every caller. Most values die within a few instructions, so the search follows one value at a time
+//! and keeps no table for the whole image.
+//!
+//! Each callee is searched once for each question. The code after a call is searched only once the callee
+//! is seen to return with the value intact.
 
 use std::ops::ControlFlow;
 
@@ -12,53 +14,58 @@ use foldhash::HashMap;
 use super::body::Body;
 use super::{Facts, Reason};
 use crate::arm64::convention::{ARGUMENTS, KEPT_FOR_CALLER, NEVER_PASS_A_PAGE, READ_BY_UNKNOWN_CALLER};
-use crate::arm64::{Effects, Flow, NOP, Reg, is_bystander};
+use crate::arm64::{Effects, Flow, NOP, Reg, ignores_register};
 use crate::graph::Seen;
 use crate::read::Pos;
 
-/// Instructions searched for one answer. It keeps the whole analysis linear.
+/// The most instructions that are searched for one answer. This limit keeps the whole analysis linear.
 const LIMIT: usize = 1 << 11;
-/// A hinted page is worth a far longer search: only those within reach of their data need one.
+/// The limit for a page that a hint vouches for. It can be far higher, because few pages need it: only
+/// those within reach of their data are asked about.
 const VOUCHED_LIMIT: usize = 1 << 19;
-/// What those longer searches may spend in all, for each instruction of the code being planned.
+/// The total budget of those longer searches, for each instruction of the code being planned.
 const VOUCHED_EFFORT: usize = 256;
 
 /// A value whose readers are sought.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Question {
     pub reg: Reg,
-    /// Whether it is the bare result of an `adrp`.
+    /// Whether the value is the bare result of an `adrp`.
     pub is_page: bool,
-    /// Whether a hint says that it is dead, so that only a definite read settles the matter.
+    /// Whether a hint says that the value is dead. The search then goes on past possible reads, and only a
+    /// definite read refutes the hint.
     pub vouched: bool,
 }
 
-/// `Ok(None)` if nothing else reads the value, `Ok(Some(_))` if only a hint says so.
+/// `Ok(None)` if the value provably has no other reader. `Ok(Some(reason))` if it may have one, for that
+/// reason, but a hint says that it has not. `Err` if the value must be kept.
 pub type Answer = Result<Option<Reason>, Reason>;
 
-/// The activation in which a path runs: an index into `Search::frames`, or one of these two.
+/// The call frame in which a path runs: an index into `ReaderSearch::callees`, or [`OWN`] or [`CALLER`].
 type Frame = u32;
-/// That of the instruction asked about, and of its tail calls.
+/// The frame of the instruction that is asked about, and of the functions that it tail-calls.
 const OWN: Frame = u32::MAX >> 8;
+/// The frame of any code that runs after that instruction's function has returned.
 const CALLER: Frame = OWN - 1;
 
+/// A function that the search has entered by a call.
 #[derive(Default)]
 struct Callee {
     returns: bool,
-    /// The calls to continue after, once it does.
+    /// The calls to this callee. The search resumes after them once the callee is seen to return.
     waiting: Vec<(Pos, Frame)>,
 }
 
 /// Answers questions about one function at a time, reusing its buffers.
 #[derive(Default)]
 pub struct Liveness {
-    search: Search,
-    /// The answers about the function's callers, which all its returns share.
+    search: ReaderSearch,
+    /// The answers for the code after calls to the current function. They serve all of its `ret`s.
     after_return: Vec<(Pos, Question, Answer)>,
 }
 
 #[derive(Default)]
-struct Search {
+struct ReaderSearch {
     pending: Vec<(Pos, Frame)>,
     /// Functions whose callers are still to be searched.
     returned_from: Vec<usize>,
@@ -68,7 +75,7 @@ struct Search {
     fuel: usize,
     doubt: Option<Reason>,
     own_returns: bool,
-    /// What is left for searches past [`LIMIT`].
+    /// The budget that is left for searches beyond [`LIMIT`].
     reserve: usize,
 }
 
@@ -91,13 +98,13 @@ enum Once {
 }
 
 impl Liveness {
-    /// For a piece of code of so many instructions.
+    /// Sets the budget for planning a piece of code with this many instructions.
     pub fn new(instructions: usize) -> Self {
         let reserve = 4 * VOUCHED_LIMIT + instructions * VOUCHED_EFFORT;
-        Self { search: Search { reserve, ..Search::default() }, after_return: Vec::new() }
+        Self { search: ReaderSearch { reserve, ..ReaderSearch::default() }, after_return: Vec::new() }
     }
 
-    /// Searches on from `def`. Each reader in its own function goes to `reader`, which may refuse it.
+    /// Searches forward from `def`. Each reader in the same function is passed to `reader`, which may reject it.
     pub fn ask(
         &mut self,
         facts: &Facts<'_>,
@@ -129,8 +136,8 @@ impl Liveness {
         Ok(doubt.or(answer?))
     }
 
-    /// Drops the answers that an edit may have changed: a function can be its own caller. A search
-    /// that reached its limit is not worth making again.
+    /// Drops the cached answers, which an edit may have changed because a function can be its own caller.
+    /// Answers that reached the search limit are kept, as they are costly and unlikely to change.
     pub fn forget(&mut self) {
         self.after_return.retain(|known| known.2 == Err(Reason::SearchLimit));
     }
@@ -138,7 +145,7 @@ impl Liveness {
 
 type Progress = ControlFlow<Reason>;
 
-impl Search {
+impl ReaderSearch {
     fn reset(&mut self, question: Question) {
         self.pending.clear();
         self.returned_from.clear();
@@ -158,7 +165,7 @@ impl Search {
     fn run(&mut self, subject: Subject<'_>, reader: &mut dyn FnMut(Pos) -> Result<(), Reason>) -> Answer {
         loop {
             let progress = if self.fuel == 0 {
-                // A definite read may lie just beyond, so no hint excuses this.
+                // A definite read may lie just beyond the limit, so no hint can excuse this.
                 return Err(Reason::SearchLimit);
             } else if let Some((pos, frame)) = self.pending.pop() {
                 self.follow(subject, pos, frame, reader)
@@ -177,6 +184,7 @@ impl Search {
         self.seen.insert((pos as u64) << 32 | u64::from(frame) << 2 | what as u64)
     }
 
+    /// Records a possible read. It ends the search unless a hint vouches for the value.
     fn doubt(&mut self, subject: Subject<'_>, reason: Reason) -> Progress {
         self.doubt.get_or_insert(reason);
         if subject.question.vouched { ControlFlow::Continue(()) } else { ControlFlow::Break(reason) }
@@ -204,7 +212,7 @@ impl Search {
                 return ControlFlow::Continue(());
             }
             let word = body.word(pos);
-            if is_bystander(word, reg) && self.fuel > 0 && !facts.code.is_bound(pos + 1) {
+            if ignores_register(word, reg) && self.fuel > 0 && !facts.code.is_bound(pos + 1) {
                 pos += 1;
                 continue;
             }
@@ -213,7 +221,8 @@ impl Search {
                 if frame == OWN && body.range.contains(&pos) {
                     reader(pos).map_or_else(ControlFlow::Break, ControlFlow::Continue)?;
                 } else if frame < CALLER && KEPT_FOR_CALLER.contains(reg) && is_stack_save(word) {
-                    // The callee will restore the value, so its caller may still read it. So may the callee.
+                    // The callee saves the value and will restore it, so the caller may still read it. The
+                    // callee may also read its saved copy.
                     self.doubt(subject, Reason::MayBeReadByCallee)?;
                     self.leave(subject, pos, frame)?;
                 } else {
@@ -257,7 +266,8 @@ impl Search {
             Flow::Call(distance) if let Some(entry) = facts.code.target(pos, distance) => {
                 self.call(subject, entry, pos, frame);
             }
-            // What follows such a call is no evidence against a hint. A proof takes no name on trust.
+            // The code after a call that never returns is no evidence against a hint. Without a hint, the
+            // import's name is not trusted and the search goes on.
             Flow::Call(distance) if subject.question.vouched && facts.import_at(pos, distance).never_returns => {
                 self.doubt(subject, Reason::MayBeReadByCallee)?;
             }
@@ -286,6 +296,7 @@ impl Search {
         self.leave(subject, pos, frame)
     }
 
+    /// Applies the calling convention at a call or branch whose target cannot be searched.
     fn reach_unknown_code(&mut self, subject: Subject<'_>, pos: Pos, frame: Frame, reason: Reason) -> Progress {
         let Question { reg, is_page, .. } = subject.question;
         // An indirect callee may be assembly in this image, with a convention that only its caller knows.
@@ -295,13 +306,15 @@ impl Search {
             || NEVER_PASS_A_PAGE.contains(reg) && !is_page
             || subject.facts.unusual_arguments(pos).contains(reg);
         match may_read {
-            // An outlined function keeps the hint of one call site, and another may pass the address on.
+            // An outlined function keeps the hint of only one of its call sites. Another site may pass the
+            // address on, so the hint does not count here.
             true if subject.has_returned && !is_page => ControlFlow::Break(reason),
             true => self.doubt(subject, reason),
             false => ControlFlow::Continue(()),
         }
     }
 
+    /// Enters the callee at `entry`, unless the search has done so already, and arranges to resume after `call`.
     fn call(&mut self, subject: Subject<'_>, entry: Pos, call: Pos, frame: Frame) {
         let index = *self.frames.entry(entry).or_insert_with(|| {
             self.callees.push(Callee::default());
@@ -314,7 +327,7 @@ impl Search {
         }
     }
 
-    /// The value is intact when the activation returns from `pos`.
+    /// Continues the search after `frame` returns at `pos` with the value intact.
     fn leave(&mut self, subject: Subject<'_>, pos: Pos, frame: Frame) -> Progress {
         match frame {
             OWN => self.own_returns = true,
@@ -330,6 +343,7 @@ impl Search {
         ControlFlow::Continue(())
     }
 
+    /// Continues the search after every call that can return from `function`.
     fn visit_callers(&mut self, subject: Subject<'_>, function: usize) -> Progress {
         let Subject { facts, body, question, .. } = subject;
         if !self.first_time(Once::Callers, function, CALLER) {

@@ -1,24 +1,24 @@
 //! Phase 3: what can be known about the linked code, with no trust in any hint.
 //!
-//! One pass over the whole image finds the ways into code, its callers and the ranges that may
-//! not change. Everything finer (who reads a register, what it holds) is a bounded search made
-//! on demand. `docs/soundness.md` is the argument that these answers are enough.
+//! One pass over the whole image finds the entries to code, each function's callers, and the ranges that
+//! must not change. Finer facts, such as who reads a register and what it holds, come from bounded searches
+//! made on demand. `docs/soundness.md` argues that these answers are enough.
 
 mod addresses;
 mod body;
 mod branches;
+mod carried_pages;
 mod conventions;
 mod dispatch;
 mod entries;
 mod geometry;
 mod imports;
-mod leads;
+mod indirect_reads;
 mod liveness;
 mod pads;
 mod protected;
 mod reason;
 mod slots;
-mod stray_pages;
 mod values;
 
 use std::ops::Range;
@@ -28,19 +28,19 @@ use rayon::prelude::*;
 use self::addresses::{Finding, Tracer};
 pub use self::body::Body;
 use self::branches::{Branches, Callers, Edge};
+pub use self::carried_pages::CarriedPages;
 pub use self::conventions::may_hide_code;
 use self::dispatch::Destination;
-use self::entries::Listed;
+use self::entries::ListedEntries;
 pub use self::geometry::Geometry;
-use self::imports::{Habits, Imports};
-use self::leads::Leads;
+use self::imports::{Behaviour, Imports};
+use self::indirect_reads::IndirectReads;
 pub use self::liveness::{Liveness, Question};
 use self::pads::Pads;
-use self::protected::Guard;
 pub use self::protected::Protected;
+use self::protected::ProtectedRanges;
 pub use self::reason::Reason;
 use self::slots::Slots;
-pub use self::stray_pages::StrayPages;
 pub use self::values::{Known, Values};
 use crate::addr::Addr;
 use crate::arm64::{Flow, RegSet};
@@ -55,7 +55,7 @@ use crate::read::{Code, Image, Pos};
 pub struct Facts<'a> {
     pub code: &'a Code<'a>,
     pub slots: Slots,
-    /// Ascending and disjoint.
+    /// The ranges that must not change, ascending and disjoint.
     pub protected: Vec<Protected>,
     /// Instructions that may be reached with unknown registers.
     entries: Marks,
@@ -63,14 +63,14 @@ pub struct Facts<'a> {
     indirect: Sites,
     /// Each `br` that may land anywhere in its function.
     computed: Sites,
-    /// The functions that have one, by number.
-    open: Marks,
+    /// The functions that have such a `br`, by their index.
+    with_computed_branch: Marks,
     callers: Callers,
     imports: Imports,
     pads: Pads,
     /// Whether a `nop` may be a DTrace probe, which reads its arguments.
     has_probes: bool,
-    /// Each `br` or `blr` with an address in the image that it is seen to reach. Ascending.
+    /// Each `br` or `blr` whose target is a known address in the image, with that target. Ascending.
     known_targets: Vec<(Pos, Pos)>,
     pub geometry: Geometry<'a>,
 }
@@ -89,14 +89,16 @@ impl<'a> Facts<'a> {
     pub fn gather(sources: Sources<'a>, candidates: &[Piece]) -> Result<Self> {
         let Sources { image, code, fixups, preserved, excluded } = sources;
         let (entries, imports) = (Marks::of(code.bound_bits()), Imports::new(image, fixups));
-        let read_tables = || (Listed::read(image, code, fixups, preserved, &entries), Guard::new(image, code));
+        let read_tables =
+            || (ListedEntries::read(image, code, fixups, preserved, &entries), ProtectedRanges::new(image, code));
         let scan_code = || {
             let branches = Branches::scan(code, &entries);
             let findings = trace_addresses(sources, &branches.joins, &imports, candidates);
             (branches, findings)
         };
-        let ((listed, guard), (branches, findings)) = rayon::join(read_tables, scan_code);
-        let (listed, mut guard, Branches { joins, indirect, mut edges }) = (listed?, guard?, branches);
+        let ((listed, protected_ranges), (branches, findings)) = rayon::join(read_tables, scan_code);
+        let (listed, mut protected_ranges, Branches { joins, indirect, mut edges }) =
+            (listed?, protected_ranges?, branches);
 
         let reached = findings.iter().filter_map(|finding| match *finding {
             Finding::Reached { at, addr } => Some((at, code.pos_of(addr)?)),
@@ -117,7 +119,7 @@ impl<'a> Facts<'a> {
             joins,
             indirect,
             computed: Sites::default(),
-            open: Marks::new(code.function_count()),
+            with_computed_branch: Marks::new(code.function_count()),
             callers: Callers::new(code, &edges),
             imports,
             pads: listed.pads,
@@ -126,25 +128,30 @@ impl<'a> Facts<'a> {
             geometry: Geometry::without_objects(image),
         };
 
-        excluded.iter().for_each(|range| guard.add(range.clone(), Reason::Excluded));
-        listed.unknown_handlers.into_iter().for_each(|range| guard.add(range, Reason::UnknownHandlers));
-        facts.unconventional_code(sources).into_iter().for_each(|(pos, reason)| guard.add_function_around(pos, reason));
-        facts.note_labels(&listed.labels, &mut guard);
-        let computed = [facts.note_addresses(&findings), facts.note_dispatches(image, &mut guard)].concat();
-        computed.iter().for_each(|&branch| facts.open.set(code.function_of(branch)));
+        excluded.iter().for_each(|range| protected_ranges.add(range.clone(), Reason::Excluded));
+        listed.unknown_handlers.into_iter().for_each(|range| protected_ranges.add(range, Reason::UnknownHandlers));
+        facts
+            .unconventional_code(sources)
+            .into_iter()
+            .for_each(|(pos, reason)| protected_ranges.add_function_around(pos, reason));
+        facts.note_labels(&listed.labels, &mut protected_ranges);
+        let computed = [facts.note_addresses(&findings), facts.note_dispatches(image, &mut protected_ranges)].concat();
+        computed.iter().for_each(|&branch| facts.with_computed_branch.set(code.function_of(branch)));
         facts.computed = Sites::new(computed);
-        guard.weigh(&findings);
-        facts.protected = guard.finish();
-        // Data is not run, so nothing can be known from the words before its end.
+        protected_ranges.add_findings(&findings);
+        facts.protected = protected_ranges.finish();
+        // Data is never run, so the code after it is reached in some unseen way and counts as an entry.
         let data = facts.protected.iter().filter(|protected| protected.reason == Reason::Data);
         data.filter_map(|protected| code.pos_of(protected.range.end)).for_each(|pos| facts.entries.set(pos));
         Ok(facts)
     }
 
-    /// Takes the first function of each pair to branch to the second, which then returns to the callers of both.
+    /// Records, for each pair, that the first function branches to the second. The second then returns to
+    /// the callers of both.
     pub fn add_branches(&mut self, pairs: impl Iterator<Item = (usize, usize)>) {
         let code = self.code;
-        // Any word but a call passes for the branch. A function of nothing but calls does not return.
+        // An edge needs a source instruction, and any that is not a call counts as a branch. A function of
+        // nothing but calls never returns, so it needs no edge.
         let edges = pairs.filter_map(|(from, to)| {
             let from = code
                 .function(from)
@@ -158,25 +165,27 @@ impl<'a> Facts<'a> {
         !self.indirect.within(self.code.function_around(pos)).is_empty()
     }
 
-    /// A pointer into a function that has no `br` to use it probably points at data.
-    fn note_labels(&self, labels: &[Pos], guard: &mut Guard<'_>) {
-        let unmarked = labels.iter().filter(|&&pos| !guard.is_marked(self.code.addr_of(pos)));
+    /// Protects the functions that data points into and that have no `br`. With no `br` to use it, such a
+    /// pointer is probably not a label but points at data.
+    fn note_labels(&self, labels: &[Pos], protected_ranges: &mut ProtectedRanges<'_>) {
+        let unmarked = labels.iter().filter(|&&pos| !protected_ranges.is_marked(self.code.addr_of(pos)));
         let mut starts: Vec<_> = unmarked.map(|&pos| self.code.function_around(pos).start).collect();
         starts.sort_unstable();
         starts.dedup();
         for start in starts.into_iter().filter(|&start| !self.has_indirect_branch(start)) {
-            guard.add_function_around(start, Reason::MayBeData);
+            protected_ranges.add_function_around(start, Reason::MayBeData);
         }
     }
 
-    /// Enters the addresses that are taken, and returns the branches that they show to be computed.
+    /// Adds the addresses that are taken to the entries, and returns the branches that the findings show to
+    /// be computed.
     fn note_addresses(&self, findings: &[Finding]) -> Vec<Pos> {
         let (mut computed, mut last_function) = (Vec::new(), None);
         for finding in findings {
             let Some(pos) = self.code.pos_of(finding.addr()) else { continue };
             match finding {
                 Finding::Taken(_) => self.entries.set(pos),
-                Finding::Anchors { at, .. } if self.indirect.contains(*at) => computed.push(*at),
+                Finding::BranchBase { at, .. } if self.indirect.contains(*at) => computed.push(*at),
                 // A computed address may come back from memory to any `br` of its function.
                 Finding::Stored(_) if !self.code.is_bound(pos) => {
                     let function = self.code.function_around(pos);
@@ -190,8 +199,8 @@ impl<'a> Facts<'a> {
         computed
     }
 
-    /// Enters the cases of jump tables, and returns the branches that are computed.
-    fn note_dispatches(&self, image: &Image<'_>, guard: &mut Guard<'_>) -> Vec<Pos> {
+    /// Adds the cases of jump tables to the entries, and returns the branches that are computed.
+    fn note_dispatches(&self, image: &Image<'_>, protected_ranges: &mut ProtectedRanges<'_>) -> Vec<Pos> {
         let code = self.code;
         let branches = self.indirect.within(0..code.end());
         let by_function = branches.par_chunk_by(|&a, &b| code.function_of(a) == code.function_of(b));
@@ -202,7 +211,7 @@ impl<'a> Facts<'a> {
             computed.push(branch);
             match dispatch {
                 Destination::Table(Some(table)) => tables.push((table, code.function_of(branch))),
-                Destination::Arithmetic => guard.add_function_around(branch, Reason::ComputedBranch),
+                Destination::Arithmetic => protected_ranges.add_function_around(branch, Reason::ComputedBranch),
                 Destination::Table(None) | Destination::Pointer => {}
             }
         }
@@ -222,16 +231,16 @@ impl<'a> Facts<'a> {
 
     /// Whether the function that starts at `start` has a `br` that may land anywhere in it.
     pub fn has_computed_branch(&self, start: Pos) -> bool {
-        self.open.get(self.code.function_of(start))
+        self.with_computed_branch.get(self.code.function_of(start))
     }
 
-    /// Whether the function is called or branched to, or at least ends as code does. Constants
-    /// with a label of their own are listed as functions too.
+    /// Whether `function` seems to be code: something calls it or branches to it, or it ends as code does.
+    /// The question arises because constants with a label of their own are listed as functions too.
     pub fn is_code(&self, function: usize) -> bool {
         self.callers.of(function).len() > 0 || protected::ends_like_code(self.code, self.code.function(function))
     }
 
-    /// Whether some known way leads to `pos`. Data that follows a `ret` or `b` has none.
+    /// Whether some known path leads to `pos`. None leads to data that follows a `ret` or a `b`.
     pub fn is_reachable(&self, body: &Body<'_>, pos: Pos) -> bool {
         const LIMIT: usize = 1 << 14;
         let known = |pos| body.reached.get().filter(|&(first, last)| (first..=last).contains(&pos));
@@ -243,7 +252,7 @@ impl<'a> Facts<'a> {
         true
     }
 
-    /// Whether the only way to `end` is straight on from `start`.
+    /// Whether the only way to reach `end` is to fall through from `start`.
     pub fn is_straight_run(&self, body: &Body<'_>, start: Pos, end: Pos) -> bool {
         start < end
             && !self.has_computed_branch(body.range.start)
@@ -271,7 +280,7 @@ impl<'a> Facts<'a> {
     }
 
     /// What is known of the import that the branch at `pos` goes to.
-    fn import_at(&self, pos: Pos, distance: i64) -> Habits {
+    fn import_at(&self, pos: Pos, distance: i64) -> Behaviour {
         self.imports.behind(self.code.addr_of(pos).offset(distance))
     }
 
@@ -285,7 +294,7 @@ impl<'a> Facts<'a> {
     }
 }
 
-/// Everything that happens to addresses of code, sorted.
+/// Finds everything that the program does with addresses of its code. The findings are sorted.
 fn trace_addresses(sources: Sources<'_>, joins: &Marks, imports: &Imports, candidates: &[Piece]) -> Vec<Finding> {
     let Sources { image, code, fixups, .. } = sources;
     let trace_all = |trace: &(dyn Fn(&Piece, &mut Tracer<'_>) + Sync)| -> Vec<_> {
@@ -298,8 +307,8 @@ fn trace_addresses(sources: Sources<'_>, joins: &Marks, imports: &Imports, candi
     };
     let mut findings =
         trace_all(&|piece, tracer| piece.code_references.iter().for_each(|&pos| tracer.trace(pos as Pos)));
-    let leads = Leads::new(image, code, fixups, imports, &findings);
-    findings.extend(trace_all(&|piece, tracer| leads.follow_all(piece, tracer)));
+    let indirect_reads = IndirectReads::new(image, code, fixups, imports, &findings);
+    findings.extend(trace_all(&|piece, tracer| indirect_reads.follow_all(piece, tracer)));
     findings.par_sort_unstable();
     findings.dedup();
     findings

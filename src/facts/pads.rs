@@ -1,9 +1,9 @@
-//! The two ways to a landing pad that the rule for unknown callees does not cover: a value in a
-//! scratch register, and an exception from an instruction that is no call.
+//! Registers that a landing pad may read, beyond those that any unknown callee may. There are two cases: a
+//! value in a scratch register, and an exception thrown by an instruction that is not a call.
 //!
-//! A `preserve_most` callee saves `x9` to `x15` too, and the unwinder restores whatever was saved.
-//! So clang may leave a page in one of those that nothing reads but the pad. Which callees are of
-//! that kind cannot be seen, but a pad that reads such a register before writing it can.
+//! A `preserve_most` callee also saves `x9` to `x15`, and the unwinder restores whatever was saved. So
+//! clang may leave a page in one of those registers that only the pad reads. We cannot see which callees
+//! are of that kind, but we can see a pad that reads such a register before writing it.
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -15,12 +15,12 @@ use crate::arm64::{Effects, Flow, Reg, RegSet};
 use crate::graph::Sites;
 use crate::read::{Code, Pos};
 
-/// Stands for an answer that has not been worked out.
+/// Marks a function in [`Pads::reads`] whose pads have not been searched yet.
 const UNSEARCHED: u32 = u32::MAX;
 
 pub struct Pads {
     places: Sites,
-    /// For each function, the bits of the registers that its pads read.
+    /// For each function, the scratch registers that its pads read, as the bits of a [`RegSet`].
     reads: Vec<AtomicU32>,
 }
 
@@ -46,8 +46,9 @@ impl Facts<'_> {
         }
     }
 
-    /// Whether a memory access may fault while `reg` holds what `def` put there, in a function with
-    /// pads. Under `-fnon-call-exceptions`, as in Ada, that throws, and a pad gets the callee-saved registers.
+    /// Whether a faulting memory access may carry the value that `def` puts in `reg` to a landing pad.
+    /// Under `-fnon-call-exceptions`, as in Ada, a fault throws, and the pad receives the callee-saved
+    /// registers.
     #[inline]
     pub(super) fn may_fault_into_pad(&self, body: &Body<'_>, def: Pos, reg: Reg) -> bool {
         const NEARBY: usize = 16;
@@ -64,7 +65,8 @@ impl Facts<'_> {
         true
     }
 
-    /// Follows all the registers at once, through the calls too: each may be one that keeps them.
+    /// The scratch registers that the pads of `function` read before writing them. The search goes on past
+    /// calls, since any callee may be one that preserves those registers.
     fn read_by_pads(&self, function: usize) -> RegSet {
         let (code, range) = (self.code, self.code.function(function));
         let mut pending: Vec<_> =

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::read::runtime::UnwindInfo;
 use crate::read::{Code, Image, Pos, Section, Symbols, data_in_code};
 
-/// The ends of the symbols that bound a FIPS module of BoringSSL or AWS-LC, which may be prefixed.
+/// The suffixes of the symbols that bound a FIPS module of BoringSSL or AWS-LC. A build may add a prefix.
 const MODULE_MARKERS: [&[u8]; 2] = [b"BORINGSSL_bcm_text_start", b"BORINGSSL_bcm_text_end"];
 /// Strings that only a module which hashes itself holds: BoringSSL's and AWS-LC's, then OpenSSL's.
 const MODULE_STRINGS: [&[u8]; 2] = [b"FIPS integrity test", b"Module_Integrity\0"];
@@ -32,30 +32,39 @@ pub struct Protected {
     pub reason: Reason,
 }
 
-/// Gathers the ranges.
-pub struct Guard<'a> {
+/// The fields of a [`Finding::Subtracted`].
+#[derive(Clone, Copy)]
+struct Operand {
+    at: Pos,
+    addr: Addr,
+    kept: bool,
+    is_first: bool,
+}
+
+/// Collects the protected ranges of an image.
+pub struct ProtectedRanges<'a> {
     code: &'a Code<'a>,
     ranges: Vec<Protected>,
-    /// The marked data, ascending.
+    /// The ranges that `LC_DATA_IN_CODE` marks, ascending.
     marked: Vec<Range<Addr>>,
     unwind: UnwindInfo,
 }
 
-impl<'a> Guard<'a> {
-    /// Starts with what the image says about itself.
+impl<'a> ProtectedRanges<'a> {
+    /// Starts with the ranges that the image's own tables give: marked data, FIPS modules and writable code.
     pub fn new(image: &Image<'_>, code: &'a Code<'a>) -> Result<Self> {
         let mut marked: Vec<_> = data_in_code(image)?.into_iter().map(|entry| entry.range).collect();
         marked.sort_by_key(|range| range.start);
         let ranges = marked.iter().map(|range| Protected { range: range.clone(), reason: Reason::Data }).collect();
-        let mut guard = Self { code, ranges, marked, unwind: UnwindInfo::parse(image)? };
+        let mut protected = Self { code, ranges, marked, unwind: UnwindInfo::parse(image)? };
         if let Some(module) = hashed_module(image)? {
-            guard.add(module, Reason::SelfHashing);
+            protected.add(module, Reason::SelfHashing);
         }
         let is_writable = |section: &&Section| image.segments[section.segment].initial_protection & VM_PROT_WRITE != 0;
         for section in image.sections.iter().filter(|section| section.is_code()).filter(is_writable) {
-            guard.add(section.range(), Reason::Writable);
+            protected.add(section.range(), Reason::Writable);
         }
-        Ok(guard)
+        Ok(protected)
     }
 
     pub fn add(&mut self, range: Range<Addr>, reason: Reason) {
@@ -73,7 +82,7 @@ impl<'a> Guard<'a> {
     }
 
     /// Protects whatever the program may read through the addresses that it takes. `findings` is sorted.
-    pub fn weigh(&mut self, findings: &[Finding]) {
+    pub fn add_findings(&mut self, findings: &[Finding]) {
         let code = self.code;
         let is_scanned = |addr| {
             [Finding::Scanned(addr), Finding::PerhapsScanned(addr)]
@@ -82,23 +91,24 @@ impl<'a> Guard<'a> {
         };
         let mut bounded = foldhash::HashSet::default();
         let operand = |finding: &Finding| match *finding {
-            Finding::Measured { at, addr, kept, is_first } => Some((at, addr, kept, is_first)),
+            Finding::Subtracted { at, addr, kept, is_first } => Some(Operand { at, addr, kept, is_first }),
             _ => None,
         };
         let operands: Vec<_> = findings.iter().filter_map(operand).collect();
-        for all in operands.chunk_by(|a, b| a.0 == b.0) {
-            let ((_, start, kept, is_first), end) = (all[0], all[all.len() - 1].1);
-            // Two addresses in one `sub` are a length; in one `cmp`, perhaps only function pointers.
-            if all.iter().any(|other| other.3 != is_first)
+        for all in operands.chunk_by(|a, b| a.at == b.at) {
+            let (Operand { addr: start, kept, is_first, .. }, end) = (all[0], all[all.len() - 1].addr);
+            // Subtracting two addresses gives the length of a range. Merely comparing them may be a test of
+            // function pointers, so that counts only if one of them is also scanned.
+            if all.iter().any(|other| other.is_first != is_first)
                 && start < end
-                && (kept || all.iter().any(|each| is_scanned(each.1)))
+                && (kept || all.iter().any(|each| is_scanned(each.addr)))
             {
                 self.add(start..end, Reason::SelfHashing);
-                bounded.extend(all.iter().map(|each| each.1));
+                bounded.extend(all.iter().map(|each| each.addr));
             }
         }
         let anchors_own_function = |finding: &Finding| match *finding {
-            Finding::Anchors { at, addr }
+            Finding::BranchBase { at, addr }
                 if matches!(Flow::of(code.word(at)), Flow::JumpTo(_))
                     && code.pos_of(addr).is_some_and(|pos| code.function_of(pos) == code.function_of(at)) =>
             {
@@ -107,12 +117,12 @@ impl<'a> Guard<'a> {
             _ => None,
         };
         let anchors: foldhash::HashSet<_> = findings.iter().filter_map(anchors_own_function).collect();
-        if findings.iter().any(|finding| matches!(finding, Finding::Swept { .. })) {
+        if findings.iter().any(|finding| matches!(finding, Finding::ScannedFromHeader { .. })) {
             self.add(EVERYTHING, Reason::SelfHashing);
         }
         for &finding in findings {
             let addr = finding.addr();
-            if let Finding::Lost { is_page: true, .. } = finding {
+            if let Finding::LimitReached { is_page: true, .. } = finding {
                 let on_page = (0..0x1000).step_by(4).filter_map(|offset| code.function_at(addr + offset));
                 let mut functions: Vec<_> = on_page.collect();
                 functions.dedup();
@@ -127,27 +137,27 @@ impl<'a> Guard<'a> {
                 Finding::Taken(_) if !is_start && !anchors.contains(&addr) => {
                     self.add_function_around(pos, Reason::MayBeData)
                 }
-                Finding::Anchors { .. } if anchors_own_function(&finding).is_none() => {
+                Finding::BranchBase { .. } if anchors_own_function(&finding).is_none() => {
                     self.add_function_around(pos, Reason::ComputedBranch);
                 }
                 Finding::Indexed(_) if !anchors.contains(&addr) => {
                     self.add_function_around(pos, Reason::ComputedBranch)
                 }
-                // It may be a constant with a label, unless a compiler has described its frame.
-                Finding::Lost { .. }
+                // The address may be that of a labelled constant, unless it has unwind information.
+                Finding::LimitReached { .. }
                     if !is_start || self.unwind.entry_at(addr).is_none_or(|entry| entry.encoding == 0) =>
                 {
                     self.add_function_around(pos, Reason::SearchLimit)
                 }
-                // Rewritten, it might hide the evidence from a second run.
-                Finding::Witness(_) => self.add(addr..addr + 4, Reason::ReadsCode),
+                // Rewriting this instruction might hide the evidence from a second run.
+                Finding::LoadsCodePointer(_) => self.add(addr..addr + 4, Reason::ReadsCode),
                 Finding::Scanned(_) | Finding::PerhapsScanned(_) if bounded.contains(&addr) => {}
-                // Code that is read from a function's start, with no end in sight, may be read to any length.
+                // A scan that starts at a function and has no known bound may run to the end of the section.
                 Finding::Scanned(_) if is_start && looks_like_code(code, code.function_around(pos)) => {
                     let section = code.section_of(pos).unwrap_or(pos..pos);
                     self.add(code.addresses(pos..section.end), Reason::SelfHashing);
                 }
-                Finding::Scanned(_) | Finding::PerhapsScanned(_) | Finding::Peeked(_) => {
+                Finding::Scanned(_) | Finding::PerhapsScanned(_) | Finding::PartlyRead(_) => {
                     self.add_function_around(pos, Reason::Data)
                 }
                 _ => {}
@@ -155,7 +165,7 @@ impl<'a> Guard<'a> {
         }
     }
 
-    /// The ranges in whole words, within the code sections, ascending and disjoint.
+    /// Returns the ranges rounded out to whole words, clipped to the code sections, ascending and disjoint.
     pub fn finish(mut self) -> Vec<Protected> {
         self.ranges
             .sort_by_key(|protected| (protected.range.start, std::cmp::Reverse(protected.range.end), protected.reason));

@@ -20,7 +20,7 @@ macro_rules! reasons {
                 match self { $(Self::$variant => $name,)* }
             }
 
-            /// What it means, in a phrase.
+            /// What the reason means, in a phrase.
             pub const fn explanation(self) -> &'static str {
                 match self { $(Self::$variant => $explanation,)* }
             }
@@ -51,7 +51,7 @@ reasons! {
 }
 
 impl Reason {
-    /// Whether it only says that a read cannot be ruled out, which a hint may answer.
+    /// Whether the reason is only that a read cannot be ruled out. A hint may overrule such a reason.
     pub(crate) fn is_doubt(self) -> bool {
         matches!(
             self,

@@ -1,4 +1,4 @@
-//! The GOT slots whose content is the same in every run, but for the slide.
+//! The GOT slots whose content is the same in every run, apart from the image's slide.
 
 use goblin::mach::constants::{S_NON_LAZY_SYMBOL_POINTERS, VM_PROT_WRITE};
 
@@ -36,7 +36,7 @@ impl Slots {
         self.tables.iter().any(|table| table.contains(&addr))
     }
 
-    /// Whether any slot is constant. Linkers relax most loads that would need one.
+    /// Whether any slot is constant. Few are, because linkers relax most loads of a local address.
     pub fn any(&self) -> bool {
         !self.constant.is_empty()
     }

@@ -4,28 +4,29 @@ use std::cell::Cell;
 use std::ops::{ControlFlow, Range};
 
 use super::body::Body;
-use super::{Facts, Geometry, Reason, StrayPages};
+use super::{CarriedPages, Facts, Geometry, Reason};
 use crate::addr::Addr;
 use crate::arm64::convention::{LINKER_SCRATCH, PLATFORM};
-use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, RegSet, leaves_alone};
+use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, RegSet, ignores_registers};
 use crate::graph::{Seen, Step};
 use crate::read::Pos;
 
-/// Instructions searched for one answer.
+/// The most instructions that are searched for one answer.
 const LIMIT: usize = 2048;
 /// The longest chain of addresses built one from another.
 const DEPTH: usize = 32;
-/// Instructions searched for a register that is worth asking about.
+/// How many instructions are searched back for a register that holds a nearby address.
 const NEARBY: usize = 192;
-/// Instructions of a callee searched to show that it leaves a register alone.
+/// How many instructions of a callee are searched to show that it leaves a register alone.
 const CALLEE_LIMIT: usize = 128;
 
+/// An address that a register is known to hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Known {
     pub addr: Addr,
-    /// Whether it is the bare result of an `adrp`.
+    /// Whether the address is the bare result of an `adrp`.
     pub is_page: bool,
-    /// Whether arithmetic has carried it out of the object that it belongs to, as in `names - 640`.
+    /// Whether arithmetic has carried the address out of the object that it belongs to, as in `names - 640`.
     pub is_biased: bool,
 }
 
@@ -42,15 +43,15 @@ impl Known {
 
 /// What lies on one path back from the user of an `adrp`.
 pub struct Neighbours {
-    /// Whether an address is built near its page.
+    /// Whether an `adr` or `adrp` on the path builds an address near the candidate's page.
     pub any: bool,
-    /// Whether an `adrp` puts the same page in the same register.
+    /// Whether an `adrp` on the path puts the same page in the same register.
     pub same_page: bool,
     /// The highest position on the path.
     pub highest: Pos,
 }
 
-/// One question about the values in a function.
+/// Answers questions about the registers of one function. All the questions share one search budget.
 pub struct Values<'a> {
     facts: &'a Facts<'a>,
     body: &'a Body<'a>,
@@ -71,15 +72,15 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// As [`Values::before`], for an instruction that adds an offset to `reg`. If that is a page,
-    /// it can be known in spite of a computed branch.
-    pub fn base(&self, reg: Reg, pos: Pos, strays: &StrayPages) -> Result<Known, Reason> {
+    /// As [`Values::before`], for an instruction that adds an offset to `reg`. If `reg` holds a page, the
+    /// page can be known even in a function with a computed branch.
+    pub fn base(&self, reg: Reg, pos: Pos, carried_pages: &CarriedPages) -> Result<Known, Reason> {
         if !self.facts.has_computed_branch(self.body.range.start) {
             return self.search(reg, pos, 0);
         }
-        // At the greatest depth, only a definition with no operand counts.
+        // Starting at the greatest depth allows only definitions with no operand: `adr` and `adrp`.
         let value = self.search(reg, pos, DEPTH)?;
-        let holds = value.is_page && !strays.threaten(self.facts, self.body, reg, value.addr);
+        let holds = value.is_page && !carried_pages.may_hold_other_page(self.facts, self.body, reg, value.addr);
         if holds { Ok(value) } else { Err(Reason::ComputedBranch) }
     }
 
@@ -138,8 +139,9 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// Whether all that the call can run is in sight, and none of it writes `reg`. A callee that
-    /// touches its return address may run other code first, as `setjmp` and coroutines do.
+    /// Whether `reg` keeps its value across the call at `call`: all the code that the call can run is
+    /// visible, and none of it writes `reg`. A callee that touches its return address fails the test,
+    /// because it may run other code before returning, as `setjmp` and coroutines do.
     fn survives_call(&self, reg: Reg, call: Pos) -> bool {
         let code = &self.facts.code;
         let Flow::Call(distance) = Flow::of(code.word(call)) else { return false };
@@ -150,7 +152,8 @@ impl<'a> Values<'a> {
             if !seen.insert(pos as u64) {
                 continue;
             }
-            // A `nop` may be a write that an earlier run removed, and a second run must find no more.
+            // A `nop` may be a write that an earlier run removed. Counting it as one keeps a second run
+            // from finding new rewrites.
             let word = code.word(pos);
             let flow = Flow::of(word);
             let effects = Effects::of(word);
@@ -168,8 +171,8 @@ impl<'a> Values<'a> {
         false
     }
 
-    /// Visits one path back from `pos`, as far as the nearest call or entry. It comes in straight
-    /// runs, in which only the first instruction, whose word is given too, can be an `adr` or `adrp`.
+    /// Visits one path back from `pos`, as far as the nearest call or entry. `visit` gets each
+    /// straight-line run of the path, and the run's first word. Only that word can be an `adr` or `adrp`.
     #[inline]
     fn one_path_back(&self, mut pos: Pos, mut visit: impl FnMut(Range<Pos>, u32)) {
         let (entries, mut steps) = (&self.facts.entries, NEARBY);
@@ -197,8 +200,7 @@ impl<'a> Values<'a> {
                 if (addr - target).unsigned_abs() < 3 << 12)
     }
 
-    /// A quick look for what [`Values::likely_near`] could find, other than what the `adrp` at
-    /// `except` builds.
+    /// A quick check of whether [`Values::likely_near`] could find anything, ignoring the `adrp` at `except`.
     #[inline]
     pub fn neighbours(&self, pos: Pos, page: Addr, except: Pos) -> Neighbours {
         let mut found = Neighbours { any: false, same_page: false, highest: pos };
@@ -215,8 +217,8 @@ impl<'a> Values<'a> {
         found
     }
 
-    /// The registers that hold an address about as near as `target` on one path to `pos`. What
-    /// is known on every path is known on that one; [`Values::before`] has the last word.
+    /// The registers that hold an address near `target` on one path to `pos`. They are only candidates:
+    /// [`Values::before`] must confirm that a register holds the address on every path.
     pub fn likely_near(&self, pos: Pos, target: Addr) -> impl Iterator<Item = (Reg, Known)> + use<> {
         let (mut path, mut len) = (Vec::with_capacity(32), 0);
         self.one_path_back(pos, |run, word| {
@@ -229,7 +231,7 @@ impl<'a> Values<'a> {
         let mut known = RegSet::NONE;
         for pos in path.drain(..len).rev().flatten() {
             let word = self.body.word(pos);
-            if !Insn::is_adr_or_adrp(word) && leaves_alone(word, known) {
+            if !Insn::is_adr_or_adrp(word) && ignores_registers(word, known) {
                 continue;
             }
             let operand = |reg: Reg| if known.contains(reg) { Ok(values[reg.index()]) } else { Err(Reason::Entered) };

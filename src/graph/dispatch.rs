@@ -13,7 +13,7 @@ use crate::arm64::convention::RESULT;
 use crate::arm64::{Computed, Effects, Entries, Flow, Insn, Reg, is_sum_or_difference, loads_signed_word};
 use crate::read::{Code, Pos};
 
-/// Instructions searched for the definitions behind one branch.
+/// The most instructions that are searched for the definitions behind one branch.
 const LIMIT: usize = 4096;
 /// How far back a straight line is searched for the writer of a register.
 const MAX_LINE: usize = 16;
@@ -38,7 +38,14 @@ pub struct Dispatch {
     pub table: Reg,
 }
 
-/// The searches behind the branches of one function.
+/// The instructions that may write a register before some point.
+struct Definitions {
+    found: Vec<Pos>,
+    /// Whether the search covered every path, so that there are no others.
+    is_complete: bool,
+}
+
+/// Searches back from the indirect branches of one function.
 pub struct Recogniser<'a> {
     pub graph: &'a Graph<'a>,
     code: Option<&'a Code<'a>>,
@@ -51,8 +58,8 @@ impl<'a> Recogniser<'a> {
         Self { graph, code, fuel: Cell::new(LIMIT) }
     }
 
-    /// The instructions that may give `reg` its value at `pos`, and whether those are all.
-    fn definitions(&self, reg: Reg, pos: Pos, most: usize) -> (Vec<Pos>, bool) {
+    /// Finds up to `most` instructions that may give `reg` its value at `pos`.
+    fn definitions(&self, reg: Reg, pos: Pos, most: usize) -> Definitions {
         let mut found = Vec::new();
         let visit = |before| {
             let word = self.graph.word(before);
@@ -67,20 +74,22 @@ impl<'a> Recogniser<'a> {
             }
         };
         let walk = self.graph.walk_back(reg, [pos], &self.fuel, |_| ControlFlow::Continue(()), visit);
-        (found, walk == Ok(None))
+        Definitions { found, is_complete: walk == Ok(None) }
     }
 
     fn nearest_definition(&self, reg: Reg, pos: Pos) -> Option<Pos> {
-        self.definitions(reg, pos, 1).0.pop()
+        self.definitions(reg, pos, 1).found.pop()
     }
 
-    /// An instruction that makes `reg` anything but a whole address. At a limit, `pos` itself.
+    /// Finds an instruction that computes the value of `reg` at `pos`. `None` if the value is always a
+    /// whole address that was loaded, built or passed in. If the search reaches a limit, the result is
+    /// where it stopped.
     pub fn computation(&self, reg: Reg, pos: Pos) -> Option<Pos> {
         self.first_computation(reg, pos, 0)
     }
 
     fn first_computation(&self, reg: Reg, pos: Pos, depth: usize) -> Option<Pos> {
-        let (definitions, complete) = self.definitions(reg, pos, usize::MAX);
+        let Definitions { found: definitions, is_complete } = self.definitions(reg, pos, usize::MAX);
         if depth > 8 {
             return Some(pos);
         }
@@ -89,9 +98,9 @@ impl<'a> Recogniser<'a> {
             match (self.graph.insn(def), Computed::decode(word)) {
                 (Insn::Adr { .. } | Insn::Adrp { .. }, _) => None,
                 (Insn::Add { rn, .. }, _) => {
-                    let (sources, complete) = self.definitions(rn, def, usize::MAX);
+                    let Definitions { found: sources, is_complete } = self.definitions(rn, def, usize::MAX);
                     let is_page = |&source: &Pos| matches!(self.graph.insn(source), Insn::Adrp { .. });
-                    (!complete || sources.is_empty() || !sources.iter().all(is_page)).then_some(def)
+                    (!is_complete || sources.is_empty() || !sources.iter().all(is_page)).then_some(def)
                 }
                 (Insn::Move { rm, .. }, _) => self.first_computation(rm, def, depth + 1),
                 (_, Computed::Select { rn, rm }) => {
@@ -100,10 +109,11 @@ impl<'a> Recogniser<'a> {
                 _ => (!is_load(word)).then_some(def),
             }
         });
-        computation.or((!complete).then_some(pos))
+        computation.or((!is_complete).then_some(pos))
     }
 
-    /// `None` unless `sum` adds a loaded distance to something. The searches have all their fuel again from here.
+    /// The table read that ends at `sum`. `None` unless `sum` adds a loaded distance to something. This
+    /// also resets the search budget.
     pub fn table_read(&self, sum: Pos) -> Option<TableRead> {
         self.fuel.set(LIMIT);
         let Computed::Sum { rn, rm, shift, signed_bits } = Computed::decode(self.graph.word(sum)) else { return None };
@@ -144,7 +154,8 @@ impl<'a> Recogniser<'a> {
         }
     }
 
-    /// One more than the constant that the index was just compared with.
+    /// The number of table entries that the bounds check before `load` allows: one more than the constant
+    /// that `index` is compared with.
     pub fn bound(&self, mut index: Reg, load: Pos) -> Option<usize> {
         for pos in std::iter::successors(self.graph.falls_from(load), |&pos| self.graph.falls_from(pos)).take(24) {
             let word = self.graph.word(pos);
@@ -163,7 +174,8 @@ fn is_load(word: u32) -> bool {
     Effects::memory_base(word).is_some() || Insn::is_literal(word)
 }
 
-/// Whether `pos` calls a short run of instructions, as an outliner makes, that ends with `reg` loaded.
+/// Whether `pos` calls a short straight-line function, such as an outliner makes, that leaves a loaded
+/// value in `reg`.
 fn callee_loads(code: &Code<'_>, pos: Pos, reg: Reg) -> bool {
     let Flow::Call(distance) = Flow::of(code.word(pos)) else { return false };
     let Some(entry) = code.target(pos, distance) else { return false };

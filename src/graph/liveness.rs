@@ -5,10 +5,11 @@
 
 use crate::arm64::{Effects, Flow, RegSet};
 
-/// Loops nested deeper than this are not worth following: everything counts as live.
+/// The most backward sweeps over a function. If its loops are nested so deeply that they need more, every
+/// register counts as live.
 const MAX_SWEEPS: usize = 16;
 
-/// What one instruction does to the registers that are live after it.
+/// How one instruction turns its live-out registers into its live-in registers.
 #[derive(Clone, Copy)]
 pub struct Transfer {
     reads: RegSet,
@@ -17,7 +18,8 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// `stays` if it is a branch whose every target is in the function.
+    /// `stays` says that the instruction is a branch whose targets are all in the function. Any other
+    /// transfer of control counts as reading every register.
     #[inline]
     pub fn new(effects: Effects, flow: Flow, stays: bool) -> Self {
         let elsewhere = if flow == Flow::Next || stays { RegSet::NONE } else { RegSet::ALL };
@@ -31,8 +33,8 @@ impl Transfer {
     }
 }
 
-/// Fills `live` with the live registers before each instruction, and after the last. `edges` are
-/// the branches within the function, as ascending (from, to).
+/// Fills `live` with the live-in registers of each instruction, and then the live-out registers of the
+/// last. `edges` are the branches within the function, as ascending `(from, to)` pairs.
 pub fn live_before_each(steps: &[Transfer], edges: &[(usize, usize)], live: &mut Vec<RegSet>) {
     live.clear();
     live.resize(steps.len(), RegSet::NONE);
@@ -47,7 +49,7 @@ pub fn live_before_each(steps: &[Transfer], edges: &[(usize, usize)], live: &mut
             end = from;
         }
         sweep(&steps[..end], &mut live[..=end]);
-        // Only a branch backwards can have read a set that was not final.
+        // Only a backward branch can have used a set that was not yet final.
         if edges.iter().all(|&(from, to)| from < to || (steps[from].before(live[to]) - live[from]).is_empty()) {
             return;
         }
@@ -55,7 +57,7 @@ pub fn live_before_each(steps: &[Transfer], edges: &[(usize, usize)], live: &mut
     live.fill(RegSet::ALL);
 }
 
-/// Goes back through instructions of which none branches within the function.
+/// Propagates liveness backwards through instructions that have no branch within the function.
 fn sweep(steps: &[Transfer], live: &mut [RegSet]) {
     let mut after = live[steps.len()];
     for (step, live) in steps.iter().zip(live).rev() {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::read::Pos;
 
-/// Positions that are too few to spend a bit on every word.
+/// A sparse set of positions, kept as a sorted list.
 #[derive(Default)]
 pub struct Sites(Vec<Pos>);
 
@@ -20,7 +20,7 @@ impl Sites {
         self.0.binary_search(&pos).is_ok()
     }
 
-    /// Those in `range`, ascending.
+    /// The positions in `range`, ascending.
     pub fn within(&self, range: Range<Pos>) -> &[Pos] {
         let before = |limit| self.0.partition_point(|&pos| pos < limit);
         &self.0[before(range.start)..before(range.end)]
@@ -48,9 +48,9 @@ impl Marks {
         }
     }
 
-    /// Fills a run that has no marks yet, 64 positions at a time, from position `64 * first_block` on.
+    /// Stores `blocks` of 64 marks each, from position `64 * first_block` on. That run must have no marks yet.
     pub fn fill(&self, first_block: usize, blocks: &[u64]) {
-        // Only the two ends are shared with other threads.
+        // Only the first and last blocks can be shared with other threads.
         for (index, (marks, &block)) in self.0[first_block..].iter().zip(blocks).enumerate() {
             match index == 0 || index == blocks.len() - 1 {
                 true => drop(marks.fetch_or(block, Relaxed)),

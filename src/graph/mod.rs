@@ -1,8 +1,8 @@
 //! The control flow of one function, and the searches over it that `optimize` and `shrink` share.
 //!
-//! A [`Graph`] has no basic blocks. Its nodes are the words themselves, and an instruction's
-//! successors are read from it when a walk gets there. Only the edges into each word are stored, and
-//! those not before they are needed. The verifier has its own, and uses nothing here.
+//! A [`Graph`] has no basic blocks. Its nodes are the instructions themselves, and a walk decodes each
+//! one's successors when it gets there. Only the edges into each instruction are stored, and they are built
+//! on first use. The verifier has its own control flow, and uses nothing here.
 
 pub mod dispatch;
 pub mod liveness;
@@ -26,11 +26,11 @@ pub struct Graph<'a> {
     addr: Addr,
     /// The function's words as they are now.
     words: Cow<'a, [[u8; 4]]>,
-    /// All the words that positions count, as the input has them.
+    /// The input's words, indexed by position. They cover other functions too.
     original: &'a [[u8; 4]],
     /// The targets of branches within functions, if the whole image was scanned for them.
     joins: Option<&'a Marks>,
-    /// Built on first use: with `joins`, most functions never need it.
+    /// The branches to each word. They are found on first use, and with `joins` most functions never need them.
     sources: OnceCell<Sources>,
 }
 
@@ -42,7 +42,8 @@ struct Sources {
 }
 
 impl Sources {
-    /// `index` counts from the function's start. An edge that repeats the last one to its target is left out.
+    /// Adds an edge to the word `index` places from the function's start, unless it repeats the last edge
+    /// to that word.
     fn add(&mut self, from: Pos, index: usize) {
         let first = &mut self.first[index];
         if first.checked_sub(1).is_none_or(|link| self.links[link as usize].0 != from as u32) {
@@ -73,13 +74,13 @@ impl<'a> Graph<'a> {
         (self.sources, self.joins) = (sources.into(), None);
     }
 
-    /// The present word at any position in code, in this function or not.
+    /// The current word at `pos`, which may be in another function.
     #[inline]
     pub fn word(&self, pos: Pos) -> u32 {
         u32::from_le_bytes(*self.words.get(pos.wrapping_sub(self.range.start)).unwrap_or_else(|| &self.original[pos]))
     }
 
-    /// Replaces an instruction that is not a branch by another.
+    /// Replaces the instruction at `pos`. Neither the old nor the new instruction may be a branch.
     pub fn set(&mut self, pos: Pos, word: u32) {
         self.words.to_mut()[pos - self.range.start] = word.to_le_bytes();
     }
@@ -120,7 +121,7 @@ impl<'a> Graph<'a> {
         (pos > self.range.start && Flow::of(self.word(pos - 1)).falls_through()).then(|| pos - 1)
     }
 
-    /// The branches of this function, and the dispatches of its added cases, that land on `pos`.
+    /// The branches in this function that land on `pos`, including each `br` given to [`Graph::add_cases`].
     #[inline]
     pub fn branches_to(&self, pos: Pos) -> impl Iterator<Item = Pos> {
         let sources = self.is_join(pos).then(|| self.sources());

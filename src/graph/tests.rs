@@ -38,7 +38,7 @@ fn a_walk_forwards_takes_branches_and_ends_with_its_fuel() {
             found.extend(effects.reads.contains(Reg(8)).then_some(pos));
             Step::<()>::Continue
         };
-        with_graph(words, |graph| graph.walk_on(0, Reg(8), &mut fuel, visit)).ok().map(|_| found)
+        with_graph(words, |graph| graph.walk_forward(0, Reg(8), &mut fuel, visit)).ok().map(|_| found)
     };
     assert_eq!(readers(100), Some(vec![6]));
     assert_eq!(readers(3), None);

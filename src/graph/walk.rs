@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use foldhash::HashSet;
 
 use super::Graph;
-use crate::arm64::{Effects, Flow, Reg, is_bystander};
+use crate::arm64::{Effects, Flow, Reg, ignores_register};
 use crate::read::Pos;
 
 /// A walk took all the steps that it was allowed, so it has no answer.
@@ -55,9 +55,10 @@ impl Seen {
 }
 
 impl Graph<'_> {
-    /// Visits the instructions that can run before any of `ends`, nearest first on each path,
-    /// but for some that plainly leave `reg` alone. Each takes `fuel`. `arrive` is asked at each
-    /// instruction, the ends too, before the walk goes back from it.
+    /// Walks backwards from each of `ends` along every path, and calls `visit` on each instruction.
+    /// Instructions that plainly ignore `reg` may be skipped. Each step uses one unit of `fuel`.
+    ///
+    /// `arrive` is called at each instruction, including the ends, before the walk goes back from it.
     #[inline]
     pub fn walk_back<T>(
         &self,
@@ -75,7 +76,7 @@ impl Graph<'_> {
                     return Ok(Some(answer));
                 }
                 let is_join = self.is_join(pos);
-                if !is_join && pos > self.range.start && is_bystander(self.word(pos - 1), reg) {
+                if !is_join && pos > self.range.start && ignores_register(self.word(pos - 1), reg) {
                     spend()?;
                     pos -= 1;
                     continue;
@@ -99,11 +100,11 @@ impl Graph<'_> {
         Ok(None)
     }
 
-    /// Visits the instructions of this function that the value which `def` puts in `reg` can
-    /// reach, but for some that plainly leave it alone. It passes over calls, and
-    /// does not follow a `br`. Each takes `fuel`.
+    /// Walks forwards from `def` until `reg` is overwritten, and calls `visit` on each instruction of this
+    /// function that it reaches. Instructions that plainly ignore `reg` may be skipped. The walk steps over
+    /// calls and does not follow a `br`. Each step uses one unit of `fuel`.
     #[inline]
-    pub fn walk_on<T>(
+    pub fn walk_forward<T>(
         &self,
         def: Pos,
         reg: Reg,
@@ -118,7 +119,7 @@ impl Graph<'_> {
                 continue;
             }
             let word = self.word(pos);
-            if is_bystander(word, reg) {
+            if ignores_register(word, reg) {
                 next = Some(pos + 1);
                 continue;
             }

@@ -29,7 +29,8 @@ impl FromStr for Exclusion {
     }
 }
 
-/// An exclusion that matches no code is an error: a mistyped one would protect nothing.
+/// The address ranges that `exclusions` name. One that matches no code is an error, since a mistyped
+/// exclusion would protect nothing.
 pub fn resolve(exclusions: &[Exclusion], image: &Image<'_>, code: &Code<'_>) -> Result<Vec<Range<Addr>>> {
     let symbols = Symbols::parse(image)?;
     let mut ranges = Vec::new();

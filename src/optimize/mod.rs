@@ -69,7 +69,8 @@ pub fn optimize<'a>(data: &'a [u8], options: &Options) -> Result<Optimized<'a>> 
     Ok(optimize_and_stage(data, options, |_| ())?.0)
 }
 
-/// As [`optimize`], and also what `stage` made of the result while that was being verified.
+/// As [`optimize`], but also runs `stage` on the result while that is being verified, and returns its
+/// value. This lets a caller prepare the output file in parallel.
 ///
 /// `stage` may see results that are later rejected, so it must commit nothing.
 pub(crate) fn optimize_and_stage<'a, T: Send>(
@@ -96,7 +97,7 @@ pub(crate) fn optimize_and_stage<'a, T: Send>(
     Ok((Optimized { result: whole, report }, staged))
 }
 
-/// What `stage` made of the slice's verified result, unless the slice is passed through.
+/// Optimises one slice. The value of `stage` is `None` if the slice is passed through unchanged.
 fn optimize_slice<T: Send>(
     slice: Slice<'_>,
     options: &Options,
@@ -156,9 +157,10 @@ impl<'a> Analysis<'a> {
 
     /// Applies the plan, signs the result and verifies it.
     ///
-    /// Without hints every change must be proved, and twice: the two analyses have different
-    /// limits, so a function in which the verifier can only assume a change is withdrawn from the
-    /// plan. So is one in which it contradicts a hint. Any other change that it finds wrong is an error.
+    /// Without hints, both the optimiser and the verifier must prove every change. Their searches have
+    /// different limits, so a function in which the verifier can only assume a change is withdrawn from the
+    /// plan. So is a function in which the verifier contradicts a hint. Any other change that it finds
+    /// wrong is an error.
     pub fn rewrite(&mut self, image: &Image<'a>, resign: bool) -> Result<Patched<'a>> {
         Ok(self.rewrite_and_stage(image, resign, |_| ())?.0)
     }
@@ -186,7 +188,8 @@ impl<'a> Analysis<'a> {
         }
     }
 
-    /// Whether there are objections, and each is only a doubt or concerns a function that rests on a hint.
+    /// Whether withdrawing functions would answer the objections: there are some, and each either is only
+    /// an assumption or concerns a function that relies on a hint.
     fn can_withdraw(&self, objections: &verify::SliceReport) -> bool {
         if objections.regions.is_empty() || !objections.faults.is_empty() {
             return false;
@@ -201,7 +204,7 @@ impl<'a> Analysis<'a> {
 /// What a plan may use and must avoid.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Scope<'a> {
-    /// Sorted by first place.
+    /// Sorted by the address of their first instruction.
     pub hints: &'a [Hint],
     pub preserved: Option<&'a Preserved>,
     /// Code that is analysed as usual, but never changed.

@@ -13,7 +13,7 @@ use crate::read::signature::Signer;
 pub struct Report {
     /// Instructions that became `nop`s, in all slices.
     pub removed: usize,
-    /// In the file's order.
+    /// One report for each slice, in the file's order.
     pub slices: Vec<SliceReport>,
 }
 
@@ -21,7 +21,7 @@ pub struct Report {
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct SliceReport {
-    /// As `lipo` names it.
+    /// The architecture, as `lipo` names it.
     pub arch: &'static str,
     /// Why the slice was passed through, if it was.
     pub skipped: Option<Skip>,
@@ -29,9 +29,9 @@ pub struct SliceReport {
     pub signer: Option<Signer>,
     /// The sequences considered.
     pub candidates: usize,
-    /// Those rewritten.
+    /// The sequences rewritten.
     pub applied: usize,
-    /// Those of `applied` that rest on a hint's word that a register is dead.
+    /// How many of `applied` rely on a hint that a register is dead.
     pub vouched: usize,
     /// Instructions that became `nop`s.
     pub removed: usize,
@@ -51,9 +51,9 @@ pub struct KindCount {
     pub kind: Kind,
     /// The sequences considered.
     pub candidates: usize,
-    /// Those rewritten.
+    /// The sequences rewritten.
     pub applied: usize,
-    /// Those left alone.
+    /// The sequences left alone.
     pub left: usize,
     /// Instructions that became `nop`s.
     pub removed: usize,

@@ -52,7 +52,8 @@ impl fmt::Display for Skip {
     }
 }
 
-/// The commands of dyld-1378, but for those of function variants, for which dyld overwrites GOT slots.
+/// Whether `command` is a load command that dyld-1378 knows. Those of function variants do not count,
+/// because dyld overwrites GOT slots for them.
 fn is_understood(command: u32) -> bool {
     matches!(command & !LC_REQ_DYLD, 0..=LC_ATOM_INFO | LC_TARGET_TRIPLE | LC_LAZY_LOAD_DYLIB_INFO)
 }

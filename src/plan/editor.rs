@@ -1,32 +1,44 @@
 //! The rewrites themselves. Each either keeps the function's meaning or changes nothing.
 //!
-//! All but two are one idea: an instruction that builds a known address can go if each reader of
-//! that address can be *restated* without it.
+//! All but two of them apply one idea. An instruction that builds a known address can be removed if each
+//! reader of that address can be *restated*: replaced by an instruction that does the same without it.
 //!
 //! ```text
-//! adrp x8, s@PAGE          nop                 adrp x8, s@PAGE          nop
-//! add  x0, x8, s@PAGEOFF   adr x0, s           ldr  x0, [x8, s@PAGEOFF] ldr x0, s
+//! Before                        After
+//! adrp x8, s@PAGE               nop                        ; s is within 1 MiB
+//! add  x0, x8, s@PAGEOFF        adr  x0, s
 //!
-//! add  x8, x8, s@PAGEOFF   nop                 adrp x1, t@PAGE          nop
-//! str  x0, [x8]            str x0, [x8, #off]  add  x1, x1, t@PAGEOFF   add x1, x0, #(t - s)
+//! adrp x8, s@PAGE               nop                        ; s is within 1 MiB
+//! ldr  x0, [x8, s@PAGEOFF]      ldr  x0, s
+//!
+//! adrp x8, s@PAGE               adrp x8, s@PAGE            ; s is further away
+//! add  x8, x8, s@PAGEOFF        nop
+//! str  x0, [x8]                 str  x0, [x8, s@PAGEOFF]
+//!
+//! adrp x8, s@GOTPAGE            nop                        ; the slot is constant
+//! ldr  x0, [x8, s@GOTPAGEOFF]   adr  x0, s
+//!
+//! adrp x1, t@PAGE               nop                        ; x0 already holds s, which is near t
+//! add  x1, x1, t@PAGEOFF        add  x1, x0, #(t - s)
 //! ```
 //!
-//! The new instruction takes the reader's place, never the `adrp`'s, where its destination may
-//! still hold a live value.
+//! The new instruction always takes the reader's place. At the `adrp`'s place, its destination register may
+//! still hold a live value. The two other rewrites are [`Editor::remove_repeat`] and
+//! [`Editor::bypass_slot`].
 
 use crate::addr::Addr;
 use crate::arm64::{Effects, Insn, MemOp, NOP, Reg, opcode};
-use crate::facts::{Body, Facts, Known, Liveness, Protected, Question, Reason, StrayPages, Values};
+use crate::facts::{Body, CarriedPages, Facts, Known, Liveness, Protected, Question, Reason, Values};
 use crate::read::Pos;
 
-/// What a restated instruction may count from.
+/// The base from which a restated instruction may compute its address. Each allows the ones before it too.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Origin {
-    /// Its own address.
+pub enum Base {
+    /// The instruction's own address.
     Pc,
-    /// Also a register that holds the target's page.
+    /// A register that holds the target's page.
     Page,
-    /// Also a register that holds any address near the target.
+    /// A register that holds any address near the target.
     Neighbour,
 }
 
@@ -36,12 +48,12 @@ pub struct Definition {
     pub pos: Pos,
     pub reg: Reg,
     pub value: Known,
-    /// The one instruction that reads it, according to a hint.
+    /// The only instruction that reads the address, according to a hint.
     pub only_user: Option<Addr>,
 }
 
 impl Definition {
-    /// Whether a failure to remove it for this reason would recur after any other edit.
+    /// Whether `reason`, for which the definition could not be removed, will still hold after any other edit.
     pub fn is_needed_for_good(&self, reason: Reason) -> bool {
         matches!(reason, Reason::ReadLater | Reason::Entered | Reason::SearchLimit)
             || reason.is_doubt() && self.only_user.is_none()
@@ -49,22 +61,23 @@ impl Definition {
 }
 
 /// A rewrite that was made.
-pub struct Done {
+pub struct Rewritten {
     /// Whether a hint had to vouch that a register is dead.
     pub vouched: bool,
-    /// The widest means that it needed.
-    pub origin: Origin,
+    /// The most permissive base that any restated reader needed.
+    pub base: Base,
     /// The readers that changed, with the address that each builds or accesses.
     pub users: Vec<(Pos, Addr)>,
 }
 
+/// Edits one function.
 pub struct Editor<'a> {
     pub facts: &'a Facts<'a>,
     pub body: Body<'a>,
     /// The protected ranges that overlap the function.
     protected: &'a [Protected],
     liveness: &'a mut Liveness,
-    strays: StrayPages,
+    carried_pages: CarriedPages,
     is_code: bool,
 }
 
@@ -74,12 +87,19 @@ impl<'a> Editor<'a> {
         let (start, last) = (body.addr(body.range.start), body.addr(body.range.end - 1));
         let rest = &facts.protected[facts.protected.partition_point(|protected| protected.range.end <= start)..];
         let protected = &rest[..rest.iter().take_while(|protected| protected.range.start <= last).count()];
-        Self { facts, body, protected, liveness, strays: StrayPages::default(), is_code: facts.is_code(function) }
+        Self {
+            facts,
+            body,
+            protected,
+            liveness,
+            carried_pages: CarriedPages::default(),
+            is_code: facts.is_code(function),
+        }
     }
 
-    /// Drops the answers that edits may have made too cautious.
+    /// Drops the cached answers that edits may have made too cautious.
     pub fn refresh(&mut self) {
-        self.strays.forget();
+        self.carried_pages.forget();
         self.liveness.forget();
     }
 
@@ -87,6 +107,7 @@ impl<'a> Editor<'a> {
         Values::new(self.facts, &self.body)
     }
 
+    /// Fails, with the reason, if `pos` is in a protected range.
     pub fn may_change(&self, pos: Pos) -> Result<(), Reason> {
         let addr = self.body.addr(pos);
         match self.protected.get(self.protected.partition_point(|protected| protected.range.end <= addr)) {
@@ -96,47 +117,55 @@ impl<'a> Editor<'a> {
     }
 
     /// Removes an `adrp` whose register already holds its page.
-    pub fn remove_repeat(&mut self, def: Definition) -> Result<Done, Reason> {
-        self.admit(def.pos)?;
-        // `shrink` moves code apart, so two addresses in a page of code may not stay in one.
+    ///
+    /// ```text
+    /// Before                        After
+    /// adrp x8, s@PAGE               adrp x8, s@PAGE
+    /// ldr  x0, [x8, s@PAGEOFF]      ldr  x0, [x8, s@PAGEOFF]
+    /// adrp x8, t@PAGE               nop                        ; t is on the same page as s
+    /// ldr  x1, [x8, t@PAGEOFF]      ldr  x1, [x8, t@PAGEOFF]
+    /// ```
+    pub fn remove_repeat(&mut self, def: Definition) -> Result<Rewritten, Reason> {
+        self.check_editable(def.pos)?;
+        // `shrink` moves functions apart, so two addresses that share a page of code may not do so afterwards.
         let is_data = self.facts.geometry.keeps_page(def.value.addr);
         if !is_data || self.values().before(def.reg, def.pos)? != def.value {
             return Err(Reason::Entered);
         }
         self.body.set(def.pos, NOP);
         self.liveness.forget();
-        Ok(Done { vouched: false, origin: Origin::Page, users: Vec::new() })
+        Ok(Rewritten { vouched: false, base: Base::Page, users: Vec::new() })
     }
 
-    /// A quick test before [`Editor::remove`]: whether one of its readers could do without `def`.
-    pub fn may_lean(&mut self, def: Definition, user: Pos, target: Addr, origin: Origin) -> bool {
+    /// A quick test before [`Editor::remove`]: whether `user` could be restated if `def` were gone.
+    pub fn may_restate_without(&mut self, def: Definition, user: Pos, target: Addr, allowed: Base) -> bool {
         let word = self.body.word(def.pos);
         self.body.set(def.pos, NOP);
-        let restated = self.restate(user, self.body.word(user), target, origin);
+        let restated = self.restate(user, self.body.word(user), target, allowed);
         self.body.set(def.pos, word);
         restated.is_some()
     }
 
     /// Removes a definition by restating each of its readers.
-    pub fn remove(&mut self, def: Definition, origin: Origin) -> Result<Done, Reason> {
-        let mut done = self.users_of(def, origin)?;
+    pub fn remove(&mut self, def: Definition, allowed: Base) -> Result<Rewritten, Reason> {
+        let mut done = self.users_of(def, allowed)?;
         let before: Vec<_> = done.users.iter().map(|&(pos, _)| (pos, self.body.word(pos))).collect();
         let removed = self.body.word(def.pos);
-        // Other registers are now judged on the code as it will be, with the definition gone.
+        // Remove the definition first, so that other registers are judged on the code as it will be.
         self.body.set(def.pos, NOP);
         for &(pos, word) in &before {
             if let Some(result) = Effects::of(word).writes.iter().next() {
-                // Any constant stands for a result that is not yet known.
+                // Until a reader is restated, a `movz` stands in for it, so that its result counts as unknown.
                 self.body.set(pos, opcode::movz(result));
             }
         }
         for (&(pos, word), &(_, target)) in before.iter().zip(&done.users) {
-            let Some((restated, needed)) = self.restate(pos, word, target, origin) else {
+            let Some((restated, needed)) = self.restate(pos, word, target, allowed) else {
                 before.iter().chain([&(def.pos, removed)]).for_each(|&(pos, word)| self.body.set(pos, word));
                 return Err(self.why_not_pc_relative(pos, target));
             };
             self.body.set(pos, restated);
-            done.origin = done.origin.max(needed);
+            done.base = done.base.max(needed);
         }
         self.liveness.forget();
         Ok(done)
@@ -145,11 +174,12 @@ impl<'a> Editor<'a> {
     /// Builds a far target directly, in place of loading it from its constant GOT slot.
     ///
     /// ```text
-    /// adrp x8, s@GOTPAGE           adrp x8, s@PAGE
-    /// ldr  x0, [x8, s@GOTPAGEOFF]  add  x0, x8, s@PAGEOFF
+    /// Before                        After
+    /// adrp x8, s@GOTPAGE            adrp x8, s@PAGE
+    /// ldr  x0, [x8, s@GOTPAGEOFF]   add  x0, x8, s@PAGEOFF
     /// ```
-    pub fn bypass_slot(&mut self, def: Definition) -> Result<Done, Reason> {
-        let done = self.users_of(def, Origin::Page)?;
+    pub fn bypass_slot(&mut self, def: Definition) -> Result<Rewritten, Reason> {
+        let done = self.users_of(def, Base::Page)?;
         let [(load, slot)] = done.users[..] else { return Err(Reason::ReadLater) };
         let (Insn::Access { op: MemOp::LOAD_X, rt, .. }, Some(target)) =
             (self.body.insn(load), self.facts.slots.target(slot))
@@ -158,7 +188,7 @@ impl<'a> Editor<'a> {
         };
         let page = Insn::Adrp { rd: def.reg, page: target.page() }.encode(self.body.addr(def.pos));
         let add = Insn::Add { rd: rt, rn: def.reg, imm: target - target.page() }.encode(self.body.addr(load));
-        // The load still needs its page, so no other way may lead to it with the old one.
+        // The new `add` needs the new page, so no other path may reach it with the slot's page.
         let is_sole_way = self.facts.is_straight_run(&self.body, def.pos, load);
         let is_data = self.facts.geometry.keeps_page(target.page()) && !self.facts.geometry.moves();
         let (Some(page), Some(add), true) = (page, add, is_sole_way && is_data && rt != Reg::SP_OR_ZR) else {
@@ -170,7 +200,8 @@ impl<'a> Editor<'a> {
         Ok(done)
     }
 
-    fn admit(&self, pos: Pos) -> Result<(), Reason> {
+    /// Fails, with the reason, unless `pos` is reachable code that may change.
+    fn check_editable(&self, pos: Pos) -> Result<(), Reason> {
         self.may_change(pos)?;
         if !self.is_code {
             return Err(Reason::MayBeData);
@@ -178,11 +209,12 @@ impl<'a> Editor<'a> {
         if self.facts.is_reachable(&self.body, pos) { Ok(()) } else { Err(Reason::Unreachable) }
     }
 
-    /// Every reader of a definition, provided that each adds an offset to it and to nothing else.
-    fn users_of(&mut self, def: Definition, origin: Origin) -> Result<Done, Reason> {
-        self.admit(def.pos)?;
+    /// Finds every reader of a definition. It fails unless each reader only adds an offset to the register,
+    /// and sees this definition on every path.
+    fn users_of(&mut self, def: Definition, allowed: Base) -> Result<Rewritten, Reason> {
+        self.check_editable(def.pos)?;
         let (mut users, mut doubt) = (Vec::new(), None);
-        // A hint is consulted only when the proof fails, so that the report says which it was.
+        // A hint is consulted only after the proof fails, so that the report can say which rewrites rest on one.
         for vouched in [false, true] {
             let mut liveness = std::mem::take(self.liveness);
             users.clear();
@@ -192,7 +224,7 @@ impl<'a> Editor<'a> {
                 let Known { addr: target, is_biased: false, .. } = def.value.plus(offset, &self.facts.geometry) else {
                     return Err(Reason::ReadLater);
                 };
-                if origin == Origin::Pc && self.restate(pos, self.body.word(pos), target, origin).is_none() {
+                if allowed == Base::Pc && self.restate(pos, self.body.word(pos), target, allowed).is_none() {
                     return Err(self.why_not_pc_relative(pos, target));
                 }
                 users.push((pos, target));
@@ -219,15 +251,16 @@ impl<'a> Editor<'a> {
         }
         for &(pos, _) in &users {
             self.may_change(pos)?;
-            if self.values().base(def.reg, pos, &self.strays)? != def.value {
+            if self.values().base(def.reg, pos, &self.carried_pages)? != def.value {
                 return Err(Reason::Entered);
             }
         }
-        Ok(Done { vouched: doubt.is_some(), origin: Origin::Pc, users })
+        Ok(Rewritten { vouched: doubt.is_some(), base: Base::Pc, users })
     }
 
-    /// Another word for `pos` that does what `word` did with `target`, by the narrowest means.
-    fn restate(&self, pos: Pos, word: u32, target: Addr, origin: Origin) -> Option<(u32, Origin)> {
+    /// A replacement for `word` at `pos` that builds or accesses `target` as `word` did. It uses the least
+    /// permissive base that works, and returns that base too.
+    fn restate(&self, pos: Pos, word: u32, target: Addr, allowed: Base) -> Option<(u32, Base)> {
         let pc = self.body.addr(pos);
         let user = Insn::decode(word, pc);
         let bypass = match user {
@@ -246,16 +279,16 @@ impl<'a> Editor<'a> {
             _ => None,
         });
         match from_pc {
-            Some(word) => Some((word, Origin::Pc)),
-            None if origin == Origin::Pc => None,
-            None => forms.find_map(|(form, target)| self.restate_from_register(pos, form, target, origin)),
+            Some(word) => Some((word, Base::Pc)),
+            None if allowed == Base::Pc => None,
+            None => forms.find_map(|(form, target)| self.restate_from_register(pos, form, target, allowed)),
         }
     }
 
-    fn restate_from_register(&self, pos: Pos, form: Insn, target: Addr, origin: Origin) -> Option<(u32, Origin)> {
+    fn restate_from_register(&self, pos: Pos, form: Insn, target: Addr, allowed: Base) -> Option<(u32, Base)> {
         let encode = |(rn, base): (Reg, Known)| {
             let is_own_page = base.is_page && base.addr == target.page();
-            let (geometry, needed) = (&self.facts.geometry, if is_own_page { Origin::Page } else { Origin::Neighbour });
+            let (geometry, needed) = (&self.facts.geometry, if is_own_page { Base::Page } else { Base::Neighbour });
             let stays_near = match is_own_page {
                 true => geometry.keeps_page(target),
                 false if base.is_page => geometry.keeps_page(base.addr) && geometry.keeps_distance(base.addr, target),
@@ -267,9 +300,9 @@ impl<'a> Editor<'a> {
                 _ => return None,
             };
             let word = insn.encode(self.body.addr(pos))?;
-            // An unchanged word would still be taken for a page offset, and be given that of its new page.
+            // `shrink` would take an unchanged word for a page offset, and give it the offset of the moved target.
             let looks_relocated = insn == form && !geometry.keeps_page(target);
-            (needed <= origin && stays_near && !looks_relocated).then_some((needed, word, rn, base))
+            (needed <= allowed && stays_near && !looks_relocated).then_some((needed, word, rn, base))
         };
         let mut options: Vec<_> = self.values().likely_near(pos, target).filter_map(encode).collect();
         options.sort_by_key(|option| option.0);

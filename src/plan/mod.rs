@@ -37,8 +37,8 @@ impl Plan {
         Self { outcomes, edits: edits.concat(), protected: facts.protected.clone() }
     }
 
-    /// Leaves the functions around some addresses as they were. No other function's edits depend
-    /// on theirs, since each is planned against the original code of the rest.
+    /// Drops the edits in the functions that contain `places`. No other function's edits depend on them,
+    /// since each function is planned against the original code of the rest.
     pub(crate) fn withdraw(&mut self, code: &Code<'_>, places: impl Iterator<Item = Addr>) {
         let functions: foldhash::HashSet<_> = places.map(|addr| code.function_at(addr)).collect();
         self.edits.retain(|edit| !functions.contains(&code.function_at(edit.addr)));

@@ -9,7 +9,8 @@ use crate::facts::{Protected, Reason};
 /// Every decision about one image.
 #[derive(Default)]
 pub struct Plan {
-    /// As each thread left them: joining half a million would cost a tenth of the run.
+    /// One list for each piece of the code. Joining half a million outcomes into one list would cost a
+    /// tenth of the run.
     pub(super) outcomes: Vec<Vec<Outcome>>,
     /// The words to change, by address.
     pub edits: Vec<Edit>,
@@ -18,7 +19,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// One for each candidate, by address.
+    /// The outcome of each candidate, by address.
     pub fn outcomes(&self) -> impl Iterator<Item = &Outcome> {
         self.outcomes.iter().flatten()
     }
@@ -44,7 +45,7 @@ pub struct Outcome {
 pub enum Verdict {
     /// Rewritten, on the analysis alone.
     Proved,
-    /// Rewritten, with a hint's word that a register is dead.
+    /// Rewritten, relying on a hint that a register is dead.
     Vouched,
     /// Left as it was.
     Left(Reason),
@@ -104,7 +105,8 @@ impl Kind {
         Self::Other,
     ];
 
-    /// The kind of a whole address, built or else taken from the GOT, by the next instruction to use it.
+    /// The kind of a sequence that makes a whole address, by `add` or else `from_slot` in the GOT.
+    /// `follower` is the next instruction to use that address.
     pub(crate) fn of_address(from_slot: bool, follower: Option<Insn>) -> Self {
         let [alone, load, store] = match from_slot {
             true => [Self::AdrpLdrGot, Self::AdrpLdrGotLdr, Self::AdrpLdrGotStr],

@@ -1,13 +1,13 @@
 //! The order in which one function's candidates are tried.
 //!
-//! The first pass makes sequences pc-relative, which frees their registers for good. Only then
-//! does the second let one sequence lean on another's register: the other way round, the first
-//! `adrp` of a page would have to stay for the sake of those that repeat it.
+//! The first pass makes sequences pc-relative, which frees their registers for good. The second pass then
+//! lets a sequence use an address that an earlier one left in a register. In the opposite order, the first
+//! `adrp` of a page would have to stay, because later sequences would depend on it.
 //!
-//! One rewrite can enable another, so both passes repeat until nothing changes, and a second run
-//! of the program finds nothing. Each round retries only what an edit could have helped.
+//! One rewrite can enable another, so both passes repeat until nothing changes. A second run of `optimize`
+//! therefore finds nothing. Each round retries only the candidates that an edit could have helped.
 
-use super::editor::{Definition, Done, Editor, Origin};
+use super::editor::{Base, Definition, Editor, Rewritten};
 use super::shape::{FOLLOWER_LIMIT, Shape, follower};
 use super::{Edit, Kind, Outcome, Verdict};
 use crate::addr::Addr;
@@ -24,15 +24,26 @@ const REACH: u64 = (1 << 20) + (1 << 13);
 struct Candidate {
     pos: Pos,
     claim: Claim,
-    /// As the code now stands, while the `adrp` is there.
+    /// The sequence as the code now stands. `None` if the `adrp` is gone or protected.
     shape: Option<Shape>,
-    /// Whether it began with a user. If that has been restated for another `adrp`, this one may be spare.
+    /// Whether the `adrp` had a user at first. If that user now takes its page from another `adrp`, this
+    /// one may be dead.
     had_user: bool,
-    /// Whether the `adrp`, and then its `add`, is needed for a reason that no edit can take away.
-    needed: [bool; 2],
-    /// How many edits there were when it last found no neighbour, and the highest position it looked at.
-    alone: Option<(usize, Pos)>,
+    /// Whether the `adrp` must stay, for a reason that no later edit can take away.
+    adrp_must_stay: bool,
+    /// The same for the `add` that uses the `adrp`.
+    add_must_stay: bool,
+    /// Set if the last search found no nearby address. It need not be repeated until an edit lands on its path.
+    no_neighbour: Option<FailedSearch>,
     outcome: Outcome,
+}
+
+/// A search for a nearby address that found none.
+struct FailedSearch {
+    /// How many edits had been made at the time.
+    edits: usize,
+    /// The highest position that the search looked at.
+    highest: Pos,
 }
 
 /// Plans functions one after another, gathering the results.
@@ -65,7 +76,7 @@ impl<'a> FunctionPlanner<'a> {
                 break;
             }
             passes.editor.refresh();
-            passes.wake(candidates);
+            passes.start_round(candidates);
         }
         self.outcomes.extend(candidates.drain(..).map(|candidate| candidate.outcome));
 
@@ -87,7 +98,7 @@ impl<'a> FunctionPlanner<'a> {
 struct Passes<'a> {
     editor: Editor<'a>,
     hints_only: bool,
-    /// Each change in turn, with the candidate that made it.
+    /// Each changed position in order, with the address of the candidate that changed it.
     touched: &'a mut Vec<(Pos, Addr)>,
 }
 
@@ -110,40 +121,50 @@ impl Passes<'_> {
             verdict: Verdict::Left(reason),
         };
         let shape = protection.is_none().then_some(shape);
-        Some(Candidate { pos, claim, shape, had_user: user.is_some(), needed: [false; 2], alone: None, outcome })
+        Some(Candidate {
+            pos,
+            claim,
+            shape,
+            had_user: user.is_some(),
+            adrp_must_stay: false,
+            add_must_stay: false,
+            no_neighbour: None,
+            outcome,
+        })
     }
 
     /// Brings the candidates up to date for another round.
-    fn wake(&self, candidates: &mut [Candidate]) {
+    fn start_round(&self, candidates: &mut [Candidate]) {
         let mut lowest_since: Vec<Pos> = self.touched.iter().map(|&(pos, _)| pos).chain([Pos::MAX]).collect();
         for index in (0..self.touched.len()).rev() {
             lowest_since[index] = lowest_since[index].min(lowest_since[index + 1]);
         }
         for candidate in candidates {
-            candidate.alone.take_if(|&mut (edits, highest)| lowest_since[edits] <= highest);
+            candidate.no_neighbour.take_if(|search| lowest_since[search.edits] <= search.highest);
             self.reshape(candidate, FOLLOWER_LIMIT);
         }
     }
 
-    /// Looks at a sequence again, unless it is a pair that, with `more` words after it, is unedited.
+    /// Recomputes the candidate's shape. That is skipped for an adjacent pair if neither it nor the `more`
+    /// words after it have been edited.
     #[inline]
     fn reshape(&self, candidate: &mut Candidate, more: usize) {
         let Editor { facts, body, .. } = &self.editor;
         let (adrp, Some(shape)) = (candidate.pos, candidate.shape) else { return };
         if shape.user != Some(adrp + 1) || body.is_edited(adrp..adrp + 2 + more) {
             candidate.shape = Shape::of(facts, body, adrp);
-            candidate.alone.take_if(|_| candidate.shape.is_none_or(|now| now.user != shape.user));
+            candidate.no_neighbour.take_if(|_| candidate.shape.is_none_or(|now| now.user != shape.user));
         }
     }
 
-    /// The `adrp` as a definition, while it is there and worth trying.
+    /// The candidate's `adrp` as a definition, with its shape, if it is still there and worth trying to remove.
     fn page_of(candidate: &Candidate) -> Option<(Definition, Shape)> {
         let shape = candidate.shape.filter(|shape| candidate.had_user || shape.user.is_some())?;
         let value = Known { addr: shape.page, is_page: true, is_biased: false };
         Some((Definition { pos: candidate.pos, reg: shape.reg, value, only_user: candidate.claim.users[0] }, shape))
     }
 
-    /// The first pass: each sequence on its own.
+    /// The first pass, which shortens a sequence without help from any other.
     #[inline]
     fn shorten(&mut self, candidate: &mut Candidate) {
         let Some((page, shape)) = Self::page_of(candidate) else { return };
@@ -153,64 +174,68 @@ impl Passes<'_> {
         let pc = candidate.outcome.addr;
         let slot_target = self.editor.facts.slots.target(shape.referent);
         let in_reach = |target: Addr| (target - pc).unsigned_abs() < REACH;
-        if !candidate.needed[0] && (in_reach(shape.page) || slot_target.is_some_and(in_reach)) {
-            let result = self.editor.remove(page, Origin::Pc);
-            if self.record(candidate, page, result, Origin::Page) {
+        if !candidate.adrp_must_stay && (in_reach(shape.page) || slot_target.is_some_and(in_reach)) {
+            let result = self.editor.remove(page, Base::Pc);
+            if self.record(candidate, page, result, Base::Page) {
                 return;
             }
         }
-        if !candidate.needed[0] && slot_target.is_some() {
+        if !candidate.adrp_must_stay && slot_target.is_some() {
             let result = self.editor.bypass_slot(page);
-            if self.record(candidate, page, result, Origin::Page) {
+            if self.record(candidate, page, result, Base::Page) {
                 return;
             }
         }
-        if let Some(user) = shape.user.filter(|_| shape.may_fold && !candidate.needed[1]) {
-            self.fold(candidate, user, Origin::Page);
+        if let Some(user) = shape.user.filter(|_| shape.may_fold && !candidate.add_must_stay) {
+            self.fold(candidate, user, Base::Page);
         }
     }
 
-    /// The second pass: sequences that can lean on an earlier one.
+    /// The second pass, which lets a sequence use the register of an earlier one.
     #[inline]
     fn share(&mut self, candidate: &mut Candidate) {
-        if candidate.alone.is_some() {
+        if candidate.no_neighbour.is_some() {
             return;
         }
         self.reshape(candidate, 0);
         let Some((page, shape)) = Self::page_of(candidate) else { return };
         let Some(user) = shape.user else {
-            // It is not removed as a repeat: with no user, the page may be an argument, which a
-            // hint on the earlier `adrp` knows nothing of.
-            if !self.hints_only && !candidate.needed[0] {
-                let result = self.editor.remove(page, Origin::Pc);
-                self.record(candidate, page, result, Origin::Pc);
+            // An `adrp` with no user is removed only if it is dead, never as a repeat. Its page may be an
+            // argument to a call, which a hint on the earlier `adrp` would not account for.
+            if !self.hints_only && !candidate.adrp_must_stay {
+                let result = self.editor.remove(page, Base::Pc);
+                self.record(candidate, page, result, Base::Pc);
             }
             return;
         };
-        let origin = if self.hints_only { Origin::Page } else { Origin::Neighbour };
+        let allowed = if self.hints_only { Base::Page } else { Base::Neighbour };
         let neighbours = self.editor.values().neighbours(user, shape.page, page.pos);
         if (candidate.claim.repeats || neighbours.same_page)
             && let Ok(done) = self.editor.remove_repeat(page)
         {
             candidate.outcome.kind = Kind::AdrpAdrp;
-            self.record(candidate, page, Ok(done), Origin::Page);
-        } else if !neighbours.any || candidate.needed[0] || !self.editor.may_lean(page, user, shape.referent, origin) {
-            candidate.alone = Some((self.touched.len(), neighbours.highest));
+            self.record(candidate, page, Ok(done), Base::Page);
+        } else if !neighbours.any
+            || candidate.adrp_must_stay
+            || !self.editor.may_restate_without(page, user, shape.referent, allowed)
+        {
+            candidate.no_neighbour = Some(FailedSearch { edits: self.touched.len(), highest: neighbours.highest });
         } else {
-            // A hint speaks for its own rewrite, not for leaning on another sequence.
+            // A hint vouches only for the rewrite that it names, not for one that uses another sequence.
             let page = Definition { only_user: None, ..page };
-            let result = self.editor.remove(page, origin);
-            match result.as_ref().map(|done| done.origin) {
-                Ok(Origin::Page) => candidate.outcome.kind = Kind::AdrpAdrp,
-                Ok(Origin::Neighbour) => candidate.outcome.kind = Kind::NearBase,
-                Ok(Origin::Pc) | Err(_) => {}
+            let result = self.editor.remove(page, allowed);
+            match result.as_ref().map(|done| done.base) {
+                Ok(Base::Page) => candidate.outcome.kind = Kind::AdrpAdrp,
+                Ok(Base::Neighbour) => candidate.outcome.kind = Kind::NearBase,
+                Ok(Base::Pc) | Err(_) => {}
             }
-            self.record(candidate, page, result, origin);
+            self.record(candidate, page, result, allowed);
         }
     }
 
-    /// Tries to remove the instruction at `pos` as well, if it builds an address only to add to it.
-    fn fold(&mut self, candidate: &mut Candidate, pos: Pos, origin: Origin) {
+    /// Tries to remove the `adr` or `add` at `pos` as well, by folding its address into the instructions
+    /// that use it.
+    fn fold(&mut self, candidate: &mut Candidate, pos: Pos, allowed: Base) {
         let body = &self.editor.body;
         let only_user = candidate.claim.users[1].filter(|_| candidate.claim.users[0] == Some(body.addr(pos)));
         let (Insn::Adr { rd: reg, .. } | Insn::Add { rd: reg, .. }) = body.insn(pos) else { return };
@@ -220,8 +245,8 @@ impl Passes<'_> {
         let result = match self.editor.values().result(pos) {
             Ok(value) => {
                 let def = Definition { pos, reg, value, only_user };
-                let result = self.editor.remove(def, origin);
-                candidate.needed[1] = result.as_ref().is_err_and(|&reason| def.is_needed_for_good(reason));
+                let result = self.editor.remove(def, allowed);
+                candidate.add_must_stay = result.as_ref().is_err_and(|&reason| def.is_needed_for_good(reason));
                 result
             }
             Err(reason) => Err(reason),
@@ -235,25 +260,26 @@ impl Passes<'_> {
         }
     }
 
-    /// Notes how an attempt on the `adrp` went, and goes on to its users. Returns whether it succeeded.
+    /// Records the result of an attempt to remove the `adrp` and, on success, tries to fold its users too.
+    /// Returns whether the attempt succeeded.
     fn record(
         &mut self,
         candidate: &mut Candidate,
         page: Definition,
-        result: Result<Done, Reason>,
-        origin: Origin,
+        result: Result<Rewritten, Reason>,
+        allowed: Base,
     ) -> bool {
         match result {
             Ok(done) => {
                 self.note_edits(candidate, page.pos, &done);
-                done.users.into_iter().for_each(|(user, _)| self.fold(candidate, user, origin));
+                done.users.into_iter().for_each(|(user, _)| self.fold(candidate, user, allowed));
                 let is_gone = self.editor.body.word(page.pos) == NOP;
                 candidate.shape =
                     if is_gone { None } else { Shape::of(self.editor.facts, &self.editor.body, page.pos) };
                 true
             }
             Err(reason) => {
-                candidate.needed[0] = page.is_needed_for_good(reason);
+                candidate.adrp_must_stay = page.is_needed_for_good(reason);
                 if let Verdict::Left(_) = candidate.outcome.verdict {
                     candidate.outcome.verdict = Verdict::Left(reason);
                 }
@@ -262,7 +288,7 @@ impl Passes<'_> {
         }
     }
 
-    fn note_edits(&mut self, candidate: &mut Candidate, def: Pos, done: &Done) {
+    fn note_edits(&mut self, candidate: &mut Candidate, def: Pos, done: &Rewritten) {
         let outcome = &mut candidate.outcome;
         outcome.verdict =
             if done.vouched || outcome.verdict == Verdict::Vouched { Verdict::Vouched } else { Verdict::Proved };

@@ -2,14 +2,14 @@
 
 use super::Kind;
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, is_bystander};
+use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, ignores_register};
 use crate::facts::{Body, Facts};
 use crate::graph::Step;
 use crate::read::Pos;
 
-/// Instructions searched for the user of a page.
+/// How many instructions are searched for the user of a page.
 const USER_LIMIT: usize = 256;
-/// Instructions searched for the user of a whole address.
+/// How many instructions are searched for the user of a whole address.
 pub const FOLLOWER_LIMIT: usize = 24;
 
 #[derive(Clone, Copy)]
@@ -18,18 +18,18 @@ pub struct Shape {
     pub page: Addr,
     /// The first instruction that adds an offset to the page.
     pub user: Option<Pos>,
-    /// The address that it builds or accesses; with no user, the page.
+    /// The address that the user builds or accesses, or the page if there is no user.
     pub referent: Addr,
     pub kind: Kind,
-    /// Whether the user is an `add` whose result is soon added to in turn.
+    /// Whether the user is an `add`, and an instruction soon after it adds a further offset to its result.
     pub may_fold: bool,
 }
 
 impl Shape {
-    /// `None` once the `adrp` is gone.
+    /// The shape of the sequence at `adrp`. `None` if that instruction is no longer an `adrp`.
     pub fn of(facts: &Facts<'_>, body: &Body<'_>, adrp: Pos) -> Option<Self> {
         let Insn::Adrp { rd: reg, page } = body.insn(adrp) else { return None };
-        let Some((user, insn, offset)) = first_user(body, adrp, reg) else {
+        let Some(User { pos: user, insn, offset }) = first_user(body, adrp, reg) else {
             return Some(Self { reg, page, user: None, referent: page, kind: Kind::Other, may_fold: false });
         };
         let referent = page.offset(offset);
@@ -48,25 +48,32 @@ impl Shape {
     }
 }
 
+/// An instruction that adds `offset` to a page.
+struct User {
+    pos: Pos,
+    insn: Insn,
+    offset: i64,
+}
+
 /// The first reader of the page that `adrp` puts in `reg`, if all it does is add an offset.
 #[inline]
-pub fn first_user(body: &Body<'_>, adrp: Pos, reg: Reg) -> Option<(Pos, Insn, i64)> {
+fn first_user(body: &Body<'_>, adrp: Pos, reg: Reg) -> Option<User> {
     let as_user = |pos| {
         let insn = body.insn(pos);
-        Some((pos, insn, insn.offset_from(reg)?))
+        Some(User { pos, insn, offset: insn.offset_from(reg)? })
     };
     let adjacent = (adrp + 1 < body.range.end).then(|| as_user(adrp + 1)).flatten();
     let stop_at_reader =
         |pos, effects: Effects| if effects.reads.contains(reg) { Step::Stop(pos) } else { Step::Continue };
-    adjacent.or_else(|| as_user(body.walk_on(adrp, reg, &mut { USER_LIMIT }, stop_at_reader).ok()??))
+    adjacent.or_else(|| as_user(body.walk_forward(adrp, reg, &mut { USER_LIMIT }, stop_at_reader).ok()??))
 }
 
-/// The next instruction in line to read what `def` puts in `reg`, if all it does is add an offset.
+/// The next instruction in a straight line that reads what `def` puts in `reg`, if all it does is add an offset.
 #[inline]
 pub fn follower(body: &Body<'_>, def: Pos, reg: Reg) -> Option<Insn> {
     for pos in (def + 1..body.range.end).take(FOLLOWER_LIMIT) {
         let word = body.word(pos);
-        if is_bystander(word, reg) {
+        if ignores_register(word, reg) {
             continue;
         }
         if !matches!(Flow::of(word), Flow::Next | Flow::Branch(_)) {

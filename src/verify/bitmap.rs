@@ -11,7 +11,7 @@ impl Bitmap {
         Self(vec![0; len.div_ceil(64) as usize])
     }
 
-    /// False past the end.
+    /// Whether the bit at `pos` is set. A position past the end counts as clear.
     #[inline]
     pub fn get(&self, pos: Pos) -> bool {
         self.0.get(pos as usize / 64).is_some_and(|block| block >> (pos % 64) & 1 == 1)

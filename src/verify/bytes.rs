@@ -1,4 +1,4 @@
-//! Which words of a slice differ, and which of those may.
+//! Finds the words that differ between two versions of a slice, and knows which fields are allowed to differ.
 
 use std::ops::Range;
 
@@ -14,14 +14,14 @@ use crate::read::{Image, Symbols};
 const BLOCK: usize = 256;
 const BLOCKS_PER_TASK: usize = 4096;
 
-/// An aligned word of the new version that is not the original's.
+/// An aligned word of the new version that differs from the original.
 #[derive(Clone, Copy)]
 pub struct Difference {
     pub offset: usize,
     pub word: u32,
 }
 
-/// The differences among the bytes that both have, ascending.
+/// The differences between two files, as far as the shorter one goes, ascending.
 pub fn compare(before: &[u8], after: &[u8]) -> Vec<Difference> {
     let blocks = before.par_chunks(BLOCK).zip(after.par_chunks(BLOCK)).enumerate().with_min_len(BLOCKS_PER_TASK);
     let unequal = blocks.filter(|(_, (old, new))| old != new);
@@ -58,7 +58,7 @@ pub struct Allowance<'a> {
 }
 
 impl<'a> Allowance<'a> {
-    /// The UUID and the debug map's times.
+    /// Allows the UUID and the modification times in the debug map to differ.
     pub fn new(image: &Image<'a>) -> Result<Self> {
         let uuid = image.command(LC_UUID).map(|command| (command.offset + 8..command.offset + 24, Note::NewUuid));
         let table = image.command(LC_SYMTAB).map(|command| command.parse::<SymtabCommand>()).transpose()?;
@@ -66,7 +66,7 @@ impl<'a> Allowance<'a> {
         Ok(Self { fields: uuid.into_iter().collect(), symbols: Symbols::parse(image)?, symbols_offset })
     }
 
-    /// Also the fields that make room for a signature of another size, or for a first one.
+    /// Also allows the fields that change when a signature is added or changes size.
     pub fn allow_resizing(&mut self, before: &Image<'_>, after: &Image<'_>) {
         let (Some(command), Some(segment)) = (after.command(LC_CODE_SIGNATURE), after.segment("__LINKEDIT")) else {
             return;
@@ -97,7 +97,7 @@ impl<'a> Allowance<'a> {
     }
 }
 
-/// One fault for each part of the file in which any of `offsets`, which ascend, lie.
+/// Groups the ascending `offsets` by the part of the file that they lie in, and gives one fault for each part.
 pub fn faults(image: &Image<'_>, offsets: &[usize]) -> Vec<Fault> {
     let (mut faults, mut rest) = (Vec::new(), offsets);
     while let Some(&offset) = rest.first() {

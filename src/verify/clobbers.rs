@@ -5,14 +5,15 @@ use super::solver::{Analysis, Answer, Needs, Solver};
 use crate::arm64::convention::LOST_IN_ANY_CALL;
 use crate::arm64::{Effects, Flow, Reg};
 
-pub struct Clobbers<'a>(Solver<Search<'a>>);
+pub struct Clobbers<'a>(Solver<ClobberSearch<'a>>);
 
 impl<'a> Clobbers<'a> {
     pub fn new(code: &'a Code<'a>) -> Self {
-        Self(Solver::new(Search { code }))
+        Self(Solver::new(ClobberSearch { code }))
     }
 
-    /// False only if the callee is a leaf in the image that leaves `x30` alone and never writes `reg`.
+    /// Whether the call at `site` may change `reg`. It cannot if all the code that it runs is in the image,
+    /// leaves `x30` alone and never writes `reg`.
     pub fn by_call(&mut self, side: Side, site: Pos, reg: Reg) -> bool {
         let code = self.0.analysis.code;
         let Flow::Call(distance) = code.flow(site) else { return true };
@@ -30,14 +31,14 @@ impl Answer for bool {
     }
 }
 
-struct Search<'a> {
+struct ClobberSearch<'a> {
     code: &'a Code<'a>,
 }
 
-impl Analysis for Search<'_> {
+impl Analysis for ClobberSearch<'_> {
     /// May the code from this word on write the register before it returns?
     type Question = (Side, Pos, Reg);
-    type Link = ();
+    type Dependency = ();
     type Answer = bool;
 
     fn open(&mut self, (side, mut pos, reg): Self::Question, needs: &mut Needs<Self>) -> bool {

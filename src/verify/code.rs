@@ -10,9 +10,11 @@ use crate::arm64::{Flow, Insn};
 use crate::error::{Result, bail};
 use crate::read::{self, Image, data_in_code};
 
-/// The place of a word: its offset in the slice, divided by four. It is narrow, since millions are kept.
+/// The position of a word: its offset in the slice, divided by four. It has only 32 bits because millions
+/// are kept.
 pub type Pos = u32;
 
+/// One of the two versions of the image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Side {
     Before,
@@ -21,16 +23,16 @@ pub enum Side {
 
 pub struct Code<'a> {
     original: read::Code<'a>,
-    /// The words of code sections, less the marked data.
+    /// The words of the code sections, except those marked as data.
     instructions: Bitmap,
-    /// From the lowest address of code to the highest.
+    /// The range from the lowest address of code to the highest.
     hull: Range<Addr>,
     changed: Bitmap,
-    /// In the order of their places.
+    /// The new value of each changed word, in order of position.
     new_words: Vec<u32>,
     /// For each 64 words that hold a change, how many changes come before them.
     earlier_changes: Vec<u32>,
-    /// The targets of changed words that reach them only from their place in a shrunk image.
+    /// The targets of changed words that are in reach only from the word's new place in a shrunk image.
     far_targets: HashMap<Pos, Addr>,
 }
 
@@ -73,7 +75,7 @@ impl<'a> Code<'a> {
         self.original.section_of(pos as usize).is_some()
     }
 
-    /// Takes all the words of the new version, which lie in code sections. Returns their places, ascending.
+    /// Records every changed word, each of which must lie in a code section. Returns their positions, ascending.
     pub fn change(&mut self, mut words: Vec<(Pos, u32)>) -> Result<Vec<Pos>> {
         words.sort_unstable();
         for (count, &(pos, _)) in words.iter().enumerate().rev() {
@@ -88,7 +90,8 @@ impl<'a> Code<'a> {
         Ok(places)
     }
 
-    /// Gives a changed `adr` or literal load, whose distance is zero, a target that it cannot hold.
+    /// Sets the target of a changed `adr` or literal load that is too far away to encode at its old
+    /// position. The word itself must hold a distance of zero.
     pub fn aim(&mut self, pos: Pos, target: Addr) {
         self.far_targets.insert(pos, target);
     }
@@ -119,7 +122,8 @@ impl<'a> Code<'a> {
         Insn::decode(self.word(side, pos), far.copied().unwrap_or_else(|| self.addr(pos)))
     }
 
-    /// The same in both versions, or the change is wrong in any case.
+    /// The control flow of the word at `pos`. The original's serves both versions, as a change to it is
+    /// always wrong.
     #[inline]
     pub fn flow(&self, pos: Pos) -> Flow {
         Flow::of(self.word(Side::Before, pos))

@@ -15,18 +15,20 @@ use crate::arm64::{Computed as Arithmetic, Effects, Flow, Insn, Reg, RegSet, loa
 
 /// The computed branches of one function.
 struct Computed {
-    /// Ascending.
+    /// Their positions, ascending.
     sites: Vec<Pos>,
-    /// One that adds no loaded distance, and so is no table dispatch.
+    /// A branch, if there is one, whose target is not an address plus a loaded distance, and so comes from
+    /// no jump table.
     arithmetic: Option<Pos>,
 }
 
 pub struct Dispatch<'a> {
     program: &'a Program<'a>,
     origins: Solver<Origins<'a>>,
-    /// By the function's start.
+    /// The computed branches of each function asked about so far, by the function's start.
     computed: HashMap<Pos, Computed>,
-    /// The pages that reach a function's computed branches, and a branch that one reaches.
+    /// For a version, a function and a register: the pages that the register may hold at the function's
+    /// computed branches, and one branch that a page reaches.
     pages: HashMap<(Side, Pos, Reg), (Pages, Pos)>,
     /// The function last asked about, and its first computed branch.
     last: (Range<Pos>, Option<Pos>),
@@ -69,8 +71,8 @@ impl<'a> Dispatch<'a> {
         &self.computed.entry(function.start).or_insert_with(classify).sites
     }
 
-    /// A branch that may land on an instruction that takes a page offset from `reg`, with anything
-    /// but `page` there. `function` must have a computed branch.
+    /// Finds a computed branch that may reach an instruction which adds a page offset to `reg`, while `reg`
+    /// holds something other than `page`. `function` must have a computed branch.
     pub fn brings_other_than(&mut self, page: Addr, side: Side, function: &Range<Pos>, reg: Reg) -> Option<Pos> {
         let computed = &self.computed[&function.start];
         if computed.arithmetic.is_some() {
@@ -86,7 +88,7 @@ impl<'a> Dispatch<'a> {
                 }
                 (all, witness)
             };
-            // Following memory is slow, and few functions call for it.
+            // Following pages through memory is slow, so it is done only in the few functions that store one.
             let (all, witness) = match gather(Goal::Pages) {
                 (all, _) if all.loaded && stores_a_page(self.program.code, side, function) => {
                     gather(Goal::SpilledPages)
@@ -148,13 +150,14 @@ impl Pages {
     }
 }
 
-/// Where a register's value may come from. What is passed in or returned adds nothing.
+/// Where a register's value may come from. An argument or the result of a call sets none of the fields.
 #[derive(Clone, Copy, Default, PartialEq)]
 struct Origin {
     pages: Pages,
-    /// From memory, or for [`Goal::Target`] worked out from something in memory.
+    /// Whether the value may come from memory. For [`Goal::Target`], a value computed from a loaded one
+    /// counts too.
     loaded: bool,
-    /// By arithmetic, other than that which builds a known address.
+    /// Whether the value may come from arithmetic other than that which builds a known address.
     computed: bool,
 }
 
@@ -169,23 +172,24 @@ impl Answer for Origin {
     }
 }
 
+/// What a search wants to know about a register.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Goal {
     /// How a branch's target is made: fills in `loaded` and `computed`.
     Target,
     /// Which bare pages a register may hold: fills in `pages` and `loaded`.
     Pages,
-    /// The same, taking any load to yield any page that was stored on the way to it.
+    /// As `Pages`, but any load may yield any page that was stored on the way to it.
     SpilledPages,
     /// Which bare pages were stored on the way. The spot's register is [`MEMORY`].
     Stores,
 }
 
-/// No instruction counts as writing it, so a walk passes all but calls and joins.
+/// A pseudo-register that stands for memory. No instruction writes it, so a walk stops only at calls and joins.
 const MEMORY: Reg = Reg::SP_OR_ZR;
 
 #[derive(Clone, Copy)]
-enum Link {
+enum Derivation {
     Copy,
     /// A constant is added.
     Offset,
@@ -198,16 +202,16 @@ struct Origins<'a> {
 
 impl Analysis for Origins<'_> {
     type Question = (Spot, Goal);
-    type Link = Link;
+    type Dependency = Derivation;
     type Answer = Origin;
 
     fn open(&mut self, (spot, goal): Self::Question, needs: &mut Needs<Self>) -> Origin {
-        let copy = |spot| ((spot, goal), Link::Copy);
+        let copy = |spot| ((spot, goal), Derivation::Copy);
         let stop = self.tracer.walk(spot);
         if goal == Goal::Stores {
             for pos in stop.pos().unwrap_or(spot.pos)..spot.pos {
                 let stored = stored_by(self.program.code.word(spot.side, pos)).iter();
-                needs.extend(stored.map(|reg| ((Spot::before(spot.side, pos, reg), Goal::Pages), Link::Copy)));
+                needs.extend(stored.map(|reg| ((Spot::before(spot.side, pos, reg), Goal::Pages), Derivation::Copy)));
             }
         }
         match stop {
@@ -222,10 +226,10 @@ impl Analysis for Origins<'_> {
         Origin::default()
     }
 
-    fn carry(&mut self, link: Link, origin: Origin, _: &mut Needs<Self>) -> Origin {
-        match link {
-            Link::Copy => origin,
-            Link::Offset => Origin { computed: origin.computed || origin.loaded, ..origin },
+    fn carry(&mut self, derivation: Derivation, origin: Origin, _: &mut Needs<Self>) -> Origin {
+        match derivation {
+            Derivation::Copy => origin,
+            Derivation::Offset => Origin { computed: origin.computed || origin.loaded, ..origin },
         }
     }
 }
@@ -234,25 +238,26 @@ impl Origins<'_> {
     fn written(&self, side: Side, pos: Pos, goal: Goal, needs: &mut Needs<Self>) -> Origin {
         let (word, nothing) = (self.program.code.word(side, pos), Origin::default());
         let effects = Effects::of(word);
-        let mut follow =
-            |regs: RegSet, link| needs.extend(regs.iter().map(|reg| ((Spot::before(side, pos, reg), goal), link)));
+        let mut follow = |regs: RegSet, derivation| {
+            needs.extend(regs.iter().map(|reg| ((Spot::before(side, pos, reg), goal), derivation)))
+        };
         let is_csel = matches!(Arithmetic::decode(word), Arithmetic::Select { .. });
         match (self.program.code.insn(side, pos), goal) {
             (Insn::Adrp { page, .. }, Goal::Pages | Goal::SpilledPages) => {
                 return Origin { pages: Pages::One(page), ..nothing };
             }
             (Insn::Adrp { .. } | Insn::Adr { .. }, _) => {}
-            (Insn::Move { .. }, _) => follow(effects.reads, Link::Copy),
-            _ if is_csel => follow(effects.reads, Link::Copy),
+            (Insn::Move { .. }, _) => follow(effects.reads, Derivation::Copy),
+            _ if is_csel => follow(effects.reads, Derivation::Copy),
             _ if Effects::memory_base(word).is_some() || Insn::is_literal(word) => {
-                let earlier_stores = ((Spot::before(side, pos, MEMORY), Goal::Stores), Link::Copy);
+                let earlier_stores = ((Spot::before(side, pos, MEMORY), Goal::Stores), Derivation::Copy);
                 needs.extend((goal == Goal::SpilledPages).then_some(earlier_stores));
                 return Origin { loaded: true, ..nothing };
             }
             (_, Goal::Pages | Goal::SpilledPages | Goal::Stores) => {}
-            (Insn::Add { .. }, Goal::Target) => follow(effects.reads, Link::Offset),
+            (Insn::Add { .. }, Goal::Target) => follow(effects.reads, Derivation::Offset),
             (_, Goal::Target) => {
-                follow(if effects == Effects::UNKNOWN { RegSet::NONE } else { effects.reads }, Link::Copy);
+                follow(if effects == Effects::UNKNOWN { RegSet::NONE } else { effects.reads }, Derivation::Copy);
                 return Origin { computed: true, ..nothing };
             }
         }

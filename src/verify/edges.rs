@@ -1,4 +1,4 @@
-//! From a place in the code to the branches that lead there, built in one pass with no sorting.
+//! An index from a place in the code to the branches that go there. It is built in one pass, with no sorting.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use super::code::Pos;
 
 /// The most edges in one list.
 pub const LIST: usize = 1 << 16;
-/// Targets share a chain in groups of this many words.
+/// The edges whose targets lie in one group of this many words share a linked list.
 const GROUP: u32 = 32;
 const END: u32 = u32::MAX;
 
@@ -20,8 +20,9 @@ pub struct Edges {
     first: Pos,
     /// The number of the last edge into each group.
     heads: Vec<u32>,
-    /// Each `target` is replaced by the number of the edge before it in its chain. A large image has
-    /// millions of calls, and the site's own word still tells the target.
+    /// Each edge's `target` is overwritten by the number of the previous edge into its group. That saves
+    /// memory, as a large image has millions of calls, and the target can still be decoded from the branch
+    /// itself.
     lists: Vec<Vec<Edge>>,
 }
 
@@ -39,7 +40,7 @@ impl Edges {
         Self { first: targets.start, heads, lists }
     }
 
-    /// The sites of all edges into `targets`, and of some that end near it.
+    /// The sources of all edges into `targets`. Some edges that end just outside it are included too.
     pub fn near(&self, targets: Range<Pos>) -> impl Iterator<Item = Pos> {
         let groups = (targets.start - self.first) / GROUP..(targets.end - self.first).div_ceil(GROUP);
         let edge = |number: u32| self.lists.get(number as usize / LIST)?.get(number as usize % LIST);

@@ -1,4 +1,4 @@
-//! Which addresses keep their distance, now or when `shrink` follows.
+//! Which addresses stay the same distance apart, in this image or when `shrink` later moves its contents.
 //!
 //! An address belongs to the object that it was derived from, wherever the arithmetic lands. Two
 //! equal addresses are therefore not the same if one was carried there from another object.
@@ -9,9 +9,9 @@ use crate::addr::Addr;
 use crate::read::Image;
 
 pub trait Geometry: Sync {
-    /// Whether two addresses move alike.
+    /// Whether two addresses always move by the same amount.
     fn keeps_distance(&self, one: Addr, other: Addr) -> bool;
-    /// Whether the page that an `adrp` gives moves whole, and as `sum` does.
+    /// Whether `page`, the result of an `adrp`, moves as a whole and by the same amount as `sum`.
     fn page_keeps_distance(&self, page: Addr, sum: Addr) -> bool;
 }
 
@@ -40,7 +40,7 @@ impl Geometry for InPlace {
         one == other || self.0.iter().any(|block| block.contains(&one) && block.contains(&other))
     }
 
-    /// `shrink` ties a page to the addresses that are built from it.
+    /// Always true, because `shrink` ties a page to the addresses that are built from it.
     fn page_keeps_distance(&self, _: Addr, _: Addr) -> bool {
         true
     }

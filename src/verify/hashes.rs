@@ -10,10 +10,10 @@ use crate::read::signature::{Directory, HashKind, Signature, Signer};
 
 const PAGES_PER_TASK: usize = 32;
 
-/// The first thing wrong with `signature` as that of `contents`.
+/// Checks that `signature` matches `contents`, and returns the first fault.
 ///
-/// If `base_is_signed`, `original` is taken to hold for the base of `contents`, and a page that
-/// keeps both its bytes and its hash is not hashed again.
+/// With `base_is_signed`, the `original` signature is trusted to match the unpatched bytes of `contents`. A
+/// page that keeps both its bytes and its hash is then not hashed again.
 pub fn check(
     contents: &Patched<'_>,
     signature: &Signature<'_>,

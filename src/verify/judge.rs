@@ -1,8 +1,8 @@
 //! The verdict on each changed word.
 //!
-//! Both versions run in lockstep, and each register is either equal in the two or differs. Only a
-//! changed word can start a difference. So the versions behave alike if each changed word makes the
-//! same memory access in both, and leaves each register that it writes equal or never read.
+//! Imagine both versions running in lockstep. Each register is either equal in the two or differs, and only
+//! a changed word can start a difference. So the versions behave alike if each changed word makes the same
+//! memory access in both, and each register that it writes is either equal afterwards or never read.
 
 use rayon::prelude::*;
 
@@ -19,13 +19,14 @@ use crate::arm64::{Effects, Flow, Insn, MemOp, Reg};
 pub enum Wanted {
     /// The verdict on every word.
     Everything,
-    /// Only the words that fail. Under `strict`, those that are only assumed do.
+    /// Only the words that fail. With `strict`, a word that is only assumed fails too.
     Failures { strict: bool },
 }
 
-/// Judges the changed words, which ascend.
+/// Judges the words at `changes`, which must be ascending.
 pub fn judge(program: &Program<'_>, changes: &[Pos], wanted: Wanted) -> Vec<Region> {
-    // Each share has its own answers. A fixed number of them keeps the work linear, and the same on any threads.
+    // Each share of the changes caches its own answers. A fixed number of shares keeps the work linear, and
+    // makes it the same for any number of threads.
     const SHARES: usize = 32;
     const SMALLEST_SHARE: usize = 512;
     let shares = changes.par_chunks(changes.len().div_ceil(SHARES).max(SMALLEST_SHARE)).with_max_len(1);
@@ -37,7 +38,7 @@ pub fn judge(program: &Program<'_>, changes: &[Pos], wanted: Wanted) -> Vec<Regi
     judged.filter(|(word, _)| !word.verdict.passes(strict)).map(|(word, _)| Region { words: vec![word] }).collect()
 }
 
-/// Groups the words that feed one another.
+/// Groups the judged words into regions. A word joins the region of the changed word whose address it uses.
 fn regions(judged: Vec<(Word, Option<Pos>)>, changes: &[Pos]) -> Vec<Region> {
     let mut groups = Groups((0..changes.len()).collect());
     for (index, &(_, source)) in judged.iter().enumerate() {
@@ -58,7 +59,7 @@ fn regions(judged: Vec<(Word, Option<Pos>)>, changes: &[Pos]) -> Vec<Region> {
     regions
 }
 
-/// Disjoint sets of indices, each led by its least.
+/// A union-find structure over indices. The least index of each set represents it.
 struct Groups(Vec<usize>);
 
 impl Groups {
@@ -80,11 +81,11 @@ impl Groups {
 struct Version {
     side: Side,
     insn: Insn,
-    /// What it builds or accesses.
+    /// The address that the instruction builds or accesses.
     address: Value,
-    /// The same, or for a load from a constant GOT slot the address in the slot.
+    /// The same as `address`, except that for a load from a constant GOT slot it is the address in the slot.
     result: Value,
-    /// Whether it does nothing but write an address to a register, if even that.
+    /// Whether the instruction has no effect other than writing an address to a register. A `nop` is pure too.
     pure: bool,
 }
 
@@ -121,7 +122,7 @@ struct Judge<'a> {
 }
 
 impl Judge<'_> {
-    /// The judged word, and the changed word whose address it used.
+    /// Judges the word at `pos`. Also returns the position of the changed word, if any, whose address it used.
     fn word(&mut self, pos: Pos) -> (Word, Option<Pos>) {
         let code = self.program.code;
         let (old, new) = (self.version(Side::Before, pos), self.version(Side::After, pos));
@@ -141,7 +142,7 @@ impl Judge<'_> {
     fn version(&mut self, side: Side, pos: Pos) -> Version {
         let insn = self.program.code.insn(side, pos);
         let mut address = self.values.address(side, pos, insn);
-        // Whatever the original reads or writes is really there, however it got the address.
+        // An address that the original accesses belongs to the object found there, however it was derived.
         address.is_biased &= side == Side::After || !matches!(insn, Insn::Access { .. });
         let mut version = Version { side, insn, address, result: address, pure: insn != Insn::Other };
         if let Some((op, _)) = version.access() {
@@ -170,13 +171,14 @@ impl Judge<'_> {
             let both_set_sp = one == another && matches!((old.insn, new.insn), (Insn::Add { .. }, Insn::Add { .. }));
             return self.equal(old.result, new.result).filter(|_| both_set_sp).unwrap_or(wrong(Cause::NotUnderstood));
         }
-        // A read of a GOT slot may be dropped or added only if it surely is that slot.
-        let slots = [old, new].map(|version| self.given(version.access().and(version.address.gap)));
+        // A load from a GOT slot may be dropped or added only if its address is certain to be that slot.
+        let slots = [old, new].map(|version| self.proved_except(version.access().and(version.address.gap)));
         let written = [one, another.filter(|_| one != another)].into_iter().flatten();
         written.map(|reg| self.compare_register(pos, reg, old, new)).chain(slots).max().unwrap_or(Verdict::Proved)
     }
 
-    /// The better of two arguments: that `reg` is equal after `pos`, and that it is never read.
+    /// Judges one written register by the better of two arguments: that it is equal after `pos`, or that it
+    /// is never read.
     fn compare_register(&mut self, pos: Pos, reg: Reg, old: &Version, new: &Version) -> Verdict {
         let (old_writes, new_writes) = (old.destination() == Some(reg), new.destination() == Some(reg));
         if old_writes && new_writes {
@@ -190,7 +192,8 @@ impl Judge<'_> {
                 _ => equal.min(unread),
             });
         }
-        // The search forward is the shorter by far, and most often settles it.
+        // Only one version writes the register. Search forward first, as that is far shorter and usually
+        // settles it.
         let unread = self.unread(pos, reg, old, new);
         if unread == Verdict::Proved {
             return unread;
@@ -202,27 +205,28 @@ impl Judge<'_> {
 
     /// Whether a difference in `reg` after `pos` goes unread.
     ///
-    /// A possible read is only assumed away for an intermediate that changed words have spent. Any
-    /// other value was built for some reader, and if none is found it is the one that cannot be seen.
+    /// A possible read is assumed not to happen only if the value is an intermediate that other changed
+    /// words have consumed. Any other value was built for some reader. If the search finds none, the reader
+    /// must be in the code that it cannot see.
     fn unread(&mut self, pos: Pos, reg: Reg, old: &Version, new: &Version) -> Verdict {
         let bare_page = matches!(old.insn, Insn::Adrp { rd, .. } if rd == reg);
         let fate = self.reads.after(pos, Subject::new(reg, bare_page));
-        let spent = (old.destination() != Some(reg) || fate.old_value_spent)
-            && (new.destination() != Some(reg) || fate.new_value_spent);
+        let consumed = (old.destination() != Some(reg) || fate.old_value_consumed)
+            && (new.destination() != Some(reg) || fate.new_value_consumed);
         match (fate.read, fate.doubt) {
-            (Some(at), _) if spent && self.may_be_filler(at, reg) => {
+            (Some(at), _) if consumed && self.may_be_filler(at, reg) => {
                 Verdict::Assumed(self.reason(Gap { cause: Cause::ReadAsFiller, reg, at }))
             }
             (Some(at), _) => Verdict::Wrong(self.reason(Gap { cause: Cause::Read, reg, at })),
-            (None, Some((cause, at))) if spent => Verdict::Assumed(self.reason(Gap { cause, reg, at })),
+            (None, Some((cause, at))) if consumed => Verdict::Assumed(self.reason(Gap { cause, reg, at })),
             (None, Some((cause, at))) => Verdict::Wrong(self.reason(Gap { cause, reg, at })),
             (None, None) => Verdict::Proved,
         }
     }
 
-    /// Compilers leave a value undefined on some paths, such as the payload of an empty option, and
-    /// then move whatever the register holds. Such a reader does not use it as an address, and does
-    /// not find the same address on every path.
+    /// Whether `reader` may be copying an undefined value. Compilers leave a value undefined on some paths,
+    /// such as the payload of an empty option, and then move whatever the register holds. Such a reader
+    /// does not use the register as an address, and does not find the same address in it on every path.
     fn may_be_filler(&mut self, reader: Pos, reg: Reg) -> bool {
         let code = self.program.code;
         let as_address = Effects::memory_base(code.word(Side::Before, reader)) == Some(reg)
@@ -231,17 +235,18 @@ impl Judge<'_> {
         !as_address && self.values.held(Side::Before, reader, reg).addr().is_none()
     }
 
-    /// `None` unless both are known and the same.
+    /// The verdict on two values being equal. `None` unless both are known and are the same address.
     fn equal(&self, one: Value, another: Value) -> Option<Verdict> {
         let addr = one.addr().filter(|&addr| Some(addr) == another.addr())?;
         let is_page = one.is_bare_page() || another.is_bare_page();
         if one.is_biased || another.is_biased || is_page && !self.program.geometry.page_keeps_distance(addr, addr) {
             return Some(wrong(Cause::Provenance));
         }
-        Some(self.given(one.gap.or(another.gap)))
+        Some(self.proved_except(one.gap.or(another.gap)))
     }
 
-    fn given(&self, gap: Option<Gap>) -> Verdict {
+    /// The verdict on a proof that is complete except for `gap`.
+    fn proved_except(&self, gap: Option<Gap>) -> Verdict {
         gap.map_or(Verdict::Proved, |gap| Verdict::Assumed(self.reason(gap)))
     }
 

@@ -73,9 +73,9 @@ pub(crate) fn files(before: &[u8], after: &[u8]) -> Result<Report> {
 /// What may be known of a shrunk arm64 slice, beyond its bytes.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Evidence<'a> {
-    /// The original's targets. They tell of the references that must have followed.
+    /// The targets of the original's relocations. They show which references must have followed what moved.
     pub preserved: Option<&'a Preserved>,
-    /// Without one, a search finds where everything went.
+    /// The address map that `shrink` made. Without one, a search finds where everything went.
     pub certificate: Option<&'a Certificate>,
 }
 
@@ -95,10 +95,10 @@ pub(crate) fn files_with(before: &[u8], after: &[u8], evidence: Evidence<'_>) ->
     Ok(Report { slices: old.iter().enumerate().map(check).collect::<Result<_>>()? })
 }
 
-/// The same check of one arm64 slice that is not yet written: `after` is a signed view of `image`,
-/// and `fixups` are the image's. The original's own signature is taken to be valid.
+/// Checks one arm64 slice before it is written. `after` is a patched and signed view of `image`, and
+/// `fixups` are those of `image`. The original's own signature is trusted.
 ///
-/// The report holds only what is wrong or, under `strict`, assumed.
+/// The report holds only the changes that are wrong or, with `strict`, assumed.
 pub(crate) fn objections(
     image: &Image<'_>,
     fixups: &Fixups<'_>,
@@ -108,8 +108,8 @@ pub(crate) fn objections(
     slice::check_patched(image, fixups, after, Wanted::Failures { strict })
 }
 
-/// What fails in the result of `shrink`. `before` has its instructions as first linked. With no
-/// objects, a rewrite that can only be assumed fails too.
+/// Checks the result of `shrink`, and reports only the failures. `before` must have its instructions as
+/// they were first linked. Without `preserved`, a rewrite that can only be assumed fails too.
 pub(crate) fn check_shrunk(
     before: &Image<'_>,
     after: &Image<'_>,
@@ -119,7 +119,7 @@ pub(crate) fn check_shrunk(
     shrunk::check(before, after, preserved, certificate, Wanted::Failures { strict: preserved.is_none() })
 }
 
-/// Fails if the headers of a file are damaged. Once both files are admitted, an error from [`files`]
+/// Fails if the headers of `file` are damaged. Once both files have passed this, any error from [`files`]
 /// is about the original.
 fn admit(file: &[u8]) -> Result<()> {
     fat::slices(file)?.iter().try_for_each(|slice| arm64_image(slice).map(drop))
@@ -138,7 +138,8 @@ fn check_slice(old: &Slice<'_>, new: &Slice<'_>, evidence: Evidence<'_>) -> Resu
     }
 }
 
-/// Padding can swallow all that shrinking deletes, so the headers alone do not always tell which check is meant.
+/// Checks two images as rewritten in place or as shrunk, whichever fits. The headers alone do not always
+/// tell, because padding can absorb all that shrinking deletes.
 fn check_images(before: &Image<'_>, after: &Image<'_>, evidence: Evidence<'_>) -> Result<SliceReport> {
     if evidence.certificate.is_some() {
         return check_moved(before, after, evidence);
@@ -152,8 +153,9 @@ fn check_images(before: &Image<'_>, after: &Image<'_>, evidence: Evidence<'_>) -
     Ok(if has_moved || shrunk.counts().wrong == 0 { shrunk } else { in_place })
 }
 
-/// `shrink` starts from the instructions as first linked. The objects tell those; what only a
-/// certificate says of them is judged like any other rewrite.
+/// Checks a shrunk image. `shrink` first restores the instructions that a linker or `optimize` had
+/// rewritten, so the same is done here. The objects say what those were. A restoration that only the
+/// certificate claims is judged like any other rewrite.
 fn check_moved(
     before: &Image<'_>,
     after: &Image<'_>,

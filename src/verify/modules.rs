@@ -7,8 +7,8 @@ use memchr::memmem;
 use crate::addr::Addr;
 use crate::read::Symbols;
 
-/// What the names of a module's bounds end with, before `start` or `end`: BoringSSL and AWS-LC,
-/// whose builds may add a prefix, and Go.
+/// The marker symbols' names end with one of these, followed by `start` or `end`. The first is that of
+/// BoringSSL and AWS-LC, whose builds may add a prefix, and the second is Go's.
 const MARKERS: [&[u8]; 2] = [b"BORINGSSL_bcm_text_", b"go:textfips"];
 
 pub fn self_hashed_modules(symbols: &Symbols<'_>) -> Vec<Range<Addr>> {

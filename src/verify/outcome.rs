@@ -16,9 +16,9 @@ use crate::read::{Image, fat};
 /// How to verify.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// The original's map or sidecar. It tells of every pointer to code that shrinking must have moved.
+    /// The original's map or sidecar. It lists every pointer to code, each of which shrinking must have updated.
     pub source: Option<Source>,
-    /// Where `shrink` says that everything went. Without it, a search finds that if it can.
+    /// The address map that `shrink` made. Without it, the verifier searches for where everything went.
     pub certificate: Option<Certificate>,
     /// Fail on assumed changes too.
     pub strict: bool,
@@ -43,7 +43,7 @@ pub struct Outcome {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct SliceOutcome {
-    /// As `lipo` names it.
+    /// The architecture, as `lipo` names it.
     pub arch: &'static str,
     /// The totals of this slice.
     #[serde(flatten)]
@@ -77,7 +77,7 @@ pub fn verify_inputs(before: &Input, after: &Input, options: &Options) -> Result
 
 fn verify_named(before: (&[u8], &Path), after: (&[u8], &Path), options: &Options) -> Result<Outcome> {
     [before, after].into_iter().try_for_each(|(data, name)| admit(data).in_file(name))?;
-    // What is wrong with the other's tables is a finding, so any error is about the original.
+    // Damage to the tables of the rewritten image is reported as a finding, so any error is about the original.
     Outcome::new(before.0, after.0, options).in_file(before.1)
 }
 

@@ -6,14 +6,14 @@ use super::solver::{Analysis, Needs, Solver};
 use crate::arm64::convention::{NEVER_RETURN, SOMETIMES_SAVED};
 use crate::arm64::{Effects, Flow, Reg};
 
-pub struct PadReads<'a>(Solver<Search<'a>>);
+pub struct PadReads<'a>(Solver<PadSearch<'a>>);
 
 impl<'a> PadReads<'a> {
     pub fn new(program: &'a Program<'a>) -> Self {
-        Self(Solver::new(Search { program }))
+        Self(Solver::new(PadSearch { program }))
     }
 
-    /// Whether a pad may read `reg`, should the call at `site` throw.
+    /// Whether a landing pad may read `reg` if the call at `site` throws.
     pub fn after_call(&mut self, site: Pos, reg: Reg) -> bool {
         let program = self.0.analysis.program;
         SOMETIMES_SAVED.contains(reg)
@@ -29,14 +29,14 @@ enum Start {
     At(Pos),
 }
 
-struct Search<'a> {
+struct PadSearch<'a> {
     program: &'a Program<'a>,
 }
 
-impl Analysis for Search<'_> {
-    /// May some path read the register before it writes it? Any call on the way may be one that keeps it.
+impl Analysis for PadSearch<'_> {
+    /// May some path read the register before writing it? The search passes calls, as any callee may preserve it.
     type Question = (Start, Reg);
-    type Link = ();
+    type Dependency = ();
     type Answer = bool;
 
     fn open(&mut self, (start, reg): Self::Question, needs: &mut Needs<Self>) -> bool {
@@ -75,7 +75,7 @@ impl Analysis for Search<'_> {
     }
 }
 
-impl Search<'_> {
+impl PadSearch<'_> {
     /// Whether the call ends its function, or goes to the stub of an import that is known not to return.
     fn never_returns(&self, call: Pos) -> bool {
         let (program, code) = (self.program, self.program.code);

@@ -26,7 +26,7 @@ pub struct Program<'a> {
     pub entries: Bitmap,
     /// Targets of branches within a function.
     pub labels: Bitmap,
-    /// Functions whose landing pads could not be found.
+    /// The words of the functions whose landing pads could not be found.
     pub unknown_pads: Bitmap,
     /// Words of code that the program reads as data.
     pub accessed: Bitmap,
@@ -41,7 +41,7 @@ pub struct Program<'a> {
     crossings: Edges,
     /// Each `br`, ascending.
     indirect_branches: Vec<Pos>,
-    /// Where a `br` or `blr` through a known address goes.
+    /// The target of each `br` or `blr` whose register holds a known address.
     resolved: HashMap<Pos, Pos>,
     read_only_slots: Vec<Range<Addr>>,
     fixups: &'a Fixups<'a>,
@@ -95,7 +95,7 @@ impl<'a> Program<'a> {
         self.resolved.extend(found.resolved.iter().map(|edge| (edge.site, edge.target)));
     }
 
-    /// Whether anything but the word before it is seen to lead to `pos`.
+    /// Whether `pos` is known to be reached other than by falling through to it.
     #[inline]
     pub fn is_join(&self, pos: Pos) -> bool {
         self.labels.get(pos) || self.entries.get(pos)

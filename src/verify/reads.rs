@@ -1,15 +1,16 @@
 //! What becomes of a register in which the two versions differ.
 //!
-//! The search runs forward over the control flow that both share, until the register is read or
-//! overwritten. A changed word is judged apart, from the addresses known in each version, so using
-//! the register as its base is no read, and the search stops if either version writes it there.
+//! The search runs forward over the control flow that both versions share, until the register is read or
+//! overwritten. Each changed word is judged separately, from the addresses known in each version. So a
+//! changed word that uses the register as its base does not count as a read, and the search stops if either
+//! version of that word writes the register.
 //!
-//! Answers hold up to the `ret` of the code they start in. So the answer at a callee's start is a
-//! summary that serves every call to it, and only a difference that arose in a function is
-//! followed out to all of its callers.
+//! An answer covers the code up to the `ret` of the function that it starts in. The answer at a callee's
+//! start is therefore a summary that serves every call to it. Only a difference that arises inside a
+//! function is followed out to all of that function's callers.
 //!
-//! A doubt ends the proof, and the search goes on only in the hope of a definite read. It does
-//! not go on within callees, nor past the nearest callers: that would walk most of the program.
+//! A possible read, called a doubt, ends the proof. The search then goes on only to look for a definite
+//! read. It stays out of callees and stops at the nearest callers, or it would walk most of the program.
 
 use super::code::{Pos, Side};
 use super::dispatch::Dispatch;
@@ -18,43 +19,44 @@ use super::program::Program;
 use super::report::Cause;
 use super::solver::{Analysis, Answer, Needs, Solver};
 use crate::arm64::convention::*;
-use crate::arm64::{Effects, Flow, Insn, NOP, Reg, is_bystander};
+use crate::arm64::{Effects, Flow, Insn, NOP, Reg, ignores_register};
 
 /// A register that differs.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Subject {
     reg: Reg,
-    /// The original has a bare page there, which no call would be passed in that register.
+    /// Whether the original holds a bare page in a register in which no call is ever passed one.
     is_no_argument: bool,
-    /// The search has entered a callee.
-    inherited: bool,
-    /// The proof has failed already, so the search goes only one call down or up.
+    /// Whether the search has entered a callee.
+    in_callee: bool,
+    /// Whether the proof has already failed, so that the search goes only one call down or up.
     near: bool,
 }
 
 impl Subject {
     pub fn new(reg: Reg, bare_page: bool) -> Self {
-        Self { reg, is_no_argument: bare_page && NEVER_PASS_A_PAGE.contains(reg), inherited: false, near: false }
+        Self { reg, is_no_argument: bare_page && NEVER_PASS_A_PAGE.contains(reg), in_callee: false, near: false }
     }
 
-    fn in_callee(self) -> Self {
-        Self { inherited: true, ..self }
+    fn entering_callee(self) -> Self {
+        Self { in_callee: true, ..self }
     }
 }
 
+/// What happens to a difference on all the paths from some point.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Fate {
     /// An instruction that reads the difference.
     pub read: Option<Pos>,
-    /// Where it may be read.
+    /// A place where the difference may be read, and the kind of possible read.
     pub doubt: Option<(Cause, Pos)>,
-    /// A changed word used the original's value, and gets its address another way now.
-    pub old_value_spent: bool,
-    /// A changed word uses the new version's value, or is where the original built it.
-    pub new_value_spent: bool,
-    /// A `ret` or tail call that it survives.
+    /// Whether a changed word used the original's value, and now gets its address in another way.
+    pub old_value_consumed: bool,
+    /// Whether a changed word uses the new version's value, or is the place where the original built that value.
+    pub new_value_consumed: bool,
+    /// A `ret` or tail call that the difference survives.
     returns: Option<Pos>,
-    /// The search of a callee ended at its first doubt.
+    /// Whether the search of a callee stopped at its first doubt.
     abandoned: bool,
 }
 
@@ -63,12 +65,12 @@ impl Fate {
         Self { doubt: Some((cause, at)), ..Self::default() }
     }
 
-    /// The same, by a way that may never be taken.
+    /// This fate as seen through a path that may never be taken: a definite read becomes a doubt.
     fn weakened(self, cause: Cause, at: impl FnOnce(Pos) -> Pos) -> Self {
         Self { read: None, doubt: self.read.map(|read| (cause, at(read))).or(self.doubt), ..self }
     }
 
-    /// Only whether it is read.
+    /// This fate with only its read and its doubt.
     fn reads(self) -> Self {
         Self { read: self.read, doubt: self.doubt, ..Self::default() }
     }
@@ -79,8 +81,8 @@ impl Answer for Fate {
         Self {
             read: self.read.or(other.read),
             doubt: self.doubt.or(other.doubt),
-            old_value_spent: self.old_value_spent || other.old_value_spent,
-            new_value_spent: self.new_value_spent || other.new_value_spent,
+            old_value_consumed: self.old_value_consumed || other.old_value_consumed,
+            new_value_consumed: self.new_value_consumed || other.new_value_consumed,
             returns: self.returns.or(other.returns),
             abandoned: self.abandoned || other.abandoned,
         }
@@ -91,11 +93,11 @@ impl Answer for Fate {
     }
 }
 
-pub struct Reads<'a>(Solver<Search<'a>>);
+pub struct Reads<'a>(Solver<ReadSearch<'a>>);
 
 impl<'a> Reads<'a> {
     pub fn new(program: &'a Program<'a>) -> Self {
-        Self(Solver::new(Search { program, dispatch: Dispatch::new(program), pads: PadReads::new(program) }))
+        Self(Solver::new(ReadSearch { program, dispatch: Dispatch::new(program), pads: PadReads::new(program) }))
     }
 
     /// The fate of a difference that the instruction at `pos` leaves.
@@ -121,8 +123,9 @@ enum Place {
     Entries(Pos),
 }
 
+/// Where a needed answer comes from, which decides how it adds to the answer that needs it.
 #[derive(Clone, Copy)]
-enum Link {
+enum Via {
     Same,
     /// From the callee of this call.
     Call(Pos, Subject),
@@ -134,20 +137,20 @@ enum Link {
     Landing(Pos),
 }
 
-struct Search<'a> {
+struct ReadSearch<'a> {
     program: &'a Program<'a>,
     dispatch: Dispatch<'a>,
     pads: PadReads<'a>,
 }
 
-impl Analysis for Search<'_> {
+impl Analysis for ReadSearch<'_> {
     type Question = (Place, Subject);
-    type Link = Link;
+    type Dependency = Via;
     type Answer = Fate;
 
     fn open(&mut self, (place, subject): Self::Question, needs: &mut Needs<Self>) -> Fate {
         let (program, code) = (self.program, self.program.code);
-        let from = |pos| ((Place::From(pos), subject), Link::Same);
+        let from = |pos| ((Place::From(pos), subject), Via::Same);
         match place {
             Place::From(pos) => return self.run(pos, subject, needs),
             Place::Callers(start) => self.callers(start, subject, needs),
@@ -158,36 +161,36 @@ impl Analysis for Search<'_> {
         Fate::default()
     }
 
-    fn carry(&mut self, link: Link, fate: Fate, needs: &mut Needs<Self>) -> Fate {
-        match link {
-            Link::Same => fate,
-            Link::Call(site, subject) => {
+    fn carry(&mut self, via: Via, fate: Fate, needs: &mut Needs<Self>) -> Fate {
+        match via {
+            Via::Same => fate,
+            Via::Call(site, subject) => {
                 let restored = fate.abandoned && CALLEE_SAVED.contains(subject.reg);
                 needs.extend((fate.returns.is_some() || restored).then(|| resume(site, subject)));
-                Fate { abandoned: fate.abandoned && subject.inherited, ..fate.reads() }
+                Fate { abandoned: fate.abandoned && subject.in_callee, ..fate.reads() }
             }
-            Link::Resume(site) => self.resumed(site, fate),
-            Link::Caller(site, subject) if subject.near => {
+            Via::Resume(site) => self.resumed(site, fate),
+            Via::Caller(site, subject) if subject.near => {
                 let beyond = fate.returns.map(|ret| Fate::doubting(Cause::NotFollowed, ret));
                 self.resumed(site, fate).reads().join(beyond.unwrap_or_default())
             }
-            Link::Caller(site, subject) => {
-                let callers = |_| ((Place::Callers(self.program.code.function(site).start), subject), Link::Same);
+            Via::Caller(site, subject) => {
+                let callers = |_| ((Place::Callers(self.program.code.function(site).start), subject), Via::Same);
                 needs.extend(fate.returns.map(callers));
                 self.resumed(site, fate).reads()
             }
-            Link::Landing(site) => {
+            Via::Landing(site) => {
                 Fate { returns: fate.returns, ..fate.weakened(Cause::ReadAfterBranch, |_| site).reads() }
             }
         }
     }
 }
 
-fn resume(site: Pos, subject: Subject) -> ((Place, Subject), Link) {
-    ((Place::From(site + 1), subject), Link::Resume(site))
+fn resume(site: Pos, subject: Subject) -> ((Place, Subject), Via) {
+    ((Place::From(site + 1), subject), Via::Resume(site))
 }
 
-impl Search<'_> {
+impl ReadSearch<'_> {
     /// Follows a straight line of instructions. It ends at the next multiple of 64 words, so that
     /// searches which merge share the rest of their work.
     fn run(&mut self, mut pos: Pos, subject: Subject, needs: &mut Needs<Self>) -> Fate {
@@ -201,13 +204,14 @@ impl Search<'_> {
             if !goes_on {
                 break;
             } else if pos.is_multiple_of(64) {
-                needs.push(((Place::From(pos), subject), Link::Same));
+                needs.push(((Place::From(pos), subject), Via::Same));
                 break;
             }
         }
-        Fate { abandoned: subject.inherited && fate.doubt.is_some(), ..fate }
+        Fate { abandoned: subject.in_callee && fate.doubt.is_some(), ..fate }
     }
 
+    /// Applies a changed word to `fate`, and returns whether the search goes on to the next word.
     fn pass_changed(&self, pos: Pos, reg: Reg, fate: &mut Fate) -> bool {
         let code = self.program.code;
         if let Insn::Access { op, rt, .. } = code.insn(Side::After, pos)
@@ -219,15 +223,16 @@ impl Search<'_> {
             return false;
         }
         let [old, new] = [Side::Before, Side::After].map(|side| Effects::of(code.word(side, pos)));
-        fate.old_value_spent |= old.reads.contains(reg);
-        fate.new_value_spent |= (new.reads | old.writes).contains(reg);
+        fate.old_value_consumed |= old.reads.contains(reg);
+        fate.new_value_consumed |= (new.reads | old.writes).contains(reg);
         !(old.writes | new.writes).contains(reg)
     }
 
+    /// Applies an unchanged word to `fate`, and returns whether the search goes on to the next word.
     #[inline]
     fn pass_unchanged(&mut self, pos: Pos, subject: Subject, fate: &mut Fate, needs: &mut Needs<Self>) -> bool {
         let word = self.program.code.word(Side::Before, pos);
-        if is_bystander(word, subject.reg) {
+        if ignores_register(word, subject.reg) {
             return true;
         }
         let (effects, flow) = (Effects::of(word), Flow::of(word));
@@ -239,7 +244,7 @@ impl Search<'_> {
             fate.doubt = fate.doubt.or(Some((Cause::ReadByUnknownCode, pos)));
         } else if effects.reads.contains(subject.reg) {
             let on_stack = Effects::memory_base(word) == Some(Reg::SP_OR_ZR);
-            let saves = on_stack && subject.inherited && CALLEE_SAVED.contains(subject.reg);
+            let saves = on_stack && subject.in_callee && CALLEE_SAVED.contains(subject.reg);
             *fate = fate.join(match saves {
                 true => Fate::doubting(Cause::Saved, pos),
                 false => Fate { read: Some(pos), ..Fate::default() },
@@ -257,16 +262,16 @@ impl Search<'_> {
     /// Follows a branch, a call or a return.
     fn transfer(&mut self, site: Pos, flow: Flow, subject: Subject, needs: &mut Needs<Self>) -> Fate {
         let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
-        if is_call && subject.near && subject.inherited {
+        if is_call && subject.near && subject.in_callee {
             return Fate::doubting(Cause::NotFollowed, site);
         }
-        if is_call && !subject.inherited && self.pads.after_call(site, subject.reg) {
+        if is_call && !subject.in_callee && self.pads.after_call(site, subject.reg) {
             return Fate::doubting(Cause::ReadAfterCall, site);
         }
         let target = self.program.target(site);
         needs.extend(target.map(|target| match is_call {
-            true => ((Place::From(target), subject.in_callee()), Link::Call(site, subject)),
-            false => ((Place::From(target), subject), Link::Same),
+            true => ((Place::From(target), subject.entering_callee()), Via::Call(site, subject)),
+            false => ((Place::From(target), subject), Via::Same),
         }));
         match flow {
             Flow::Return => return Fate { returns: Some(site), ..Fate::default() },
@@ -277,7 +282,7 @@ impl Search<'_> {
         if self.unknown_code_reads(site, flow, subject) {
             fate = Fate::doubting(Cause::ReadByUnknownCode, site);
             if !CALLEE_SAVED.contains(subject.reg) {
-                // A later read is most likely of a result, and could add nothing to the doubt.
+                // A later read is most likely a read of the call's result, so searching on would add nothing.
                 return fate;
             }
         } else if let Flow::JumpTo(_) = flow {
@@ -285,7 +290,7 @@ impl Search<'_> {
             if self.dispatch.computed_branches(&function).binary_search(&site).is_ok() {
                 return Fate::doubting(Cause::ReadAfterBranch, site);
             }
-            needs.push(((Place::Entries(function.start), subject), Link::Landing(site)));
+            needs.push(((Place::Entries(function.start), subject), Via::Landing(site)));
         }
         needs.extend(is_call.then(|| resume(site, subject)));
         Fate { returns: (!is_call).then_some(site), ..fate }
@@ -295,7 +300,7 @@ impl Search<'_> {
         let by_name = match flow {
             Flow::CallTo(PROBE_POINTER) if self.program.imports_probe => Some(PROBE_SIZE),
             Flow::JumpTo(_) => self.program.import_at(site).and_then(extra_argument),
-            // It leads to a section that is not marked as code, and so to no import.
+            // A direct branch with no known target goes to a section that is not marked as code, not to an import.
             Flow::Jump(_) | Flow::Branch(_) | Flow::Call(_) => return true,
             _ => None,
         };
@@ -304,16 +309,16 @@ impl Search<'_> {
 
     fn callers(&self, start: Pos, subject: Subject, needs: &mut Needs<Self>) {
         let code = self.program.code;
-        let callers_of = |pos| ((Place::Callers(code.function(pos).start), subject), Link::Same);
+        let callers_of = |pos| ((Place::Callers(code.function(pos).start), subject), Via::Same);
         needs.extend(self.program.crossings_into(code.function(start)).map(|site| match code.flow(site) {
-            Flow::Call(_) | Flow::CallTo(_) => ((Place::From(site + 1), subject), Link::Caller(site, subject)),
+            Flow::Call(_) | Flow::CallTo(_) => ((Place::From(site + 1), subject), Via::Caller(site, subject)),
             _ => callers_of(site),
         }));
         needs.extend(code.falls_into(start).then(|| callers_of(start - 1)));
     }
 
-    /// If the code after a call has another way in, the call may be one that never returns, and a
-    /// read there is only a doubt.
+    /// Adjusts the fate found after the call at `site`. If the code there has another way in, the call may
+    /// be one that never returns, so a read there is only a doubt.
     fn resumed(&mut self, site: Pos, fate: Fate) -> Fate {
         let may_not_return = fate.read.is_some()
             && (self.program.is_join(site + 1) || self.dispatch.first_computed_branch(site).is_some());

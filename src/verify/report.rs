@@ -51,7 +51,7 @@ pub struct Word {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     Proved,
-    /// Nothing was found against it, but the proof has this gap.
+    /// Nothing was found against the change, but its proof has this gap.
     Assumed(Reason),
     /// It changes behaviour, or is not understood.
     Wrong(Reason),
@@ -63,7 +63,7 @@ pub struct Reason {
     pub cause: Cause,
     /// The register concerned.
     pub reg: Option<Reg>,
-    /// The instruction that shows it, if that is not the changed word itself.
+    /// The instruction that shows the cause, if that is not the changed word itself.
     pub at: Option<Addr>,
 }
 

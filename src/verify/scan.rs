@@ -31,7 +31,7 @@ pub struct Findings {
     pub accessed: Vec<Range<Pos>>,
 }
 
-/// The targets of branches within a function, and the findings of each part in order.
+/// Scans all the code. Returns the targets of branches within functions, and the findings of each part in order.
 pub fn scan(code: &Code<'_>) -> (Bitmap, Vec<Findings>) {
     let mut labels = Bitmap::new(code.end());
     let scan_part = |sites: &mut Vec<Pos>, (index, labels)| {
@@ -43,7 +43,7 @@ pub fn scan(code: &Code<'_>) -> (Bitmap, Vec<Findings>) {
     (labels, findings)
 }
 
-/// [`LIST`] words, so that its calls and branches fit one list of edges.
+/// A part of the code with [`LIST`] words, so that its calls and branches fit in one list of edges.
 struct Part<'a> {
     code: &'a Code<'a>,
     first: Pos,
@@ -72,7 +72,7 @@ impl Part<'_> {
             }
         }
         self.found.crossings.shrink_to_fit();
-        // The last test takes in every `br`.
+        // These instructions are rare enough to decode in full. The second test matches every `br`.
         let rare = |word| Insn::refers_by_pc(word) | Flow::goes_through_register(word) & (word != RET);
         code.select(words, rare, sites).iter().for_each(|&site| self.note_rare(site));
     }
@@ -142,7 +142,7 @@ impl Part<'_> {
 }
 
 /// The instructions in the straight line after `site` that read what it leaves in `reg`. The line ends at
-/// the next write, so the lines of one register never overlap, and all of them take linear time.
+/// the next write of `reg`, so the lines of one register never overlap and together take linear time.
 pub fn users(code: &Code<'_>, side: Side, site: Pos, reg: Reg) -> impl Iterator<Item = Pos> {
     let mut holds = reg != Reg::SP_OR_ZR;
     let step = move |pos| {

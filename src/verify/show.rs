@@ -17,13 +17,13 @@ use crate::text::printable;
 pub struct Problem {
     /// `assumed` or `wrong`.
     pub verdict: &'static str,
-    /// Of its first word, in the original.
+    /// The address of the region's first word, in the original.
     pub address: Addr,
     /// The symbol that covers the address, with the offset from it.
     pub symbol: Option<String>,
     /// Why it is not proved.
     pub cause: Cause,
-    /// The same, as a sentence.
+    /// The cause, as a sentence.
     pub reason: String,
     /// The instructions that changed.
     pub words: Vec<Line>,
@@ -88,7 +88,8 @@ impl SliceReport {
         Ok(failing.filter_map(|region| Problem::new(region, image, &names)).collect())
     }
 
-    /// Fails with [`ErrorKind::Verification`](crate::ErrorKind), naming the first problems, unless it passes.
+    /// Succeeds if the slice passes. Otherwise fails with [`ErrorKind::Verification`](crate::ErrorKind),
+    /// naming the first few problems.
     pub fn require(&self, image: &Image<'_>, strict: bool) -> Result<()> {
         const SHOWN: usize = 3;
         if self.counts().passes(strict) {

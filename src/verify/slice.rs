@@ -15,7 +15,7 @@ use crate::read::Image;
 use crate::read::runtime::Fixups;
 use crate::read::signature::Signature;
 
-/// A signature starts at a multiple of this, so zeros may come before a first one.
+/// A signature starts at a multiple of this, so signing an unsigned image may add zeros before it.
 const SIGNATURE_ALIGNMENT: usize = 16;
 
 pub fn check_images(before: &Image<'_>, after: &Image<'_>) -> Result<SliceReport> {
@@ -110,17 +110,17 @@ fn check_differences(
         return Ok(report);
     }
     let mut code = Code::new(image)?;
-    let (mut changes, mut strays) = (Vec::with_capacity(differences.len()), Vec::new());
+    let (mut changes, mut forbidden) = (Vec::with_capacity(differences.len()), Vec::new());
     for &Difference { offset, word } in differences {
         if let Some(pos) = Pos::try_from(offset / 4).ok().filter(|&pos| code.in_section(pos)) {
             changes.push((pos, word));
         } else if let Some(note) = allowance.note_for(offset) {
             report.note(note);
         } else {
-            strays.push(offset);
+            forbidden.push(offset);
         }
     }
-    report.faults = bytes::faults(image, &strays);
+    report.faults = bytes::faults(image, &forbidden);
     if !changes.is_empty() {
         let changes = code.change(changes)?;
         report.regions = judge(&Program::new(image, fixups, &code, &InPlace::new(image))?, &changes, wanted);

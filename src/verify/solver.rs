@@ -1,10 +1,12 @@
 //! Answers questions that depend on one another, on demand and without recursion.
 //!
-//! Every analysis here has one shape. A question, such as "is `x8` read after this point?", is
-//! answered in part by looking at a few instructions, and for the rest *needs* the answers to other
-//! questions. Loops and recursive functions make the needs circular, so answers start empty and
-//! only grow, and each growth is carried to whoever needs it. An answer can grow only a few times
-//! and is kept for later questions, so all the work together is linear in the code explored.
+//! Every analysis in the verifier has one shape. A question, such as "is `x8` read after this point?", is
+//! answered in part by looking at a few instructions. For the rest it *needs* the answers to other
+//! questions.
+//!
+//! Loops and recursive functions make the needs circular. So answers start empty and only grow, and each
+//! time one grows it is carried to the questions that need it. An answer can grow only a few times and is
+//! kept for later questions, so the total work is linear in the code explored.
 
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
@@ -13,39 +15,40 @@ use foldhash::HashMap;
 
 /// An answer that starts as its default and grows.
 pub trait Answer: Copy + Default + PartialEq {
-    /// What holds if either may.
+    /// The answer that covers both `self` and `other`.
     fn join(self, other: Self) -> Self;
-    /// Whether nothing more could matter, so that its remaining needs can be dropped.
+    /// Whether the answer cannot usefully grow any further, so that its remaining needs can be dropped.
     fn is_final(&self) -> bool;
 }
 
 /// Questions whose answers are needed, each with how its answer is to be carried back.
-pub type Needs<A> = Vec<(<A as Analysis>::Question, <A as Analysis>::Link)>;
+pub type Needs<A> = Vec<(<A as Analysis>::Question, <A as Analysis>::Dependency)>;
 
 pub trait Analysis: Sized {
     type Question: Copy + Eq + Hash;
-    type Link: Copy;
+    /// How a needed answer bears on the question that needs it.
+    type Dependency: Copy;
     type Answer: Answer;
 
-    /// The part of the answer that needs no other.
+    /// Returns the part of the answer that depends on no other question, and adds those questions to `needs`.
     fn open(&mut self, question: Self::Question, needs: &mut Needs<Self>) -> Self::Answer;
 
-    /// What a needed answer adds to the one that needs it, which may have further needs as a result.
-    fn carry(&mut self, link: Self::Link, answer: Self::Answer, needs: &mut Needs<Self>) -> Self::Answer;
+    /// Returns what a needed answer adds to the one that needs it. That may give rise to further `needs`.
+    fn carry(&mut self, dependency: Self::Dependency, answer: Self::Answer, needs: &mut Needs<Self>) -> Self::Answer;
 }
 
 const END: u32 = u32::MAX;
 
 struct Node<T> {
     answer: T,
-    /// The head of its chain in `Solver::askers`.
+    /// The head of the linked list, in `Solver::askers`, of the questions that need this answer.
     asker: u32,
 }
 
 #[derive(Clone, Copy)]
 struct Asker<L> {
     node: u32,
-    link: L,
+    dependency: L,
     next: u32,
 }
 
@@ -53,10 +56,10 @@ pub struct Solver<A: Analysis> {
     pub analysis: A,
     ids: HashMap<A::Question, u32>,
     nodes: Vec<Node<A::Answer>>,
-    // The rest is empty between questions.
-    askers: Vec<Asker<A::Link>>,
+    // The remaining fields are scratch space, and are empty between questions.
+    askers: Vec<Asker<A::Dependency>>,
     needs: Needs<A>,
-    pending: Vec<(u32, A::Question, A::Link)>,
+    pending: Vec<(u32, A::Question, A::Dependency)>,
     grown: Vec<u32>,
 }
 
@@ -72,7 +75,8 @@ impl<A: Analysis> Solver<A> {
         self.settle(settled, root)
     }
 
-    /// For a question that is cheap to open and unlikely to recur: its own answer is not kept.
+    /// As [`Solver::ask`], but the answer is not cached. It suits a question that is cheap to open and
+    /// unlikely to recur.
     #[inline]
     pub fn ask_once(&mut self, question: A::Question) -> A::Answer {
         let answer = self.analysis.open(question, &mut self.needs);
@@ -83,18 +87,18 @@ impl<A: Analysis> Solver<A> {
         self.settle(root, root)
     }
 
-    /// Meets every pending need. The nodes before `settled` have their last answers already.
+    /// Answers every pending need, and returns the answer of `root`. The nodes before `settled` are already final.
     fn settle(&mut self, settled: u32, root: u32) -> A::Answer {
-        while let Some((asker, question, link)) = self.pending.pop() {
+        while let Some((asker, question, dependency)) = self.pending.pop() {
             if self.nodes[asker as usize].answer.is_final() {
                 continue;
             }
             let needed = self.node(question);
             if needed >= settled {
                 let next = std::mem::replace(&mut self.nodes[needed as usize].asker, self.askers.len() as u32);
-                self.askers.push(Asker { node: asker, link, next });
+                self.askers.push(Asker { node: asker, dependency, next });
             }
-            self.carry(needed, asker, link);
+            self.carry(needed, asker, dependency);
             self.spread();
         }
         self.askers.clear();
@@ -118,15 +122,15 @@ impl<A: Analysis> Solver<A> {
     }
 
     fn queue_needs(&mut self, asker: u32) {
-        self.pending.extend(self.needs.drain(..).map(|(question, link)| (asker, question, link)));
+        self.pending.extend(self.needs.drain(..).map(|(question, dependency)| (asker, question, dependency)));
     }
 
-    fn carry(&mut self, from: u32, to: u32, link: A::Link) {
+    fn carry(&mut self, from: u32, to: u32, dependency: A::Dependency) {
         let old = self.nodes[to as usize].answer;
         if old.is_final() {
             return;
         }
-        let new = old.join(self.analysis.carry(link, self.nodes[from as usize].answer, &mut self.needs));
+        let new = old.join(self.analysis.carry(dependency, self.nodes[from as usize].answer, &mut self.needs));
         self.queue_needs(to);
         if new != old {
             self.nodes[to as usize].answer = new;
@@ -138,7 +142,7 @@ impl<A: Analysis> Solver<A> {
         while let Some(node) = self.grown.pop() {
             let mut index = self.nodes[node as usize].asker;
             while let Some(&asker) = self.askers.get(index as usize) {
-                self.carry(node, asker.node, asker.link);
+                self.carry(node, asker.node, asker.dependency);
                 index = asker.next;
             }
         }

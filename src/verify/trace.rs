@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::code::{Code, Pos, Side};
 use super::edges::{Edge, Edges, LIST};
 use super::program::Program;
-use crate::arm64::{Effects, Flow, Reg, is_bystander};
+use crate::arm64::{Effects, Flow, Reg, ignores_register};
 
 /// A register of one version, just before an instruction runs.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -15,7 +15,7 @@ pub struct Spot {
     pub side: Side,
     pub reg: Reg,
     pub pos: Pos,
-    /// Whether only the way from the preceding word counts.
+    /// Whether only the fall-through from the preceding word counts, and not the branches to this one.
     falling: bool,
 }
 
@@ -24,7 +24,7 @@ impl Spot {
         Self { side, reg, pos, falling: false }
     }
 
-    /// Just after the instruction at `pos`, whatever else leads to the next one.
+    /// The spot just after the instruction at `pos`, ignoring any other way to the next instruction.
     pub fn after(side: Side, pos: Pos, reg: Reg) -> Self {
         Self { side, reg, pos: pos + 1, falling: true }
     }
@@ -35,9 +35,9 @@ pub enum Stop {
     /// At an instruction that may write the register.
     Write(Pos),
     Call(Pos),
-    /// At once, since several ways meet here: see [`Tracer::ways_in`].
+    /// At the starting point itself, because several paths meet there: see [`Tracer::ways_in`].
     Join,
-    /// Where other walks may pass too, so that they share the answer from there on.
+    /// At a spot that other walks may pass too, so that they can share the answer from there on.
     Shared(Spot),
     /// At an instruction that nothing is seen to reach.
     DeadEnd(Pos),
@@ -73,7 +73,7 @@ impl<'a> Tracer<'a> {
         while code.falls_into(pos) {
             pos -= 1;
             let word = code.word(side, pos);
-            if !is_bystander(word, reg) {
+            if !ignores_register(word, reg) {
                 if matches!(code.flow(pos), Flow::Call(_) | Flow::CallTo(_)) {
                     return Stop::Call(pos);
                 } else if Effects::of(word).clobbers.contains(reg) {
@@ -87,7 +87,7 @@ impl<'a> Tracer<'a> {
         Stop::DeadEnd(pos)
     }
 
-    /// The direct ways to a join from within its function.
+    /// The spots from which a branch in the same function, or a fall-through, reaches a join.
     pub fn ways_in(&mut self, Spot { side, reg, pos, .. }: Spot) -> impl Iterator<Item = Spot> {
         let (program, function) = (self.program, self.program.code.function(pos));
         let falling = (pos > function.start && program.code.falls_into(pos)).then(|| Spot::after(side, pos - 1, reg));

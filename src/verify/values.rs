@@ -12,7 +12,7 @@ use crate::addr::Addr;
 use crate::arm64::convention::{CALLEE_SAVED, PLATFORM};
 use crate::arm64::{Insn, MemOp, Reg};
 
-/// A step that a proof lacks, or what refutes it.
+/// A step that a proof lacks, and so has to assume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gap {
     pub cause: Cause,
@@ -22,7 +22,7 @@ pub struct Gap {
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Held {
-    /// No way here has been seen yet.
+    /// No path to this point has been seen yet.
     #[default]
     Nothing,
     Address(Addr),
@@ -32,13 +32,13 @@ enum Held {
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Value {
     held: Held,
-    /// Whether it is more than the bare result of an `adrp`.
+    /// Whether the value is more than the bare result of an `adrp`.
     built: bool,
-    /// Whether arithmetic has carried it to something that does not move with what it came from.
+    /// Whether arithmetic has carried the address out of the object that it was derived from.
     pub is_biased: bool,
-    /// The nearest changed word that helped to build it.
+    /// The nearest changed word that helped to build the value.
     pub source: Option<Pos>,
-    /// What must be assumed for it to hold.
+    /// What must be assumed for the value to be right.
     pub gap: Option<Gap>,
 }
 
@@ -62,13 +62,14 @@ impl Value {
         !self.built
     }
 
-    /// This address with an offset added. An offset from a page is a relocation's, unless it `is_new`.
+    /// This address with an offset added. An offset from a page is trusted to come from a relocation,
+    /// unless `is_new` says that the rewrite made it.
     fn plus(self, offset: i64, geometry: &dyn Geometry, is_new: bool) -> Self {
-        let parts = self.addr().is_some_and(|base| match self.built {
+        let leaves_object = self.addr().is_some_and(|base| match self.built {
             true => !geometry.keeps_distance(base, base.offset(offset)),
             false => is_new && !geometry.page_keeps_distance(base, base.offset(offset)),
         });
-        Self { is_biased: self.is_biased || parts, ..self.then(|base| Some(base.offset(offset))) }
+        Self { is_biased: self.is_biased || leaves_object, ..self.then(|base| Some(base.offset(offset))) }
     }
 
     /// The address that `step` makes of this one.
@@ -94,12 +95,12 @@ impl Answer for Value {
     }
 }
 
-pub struct Values<'a>(Solver<Search<'a>>);
+pub struct Values<'a>(Solver<ValueSearch<'a>>);
 
 impl<'a> Values<'a> {
     pub fn new(program: &'a Program<'a>) -> Self {
         let (tracer, dispatch) = (Tracer::new(program), Dispatch::new(program));
-        Self(Solver::new(Search { program, tracer, dispatch, clobbers: Clobbers::new(program.code) }))
+        Self(Solver::new(ValueSearch { program, tracer, dispatch, clobbers: Clobbers::new(program.code) }))
     }
 
     /// What `reg` holds just before the instruction at `pos`.
@@ -129,7 +130,7 @@ impl<'a> Values<'a> {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Question {
-    /// What the direct ways to a spot bring.
+    /// What the register holds at a spot, counting only direct branches and fall-through.
     Direct(Spot),
     /// What an instruction finds in a register, however it is reached.
     Operand { spot: Spot, takes_offset: bool },
@@ -142,29 +143,30 @@ enum Formula {
     Copy(Question),
 }
 
+/// What is done to a needed value on its way to the question that needs it.
 #[derive(Clone, Copy)]
-enum Link {
+enum Step {
     Same,
     Add(i64),
     /// A load of 64 bits at this offset.
     Load(i64),
-    /// To an instruction that takes a page offset, in a function with a computed branch.
+    /// The value reaches an instruction that adds a page offset, in a function with a computed branch.
     Landing {
         spot: Spot,
         branch: Pos,
     },
 }
 
-struct Search<'a> {
+struct ValueSearch<'a> {
     program: &'a Program<'a>,
     tracer: Tracer<'a>,
     dispatch: Dispatch<'a>,
     clobbers: Clobbers<'a>,
 }
 
-impl Analysis for Search<'_> {
+impl Analysis for ValueSearch<'_> {
     type Question = Question;
-    type Link = Link;
+    type Dependency = Step;
     type Answer = Value;
 
     fn open(&mut self, question: Question, needs: &mut Needs<Self>) -> Value {
@@ -174,12 +176,12 @@ impl Analysis for Search<'_> {
         }
     }
 
-    fn carry(&mut self, link: Link, value: Value, _: &mut Needs<Self>) -> Value {
-        match link {
-            Link::Same => value,
-            Link::Add(offset) => value.plus(offset, self.program.geometry, false),
-            Link::Load(offset) => value.then(|base| self.program.constant_at(base.offset(offset))),
-            Link::Landing { spot: Spot { side, reg, pos, .. }, branch } => {
+    fn carry(&mut self, step: Step, value: Value, _: &mut Needs<Self>) -> Value {
+        match step {
+            Step::Same => value,
+            Step::Add(offset) => value.plus(offset, self.program.geometry, false),
+            Step::Load(offset) => value.then(|base| self.program.constant_at(base.offset(offset))),
+            Step::Landing { spot: Spot { side, reg, pos, .. }, branch } => {
                 let Some(page) = value.addr() else { return value };
                 let function = self.program.code.function(pos);
                 let threat = match value.built {
@@ -192,7 +194,7 @@ impl Analysis for Search<'_> {
     }
 }
 
-impl Search<'_> {
+impl ValueSearch<'_> {
     fn operand(&mut self, spot: Spot, takes_offset: bool, needs: &mut Needs<Self>) -> Value {
         let Spot { reg, pos, .. } = spot;
         if reg == Reg::SP_OR_ZR || reg == PLATFORM {
@@ -202,7 +204,7 @@ impl Search<'_> {
         let value = match branch {
             None => self.direct(spot, needs),
             Some(branch) if takes_offset => {
-                needs.push((Question::Direct(spot), Link::Landing { spot, branch }));
+                needs.push((Question::Direct(spot), Step::Landing { spot, branch }));
                 Value::NONE
             }
             Some(branch) => self.direct(spot, needs).join(Value::assuming(Cause::ComputedBranch, reg, branch)),
@@ -215,7 +217,7 @@ impl Search<'_> {
 
     fn direct(&mut self, spot: Spot, needs: &mut Needs<Self>) -> Value {
         let Spot { side, reg, .. } = spot;
-        let same = |spot| (Question::Direct(spot), Link::Same);
+        let same = |spot| (Question::Direct(spot), Step::Same);
         match self.tracer.walk(spot) {
             Stop::Write(pos) => return self.written(side, pos, needs),
             Stop::Join if self.program.entries.get(spot.pos) => return Value::UNKNOWN,
@@ -250,9 +252,9 @@ impl Search<'_> {
             Formula::Constant(slot) if loads => value = slot.then(|slot| self.program.constant_at(slot)),
             Formula::Constant(constant) => value = constant,
             Formula::Sum(base, offset) => {
-                needs.push((base, if loads { Link::Load(offset) } else { Link::Add(offset) }))
+                needs.push((base, if loads { Step::Load(offset) } else { Step::Add(offset) }))
             }
-            Formula::Copy(original) => needs.push((original, Link::Same)),
+            Formula::Copy(original) => needs.push((original, Step::Same)),
         }
         Value { source: code.is_changed(pos).then_some(pos), ..value }
     }
@@ -261,7 +263,8 @@ impl Search<'_> {
     fn formula(&self, side: Side, pos: Pos, insn: Insn) -> Formula {
         let code = self.program.code;
         let operand = |reg, takes_offset| Question::Operand { spot: Spot::before(side, pos, reg), takes_offset };
-        // What is assumed of page offsets is assumed of the original, so only of its base register.
+        // Only the original is assumed to add page offsets to nothing but pages. So the assumption covers
+        // only the base register that the original used.
         let sum = |rn, offset| {
             let takes_offset = side == Side::Before || base_of(code.insn(Side::Before, pos)) == Some(rn);
             Formula::Sum(operand(rn, takes_offset), offset)

@@ -1,58 +1,58 @@
 //! Follows a code address that is stored: in a stack slot, in a structure on the stack, or in a global.
 
-use super::trail::Hop;
-use super::{DEPTH, Finding, Form, Holder, Source, Tracer};
+use super::path::Hop;
+use super::{DEPTH, Finding, Form, Source, Tracer, Tracked};
 use crate::addr::Addr;
 use crate::arm64::convention::{ARGUMENTS, FIRST_SAVED_VARIABLE};
 use crate::arm64::{Effects, Flow, Insn, Reg, RegSet, Transfer};
 use crate::read::Pos;
 
-/// Instructions searched for the uses of a stack slot.
+/// How many instructions after a store are searched for the uses of its stack slot.
 const SLOT_WINDOW: usize = 48;
-/// Instructions searched back from a store.
+/// How many instructions before a store are searched for the address of its base.
 const BASE_WINDOW: usize = 12;
-/// How far into a structure a field may be.
+/// The greatest offset of a field in a structure that is followed.
 const STRUCTURE_SIZE: i64 = 64;
 
 impl Tracer<'_> {
-    /// Goes on from where `word` stores the holder's register.
-    pub(super) fn follow_store(&mut self, holder: Holder, word: u32) {
+    /// Follows the address into memory, if `word` stores the register that holds it.
+    pub(super) fn follow_store(&mut self, tracked: Tracked, word: u32) {
         let Some(store) = Transfer::decode(word).filter(|transfer| !transfer.is_load) else { return };
-        let Some((_, offset)) = store.fields().find(|field| field.0 == holder.reg) else { return };
+        let Some((_, offset)) = store.fields().find(|field| field.0 == tracked.reg) else { return };
         if store.is_in_frame() {
-            // A pointer that a loop advances is stored again on every round.
-            if self.seen.insert(!((holder.pos as u64) << 8 | u64::from(holder.reg.0))) {
-                self.follow_slot(holder, store.base, offset);
+            // A loop that advances a pointer stores it on every iteration, so follow each store only once.
+            if self.seen.insert(!((tracked.pos as u64) << 8 | u64::from(tracked.reg.0))) {
+                self.follow_slot(tracked, store.base, offset);
             }
-        } else if (holder.form, holder.source) == (Form::Exact, Source::Instruction)
-            && let Some(base) = self.address_before(holder.pos, store.base)
+        } else if (tracked.form, tracked.source) == (Form::Exact, Source::Instruction)
+            && let Some(base) = self.address_before(tracked.pos, store.base)
         {
-            self.findings.push(Finding::Assigned { place: base.offset(offset), addr: holder.addr });
+            self.findings.push(Finding::Assigned { place: base.offset(offset), addr: tracked.addr });
         }
     }
 
-    /// Goes on from a register that points `distance` bytes before where the address is stored.
-    pub(super) fn follow_structure(&mut self, holder: Holder, distance: i64, word: u32) {
+    /// Follows a use of a register that points at a structure. The address is stored `distance` bytes into it.
+    pub(super) fn follow_structure(&mut self, tracked: Tracked, distance: i64, word: u32) {
         match (Insn::decode(word, Addr(0)), Transfer::decode(word)) {
-            (Insn::Move { rd, .. }, _) => self.continue_after(Holder { reg: rd, ..holder }),
+            (Insn::Move { rd, .. }, _) => self.continue_after(Tracked { reg: rd, ..tracked }),
             (_, Some(load)) if load.is_load => {
-                let field = load.at(distance).map(|reg| Holder { reg, form: Form::Exact, depth: 0, ..holder });
+                let field = load.at(distance).map(|reg| Tracked { reg, form: Form::Exact, depth: 0, ..tracked });
                 field.into_iter().for_each(|field| self.continue_after(field));
             }
-            _ => self.follow_store(holder, word),
+            _ => self.follow_store(tracked, word),
         }
     }
 
-    /// Looks along one path for the loads of a stack slot, where unoptimised code keeps every
-    /// variable, and for the address of a structure around it.
-    fn follow_slot(&mut self, mut holder: Holder, base: Reg, slot: i64) {
-        let (mut next, mut source) = (Some(holder.pos + 1), holder.source.min(Source::Memory));
+    /// Looks along one path for loads of a stack slot, since unoptimised code keeps every variable in one.
+    /// It also looks for the address of a structure that contains the slot.
+    fn follow_slot(&mut self, mut tracked: Tracked, base: Reg, slot: i64) {
+        let (mut next, mut source) = (Some(tracked.pos + 1), tracked.source.min(Source::Memory));
         let mut rewritten = RegSet::NONE;
         let code = self.code;
-        for pos in self.just_before(holder.pos).take_while(|&pos| Flow::of(code.word(pos)) == Flow::Next) {
+        for pos in self.just_before(tracked.pos).take_while(|&pos| Flow::of(code.word(pos)) == Flow::Next) {
             let (word, written) = (self.code.word(pos), Effects::of(self.code.word(pos)).clobbers);
             if source == Source::Memory && !rewritten.intersects(written) {
-                self.note_structure(holder, Insn::decode(word, Addr(0)), base, slot);
+                self.note_structure(tracked, Insn::decode(word, Addr(0)), base, slot);
             }
             rewritten |= written;
         }
@@ -62,12 +62,12 @@ impl Tracer<'_> {
             match Insn::decode(word, Addr(0)) {
                 Insn::Add { rd, .. } if rd == base => return,
                 add @ Insn::Add { .. } if source == Source::Memory => {
-                    self.note_structure(Holder { pos, ..holder }, add, base, slot)
+                    self.note_structure(Tracked { pos, ..tracked }, add, base, slot)
                 }
                 _ if Effects::memory_base(word) != Some(base) => {}
                 insn => match (Transfer::decode(word), insn) {
                     (Some(transfer), _) => match transfer.at(slot) {
-                        Some(reg) if transfer.is_load => self.continue_after(Holder { pos, reg, source, ..holder }),
+                        Some(reg) if transfer.is_load => self.continue_after(Tracked { pos, reg, source, ..tracked }),
                         Some(_) => return,
                         None => {}
                     },
@@ -78,7 +78,7 @@ impl Tracer<'_> {
             }
             next = match Flow::of(word) {
                 Flow::Jump(distance) => self.code.target(pos, distance).inspect(|&target| {
-                    holder.trail = self.trails.extend(holder.trail, Hop::branch(pos, target, holder.call));
+                    tracked.path = self.paths.extend(tracked.path, Hop::branch(pos, target, tracked.call));
                 }),
                 Flow::Call(_) | Flow::CallTo(_) if !self.is_unoptimised(pos) => None,
                 Flow::Call(_) | Flow::CallTo(_) => {
@@ -91,20 +91,21 @@ impl Tracer<'_> {
         }
     }
 
-    /// Goes on after the holder's place with the argument that `add` builds, if it points just before the slot.
-    fn note_structure(&mut self, holder: Holder, add: Insn, base: Reg, slot: i64) {
+    /// Follows the argument that `add` builds, if that points at a structure which contains the slot.
+    fn note_structure(&mut self, tracked: Tracked, add: Insn, base: Reg, slot: i64) {
         if let Insn::Add { rd: reg, rn, imm } = add
             && ARGUMENTS.contains(reg)
-            && (rn, holder.form) == (base, Form::Exact)
+            && (rn, tracked.form) == (base, Form::Exact)
             && (0..STRUCTURE_SIZE).contains(&(slot - imm))
         {
-            let form = Form::Behind((slot - imm) as u8);
-            self.continue_after(Holder { reg, form, depth: DEPTH - 1, source: Source::Variable, ..holder });
+            let form = Form::InStructure((slot - imm) as u8);
+            self.continue_after(Tracked { reg, form, depth: DEPTH - 1, source: Source::Variable, ..tracked });
         }
     }
 
-    /// Whether the function around `pos` saves no `x19`. Optimised code does, if a value outlives a
-    /// call, and it also uses one slot for several variables.
+    /// Whether the function around `pos` seems unoptimised, because its prologue does not save `x19`.
+    /// Optimised code keeps values in `x19` across calls. It also reuses stack slots, so a slot's content
+    /// cannot be followed past a call there.
     fn is_unoptimised(&self, pos: Pos) -> bool {
         const PROLOGUE: usize = 12;
         !self

@@ -6,33 +6,37 @@
 //! against rewriting; nothing is proved by what it fails to find.
 
 mod memory;
+mod path;
 mod replay;
-mod trail;
 
+use self::path::{Hop, PathId, Paths};
 use self::replay::{Edge, Replay};
-use self::trail::{Hop, Trail, Trails};
 use super::Sources;
-use super::imports::{Habits, Imports};
+use super::imports::{Behaviour, Imports};
 use crate::addr::Addr;
 use crate::arm64::convention::{ARGUMENTS, SWIFT_ERROR, TEMPORARIES};
 use crate::arm64::{
-    Computed, Effects, Flow, Insn, Reg, RegSet, Test, extent, is_64_bit, is_bystander, steps_through_memory,
+    Computed, Effects, Flow, Insn, Reg, RegSet, Test, extent, ignores_register, is_64_bit, steps_through_memory,
 };
 use crate::graph::{Marks, Seen};
 use crate::read::{Code, Pos, has_swift};
 
-/// Instructions followed from one reference in its own function or as a page, and in all others.
+/// How many instructions are followed from one reference: within its own function, or anywhere while the
+/// register holds only a page.
 const OWN_LIMIT: usize = 1 << 16;
+/// How many instructions are followed from one reference in all other functions.
 const CALLEE_LIMIT: usize = 2048;
 /// How many calls deep an address is followed.
 const DEPTH: u8 = 4;
-/// The same in a register that carries no arguments, which only outlined code and helpers read.
+/// The same limit for a register that carries no arguments. Only outlined code and helpers read such a register.
 const SCRATCH_DEPTH: u8 = 2;
-/// How often a search is made again without the ways that tags rule out. What is left then stands.
+/// How many times a search is repeated without the edges that tags rule out. Any scan still found then counts.
 const REFUTATIONS: usize = 32;
-/// The most bytes that count as a look at a few instructions, and not as a copy of the code.
+/// The most bytes that an import may read for that to count as inspecting a few instructions, not copying
+/// the code.
 const FEW_WORDS: u64 = 64;
 
+/// One use that the program makes of an address in its code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Finding {
     /// A register holds this address.
@@ -40,70 +44,72 @@ pub enum Finding {
     /// Exactly these bytes are accessed.
     Read { addr: Addr, size: u64 },
     /// Some words are accessed here, which may be a part of a larger constant.
-    Peeked(Addr),
+    PartlyRead(Addr),
     /// Memory is accessed from here on, to an unknown extent.
     Scanned(Addr),
-    /// The same, through a variable that held this address at some time.
+    /// As `Scanned`, but through a variable that may hold something else by then.
     PerhapsScanned(Addr),
-    /// Memory is read in sequence from the header, or unless `sure` from some distance past it.
-    Swept { addr: Addr, sure: bool },
+    /// Memory is read in sequence from the Mach-O header. Unless `sure`, the read may start some way past it.
+    ScannedFromHeader { addr: Addr, sure: bool },
     /// The search for the uses of this address, or of this page of code, reached a limit.
-    Lost { addr: Addr, is_page: bool },
+    LimitReached { addr: Addr, is_page: bool },
     /// A variable is added to the address.
     Indexed(Addr),
-    /// The instruction here leads to a pointer through which code is read.
-    Witness(Addr),
+    /// The instruction at this address helps to load a pointer through which code is read.
+    LoadsCodePointer(Addr),
     /// The address, or one computed from it, is stored to memory.
     Stored(Addr),
     /// The address is stored in the global at `place`.
     Assigned { place: Addr, addr: Addr },
     /// The `br` or `blr` at `at` goes to this address.
     Reached { at: Pos, addr: Addr },
-    /// The `br`, `blr` or `ret` at `at` goes some computed distance from this address.
-    Anchors { at: Pos, addr: Addr },
-    /// The address is the first operand, or the second, of the `sub` (if `kept`) or `cmp` at `at`.
-    Measured { at: Pos, addr: Addr, kept: bool, is_first: bool },
+    /// The `br`, `blr` or `ret` at `at` goes to this address plus a computed distance.
+    BranchBase { at: Pos, addr: Addr },
+    /// The address is an operand of the instruction at `at`, which is a `sub` if `kept` and otherwise a `cmp`.
+    Subtracted { at: Pos, addr: Addr, kept: bool, is_first: bool },
 }
 
+/// How the value in a register relates to the address that is being followed.
 #[derive(Clone, Copy, PartialEq)]
 enum Form {
     Page,
     Exact,
-    /// Somewhere relative to the address.
+    /// The address plus some offset.
     Derived,
-    /// The address of a structure, which holds the address so many bytes in.
-    Behind(u8),
+    /// The address of a structure that stores the address at this offset.
+    InStructure(u8),
 }
 
-/// Where an address came from, the least sure first.
+/// Where an address came from, in order of rising certainty.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
-    /// Memory that held it at some time. A lazy value, say, holds its initialiser only until it is used.
+    /// Memory that held the address at some time. A lazy value, for example, holds its initialiser only
+    /// until first use.
     Variable,
     /// Constant data, or a stack slot.
     Memory,
     Instruction,
 }
 
-/// A register that holds a code address on arrival at an instruction.
+/// A code address in a register, on arrival at the instruction at `pos`.
 #[derive(Clone, Copy)]
-struct Holder {
+struct Tracked {
     pos: Pos,
     reg: Reg,
     addr: Addr,
     form: Form,
     depth: u8,
-    /// The call that it last entered, or 0.
+    /// The call through which the path last entered a function, or 0 if there is none.
     call: Pos,
-    /// Whether that call is passing on a Swift error. Its results are then whatever was left in their registers.
+    /// Whether that callee is passing on a Swift error. Its result registers then hold only leftovers.
     has_thrown: bool,
     /// The address before any constant was added to it.
     root: Addr,
     source: Source,
-    trail: Trail,
+    path: PathId,
 }
 
-impl Holder {
+impl Tracked {
     fn new(pos: Pos, reg: Reg, addr: Addr, form: Form) -> Self {
         Self {
             pos,
@@ -115,33 +121,34 @@ impl Holder {
             has_thrown: false,
             root: addr,
             source: Source::Instruction,
-            trail: Trail::default(),
+            path: PathId::default(),
         }
     }
 }
 
-/// A read from a function's start on, which counts only if the program can take the path to it.
+/// A read that starts at a function and has no known end. It counts only if the program can take the path to it.
 #[derive(Clone, Copy)]
 struct Scan {
-    holder: Holder,
+    tracked: Tracked,
     /// The register that holds the number of bytes, if an import reads them.
     length: Option<Reg>,
 }
 
+/// Follows addresses of code forward, and collects a [`Finding`] for each use.
 pub struct Tracer<'a> {
     sources: Sources<'a>,
     code: &'a Code<'a>,
     joins: &'a Marks,
     imports: &'a Imports,
-    pending: Vec<Holder>,
+    pending: Vec<Tracked>,
     seen: Seen,
-    trails: Trails,
-    /// The path so far, before any register holds an address of code.
-    lead: Trail,
-    /// Where the address that is being followed was loaded from.
+    paths: Paths,
+    /// The part of the path that comes before any register holds an address of code.
+    prefix: PathId,
+    /// Where the address that is being followed was loaded from, if it was loaded.
     record: Option<Addr>,
     /// The edges that a tag rules out in this search.
-    barred: Vec<Edge>,
+    refuted: Vec<Edge>,
     scans: Vec<Scan>,
     /// Each instruction that has read at an exact address in this search, with that address.
     readers: Vec<(Pos, Addr)>,
@@ -150,27 +157,27 @@ pub struct Tracer<'a> {
 
 impl<'a> Tracer<'a> {
     pub fn new(sources: Sources<'a>, joins: &'a Marks, imports: &'a Imports) -> Self {
-        let (pending, seen, trails, lead, record, barred, scans, readers, findings) = Default::default();
+        let (pending, seen, paths, prefix, record, refuted, scans, readers, findings) = Default::default();
         let code = sources.code;
-        Self { sources, code, joins, imports, pending, seen, trails, lead, record, barred, scans, readers, findings }
+        Self { sources, code, joins, imports, pending, seen, paths, prefix, record, refuted, scans, readers, findings }
     }
 
-    /// Starts a path that leads to [`Tracer::trace_pointer`].
-    pub fn set_out(&mut self, origin: Pos) {
-        (self.lead, self.record) = (self.trails.set_out(origin), None);
+    /// Starts a new path at `origin`, for [`Tracer::trace_pointer`] to continue.
+    pub fn start_path(&mut self, origin: Pos) {
+        (self.prefix, self.record) = (self.paths.start_path(origin), None);
     }
 
-    /// Notes a branch or a call on that path.
-    pub fn lead_through(&mut self, from: Pos, to: Pos) {
-        self.lead = self.trails.extend(self.lead, Hop::branch(from, to, 0));
+    /// Adds a branch or a call to that path.
+    pub fn extend_path(&mut self, from: Pos, to: Pos) {
+        self.prefix = self.paths.extend(self.prefix, Hop::branch(from, to, 0));
     }
 
     /// Follows the address that the `adrp`, `adr` or literal load at `pos` gives.
     pub fn trace(&mut self, pos: Pos) {
-        self.set_out(pos);
+        self.start_path(pos);
         match Insn::decode(self.code.word(pos), self.code.addr_of(pos)) {
-            Insn::Adrp { rd, page } => self.continue_after(Holder::new(pos, rd, page, Form::Page)),
-            Insn::Adr { rd, target } => self.take(Holder::new(pos, rd, target, Form::Exact)),
+            Insn::Adrp { rd, page } => self.continue_after(Tracked::new(pos, rd, page, Form::Page)),
+            Insn::Adr { rd, target } => self.take(Tracked::new(pos, rd, target, Form::Exact)),
             Insn::Literal { op, target, .. } if self.code.pos_of(target).is_some() => {
                 self.findings.push(Finding::Read { addr: target, size: 1 << op.scale() })
             }
@@ -184,69 +191,75 @@ impl<'a> Tracer<'a> {
         let (known, source) = (self.findings.len(), if is_constant { Source::Memory } else { Source::Variable });
         if self.code.pos_of(target).is_some() {
             self.record = Some(place);
-            self.continue_after(Holder { source, trail: self.lead, ..Holder::new(pos, reg, target, Form::Exact) });
+            self.continue_after(Tracked { source, path: self.prefix, ..Tracked::new(pos, reg, target, Form::Exact) });
             self.run();
         }
         self.findings[known..]
             .iter()
-            .any(|finding| !matches!(finding, Finding::Measured { kept: false, .. } | Finding::Lost { .. }))
+            .any(|finding| !matches!(finding, Finding::Subtracted { kept: false, .. } | Finding::LimitReached { .. }))
     }
 
-    /// Whether memory is read in sequence from the header, which `pos` puts in `reg`, or if
-    /// `anywhere` from some distance past it. Programs do all else with their header for other reasons.
-    pub fn sweeps(&mut self, pos: Pos, reg: Reg, header: Addr, anywhere: bool) -> bool {
-        self.continue_after(Holder::new(pos, reg, header, Form::Exact));
-        self.run_aside().iter().any(|finding| matches!(*finding, Finding::Swept { sure, .. } if sure || anywhere))
+    /// Whether memory is read in sequence from the header, whose address `pos` puts in `reg`. With
+    /// `anywhere`, a read that starts some way past the header counts too. Other uses of the header are
+    /// ignored, because programs have many harmless reasons for them.
+    pub fn scans_from_header(&mut self, pos: Pos, reg: Reg, header: Addr, anywhere: bool) -> bool {
+        self.continue_after(Tracked::new(pos, reg, header, Form::Exact));
+        self.run_separately()
+            .iter()
+            .any(|finding| matches!(*finding, Finding::ScannedFromHeader { sure, .. } if sure || anywhere))
     }
 
     /// Whether the code at `entry` reads through its return address, or returns some way past it.
-    pub fn looks_past_call(&mut self, entry: Pos) -> bool {
-        self.set_out(entry);
-        // Any address in code can stand for the callers'.
-        self.pending.push(Holder::new(entry, Reg::LR, self.code.addr_of(entry), Form::Exact));
-        let looks =
-            |finding: &Finding| matches!(finding, Finding::Read { .. } | Finding::Scanned(_) | Finding::Anchors { .. });
-        self.run_aside().iter().any(looks)
+    pub fn uses_return_address(&mut self, entry: Pos) -> bool {
+        self.start_path(entry);
+        // The real return addresses are many, and any address in code can stand in for them.
+        self.pending.push(Tracked::new(entry, Reg::LR, self.code.addr_of(entry), Form::Exact));
+        let looks = |finding: &Finding| {
+            matches!(finding, Finding::Read { .. } | Finding::Scanned(_) | Finding::BranchBase { .. })
+        };
+        self.run_separately().iter().any(looks)
     }
 
-    /// Returns the findings, and does not keep them.
-    fn run_aside(&mut self) -> Vec<Finding> {
+    /// Runs the search and returns its findings, without adding them to `self.findings`.
+    fn run_separately(&mut self) -> Vec<Finding> {
         let known = self.findings.len();
         self.run();
         self.findings.split_off(known)
     }
 
-    /// Follows the pending holder. The search takes both ways at a branch, so one that finds a scan
-    /// on a path which a tag rules out is made again without that way.
+    /// Follows the pending address. The search takes both ways at every branch, so it may find a scan on a
+    /// path that a tag rules out. It is then repeated without the impossible edge.
     fn run(&mut self) {
         let Some(&first) = self.pending.last() else { return };
-        self.barred.clear();
+        self.refuted.clear();
         for round in 1..=REFUTATIONS {
-            let barred = self.barred.len();
+            let refuted = self.refuted.len();
             self.search();
             for scan in std::mem::take(&mut self.scans) {
-                self.weigh(scan, barred, round == REFUTATIONS);
+                self.replay_scan(scan, refuted, round == REFUTATIONS);
             }
-            if self.barred.len() == barred {
+            if self.refuted.len() == refuted {
                 return;
             }
             self.pending.push(first);
         }
     }
 
-    /// Keeps a scan, or bars an edge of its path. The search has avoided the first `avoided` edges.
-    fn weigh(&mut self, Scan { holder, length }: Scan, avoided: usize, is_last_round: bool) {
-        let (addr, hops) = (holder.addr, self.trails.hops(holder.trail));
-        // The verifier knows no tags, and takes a load in the line after the address for a read of its first word.
-        if holder.source == Source::Instruction && self.is_in_own_function(holder) {
+    /// Replays the path to a scan, and either records the scan or refutes an edge of the path. The search
+    /// that found the scan had already avoided the first `avoided` refuted edges.
+    fn replay_scan(&mut self, Scan { tracked, length }: Scan, avoided: usize, is_last_round: bool) {
+        let (addr, hops) = (tracked.addr, self.paths.hops(tracked.path));
+        // The verifier ignores tags. It treats a load that directly follows the address as a read of the
+        // first word, so that word must be protected in any case.
+        if tracked.source == Source::Instruction && self.is_in_own_function(tracked) {
             self.findings.push(Finding::Read { addr, size: 1 });
         }
-        match Replay::run(self.sources, self.joins, self.record, self.trails.origin, &hops, holder.pos) {
-            // The search cannot avoid an edge that comes before the address is loaded, so no way is left.
-            Err(edge) if self.barred[..avoided].contains(&edge) => {}
-            Err(edge) if !is_last_round => self.barred.push(edge),
+        match Replay::run(self.sources, self.joins, self.record, self.paths.origin, &hops, tracked.pos) {
+            // The search could not avoid this edge, so it comes before the address is loaded and no path is left.
+            Err(edge) if self.refuted[..avoided].contains(&edge) => {}
+            Err(edge) if !is_last_round => self.refuted.push(edge),
             Ok(replay) if let Some(size @ ..=FEW_WORDS) = length.and_then(|reg| replay.number(reg)) => {
-                self.findings.extend([Finding::Read { addr, size }, Finding::Peeked(addr)]);
+                self.findings.extend([Finding::Read { addr, size }, Finding::PartlyRead(addr)]);
             }
             _ => self.findings.push(Finding::Scanned(addr)),
         }
@@ -256,30 +269,30 @@ impl<'a> Tracer<'a> {
         let (mut own_fuel, mut callee_fuel) = (OWN_LIMIT, CALLEE_LIMIT);
         self.seen.clear();
         self.readers.clear();
-        while let Some(holder) = self.pending.pop() {
-            // Entries are found only here: in the reference's own function, and wherever a page goes.
-            let finds_entries = holder.form == Form::Page || self.is_in_own_function(holder);
+        while let Some(tracked) = self.pending.pop() {
+            // Only these searches can find new entries, so they get the larger budget.
+            let finds_entries = tracked.form == Form::Page || self.is_in_own_function(tracked);
             let fuel = if finds_entries { &mut own_fuel } else { &mut callee_fuel };
-            match self.next_of_interest(holder, fuel) {
-                Some(pos) => self.step(Holder { pos, ..holder }),
-                None if *fuel == 0 => self.note_lost(holder),
+            match self.next_of_interest(tracked, fuel) {
+                Some(pos) => self.step(Tracked { pos, ..tracked }),
+                None if *fuel == 0 => self.note_limit(tracked),
                 None => {}
             }
         }
     }
 
-    fn is_in_own_function(&self, holder: Holder) -> bool {
-        self.code.function_of(holder.pos) == self.code.function_of(self.trails.origin)
+    fn is_in_own_function(&self, tracked: Tracked) -> bool {
+        self.code.function_of(tracked.pos) == self.code.function_of(self.paths.origin)
     }
 
-    fn note_lost(&mut self, holder: Holder) {
-        self.findings.push(Finding::Lost { addr: holder.addr, is_page: holder.form == Form::Page });
+    fn note_limit(&mut self, tracked: Tracked) {
+        self.findings.push(Finding::LimitReached { addr: tracked.addr, is_page: tracked.form == Form::Page });
     }
 
-    /// Runs on to the next instruction that branches or may name the holder's register, unless the path ends first.
+    /// Skips to the next instruction that branches or may use the register. `None` if the path ends first.
     fn next_of_interest(
         &mut self,
-        Holder { mut pos, reg, form, has_thrown, .. }: Holder,
+        Tracked { mut pos, reg, form, has_thrown, .. }: Tracked,
         fuel: &mut usize,
     ) -> Option<Pos> {
         let kind = [Form::Page, Form::Exact, Form::Derived].iter().position(|&plain| plain == form).unwrap_or(3) as u64;
@@ -289,7 +302,7 @@ impl<'a> Tracer<'a> {
                 && !self.seen.insert((pos as u64) << 8 | u64::from(has_thrown) << 7 | u64::from(reg.0) << 2 | kind)
             {
                 return None;
-            } else if !is_bystander(self.code.word(pos), reg) {
+            } else if !ignores_register(self.code.word(pos), reg) {
                 return Some(pos);
             }
             pos += 1;
@@ -304,72 +317,79 @@ impl<'a> Tracer<'a> {
         self.code.pos_of(addr).or(self.code.pos_of(addr.offset(-1))).is_some()
     }
 
-    fn take(&mut self, holder: Holder) {
-        if self.touches_code(holder.addr) {
-            self.note(holder, Finding::Taken(holder.addr));
-            self.continue_after(holder);
+    /// Records that an address is built, and follows it, if it is an address of code.
+    fn take(&mut self, tracked: Tracked) {
+        if self.touches_code(tracked.addr) {
+            self.note(tracked, Finding::Taken(tracked.addr));
+            self.continue_after(tracked);
         }
     }
 
-    /// A path that runs off its function's end follows a call that never returns.
-    fn continue_after(&mut self, holder: Holder) {
-        if !self.code.is_bound(holder.pos + 1) {
-            self.pending.push(Holder { pos: holder.pos + 1, ..holder });
+    /// Queues the next instruction, unless the function ends here. A path that runs off the end of a
+    /// function has just passed a call that never returns.
+    fn continue_after(&mut self, tracked: Tracked) {
+        if !self.code.is_bound(tracked.pos + 1) {
+            self.pending.push(Tracked { pos: tracked.pos + 1, ..tracked });
         }
     }
 
-    fn step(&mut self, holder: Holder) {
-        let word = self.code.word(holder.pos);
+    fn step(&mut self, tracked: Tracked) {
+        let word = self.code.word(tracked.pos);
         let (effects, flow) = (Effects::of(word), Flow::of(word));
-        if !effects.writes.contains(holder.reg) {
-            self.pass(holder, flow);
+        if !effects.writes.contains(tracked.reg) {
+            self.pass(tracked, flow);
         }
-        if effects.reads.contains(holder.reg) && effects != Effects::UNKNOWN {
-            self.note_use(holder, word, effects.writes, flow);
+        if effects.reads.contains(tracked.reg) && effects != Effects::UNKNOWN {
+            self.note_use(tracked, word, effects.writes, flow);
         }
     }
 
-    fn pass(&mut self, holder: Holder, flow: Flow) {
+    /// Queues the successors of an instruction that leaves the register intact.
+    fn pass(&mut self, tracked: Tracked, flow: Flow) {
         let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
-        let is_callee_saved = holder.reg.0 >= 19;
-        let taken_on_error = self.swift_error_test(holder, flow);
+        let is_callee_saved = tracked.reg.0 >= 19;
+        let taken_on_error = self.swift_error_test(tracked, flow);
         if let Flow::Jump(distance) | Flow::Branch(distance) | Flow::Call(distance) = flow
-            && let Some(pos) = self.code.target(holder.pos, distance)
+            && let Some(pos) = self.code.target(tracked.pos, distance)
         {
-            let depth = holder.depth + u8::from(self.code.is_bound(pos));
-            let limit = if TEMPORARIES.contains(holder.reg) { SCRATCH_DEPTH.max(holder.depth) } else { DEPTH };
-            if depth <= limit && !(is_call && is_callee_saved) && !self.is_barred(holder, true) {
-                let call = if is_call { holder.pos } else { holder.call };
-                let trail = self.trails.extend(holder.trail, Hop::branch(holder.pos, pos, call));
-                let has_thrown = !is_call && holder.has_thrown || taken_on_error == Some(true);
-                self.pending.push(Holder { pos, depth, call, has_thrown, trail, ..holder });
-            } else if depth > limit && ARGUMENTS.contains(holder.reg) && holder.form == Form::Exact {
-                self.note_lost(holder);
+            let depth = tracked.depth + u8::from(self.code.is_bound(pos));
+            let limit = if TEMPORARIES.contains(tracked.reg) { SCRATCH_DEPTH.max(tracked.depth) } else { DEPTH };
+            if depth <= limit && !(is_call && is_callee_saved) && !self.is_refuted(tracked, true) {
+                let call = if is_call { tracked.pos } else { tracked.call };
+                let path = self.paths.extend(tracked.path, Hop::branch(tracked.pos, pos, call));
+                let has_thrown = !is_call && tracked.has_thrown || taken_on_error == Some(true);
+                self.pending.push(Tracked { pos, depth, call, has_thrown, path, ..tracked });
+            } else if depth > limit && ARGUMENTS.contains(tracked.reg) && tracked.form == Form::Exact {
+                self.note_limit(tracked);
             }
         }
         if let Flow::Jump(distance) | Flow::Call(distance) = flow
-            && self.code.target(holder.pos, distance).is_none()
-            && let habits = self.imports.behind(self.code.addr_of(holder.pos).offset(distance))
-            && habits.scans.contains(holder.reg)
-            && !matches!(holder.form, Form::Behind(_))
+            && self.code.target(tracked.pos, distance).is_none()
+            && let behaviour = self.imports.behind(self.code.addr_of(tracked.pos).offset(distance))
+            && behaviour.scans.contains(tracked.reg)
+            && !matches!(tracked.form, Form::InStructure(_))
         {
-            if habits.hashes { self.note_sweep(holder, true) } else { self.note_import_read(holder, habits) }
+            if behaviour.hashes {
+                self.note_sequential_read(tracked, true)
+            } else {
+                self.note_import_read(tracked, behaviour)
+            }
         }
-        if flow == Flow::Return && holder.call != 0 && !holder.has_thrown {
-            let trail = self.trails.extend(holder.trail, Hop::branch(holder.pos, holder.call + 1, 0));
-            self.continue_after(Holder { pos: holder.call, call: 0, trail, ..holder });
+        if flow == Flow::Return && tracked.call != 0 && !tracked.has_thrown {
+            let path = self.paths.extend(tracked.path, Hop::branch(tracked.pos, tracked.call + 1, 0));
+            self.continue_after(Tracked { pos: tracked.call, call: 0, path, ..tracked });
         } else if flow.falls_through()
-            && !self.is_barred(holder, false)
-            && (!is_call || is_callee_saved && !self.is_last_call(holder.pos))
+            && !self.is_refuted(tracked, false)
+            && (!is_call || is_callee_saved && !self.is_last_call(tracked.pos))
         {
-            self.continue_after(Holder { has_thrown: holder.has_thrown || taken_on_error == Some(false), ..holder });
+            self.continue_after(Tracked { has_thrown: tracked.has_thrown || taken_on_error == Some(false), ..tracked });
         }
     }
 
-    /// If a callee tests for a Swift error here, whether it branches when there is one.
-    fn swift_error_test(&self, holder: Holder, flow: Flow) -> Option<bool> {
-        let is_in_callee = matches!(flow, Flow::Branch(_)) && holder.call != 0;
-        match is_in_callee.then(|| Test::of_branch(self.code.word(holder.pos)))? {
+    /// If this branch in a callee tests for a Swift error, returns whether it is taken when there is an error.
+    fn swift_error_test(&self, tracked: Tracked, flow: Flow) -> Option<bool> {
+        let is_in_callee = matches!(flow, Flow::Branch(_)) && tracked.call != 0;
+        match is_in_callee.then(|| Test::of_branch(self.code.word(tracked.pos)))? {
             Test::Bits { reg: SWIFT_ERROR, mask: u64::MAX, if_any_set } if has_swift(self.sources.image) => {
                 Some(if_any_set)
             }
@@ -377,8 +397,8 @@ impl<'a> Tracer<'a> {
         }
     }
 
-    fn is_barred(&self, holder: Holder, is_taken: bool) -> bool {
-        self.barred.contains(&Edge { branch: holder.pos, is_taken, call: holder.call })
+    fn is_refuted(&self, tracked: Tracked, is_taken: bool) -> bool {
+        self.refuted.contains(&Edge { branch: tracked.pos, is_taken, call: tracked.call })
     }
 
     /// Whether the call at `pos` seems never to return, as a panic or a throw does.
@@ -390,115 +410,118 @@ impl<'a> Tracer<'a> {
         callee.is_some_and(|mut callee| callee.len() <= SMALL && !callee.any(may_return))
     }
 
-    /// Notes that bytes are read in sequence, and whether the first is `sure` to be the holder's own.
-    fn note_sweep(&mut self, holder: Holder, sure: bool) {
-        match holder.addr {
-            addr if !self.touches_code(addr) => self.findings.push(Finding::Swept { addr, sure }),
-            addr if holder.source == Source::Variable => self.findings.push(Finding::PerhapsScanned(addr)),
-            _ => self.note_scan(holder, None),
+    /// Records that bytes are read in sequence. `sure` says that the first byte read is at the tracked
+    /// address itself.
+    fn note_sequential_read(&mut self, tracked: Tracked, sure: bool) {
+        match tracked.addr {
+            addr if !self.touches_code(addr) => self.findings.push(Finding::ScannedFromHeader { addr, sure }),
+            addr if tracked.source == Source::Variable => self.findings.push(Finding::PerhapsScanned(addr)),
+            _ => self.note_scan(tracked, None),
         }
     }
 
-    /// A string ends at its first zero byte, which code has every few words, so it is no checksum.
-    fn note_import_read(&mut self, holder: Holder, habits: Habits) {
-        match habits.reads_string {
-            true => self.note(holder, Finding::Peeked(holder.addr)),
-            false => self.note_scan(holder, habits.length),
+    /// Records a read by an import. Reading a string is no checksum: it stops at the first zero byte, and
+    /// code has one every few words.
+    fn note_import_read(&mut self, tracked: Tracked, behaviour: Behaviour) {
+        match behaviour.reads_string {
+            true => self.note(tracked, Finding::PartlyRead(tracked.addr)),
+            false => self.note_scan(tracked, behaviour.length),
         }
     }
 
-    /// Only a scan from a function's start passes for a checksum, and so is worth a closer look.
-    fn note_scan(&mut self, holder: Holder, length: Option<Reg>) {
-        let is_start = self.code.pos_of(holder.addr).is_some_and(|pos| self.code.is_bound(pos));
-        match is_start && holder.source >= Source::Memory {
-            true => self.scans.push(Scan { holder, length }),
-            false => self.note(holder, Finding::Scanned(holder.addr)),
+    /// Records a read of unknown length. Only one from a function's start may be a checksum, and is worth
+    /// replaying.
+    fn note_scan(&mut self, tracked: Tracked, length: Option<Reg>) {
+        let is_start = self.code.pos_of(tracked.addr).is_some_and(|pos| self.code.is_bound(pos));
+        match is_start && tracked.source >= Source::Memory {
+            true => self.scans.push(Scan { tracked, length }),
+            false => self.note(tracked, Finding::Scanned(tracked.addr)),
         }
     }
 
-    /// Notes an access through the holder's register.
-    fn note_access(&mut self, holder: Holder, word: u32) {
-        let Holder { pos, addr, form, .. } = holder;
+    /// Records a memory access through the tracked register.
+    fn note_access(&mut self, tracked: Tracked, word: u32) {
+        let Tracked { pos, addr, form, .. } = tracked;
         // A vectorised loop starts with its pointer some way in, and reads behind it.
-        if holder.root != addr && extent(word).is_none() {
-            self.note_scan(Holder { addr: holder.root, ..holder }, None);
+        if tracked.root != addr && extent(word).is_none() {
+            self.note_scan(Tracked { addr: tracked.root, ..tracked }, None);
         }
         match extent(word) {
             Some((offset, size)) if form != Form::Derived => {
                 self.readers.extend((form == Form::Exact).then_some((pos, addr)));
-                self.note(holder, Finding::Read { addr: addr.offset(offset), size });
+                self.note(tracked, Finding::Read { addr: addr.offset(offset), size });
                 if !matches!(Insn::decode(word, Addr(0)), Insn::Access { .. }) {
-                    self.note(holder, Finding::Peeked(addr));
+                    self.note(tracked, Finding::PartlyRead(addr));
                 }
             }
-            _ if steps_through_memory(word) => self.note_sweep(holder, form == Form::Exact),
-            // A loop has come round with the address advanced, so it reads on from where it began.
+            _ if steps_through_memory(word) => self.note_sequential_read(tracked, form == Form::Exact),
+            // The same load has run before with an earlier address, so this is a loop that scans from there.
             _ if let Some(&(_, first)) = self.readers.iter().find(|reader| reader.0 == pos) => {
-                self.note_scan(Holder { addr: first, ..holder }, None);
-                self.note_scan(holder, None);
+                self.note_scan(Tracked { addr: first, ..tracked }, None);
+                self.note_scan(tracked, None);
             }
-            _ => self.note_scan(holder, None),
+            _ => self.note_scan(tracked, None),
         }
     }
 
-    /// Keeps a finding if the holder's source is good enough for it.
-    fn note(&mut self, holder: Holder, finding: Finding) {
+    /// Records `finding`, if the source of the address is certain enough for a finding of that kind.
+    fn note(&mut self, tracked: Tracked, finding: Finding) {
         let needed = match finding {
-            Finding::Stored(_) | Finding::Reached { .. } | Finding::Anchors { .. } => Source::Instruction,
-            Finding::Measured { .. } => Source::Variable,
+            Finding::Stored(_) | Finding::Reached { .. } | Finding::BranchBase { .. } => Source::Instruction,
+            Finding::Subtracted { .. } => Source::Variable,
             _ => Source::Memory,
         };
-        self.findings.extend((holder.source >= needed).then_some(finding));
+        self.findings.extend((tracked.source >= needed).then_some(finding));
     }
 
-    fn note_use(&mut self, holder: Holder, word: u32, writes: RegSet, flow: Flow) {
-        let Holder { pos: at, reg, addr, form, .. } = holder;
-        if let Form::Behind(distance) = form {
-            return self.follow_structure(holder, distance.into(), word);
+    fn note_use(&mut self, tracked: Tracked, word: u32, writes: RegSet, flow: Flow) {
+        let Tracked { pos: at, reg, addr, form, .. } = tracked;
+        if let Form::InStructure(distance) = form {
+            return self.follow_structure(tracked, distance.into(), word);
         }
         let finding = match Insn::decode(word, Addr(0)) {
             Insn::Add { rd, imm, .. } if form != Form::Derived => {
-                let sum = Holder { reg: rd, addr: addr.offset(imm), form: Form::Derived, ..holder };
+                let sum = Tracked { reg: rd, addr: addr.offset(imm), form: Form::Derived, ..tracked };
                 return match form {
-                    Form::Page => self.take(Holder { form: Form::Exact, root: sum.addr, ..sum }),
+                    Form::Page => self.take(Tracked { form: Form::Exact, root: sum.addr, ..sum }),
                     // `f + 1` is how a function pointer is tested against -1 and 0.
-                    _ if imm.abs() < 4 => self.continue_after(Holder { addr, ..sum }),
+                    _ if imm.abs() < 4 => self.continue_after(Tracked { addr, ..sum }),
                     _ => self.take(sum),
                 };
             }
-            Insn::Move { rd, .. } => return self.continue_after(Holder { reg: rd, ..holder }),
-            _ if Effects::memory_base(word) == Some(reg) => return self.note_access(holder, word),
+            Insn::Move { rd, .. } => return self.continue_after(Tracked { reg: rd, ..tracked }),
+            _ if Effects::memory_base(word) == Some(reg) => return self.note_access(tracked, word),
             _ if Effects::memory_base(word).is_some() && form == Form::Page => return,
             _ if Effects::memory_base(word).is_some() => {
-                self.follow_store(holder, word);
+                self.follow_store(tracked, word);
                 Finding::Stored(addr)
             }
             _ if matches!(flow, Flow::JumpTo(_) | Flow::CallTo(_) | Flow::Return) => match form {
-                Form::Derived => Finding::Anchors { at, addr },
+                Form::Derived => Finding::BranchBase { at, addr },
                 _ if flow == Flow::Return => return,
                 _ => Finding::Reached { at, addr },
             },
             _ => match Computed::decode(word) {
-                Computed::Difference { kept } => Finding::Measured { at, addr, kept, is_first: Reg::rn(word) == reg },
+                Computed::Difference { kept } => Finding::Subtracted { at, addr, kept, is_first: Reg::rn(word) == reg },
                 // No address fits in a result of 32 bits.
                 _ if !is_64_bit(word) => return,
                 computed => {
                     if matches!(computed, Computed::Sum { .. }) && form == Form::Exact {
-                        self.note(holder, Finding::Indexed(addr));
+                        self.note(tracked, Finding::Indexed(addr));
                     }
                     let next = match computed {
                         Computed::Select { rn, rm } => {
                             let condition = (rn != rm).then_some(rn == reg);
-                            let hop = Hop { condition, ..Hop::branch(at, at + 1, holder.call) };
-                            Holder { trail: self.trails.extend(holder.trail, hop), ..holder }
+                            let hop = Hop { condition, ..Hop::branch(at, at + 1, tracked.call) };
+                            Tracked { path: self.paths.extend(tracked.path, hop), ..tracked }
                         }
-                        _ => Holder { form: Form::Derived, ..holder },
+                        _ => Tracked { form: Form::Derived, ..tracked },
                     };
-                    return writes.iter().for_each(|reg| self.continue_after(Holder { reg, ..next }));
+                    return writes.iter().for_each(|reg| self.continue_after(Tracked { reg, ..next }));
                 }
             },
         };
-        self.note(holder, finding);
+        self.note(tracked, finding);
     }
 }
 
@@ -506,14 +529,17 @@ impl Finding {
     pub fn addr(self) -> Addr {
         match self {
             Self::Taken(addr) | Self::Scanned(addr) | Self::Stored(addr) => addr,
-            Self::Peeked(addr) | Self::PerhapsScanned(addr) | Self::Indexed(addr) | Self::Witness(addr) => addr,
+            Self::PartlyRead(addr)
+            | Self::PerhapsScanned(addr)
+            | Self::Indexed(addr)
+            | Self::LoadsCodePointer(addr) => addr,
             Self::Read { addr, .. }
-            | Self::Lost { addr, .. }
-            | Self::Swept { addr, .. }
+            | Self::LimitReached { addr, .. }
+            | Self::ScannedFromHeader { addr, .. }
             | Self::Assigned { addr, .. }
             | Self::Reached { addr, .. }
-            | Self::Anchors { addr, .. }
-            | Self::Measured { addr, .. } => addr,
+            | Self::BranchBase { addr, .. }
+            | Self::Subtracted { addr, .. } => addr,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Runs one path with the constants that it is given, to see whether the program can take it.
+//! Replays one path with the constants that are known on it, to see whether the program can take it.
 //!
 //! A tagged union, a Rust enum or an argument of `setopt` holds a function's address under one tag
 //! and a pointer to data under another. The tracer takes both ways at each branch, and so finds the
@@ -12,13 +12,13 @@
 //!                               bl   _strlen
 //! ```
 //!
-//! The tag travels with the address, as a constant in a register, on the stack or in constant data.
-//! Only a branch that such constants decide refutes a path. What is not understood is unknown, and
-//! leaves the path standing.
+//! The tag travels with the address, as a constant in a register, on the stack or in constant data. A path
+//! is refuted only if such constants decide one of its branches the other way. An instruction that is not
+//! understood gives an unknown result, and so refutes nothing.
 
 use std::ops::RangeInclusive;
 
-use super::trail::Hop;
+use super::path::Hop;
 use crate::addr::Addr;
 use crate::arm64::convention::{ARGUMENTS, CALLER_SAVED, FRAME_POINTER, RESULT_ADDRESS};
 use crate::arm64::{
@@ -29,13 +29,13 @@ use crate::facts::Sources;
 use crate::graph::Marks;
 use crate::read::{Code, Pos};
 
-/// Instructions run before the path's origin, for the constants that they set.
+/// How many instructions before the path's origin are replayed, for the constants that they set.
 const PRELUDE: usize = 48;
 /// How far a tag may be from the pointer that it describes.
 const RECORD_SIZE: u64 = 256;
-/// Instructions between two `csel`s that test the same flags.
+/// The greatest distance between two `csel`s that are taken to test the same flags.
 const SELECT_WINDOW: usize = 8;
-/// Instructions searched for loops. A path through a larger function is left standing.
+/// The largest function that is searched for loops. A path through a larger one is never refuted.
 const FUNCTION_LIMIT: usize = 1 << 15;
 
 /// One way out of a conditional branch, within one call.
@@ -66,7 +66,7 @@ pub struct Replay<'a> {
     sources: Sources<'a>,
     /// Where the address was loaded from, if it was.
     record: Option<Addr>,
-    /// The last is `sp`.
+    /// The values of `x0` to `x30`, and then `sp`.
     regs: [Option<Value>; 32],
     slots: Vec<Slot>,
     flags: Option<Flags>,
@@ -75,7 +75,7 @@ pub struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    /// Runs from a little before `origin` up to `end`, or gives the first edge that cannot be taken.
+    /// Replays from a little before `origin` up to `end`. The error is the first edge that cannot be taken.
     pub fn run(
         sources: Sources<'a>,
         joins: &Marks,
@@ -91,9 +91,10 @@ impl<'a> Replay<'a> {
         all_hops.extend(hops);
         let hops = &all_hops[..];
         let (mut call, mut function, mut loops) = (0, 0..0, Vec::new());
-        // The undecided branches whose other way has not yet met the path again, each with where it would.
+        // The undecided branches whose other side has not yet rejoined the path. Each range runs from the
+        // branch to where the two sides would meet.
         let mut forks: Vec<RangeInclusive<Pos>> = Vec::new();
-        let mut has_set_out = false;
+        let mut has_passed_origin = false;
         for index in 0..=hops.len() {
             let hop = hops.get(index);
             for pos in start..hop.map_or(end, |hop| hop.from + 1) {
@@ -106,20 +107,22 @@ impl<'a> Replay<'a> {
                 }
                 loops.iter().filter(|body| body.contains(&pos)).for_each(|body| replay.enter_loop(body));
                 if joins.get(pos) {
-                    // Another way here may have set another tag.
+                    // The other side of a branch that rejoins here may have set a different tag.
                     let has_met =
                         |fork: &mut RangeInclusive<Pos>| function.contains(fork.start()) && pos >= *fork.end();
                     let met: Vec<_> = forks.extract_if(.., has_met).collect();
                     met.into_iter().for_each(|fork| replay.forget_writes(*fork.start()..=pos - 1));
                 }
-                has_set_out |= pos == origin;
+                has_passed_origin |= pos == origin;
                 let (word, leaves) = (code.word(pos), hop.is_some_and(|hop| hop.from == pos));
                 match Flow::of(word) {
                     Flow::Branch(_) if replay.takes_branch(word) == Some(!leaves) => {
                         return Err(Edge { branch: pos, is_taken: leaves, call });
                     }
                     Flow::Branch(distance @ 1..) if replay.takes_branch(word).is_none() => {
-                        forks.extend(has_set_out.then_some(pos..=pos + distance as usize / 4 + usize::from(leaves)));
+                        forks.extend(
+                            has_passed_origin.then_some(pos..=pos + distance as usize / 4 + usize::from(leaves)),
+                        );
                     }
                     Flow::Call(_) | Flow::CallTo(_) if !leaves => replay.pass_call(),
                     Flow::Next => replay.execute(word, pos, hops),
@@ -135,7 +138,7 @@ impl<'a> Replay<'a> {
         if let Some(Value::Number(number)) = self.operand(reg) { Some(number) } else { None }
     }
 
-    /// Register 31 is `xzr` here.
+    /// The value of `reg` as an operand, where register 31 is `xzr`.
     fn operand(&self, reg: Reg) -> Option<Value> {
         if reg == Reg::SP_OR_ZR { Some(Value::Number(0)) } else { self.regs[reg.index()] }
     }
@@ -148,7 +151,7 @@ impl<'a> Replay<'a> {
         })
     }
 
-    /// The path stands for every round of a loop, so what the loop changes is unknown.
+    /// Forgets what a loop writes, because one pass through its body stands for every iteration.
     fn enter_loop(&mut self, body: &RangeInclusive<Pos>) {
         if !self.loops.contains(body) {
             self.loops.push(body.clone());
@@ -156,7 +159,8 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// Forgets what some instructions write, but for a pointer to the record that the address comes from.
+    /// Forgets the registers and slots that `instructions` write, except pointers into the record that the
+    /// address was loaded from.
     fn forget_writes(&mut self, instructions: RangeInclusive<Pos>) {
         let record = self.record;
         let is_on_record = |value| match (value, record) {
@@ -166,7 +170,7 @@ impl<'a> Replay<'a> {
         let mut written = RegSet::NONE;
         for word in instructions.map(|pos| self.sources.code.word(pos)) {
             written |= Effects::of(word).clobbers;
-            if let Some((base, offset, size)) = stored_range(word)
+            if let Some(Store { base, offset, size }) = stored_range(word)
                 && let Some(Value::Stack(at)) = self.place(base, offset)
             {
                 self.slots.retain(|slot| !slot.overlaps(at, size) || is_on_record(slot.value));
@@ -177,7 +181,7 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// A callee that is given the address of anything on the stack may write there.
+    /// Forgets what a call may change. A callee that is given any address on the stack may overwrite any slot.
     fn pass_call(&mut self) {
         if ARGUMENTS.with(RESULT_ADDRESS).iter().any(|reg| matches!(self.regs[reg.index()], Some(Value::Stack(_)))) {
             self.slots.clear();
@@ -215,7 +219,7 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// Makes a store, or gives what a load leaves in its registers.
+    /// Performs a store, or returns the values that a load leaves in its registers.
     fn access(&mut self, word: u32) -> Vec<(Reg, Option<Value>)> {
         let (fields, is_load, base, size) = match (Insn::decode(word, Addr(0)), Transfer::decode(word)) {
             (_, Some(transfer)) => (transfer.fields().collect(), transfer.is_load, transfer.base, 8),
@@ -224,7 +228,7 @@ impl<'a> Replay<'a> {
             }
             _ => (Vec::new(), false, Reg::rn(word), 0),
         };
-        if let Some((base, offset, size)) = stored_range(word)
+        if let Some(Store { base, offset, size }) = stored_range(word)
             && let Some(Value::Stack(at)) = self.place(base, offset)
         {
             self.slots.retain(|slot| !slot.overlaps(at, size));
@@ -271,7 +275,8 @@ impl<'a> Replay<'a> {
         }
     }
 
-    /// Where a tag and its value are chosen together, the `csel` that passed the address on tells the condition.
+    /// The result of a `csel`. A tag and its value are often chosen by two `csel`s on the same flags, and
+    /// then the one that passed the address on shows which way this one goes.
     fn select(&self, word: u32, increments: bool, pos: Pos, hops: &[Hop]) -> Option<Value> {
         let (code, condition) = (self.sources.code, Condition::of(word));
         let implied = |hop: &Hop| {
@@ -327,7 +332,8 @@ impl Slot {
     }
 }
 
-/// The start and the branches of the only way to `origin`, as far back as there is just one.
+/// Extends the path backwards from `origin` for as long as there is only one way in. Returns the new start,
+/// and the branches between there and `origin`.
 fn prelude(code: &Code<'_>, joins: &Marks, origin: Pos) -> (Pos, Vec<Hop>) {
     let (function, mut start, mut hops) = (code.function_around(origin), origin, Vec::new());
     for _ in 0..PRELUDE {
@@ -352,7 +358,7 @@ fn prelude(code: &Code<'_>, joins: &Marks, origin: Pos) -> (Pos, Vec<Hop>) {
     (start, hops)
 }
 
-/// From the target of each backward branch to the branch.
+/// The loops of `function`, each as the range from a backward branch's target to that branch.
 fn loops_in(code: &Code<'_>, function: std::ops::Range<Pos>) -> Vec<RangeInclusive<Pos>> {
     let mut loops = Vec::new();
     code.for_each(function.clone(), Flow::is_direct_branch, |pos, word| {
@@ -362,15 +368,22 @@ fn loops_in(code: &Code<'_>, function: std::ops::Range<Pos>) -> Vec<RangeInclusi
     loops
 }
 
-/// The base, offset and size of what `word` may store. An access of another form may reach anywhere in a frame.
-fn stored_range(word: u32) -> Option<(Reg, i64, i64)> {
+/// `size` bytes at `offset` from the register `base`.
+struct Store {
+    base: Reg,
+    offset: i64,
+    size: i64,
+}
+
+/// The memory that `word` may store to. An access of an unknown form may reach anywhere in a frame.
+fn stored_range(word: u32) -> Option<Store> {
     const FRAME_SIZE: i64 = 1 << 24;
     let base = Effects::memory_base(word)?;
     match Insn::decode(word, Addr(0)) {
-        Insn::Access { op, offset, .. } => (!op.is_load()).then_some((base, offset, 1 << op.scale())),
+        Insn::Access { op, offset, .. } => (!op.is_load()).then_some(Store { base, offset, size: 1 << op.scale() }),
         _ => match Pair::decode(word) {
-            Some(pair) => (!pair.is_load).then_some((base, pair.first_offset(), pair.size)),
-            None => Some((base, -FRAME_SIZE, 2 * FRAME_SIZE)),
+            Some(pair) => (!pair.is_load).then_some(Store { base, offset: pair.first_offset(), size: pair.size }),
+            None => Some(Store { base, offset: -FRAME_SIZE, size: 2 * FRAME_SIZE }),
         },
     }
 }

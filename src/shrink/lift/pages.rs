@@ -30,7 +30,7 @@ pub fn users(graph: &Graph, from: Addr) -> Users {
     if page == Reg::SP_OR_ZR {
         return users;
     }
-    let walk = graph.walk_on(graph.pos(from), page, &mut { MAX_STEPS }, |pos, effects| {
+    let walk = graph.walk_forward(graph.pos(from), page, &mut { MAX_STEPS }, |pos, effects| {
         match graph.insn(pos) {
             Insn::Add { rn, imm: offset, .. } | Insn::Access { rn, offset, .. } if rn == page => {
                 users.offsets.push((graph.addr(pos), offset));

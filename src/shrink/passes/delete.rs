@@ -14,7 +14,7 @@ use crate::arm64::convention::FRAME_POINTER;
 use crate::arm64::{ADRP_PAGE, Insn, NOP};
 use crate::candidates::{self, Claims};
 use crate::error::{Result, bail};
-use crate::facts::{self, Facts, Geometry, Known, Sources, StrayPages, Values};
+use crate::facts::{self, CarriedPages, Facts, Geometry, Known, Sources, Values};
 use crate::plan::Plan;
 use crate::preserve::Preserved;
 use crate::read::runtime::Fixups;
@@ -74,12 +74,14 @@ impl<'a> Optimiser<'a> {
         let least_offset = gaps.min().unwrap_or(u64::MAX).saturating_sub(ADRP_PAGE);
         let has_nop = |function: &usize| code.words(code.function(*function)).contains(&NOP.to_le_bytes());
         (0..code.function_count()).into_par_iter().filter(has_nop).any(|function| {
-            let (body, strays) = (facts.body(function), StrayPages::default());
+            let (body, carried_pages) = (facts.body(function), CarriedPages::default());
             body.range.clone().any(|pos| match body.insn(pos) {
                 Insn::Add { rn, imm: offset, .. } | Insn::Access { rn, offset, .. }
                     if rn != FRAME_POINTER && offset.unsigned_abs() >= least_offset =>
                 {
-                    Values::new(facts, &body).base(rn, pos, &strays).is_ok_and(|base| leaves_run(data, base, offset))
+                    Values::new(facts, &body)
+                        .base(rn, pos, &carried_pages)
+                        .is_ok_and(|base| leaves_run(data, base, offset))
                 }
                 _ => false,
             })

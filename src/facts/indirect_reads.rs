@@ -1,8 +1,9 @@
-//! Ways to the code's own bytes that start from no address in code: a pointer in data, the
-//! Mach-O header, or the name of `__text`.
+//! Finds reads of the program's own code in which no instruction builds an address of code. Such a read
+//! starts from a pointer in data, from the Mach-O header, or from the section name `__text`.
 //!
-//! Nearly every address that a program builds is one of data, so each gets only a short look. Like
-//! the tracer that takes over from here, this finds evidence and proves nothing.
+//! Nearly every address that a program builds is an address of data, so each is followed for only a few
+//! instructions. If it yields a pointer to code, the [`Tracer`] takes over. Like the tracer, this module
+//! finds evidence against rewriting and proves nothing.
 
 use std::ops::Range;
 
@@ -13,42 +14,42 @@ use super::addresses::{Finding, Tracer};
 use super::imports::Imports;
 use crate::addr::Addr;
 use crate::arm64::convention::{ARGUMENTS, CALLEE_SAVED_VARIABLES, RESULT};
-use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, RegSet, Transfer, is_bystander};
+use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, RegSet, Transfer, ignores_register};
 use crate::candidates::Piece;
 use crate::read::runtime::Fixups;
 use crate::read::{Code, Image, Pos};
 
-/// Instructions looked at after an address is built.
+/// How many instructions are followed after an address is built.
 const WINDOW: usize = 24;
-/// Of the functions that are stored in one global, how many are followed.
+/// How many functions are followed of those that the program stores in one global.
 const TARGETS: usize = 2;
 const HEADER_SIZE: i64 = 32;
 
-pub struct Leads<'a> {
+pub struct IndirectReads<'a> {
     code: &'a Code<'a>,
     fixups: &'a Fixups<'a>,
     imports: &'a Imports,
     header: Addr,
     /// The sections whose pointers never change.
     constants: Vec<Range<Addr>>,
-    /// Where the string `__text` is.
+    /// The address of the string `__text`.
     name: Option<Addr>,
-    /// For each page with a lead, one bit for each 64 bytes that hold a pointer to code.
+    /// The pages worth following an `adrp` into. Each has one bit for every 64 bytes that hold a pointer to code.
     pages: HashMap<Addr, u64>,
     /// The addresses in code that the program is seen to store in each global.
     assigned: HashMap<Addr, Vec<Addr>>,
 }
 
-/// What registers hold on one path.
+/// The addresses that registers hold on one path.
 struct Held {
     regs: RegSet,
     values: [Addr; 32],
-    /// The base and offset of a stack slot, and what it holds.
+    /// The base register and offset of one stack slot, and the address that was spilled to it.
     spilled: Option<(Reg, i64, Addr)>,
 }
 
-impl<'a> Leads<'a> {
-    /// `found` is what became of the addresses that instructions build.
+impl<'a> IndirectReads<'a> {
+    /// `found` is the tracer's findings for the code addresses that instructions build directly.
     pub fn new(
         image: &Image<'_>,
         code: &'a Code<'a>,
@@ -81,7 +82,7 @@ impl<'a> Leads<'a> {
         Self { code, fixups, imports, header, constants, name, pages, assigned }
     }
 
-    /// Looks at what follows each `adrp`, `adr` and literal load of a piece.
+    /// Follows the result of each `adrp`, `adr` and literal load in `piece`.
     pub fn follow_all(&self, piece: &Piece, tracer: &mut Tracer<'_>) {
         let is_page = |pos: u32| matches!(Insn::decode(self.code.word(pos as Pos), Addr(0)), Insn::Adrp { .. });
         let others = piece.code_references.iter().filter(|&&pos| !is_page(pos));
@@ -90,16 +91,18 @@ impl<'a> Leads<'a> {
 
     #[inline]
     fn follow(&self, origin: Pos, tracer: &mut Tracer<'_>) {
-        tracer.set_out(origin);
+        tracer.start_path(origin);
         match Insn::decode(self.code.word(origin), self.code.addr_of(origin)) {
             Insn::Adrp { rd, page } if self.pages.contains_key(&page) => self.walk(origin, rd, page, tracer),
-            Insn::Adr { rd, target } if self.built(origin, rd, target, tracer) => self.walk(origin, rd, target, tracer),
-            Insn::Literal { op: MemOp::LOAD_X, rt, target } => self.loaded(origin, origin, rt, target, tracer),
+            Insn::Adr { rd, target } if self.note_address(origin, rd, target, tracer) => {
+                self.walk(origin, rd, target, tracer)
+            }
+            Insn::Literal { op: MemOp::LOAD_X, rt, target } => self.note_load(origin, origin, rt, target, tracer),
             _ => {}
         }
     }
 
-    /// Follows one path, into the calls that are passed an address.
+    /// Follows `addr` from `origin` along one path, entering the calls that are passed an address.
     fn walk(&self, origin: Pos, reg: Reg, addr: Addr, tracer: &mut Tracer<'_>) {
         let (code, mut pos) = (self.code, origin);
         let mut held = Held { regs: RegSet::of(reg), values: [addr; 32], spilled: None };
@@ -116,10 +119,10 @@ impl<'a> Leads<'a> {
             };
             let Some(next) = next.filter(|_| !held.regs.is_empty()) else { return };
             if next != pos + 1 || Flow::is_call(code.word(pos)) && held.regs.intersects(ARGUMENTS) {
-                tracer.lead_through(pos, next);
+                tracer.extend_path(pos, next);
             }
             pos = next;
-            if held.spilled.is_some() || !held.regs.iter().all(|reg| is_bystander(code.word(pos), reg)) {
+            if held.spilled.is_some() || !held.regs.iter().all(|reg| ignores_register(code.word(pos), reg)) {
                 self.step(origin, pos, &mut held, tracer);
             }
         }
@@ -131,7 +134,7 @@ impl<'a> Leads<'a> {
         let mut result = None;
         match Insn::decode(word, Addr(0)) {
             Insn::Add { rd, rn, imm } if let Some(base) = value(rn) => {
-                result = Some((rd, base.offset(imm))).filter(|&(_, sum)| self.built(pos, rd, sum, tracer));
+                result = Some((rd, base.offset(imm))).filter(|&(_, sum)| self.note_address(pos, rd, sum, tracer));
             }
             Insn::Move { rd, rm } => result = value(rm).map(|addr| (rd, addr)),
             _ => match Transfer::decode(word) {
@@ -143,7 +146,8 @@ impl<'a> Leads<'a> {
                     if load.is_load
                         && let Some(base) = value(load.base) =>
                 {
-                    load.fields().for_each(|(reg, offset)| self.loaded(origin, pos, reg, base.offset(offset), tracer));
+                    load.fields()
+                        .for_each(|(reg, offset)| self.note_load(origin, pos, reg, base.offset(offset), tracer));
                 }
                 Some(load) if load.is_load => {
                     let spilled = held.spilled.filter(|spilled| spilled.0 == load.base);
@@ -159,12 +163,13 @@ impl<'a> Leads<'a> {
         }
     }
 
-    /// Notes that `pos` builds `addr`, and returns whether a pointer to code is near it.
-    fn built(&self, pos: Pos, reg: Reg, addr: Addr, tracer: &mut Tracer<'_>) -> bool {
-        if addr == self.header && tracer.sweeps(pos, reg, addr, false)
+    /// Checks whether `addr`, which `pos` builds, starts a read of the whole image. Returns whether a
+    /// pointer to code lies near `addr`.
+    fn note_address(&self, pos: Pos, reg: Reg, addr: Addr, tracer: &mut Tracer<'_>) -> bool {
+        if addr == self.header && tracer.scans_from_header(pos, reg, addr, false)
             || Some(addr) == self.name && self.reads_own_section(pos, tracer)
         {
-            tracer.findings.push(Finding::Swept { addr: self.header, sure: true });
+            tracer.findings.push(Finding::ScannedFromHeader { addr: self.header, sure: true });
         }
         self.may_point_at_code(addr) || self.may_point_at_code(addr + 64)
     }
@@ -173,7 +178,8 @@ impl<'a> Leads<'a> {
         self.pages.get(&place.page()).is_some_and(|lines| lines >> line_of(place) & 1 == 1)
     }
 
-    fn loaded(&self, origin: Pos, pos: Pos, reg: Reg, place: Addr, tracer: &mut Tracer<'_>) {
+    /// Traces each pointer to code that `pos` may load from `place` into `reg`.
+    fn note_load(&self, origin: Pos, pos: Pos, reg: Reg, place: Addr, tracer: &mut Tracer<'_>) {
         if !self.may_point_at_code(place) {
             return;
         }
@@ -181,13 +187,14 @@ impl<'a> Leads<'a> {
         let assigned = self.assigned.get(&place).into_iter().flatten().copied();
         for target in self.fixups.rebase_at(place).map(|rebase| rebase.target).into_iter().chain(assigned) {
             if tracer.trace_pointer(pos, reg, place, target, is_constant) {
-                tracer.findings.extend([origin, pos].map(|pos| Finding::Witness(self.code.addr_of(pos))));
+                tracer.findings.extend([origin, pos].map(|pos| Finding::LoadsCodePointer(self.code.addr_of(pos))));
             }
         }
     }
 
-    /// Whether the function that names `__text` at `pos` also takes its own header, or asks the system
-    /// for an image and reads that in sequence. Profilers only ask, and linkers read other files.
+    /// Whether the function that names `__text` at `pos` goes on to read that section. It does if it also
+    /// takes its own header, or asks the system for an image and reads that in sequence. The name alone
+    /// proves nothing: profilers only look the section up, and linkers read it in other files.
     fn reads_own_section(&self, pos: Pos, tracer: &mut Tracer<'_>) -> bool {
         const NEAR: usize = 512;
         let (code, function) = (self.code, self.code.function_around(pos));
@@ -201,9 +208,10 @@ impl<'a> Leads<'a> {
                     rest.find_map(|user| user.offset_from(rd)).is_some_and(|offset| offset <= HEADER_SIZE)
                 }
                 (_, Flow::Call(distance) | Flow::Jump(distance)) => {
-                    let habits = self.imports.behind(addr.offset(distance));
-                    (finds_image, hashes) = (finds_image || habits.finds_image, hashes || habits.hashes);
-                    finds_image && hashes || habits.finds_image && tracer.sweeps(pos, RESULT, self.header, true)
+                    let behaviour = self.imports.behind(addr.offset(distance));
+                    (finds_image, hashes) = (finds_image || behaviour.finds_image, hashes || behaviour.hashes);
+                    finds_image && hashes
+                        || behaviour.finds_image && tracer.scans_from_header(pos, RESULT, self.header, true)
                 }
                 _ => false,
             }
@@ -211,7 +219,7 @@ impl<'a> Leads<'a> {
     }
 }
 
-/// Which 64 bytes of its page hold `addr`.
+/// The index of the 64-byte line that holds `addr` within its page.
 fn line_of(addr: Addr) -> u64 {
     addr.0 / 64 % 64
 }

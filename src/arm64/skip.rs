@@ -1,12 +1,12 @@
-//! A quick way past the instructions that have nothing to do with a register.
+//! A quick way to skip the instructions that have nothing to do with a register.
 //!
-//! Searches spend most of their time on such words, and classifying each one in full costs
-//! several mispredicted branches. The common classes fall through, and touch only registers that
-//! their four register fields name, so one table look-up and one comparison settle them.
+//! Searches spend most of their time on such words, and classifying each one in full costs several
+//! mispredicted branches. Instructions of the common classes fall through, and touch only the registers
+//! that their four register fields name. One table look-up and one comparison are enough for those.
 
 use super::{Reg, RegSet, bits};
 
-/// Whether every word with these top 11 bits is of such a class.
+/// Whether every word with the same top 11 bits as `word` is in one of those classes.
 const fn is_plain_class(word: u32) -> bool {
     match bits(word, 25, 4) {
         0b1000 | 0b1001 => bits(word, 23, 3) != 0b111, // with an immediate, but for extr
@@ -32,15 +32,15 @@ const PLAIN: [bool; 1 << 11] = {
     table
 };
 
-/// True only if `word` goes on to the next instruction, and neither reads nor changes `reg`.
+/// Whether `word` is sure to fall through and neither read nor change `reg`. False may only mean "not sure".
 #[inline]
-pub fn is_bystander(word: u32, reg: Reg) -> bool {
+pub fn ignores_register(word: u32, reg: Reg) -> bool {
     is_plain_without(word, 1 << reg.index())
 }
 
-/// As [`is_bystander`], for several registers at once.
+/// As [`ignores_register`], for several registers at once.
 #[inline]
-pub fn leaves_alone(word: u32, regs: RegSet) -> bool {
+pub fn ignores_registers(word: u32, regs: RegSet) -> bool {
     is_plain_without(word, regs.bits())
 }
 
@@ -58,16 +58,16 @@ mod tests {
     #[test]
     fn agrees_with_the_full_classifier() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut bystanders = 0;
+        let mut skipped = 0;
         for _ in 0..2_000_000 {
             let (word, reg) = (random.u32(..), Reg(random.u8(..31)));
-            if is_bystander(word, reg) {
+            if ignores_register(word, reg) {
                 let effects = Effects::of(word);
                 assert!(!(effects.reads | effects.clobbers).contains(reg), "{word:#010x} {reg}");
                 assert_eq!(Flow::of(word), Flow::Next, "{word:#010x}");
-                bystanders += 1;
+                skipped += 1;
             }
         }
-        assert!(bystanders > 500_000);
+        assert!(skipped > 500_000);
     }
 }

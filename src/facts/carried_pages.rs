@@ -1,8 +1,9 @@
 //! Which pages a computed branch can carry to wherever it lands.
 //!
-//! An instruction that takes a page offset only makes sense with a page in its base register. So
-//! a computed branch at which that register holds no other page either never lands between the
-//! `adrp` and that instruction, or brings the same value.
+//! In a function with a computed branch, any instruction may be entered with unknown registers. But an
+//! instruction that adds a page offset only makes sense with a page in its base register. Suppose that this
+//! register holds no other page at any computed branch. Then a branch that lands between the `adrp` and its
+//! user must bring the same page, and the user can still be rewritten.
 
 use std::cell::{Cell, OnceCell};
 use std::ops::ControlFlow;
@@ -14,9 +15,10 @@ use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet};
 use crate::graph::{Seen, Step};
 use crate::read::Pos;
 
-/// Instructions searched, for each one in the function.
+/// The budget of a search, in steps for each instruction of the function.
 const EFFORT: usize = 32;
 
+/// The pages that a register may hold.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Pages {
     #[default]
@@ -25,22 +27,22 @@ enum Pages {
     Any,
 }
 
-/// Where the function's pages get to.
+/// Where the results of the function's `adrp`s end up.
 #[derive(Default)]
-struct Carried {
-    /// What each register may hold at a computed branch, memory aside.
+struct Reached {
+    /// The pages that each register may hold at a computed branch, not counting those loaded from memory.
     pages: [Pages; 32],
     /// Whether a page goes to memory, or anywhere else that cannot be followed.
     escapes: bool,
-    /// Whether each register may have been fetched from there on the way to a computed branch.
+    /// Whether each register may be loaded on the way to a computed branch, and so hold a page that escaped.
     fetched: [OnceCell<bool>; 32],
 }
 
 /// The answers for one function, worked out when first needed.
 #[derive(Default)]
-pub struct StrayPages(OnceCell<Box<Carried>>);
+pub struct CarriedPages(OnceCell<Box<Reached>>);
 
-impl StrayPages {
+impl CarriedPages {
     /// Drops the answers that removing an `adrp` can change.
     pub fn forget(&mut self) {
         if self.0.get().is_some_and(|carried| carried.escapes || carried.pages != [Pages::None; 32]) {
@@ -48,15 +50,15 @@ impl StrayPages {
         }
     }
 
-    /// Whether `reg` may hold another page than `page` at a computed branch of the function.
-    pub fn threaten(&self, facts: &Facts<'_>, body: &Body<'_>, reg: Reg, page: Addr) -> bool {
-        let carried = self.0.get_or_init(|| Box::new(Carried::follow(facts, body)));
+    /// Whether `reg` may hold a page other than `page` at a computed branch of the function.
+    pub fn may_hold_other_page(&self, facts: &Facts<'_>, body: &Body<'_>, reg: Reg, page: Addr) -> bool {
+        let carried = self.0.get_or_init(|| Box::new(Reached::follow(facts, body)));
         ![Pages::None, Pages::Only(page)].contains(&carried.pages[reg.index()])
             || carried.escapes && *carried.fetched[reg.index()].get_or_init(|| may_be_fetched(facts, body, reg))
     }
 }
 
-impl Carried {
+impl Reached {
     fn follow(facts: &Facts<'_>, body: &Body<'_>) -> Self {
         let mut carried = Self::default();
         let mut pending = Vec::new();
@@ -68,7 +70,7 @@ impl Carried {
         let (mut copies, mut fuel) = (Seen::default(), body.range.len() * EFFORT);
         while let Some((def, pages)) = pending.pop() {
             let Some(reg) = Effects::of(body.word(def)).writes.iter().next() else { continue };
-            let walk = body.walk_on(def, reg, &mut fuel, |pos, effects| {
+            let walk = body.walk_forward(def, reg, &mut fuel, |pos, effects| {
                 if Flow::may_jump_indirectly(body.word(pos)) && facts.computed.contains(pos) {
                     let held = &mut carried.pages[reg.index()];
                     *held = if [Pages::None, pages].contains(held) { pages } else { Pages::Any };
