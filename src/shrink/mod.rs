@@ -3,7 +3,7 @@
 //! A linked image does not say what its numbers mean. So it is *lifted* into a model, in which code is
 //! cut into atoms that can move and each reference names its target by its old address. The passes
 //! edit that model, `layout` gives everything a new address, and `assemble` writes the file. What
-//! is not fully understood moves whole. `docs/shrink.md` has the exact rules.
+//! is not fully understood moves whole. `docs/shrink-reference.md` has the exact rules.
 //!
 //! ```
 //! use macho_opt::preserve::Source;

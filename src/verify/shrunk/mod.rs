@@ -1,4 +1,4 @@
-//! The check of a shrunk image, in which code has moved. `docs/shrink.md` says what one may look like.
+//! The check of a shrunk image, in which code has moved. `docs/shrink-reference.md` says what one may look like.
 //!
 //! A [`Certificate`] says where each byte went, and none of it is trusted. The checker proves that it
 //! covers both images (`correspondence`, `data`), that each function's new code is its old code word
