@@ -1,7 +1,7 @@
 //! Finds the new place of the data.
 //!
-//! A section that has kept its size has moved whole. One of constants that has not is cut wherever
-//! the original refers into it, and each reference that is paired places one of those parts.
+//! A section that has kept its size has moved whole. Any other holds folded constants. It is cut into
+//! parts wherever the original refers into it, and each reference that is paired places one part.
 
 use std::ops::Range;
 
@@ -29,7 +29,7 @@ pub struct Constants<'a> {
     preserved: Option<&'a Preserved>,
     /// All the data, ascending.
     parts: Vec<Part>,
-    /// The shifts that were suggested for parts whose bytes differ there, as those of a jump table do.
+    /// Parts, by index, with a suggested shift at which their bytes differ. Those of a jump table rightly do.
     doubtful: Vec<(usize, i64)>,
 }
 
@@ -87,7 +87,7 @@ impl<'a> Constants<'a> {
         pairs.collect()
     }
 
-    /// Places the part that holds `old`, if its bytes are at `new`. Gives the pointers in it.
+    /// Places the part that holds `old`, if its bytes are at `new`. Returns the pointers in that part.
     pub fn suggest(&mut self, old: Addr, new: Addr) -> Vec<Reference> {
         let Some(index) = self.part_at(old).filter(|&index| self.parts[index].shift.is_none()) else {
             return Vec::new();
@@ -104,7 +104,7 @@ impl<'a> Constants<'a> {
         self.pointers(&self.parts[index], shift)
     }
 
-    /// Places the parts for which nothing better has been suggested. Gives the pointers in them.
+    /// Places the doubtful parts for which nothing better has been suggested, and returns the pointers in them.
     pub fn accept_doubtful(&mut self) -> Vec<Reference> {
         let mut references = Vec::new();
         for (index, shift) in std::mem::take(&mut self.doubtful) {
@@ -119,14 +119,14 @@ impl<'a> Constants<'a> {
         self.images.map(|image| &image.sections[part.section])
     }
 
-    /// The bytes of a part, and all of its new section from where it would be.
+    /// The old bytes of a part, and the rest of the new section from where `shift` would put the part.
     fn bytes(&self, part: &Part, shift: i64) -> [&[u8]; 2] {
         let [old, new] = self.sections(part);
         let old = old.data.get((part.old.start - old.addr) as usize..(part.old.end - old.addr) as usize);
         [old, new.data.get((part.old.start.offset(shift) - new.addr) as usize..)].map(Option::unwrap_or_default)
     }
 
-    /// The offsets of the pointers in some bytes of one image, ascending.
+    /// The offsets of the pointers in a range, ascending. `side` is 0 for the old image and 1 for the new one.
     fn places(&self, side: usize, range: Range<Addr>) -> Vec<usize> {
         let rebases = within(&self.fixups[side].rebases, &range, |one| one.place).iter().map(|one| one.place);
         let binds = within(&self.fixups[side].binds, &range, |one| one.place).iter().map(|one| one.place);
@@ -141,6 +141,7 @@ impl<'a> Constants<'a> {
         self.places(0, part.old.clone()).last().map_or(0, |place| place + 8).max(last_byte)
     }
 
+    /// Whether the new image has a part's bytes, and pointers in the same places, at this shift.
     fn is_at(&self, part: &Part, shift: i64) -> bool {
         let ([old, new], size, start) = (self.bytes(part, shift), self.least_size(part).max(1), part.old.start);
         let places = self.places(0, start..start + size as u64);
@@ -152,7 +153,7 @@ impl<'a> Constants<'a> {
             && between.all(|range| old.get(range.clone()) == new.get(range))
     }
 
-    /// A part that nothing has placed goes on from the one before it.
+    /// The certificate's rows for all data. A part that nothing has placed moves with the part before it.
     pub fn into_rows(self) -> Vec<Row> {
         let (mut rows, mut shift) = (Vec::new(), 0);
         for part in &self.parts {

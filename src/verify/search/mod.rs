@@ -17,9 +17,9 @@ use rayon::prelude::*;
 
 use self::constants::Constants;
 use self::words::{Aligned, NewCode, Reference};
-use super::shrunk::holders::{bytes_of, differences, new_referent, sorted_exports};
 use super::shrunk::linkedit::compare_symbols;
 use super::shrunk::original::{OldCode, Original};
+use super::shrunk::stored::{bytes_of, differences, new_referent, sorted_exports};
 use super::shrunk::{Check, wrong};
 use crate::addr::Addr;
 use crate::certificate::{Certificate, Fate, Row};
@@ -30,15 +30,15 @@ use crate::read::{Image, function_starts};
 /// What is known of one old function.
 #[derive(Default)]
 struct Function {
-    /// Where its code is looked for.
+    /// The new address at which the function's code is looked for.
     entry: Option<Addr>,
-    /// What a pointer to it, or its symbol, leads to.
+    /// The new address that a pointer to the function, or its symbol, has. It may be that of a thunk.
     address: Option<Addr>,
     is_taken: bool,
     aligned: Option<Aligned>,
 }
 
-struct Search<'a> {
+struct CertificateSearch<'a> {
     old: &'a OldCode<'a>,
     new: NewCode<'a>,
     preserved: Option<&'a Preserved>,
@@ -48,12 +48,13 @@ struct Search<'a> {
     pending: Vec<usize>,
 }
 
+/// Guesses the certificate that `shrink` made when it turned `before` into `after`.
 pub fn find_certificate(before: &Image<'_>, after: &Image<'_>, preserved: Option<&Preserved>) -> Check<Certificate> {
     let (fixups, new_fixups, symbols) =
         (Fixups::parse(before)?, Fixups::parse(after)?, compare_symbols(before, after)?);
     let differences = differences(before, preserved, &fixups)?;
     let old = &OldCode::new(before, preserved, &fixups, differences.iter().map(bytes_of))?;
-    let mut search = Search {
+    let mut search = CertificateSearch {
         old,
         new: NewCode::new(after)?,
         preserved,
@@ -79,12 +80,12 @@ pub fn find_certificate(before: &Image<'_>, after: &Image<'_>, preserved: Option
         search.new.bodies = start..search.end_of_bodies(start, &starts, text.end);
         starts.retain(|start| !search.new.bodies.contains(start));
     }
-    search.spread()?;
+    search.align_pending()?;
     search.place_in_order(&starts)?;
     search.into_certificate()
 }
 
-impl Search<'_> {
+impl CertificateSearch<'_> {
     /// The numbers of the functions in `__text`.
     fn in_text(&self) -> Range<usize> {
         let number = |addr| self.old.function_at(addr).map(|(number, _)| number);
@@ -93,6 +94,7 @@ impl Search<'_> {
             .map_or(0..0, |(first, last)| first..last + 1)
     }
 
+    /// Notes that a symbol has moved from `old` to `new`.
     fn name(&mut self, old: Addr, new: Addr) {
         match self.old.function_at(old).filter(|_| self.old.text.contains(&old)) {
             Some((number, 0)) => _ = self.functions[number].address.get_or_insert(new),
@@ -121,7 +123,8 @@ impl Search<'_> {
         }
     }
 
-    /// The bodies end at the first function, which may come before any that is known yet.
+    /// Where the outlined bodies that begin at `start` end. That is at the next function, which may be one that
+    /// nothing has referred to yet.
     fn end_of_bodies(&mut self, start: Addr, starts: &[Addr], text_end: Addr) -> Addr {
         const MAX_UNKNOWN: usize = 32;
         let known = self.functions.iter().filter_map(|function| function.entry).filter(|&entry| entry >= start).min();
@@ -144,12 +147,13 @@ impl Search<'_> {
     fn align(&self, targets: &mut TargetReader, number: usize, entry: Addr) -> Option<Aligned> {
         let original = Original::new(self.old, number, targets.within(&self.old.function(number)))?;
         let attempt = |start| words::align(self.old, &original, &self.new, start, self.preserved);
-        // Any function that ends in a jump could pass for a thunk, if all before that counted as deleted.
+        // The target of a thunk is tried first. Otherwise a function that ends in a jump could match the thunk
+        // itself, with all its other instructions counted as deleted.
         self.new.thunk_target(entry).filter(|_| original.words.len() > 1).and_then(attempt).or_else(|| attempt(entry))
     }
 
     /// Aligns every function that has an entry, and so finds the entries of more.
-    fn spread(&mut self) -> Check {
+    fn align_pending(&mut self) -> Check {
         loop {
             while !self.pending.is_empty() {
                 let mut round = std::mem::take(&mut self.pending);
@@ -181,7 +185,7 @@ impl Search<'_> {
         references.into_iter().for_each(|reference| self.suggest(reference));
     }
 
-    /// Gives each new start that nothing has led to to the old function whose turn it is.
+    /// Pairs each new function start that no reference has reached with the next unplaced old function that fits it.
     fn place_in_order(&mut self, mut starts: &[Addr]) -> Check {
         let places = |function: &Function| [function.address, function.aligned.as_ref().map(|aligned| aligned.start)];
         let mut claimed: HashSet<_> = self.functions.iter().flat_map(places).flatten().collect();
@@ -201,7 +205,7 @@ impl Search<'_> {
                 {
                     self.functions[number].address = Some(next);
                     self.adopt(number, aligned);
-                    self.spread()?;
+                    self.align_pending()?;
                 }
             } else if address.is_none()
                 && !claimed.contains(&next)

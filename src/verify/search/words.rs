@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::preserve::{InstructionField, Preserved, Rewrite};
 use crate::read::{Code, Image};
 use crate::verify::shrunk::original::{OldCode, Original};
-use crate::verify::shrunk::stream::Link;
+use crate::verify::shrunk::stream::Linkage;
 
 /// No outlined body is longer.
 const MAX_BODY: usize = 1 << 12;
@@ -22,19 +22,20 @@ const ATTEMPTS_PER_WORD: usize = 16;
 /// How far the user of a restored instruction is looked for.
 const MAX_USER_DISTANCE: usize = 256;
 
-/// That the new image seems to have `new` where the original has `old`.
+/// A reference that leads to `old` in the original, and seems to lead to `new` in the new image.
 #[derive(Clone, Copy)]
 pub struct Reference {
     pub old: Addr,
     pub new: Addr,
-    /// Whether it is an address, for which no equal function would do.
+    /// Whether the reference takes an address. A branch, in contrast, may go to any equal function.
     pub is_taken: bool,
 }
 
+/// An old function that has been lined up with new code.
 pub struct Aligned {
     /// Where the new code is.
     pub start: Addr,
-    /// The bytes of the old function.
+    /// The size of the old function in bytes.
     pub size: u64,
     pub rows: Vec<Row>,
     pub references: Vec<Reference>,
@@ -51,7 +52,7 @@ pub struct NewCode<'a> {
 struct NewWord {
     word: u32,
     pc: Addr,
-    /// Its place in the function: its own, or that of the branch to its body.
+    /// The word's place in the new function: its own address, or that of the branch to its outlined body.
     place: Addr,
 }
 
@@ -82,21 +83,25 @@ impl<'a> NewCode<'a> {
     fn expand(&self, place: Addr, out: &mut Vec<NewWord>) -> Option<Addr> {
         let pos = self.code.pos_of(place)?;
         let (words, first) = (self.code.words(pos..self.code.end().min(pos + 3)), out.len());
-        if let Some((link, mut pc)) = Link::at(words, place).filter(|(_, body)| self.bodies.contains(body)) {
+        if let Some((link, mut pc)) = Linkage::at(words, place).filter(|(_, body)| self.bodies.contains(body)) {
             for _ in 0..MAX_BODY {
                 let word = self.word(pc)?;
                 match Flow::of(word) {
                     Flow::Jump(distance) if self.bodies.contains(&pc.offset(distance)) => pc = pc.offset(distance),
-                    _ if word == RET && link != Link::Jump => return Some(place + 4 * link.len() as u64),
+                    _ if word == RET && link != Linkage::Jump => return Some(place + 4 * link.len() as u64),
                     flow if flow.falls_through() => {
-                        let word = without_stashed_link(word).filter(|_| link == Link::Stashed).unwrap_or(word);
+                        let word = without_stashed_link(word).filter(|_| link == Linkage::Stashed).unwrap_or(word);
                         out.push(NewWord { word, pc, place });
                         pc = pc + 4;
                     }
                     // A body that ends in a call is never entered with `x30` saved, so the move is the original's.
-                    _ if matches!(link, Link::Saved(_)) => break,
+                    _ if matches!(link, Linkage::Saved(_)) => break,
                     _ => {
-                        out.push(NewWord { word: if link == Link::Jump { word } else { with_link(word) }, pc, place });
+                        out.push(NewWord {
+                            word: if link == Linkage::Jump { word } else { with_link(word) },
+                            pc,
+                            place,
+                        });
                         return Some(place + 4 * link.len() as u64);
                     }
                 }
@@ -114,14 +119,14 @@ enum Reading {
     Kept,
     /// A rewrite had removed an `adrp` here.
     RestoredPage,
-    /// It has become an `adrp` and an `add`.
+    /// The word has become an `adrp` and an `add`.
     Split,
     Deleted,
     /// A rewrite had removed an `add` here.
     RestoredSum,
 }
 
-/// In the order in which they are tried.
+/// The readings, in the order in which they are tried.
 const READINGS: [Reading; 5] =
     [Reading::Kept, Reading::RestoredPage, Reading::Split, Reading::Deleted, Reading::RestoredSum];
 
@@ -138,7 +143,7 @@ struct Aligner<'a> {
     spans: Vec<Range<usize>>,
 }
 
-/// `None` unless the code at `start` has the shape of `original`.
+/// Lines `original` up with the new code at `start`. `None` if their shapes differ.
 pub fn align(
     old: &OldCode,
     original: &Original,
@@ -179,7 +184,7 @@ impl Aligner<'_> {
         Some(self.new[index])
     }
 
-    /// Tries the readings of each old word in turn, and goes back where none fits.
+    /// Tries the readings of each old word in turn, and backtracks where none fits.
     fn search(&mut self) -> Option<()> {
         let (mut choices, mut failed, mut first_reading) = (Vec::new(), HashSet::default(), 0);
         for _ in 0..ATTEMPTS_PER_WORD * self.original.words.len() + 1 {
@@ -268,7 +273,7 @@ impl Aligner<'_> {
         }
     }
 
-    /// Where one word is left of `add x8, x8, #a; add x8, x8, #b`, it stands in the place of the second.
+    /// Where one word is left of `add x8, x8, #a; add x8, x8, #b`, lets that word stand for the second `add`.
     fn prefer_readers(&mut self) {
         for index in 1..self.spans.len() {
             let (kept, is_add) =
@@ -312,6 +317,7 @@ impl Aligner<'_> {
         Some(rows)
     }
 
+    /// The old and new target of each reference that leaves the function.
     fn references(&self, preserved: Option<&Preserved>) -> Vec<Reference> {
         let (original, mut references, mut bases) = (self.original, Vec::new(), RegSet::NONE);
         for index in 0..self.spans.len() {
@@ -430,7 +436,7 @@ impl Aligner<'_> {
     }
 }
 
-/// The address that an old instruction makes of a page.
+/// The address that an old instruction gets by adding its offset to the page of an `adrp`.
 pub fn page_sum(original: &Original, index: usize) -> Option<Addr> {
     original.relocation(index, InstructionField::PageOff12).or_else(|| {
         let (Insn::Add { rn, imm: offset, .. } | Insn::Access { rn, offset, .. }) = original.insn(index) else {

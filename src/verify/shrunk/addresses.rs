@@ -1,14 +1,15 @@
 //! What the changed instructions of one function mean.
 //!
-//! Each either only follows its target, or is an *edit*: another way to the same address, which is
-//! put back into the original's layout for the judge. Where no relocation ties a page offset to its
-//! `adrp`, the page is followed forwards to every instruction that adds an offset to it.
+//! A changed instruction may only have been re-aimed at its target's new address. Otherwise it is an
+//! *edit*: another way to the same address, which is put back into the original's layout for `judge`.
+//! Where no relocation ties a page offset to its `adrp`, the page is followed forwards to every
+//! instruction that adds an offset to it.
 
 use foldhash::HashSet;
 
-use super::compare::STRAYS;
+use super::compare::MISSES_TARGET;
 use super::correspondence::Correspondence;
-use super::function::{Edit, Loose, Match};
+use super::function::{Edit, Match, Unpaired};
 use super::original::Original;
 use super::{Check, ensure, wrong};
 use crate::addr::Addr;
@@ -27,7 +28,7 @@ pub struct Change {
     /// What the new code has, in new addresses. An `adrp` and its `add` count as one `adr`.
     pub insn: Insn,
     pub word: u32,
-    /// Its offset, if it differs from the old word in nothing else.
+    /// The new page offset, if the word differs from the old one in nothing else.
     pub offset: Option<i64>,
     /// Whether that offset is known to follow its target.
     pub follows: bool,
@@ -35,7 +36,7 @@ pub struct Change {
 
 #[derive(Default)]
 pub struct Changes {
-    /// Ascending.
+    /// Ascending by index.
     pub words: Vec<Change>,
     /// The index and new page of each `adrp` whose users have to be found.
     pub pages: Vec<(usize, Addr)>,
@@ -52,6 +53,7 @@ struct Context<'a> {
 }
 
 impl Changes {
+    /// Checks that each change keeps its address, and adds those that are edits to `found`.
     pub fn explain(
         mut self,
         moves: &Correspondence<'_>,
@@ -68,7 +70,7 @@ impl Changes {
             found.edits.extend(edit.map(|insn| Edit { index: change.index, insn }));
         }
         found.edits.sort_by_key(|edit| edit.index);
-        // The judge takes an address for what lies there, which a biased one is not.
+        // The judge takes an address to belong to whatever lies there, which is false of a biased address.
         ensure(
             !self.is_biased || found.edits.is_empty(),
             original.start,
@@ -76,7 +78,7 @@ impl Changes {
         )
     }
 
-    /// The instruction in the original's layout, unless it only follows its target.
+    /// The changed instruction as it would be in the original's layout. `None` if it was only re-aimed.
     fn meaning(
         &self,
         Context { moves, original, .. }: &Context<'_>,
@@ -89,8 +91,9 @@ impl Changes {
         let definition = || original.definition(&|at| original.insn(at), index, base);
         let lost_its_base = || self.has_deletions && definition().is_some_and(|def| found.is_deleted(def));
         let (old_target, new_target, edit) = match insn {
-            // Where only a repeated `adrp` is gone, the word is the same and the judge looks at its page.
+            // A page offset that follows its target is no edit, unless the `adrp` of its base was deleted.
             _ if follows && (offset.is_none() || !lost_its_base()) => return Ok(None),
+            // If that `adrp` only repeated an earlier one, the word is the same, and the judge checks the page.
             _ if follows
                 && word == original.word(index)
                 && original.old_address(index).is_some_and(|old| moves.pair.data.page_shift(old.page()).is_some()) =>
@@ -111,13 +114,13 @@ impl Changes {
                     Insn::Adr { .. } | Insn::Add { .. } | Insn::Access { .. } | Insn::Literal { .. } => false,
                     _ => true,
                 };
-                let is_loose =
+                let may_be_unpaired =
                     moves.pair.preserved.is_none() && moves.pair.takes_data_on_trust() && base != Reg::SP_OR_ZR;
                 if let Some(new) =
-                    offset.filter(|_| is_loose && !lost_its_base() && definition().is_none_or(may_be_page))
+                    offset.filter(|_| may_be_unpaired && !lost_its_base() && definition().is_none_or(may_be_page))
                 {
                     let old = page_offset_field(word).map_or(0, |field| field.decode(original.word(index).into()));
-                    found.loose_offsets.push(Loose { old, new, at });
+                    found.unpaired_offsets.push(Unpaired { old, new, at });
                     return Ok(None);
                 }
                 ensure(
@@ -128,7 +131,7 @@ impl Changes {
                 return Ok(Some(insn));
             }
         };
-        let old_target = old_target.filter(|&old| moves.follows(old, new_target)).ok_or(wrong(at, STRAYS))?;
+        let old_target = old_target.filter(|&old| moves.follows(old, new_target)).ok_or(wrong(at, MISSES_TARGET))?;
         found.taken.extend(moves.pair.data.old_text.contains(&old_target).then_some(old_target));
         Ok(edit.filter(|&edit| edit != old))
     }
@@ -183,7 +186,7 @@ impl Changes {
             page == data.old_text.end.page() && data.shift_from(data.old_text.end) == Some(new - page);
         let is_trusted = moves.pair.takes_data_on_trust() && page >= data.old_text.end.page();
         if is_trusted && (is_read_otherwise || may_leave) {
-            found.loose_pages.push(Loose { old: page.0 as i64, new: new.0 as i64, at });
+            found.unpaired_pages.push(Unpaired { old: page.0 as i64, new: new.0 as i64, at });
         }
         ensure(
             is_used && !is_read_otherwise
@@ -213,7 +216,7 @@ impl Changes {
                 *follows = true;
                 new_page.offset(*offset)
             }
-            // A linker may let one `adrp` serve several addresses, and all but one of them then get an `adr`.
+            // A linker may let one `adrp` serve several addresses. Each `add` but one then becomes an `adr`.
             (Some(Change { insn: Insn::Adr { rd, target }, follows, .. }), Insn::Add { rd: same, .. })
                 if *rd == same =>
             {
@@ -224,24 +227,26 @@ impl Changes {
         };
         let old = page.offset(offset);
         found.taken.extend(moves.pair.data.old_text.contains(&old).then_some(old));
-        ensure(moves.follows(old, new), original.addr(index), STRAYS)
+        ensure(moves.follows(old, new), original.addr(index), MISSES_TARGET)
     }
 }
 
-/// Without the objects, an offset whose page was spilled or passed on has to fit some page that was.
-pub fn check_loose(moves: &Correspondence<'_>, matches: &[Option<Match>]) -> Check {
+/// Without the objects, a page offset cannot be paired with an `adrp` whose result was spilled or passed on.
+/// Each such offset has to follow its target with one of the pages that escape in that way.
+pub fn check_unpaired(moves: &Correspondence<'_>, matches: &[Option<Match>]) -> Check {
     let mut pages: Vec<_> =
-        matches.iter().flatten().flat_map(|found| &found.loose_pages).map(|page| (page.old, page.new)).collect();
+        matches.iter().flatten().flat_map(|found| &found.unpaired_pages).map(|page| (page.old, page.new)).collect();
     pages.sort_unstable();
     pages.dedup();
     let mut budget = STEPS_PER_WORD * moves.pair.old.code.end();
     for found in matches.iter().flatten() {
-        for offset in &found.loose_offsets {
-            let own = found.loose_pages.iter().map(|page| (page.old, page.new));
+        for offset in &found.unpaired_offsets {
+            let own = found.unpaired_pages.iter().map(|page| (page.old, page.new));
             let fits = |(old, new): (i64, i64)| {
                 moves.follows(Addr((old + offset.old) as u64), Addr((new + offset.new) as u64))
             };
-            let tried = own.chain(pages.iter().copied()).take(budget).position(fits).ok_or(wrong(offset.at, STRAYS))?;
+            let tried =
+                own.chain(pages.iter().copied()).take(budget).position(fits).ok_or(wrong(offset.at, MISSES_TARGET))?;
             budget -= tried;
         }
     }

@@ -9,7 +9,7 @@ use super::addresses::{Change, Changes};
 use super::correspondence::{Correspondence, Place};
 use super::function::{Edit, Fate, Match};
 use super::original::{DataWord, Original};
-use super::stream::{Jump, Link, Stream};
+use super::stream::{Jump, Linkage, Stream};
 use super::{Check, ensure, jump_tables, outlined, wrong};
 use crate::addr::Addr;
 use crate::arm64::{
@@ -19,7 +19,7 @@ use crate::preserve::{InstructionField, InstructionTarget};
 use crate::read::test_block;
 
 const DIFFERS: &str = "the new code does not have this instruction";
-pub const STRAYS: &str = "the instruction does not follow its target";
+pub const MISSES_TARGET: &str = "the instruction does not follow its target";
 
 pub fn compare(moves: &Correspondence<'_>, place: &Place, original: &Original<'_>) -> Check<Match> {
     let found = Match::new(moves.certificate, place)?;
@@ -52,23 +52,24 @@ struct Comparison<'a> {
     stream: Stream<'a>,
     found: Match,
     data: &'a [DataWord],
-    /// The relocations from the first that may belong to the next word.
+    /// The function's relocations, less those of the words that have been compared.
     relocations: &'a [InstructionTarget],
     changes: Changes,
-    /// The old words that are a `br`.
+    /// The indices of the old words that are a `br`.
     indirect: Vec<usize>,
-    /// The branches that now go to its own start.
+    /// The indices of the branches that now go to the function's own start.
     restarts: Vec<usize>,
     has_data: bool,
 }
 
 /// Whether a word's meaning depends on its address, or it is a `br`.
 #[inline]
-fn is_notable(word: u32) -> bool {
+fn needs_checking(word: u32) -> bool {
     Flow::in_branch_group(word) & (word != RET) | Insn::refers_by_pc(word)
 }
 
 impl Comparison<'_> {
+    /// Compares one run of words that the certificate gives the same fate.
     fn run(&mut self, number: usize) -> Check {
         let (run, mut words) = self.found.span(number);
         let (at, is_open) = (self.original.addr(words.start), self.stream.link().is_some());
@@ -96,7 +97,7 @@ impl Comparison<'_> {
         }
     }
 
-    /// Most words are the same and mean the same, and are passed many at a time.
+    /// Compares a run of kept words. Most are unchanged and independent of their place, and are skipped 64 at a time.
     fn keep(&mut self, words: Range<usize>) -> Check {
         let (start, new) = (self.stream.outer, self.stream.rest());
         ensure(new.len() >= words.len(), self.original.start, DIFFERS)?;
@@ -105,7 +106,7 @@ impl Comparison<'_> {
             let (first, mut changes) = (words.start + 64 * block, [[0; 4]; 64]);
             for ((change, old), new) in changes.iter_mut().zip(old).zip(new) {
                 let (old, new) = (u32::from_le_bytes(*old), u32::from_le_bytes(*new));
-                *change = (old ^ new | u32::from(is_notable(old))).to_le_bytes();
+                *change = (old ^ new | u32::from(needs_checking(old))).to_le_bytes();
             }
             let mut doubts = test_block(&changes, |change| change != 0);
             let range = self.original.addr(first)..self.original.addr(first + old.len());
@@ -118,7 +119,7 @@ impl Comparison<'_> {
                 let pc = start + 4 * (index - words.start) as u64;
                 ensure(self.stream.outer <= pc, self.original.addr(index), DIFFERS)?;
                 self.stream.skip((pc - self.stream.outer) as usize / 4);
-                if !self.stays_among(index, &words) {
+                if !self.is_unchanged_local_branch(index, &words) {
                     self.step(index)?;
                     let is_last = index + 1 == words.end;
                     ensure(is_last || self.stream.outer == pc + 4, self.original.addr(index), DIFFERS)?;
@@ -133,7 +134,7 @@ impl Comparison<'_> {
 
     /// Whether the next word is an unchanged branch within words that move together.
     #[inline]
-    fn stays_among(&self, index: usize, words: &Range<usize>) -> bool {
+    fn is_unchanged_local_branch(&self, index: usize, words: &Range<usize>) -> bool {
         let old = self.original.word(index);
         let to = || index.wrapping_add((Flow::distance(old) >> 2) as usize);
         Flow::is_direct_branch(old) && self.stream.peek(0) == Some(old) && to() > 0 && words.contains(&to())
@@ -160,24 +161,25 @@ impl Comparison<'_> {
         Ok(())
     }
 
-    /// Places have to be asked about in order.
+    /// The relocation at an address. Calls have to come in ascending order of address.
     #[inline]
     fn relocation(&mut self, at: Addr) -> Option<InstructionTarget> {
         self.relocations = &self.relocations[self.relocations.iter().take_while(|one| one.place < at).count()..];
         self.relocations.first().filter(|one| one.place == at).copied()
     }
 
+    /// Compares one old word with the next new instruction.
     fn step(&mut self, index: usize) -> Check {
         let (at, old) = (self.original.addr(index), self.original.word(index));
         let (new, relocation) = (self.stream.peek(0).ok_or_else(|| wrong(at, DIFFERS))?, self.relocation(at));
-        let is_called = self.stream.link().is_some_and(|link| link != Link::Jump);
+        let is_called = self.stream.link().is_some_and(|link| link != Linkage::Jump);
         // A body that is called ends in a jump, since `x30` already leads back to its site.
         let expected = if is_called { without_link(old) } else { old };
         let mut count = 1;
         if let Some(is_field) = self.as_data(at, old, relocation.is_some())? {
             self.has_data = true;
             ensure(is_field || new == old, at, "this data in code differs")?;
-        } else if stores_link(old) && self.stream.link() == Some(Link::Stashed) {
+        } else if stores_link(old) && self.stream.link() == Some(Linkage::Stashed) {
             ensure(new == with_stashed_link(old), at, DIFFERS)?;
         } else if Flow::is_call(old) || Flow::is_direct_branch(old) {
             self.branch(index, expected, new)?;
@@ -190,8 +192,9 @@ impl Comparison<'_> {
         self.stream.take(count, index, at, old)
     }
 
-    /// If the word is data, whether it holds a difference. With the objects at hand, so is a word
-    /// that seems to refer out of its function and has no relocation.
+    /// `None` if the word is an instruction, and otherwise whether that data holds a difference.
+    ///
+    /// With the objects, a word is also data if it seems to refer out of its function and has no relocation.
     #[inline]
     fn as_data(&mut self, at: Addr, word: u32, is_relocated: bool) -> Check<Option<bool>> {
         if let Ok(found) = self.data.binary_search_by_key(&at, |word| word.addr) {
@@ -208,13 +211,17 @@ impl Comparison<'_> {
         if !is_page && self.found.old.contains(&target) || origin(at).is_none() {
             return Ok(None);
         }
-        // It may also be an instruction whose distance the assembler worked out.
+        // The word may also be an instruction whose distance the assembler worked out, so that distance has to stay.
         let is_resolved = origin(at) == origin(target) && !is_page;
-        ensure(!is_resolved || self.moves.address(target) == Some(self.stream.outer.offset(distance)), at, STRAYS)?;
+        ensure(
+            !is_resolved || self.moves.address(target) == Some(self.stream.outer.offset(distance)),
+            at,
+            MISSES_TARGET,
+        )?;
         Ok(Some(false))
     }
 
-    /// `old` is in the form that the new word must have.
+    /// Compares a direct branch or call. `old` has the opcode that the new word must have.
     fn branch(&mut self, index: usize, old: u32, new: u32) -> Check {
         let (at, is_call) = (self.original.addr(index), Flow::is_call(self.original.word(index)));
         let field = pc_relative(old).map_or(0, |field| field.mask() as u32);
@@ -223,7 +230,7 @@ impl Comparison<'_> {
         let conditional = Flow::is_conditional(old);
         match self.original.index(target).filter(|&to| conditional || !is_call && to > 0) {
             Some(to) => self.stream.note_jump(Jump { from: index, to, new: new_target }, conditional),
-            None => ensure(self.moves.leads_on(target, new_target), at, "the branch does not follow its target")?,
+            None => ensure(self.moves.branch_follows(target, new_target), at, "the branch does not follow its target")?,
         }
         if !is_call && new_target == self.found.new.start {
             self.restarts.push(index);
@@ -231,7 +238,7 @@ impl Comparison<'_> {
         Ok(())
     }
 
-    /// Gives the number of new words that stand for the old one.
+    /// Compares an instruction that is no branch, and returns the number of new words that stand for it.
     fn other(&mut self, index: usize, old: u32, new: u32, relocation: Option<InstructionTarget>) -> Check<usize> {
         let (at, pc, data) = (self.original.addr(index), self.stream.pc(), &self.moves.pair.data);
         let (before, mut after, mut count) = (Insn::decode(old, at), Insn::decode(new, pc), 1);
@@ -240,7 +247,7 @@ impl Comparison<'_> {
             (Insn::Adrp { rd, page }, Insn::Adrp { rd: same, page: new }) if rd == same => {
                 let is_relocated =
                     relocation.is_some_and(|one| one.field == InstructionField::Page21 && one.target.page() == page);
-                ensure(!is_relocated || expected.is_some_and(|expected| expected.has_page(new)), at, STRAYS)?;
+                ensure(!is_relocated || expected.is_some_and(|expected| expected.has_page(new)), at, MISSES_TARGET)?;
                 let is_settled = match relocation.filter(|_| is_relocated) {
                     Some(relocation) => relocation.target >= data.old_text.end,
                     None => data.page_shift(page) == Some(new - page),
@@ -263,7 +270,7 @@ impl Comparison<'_> {
                 ensure(
                     self.moves.follows(at.offset(field.decode(old.into())), pc.offset(field.decode(new.into()))),
                     at,
-                    STRAYS,
+                    MISSES_TARGET,
                 )?;
                 return Ok(1);
             }
@@ -281,7 +288,7 @@ impl Comparison<'_> {
         Ok(count)
     }
 
-    /// Where a relocation should lead now. Its target belongs to its symbol, wherever the addend carries it.
+    /// Where a relocation should lead now: to its symbol's new address plus the addend, wherever that sum lies.
     fn expected(&mut self, InstructionTarget { place, target, field }: InstructionTarget) -> Check<Expected> {
         let (moves, text) = (self.moves, &self.moves.pair.data.old_text);
         let addend = moves.pair.preserved.map_or(0, |preserved| preserved.addend_at(place));
@@ -296,6 +303,7 @@ impl Comparison<'_> {
         Ok(Expected([own, as_end.map(|last| last + 1)]))
     }
 
+    /// Checks what needs the whole function: its branches, its jump tables and the registers that outlining uses.
     fn finish(self) -> Check<Match> {
         let Self { moves, original, stream, mut found, mut changes, .. } = self;
         let pair = moves.pair;
@@ -303,7 +311,7 @@ impl Comparison<'_> {
         (found.new.end, found.sequences) = (stream.outer, stream.sequences);
         for jump in stream.jumps {
             ensure(
-                found.way_in(original.addr(jump.to)) == Some(jump.new),
+                found.new_branch_target(original.addr(jump.to)) == Some(jump.new),
                 original.addr(jump.from),
                 "the branch does not follow its target",
             )?;
@@ -338,7 +346,8 @@ impl Comparison<'_> {
     }
 }
 
-/// The new address of a relocation's target. Without the addends, it may also be the end of what precedes it.
+/// The new addresses that a relocation's target may have. Where addends are not known, the target may also be
+/// one past the end of the constant before it, which gives a second address.
 #[derive(Clone, Copy)]
 struct Expected([Option<Addr>; 2]);
 

@@ -15,18 +15,19 @@ use crate::verify::geometry::Geometry;
 /// What the certificate says of one old function.
 #[derive(Clone)]
 pub struct Place {
-    /// Its words in the original, without padding.
+    /// The function's words in the original, without padding.
     pub old: Range<Addr>,
-    /// Where the new code that does its work starts.
+    /// The start of the new code that does the function's work.
     pub code: Addr,
-    /// Its address, if it still has one of its own: that of its code, or of a thunk.
+    /// The function's address, if it still has one of its own: that of its code, or of a thunk.
     pub own: Option<Addr>,
-    /// The old function whose code it shares.
+    /// The old function that this one was folded into.
     pub survivor: Option<Addr>,
-    /// Whether every distance inside it stays.
+    /// Whether every distance inside the function stays.
     pub is_whole: bool,
 }
 
+/// The map from old addresses to new ones, as the certificate claims it.
 pub struct Correspondence<'a> {
     pub pair: &'a Pair<'a>,
     pub certificate: &'a Certificate,
@@ -53,7 +54,9 @@ impl<'a> Correspondence<'a> {
         Some((self.places[number].as_ref()?, offset))
     }
 
-    /// The new form of an address that may be compared or added to.
+    /// What an old address becomes, where the program may compare it or add to it.
+    ///
+    /// `None` inside a function that has changed, and for a function that was folded and left no thunk.
     #[inline]
     pub fn address(&self, old: Addr) -> Option<Addr> {
         if !self.pair.data.old_text.contains(&old) {
@@ -64,8 +67,8 @@ impl<'a> Correspondence<'a> {
         (offset == 0 || place.is_whole && own == place.code).then_some(own + offset)
     }
 
-    /// Whether a reference to `old` may now lead to `new`. Where only the objects could tell the end of
-    /// one constant from the start of the next, and they are not at hand, it may mean either.
+    /// Whether a reference to `old` may now lead to `new`. Only the objects tell the end of one constant
+    /// from the start of the next, so without them the reference may follow either.
     #[inline]
     pub fn follows(&self, old: Addr, new: Addr) -> bool {
         let may_be_end =
@@ -75,14 +78,14 @@ impl<'a> Correspondence<'a> {
 
     /// Whether a branch to `old` may now go to `new`.
     #[inline]
-    pub fn leads_on(&self, old: Addr, new: Addr) -> bool {
+    pub fn branch_follows(&self, old: Addr, new: Addr) -> bool {
         match self.place_at(old) {
-            Some((place, 0)) => self.pair.lead_alike(new, place.code),
+            Some((place, 0)) => self.pair.are_equivalent_targets(new, place.code),
             _ => self.address(old) == Some(new),
         }
     }
 
-    /// Whether a symbol may have moved so.
+    /// Whether a symbol at `old` may now be at `new`.
     pub fn may_name(&self, old: Addr, new: Addr) -> bool {
         let Some((number, _)) = self.pair.old.function_at(old).filter(|_| self.pair.data.old_text.contains(&old))
         else {
@@ -91,7 +94,7 @@ impl<'a> Correspondence<'a> {
         };
         self.places[number].as_ref().is_some_and(|place| match self.address(old) {
             Some(expected) if old < place.old.end => expected == new,
-            // What lay inside an outlined sequence may go to either end of its site.
+            // A symbol inside an outlined sequence may go anywhere in the site, which has up to three instructions.
             _ if old < place.old.end => {
                 self.certificate.translate(old).is_some_and(|site| (site..=site + 12).contains(&new))
             }
@@ -99,7 +102,7 @@ impl<'a> Correspondence<'a> {
         })
     }
 
-    /// Whether every distance stays in the function that holds an address, if any does.
+    /// Whether every distance stays in the function that holds an address. True if no function holds it.
     pub fn is_whole_at(&self, old: Addr) -> bool {
         self.pair
             .old
@@ -179,7 +182,7 @@ impl Place {
         ensure(stands && is_function && covers, start, "the address map folds it into no function")?;
         let code = certificate.translate(survivor).unwrap_or_default();
         let own = Some(row.new).filter(|&own| own != code);
-        let is_thunk = |own| pair.jump_at(own).is_some_and(|target| pair.lead_alike(target, code));
+        let is_thunk = |own| pair.jump_at(own).is_some_and(|target| pair.are_equivalent_targets(target, code));
         ensure(own.is_none_or(is_thunk), start, "its address does not lead to its code")?;
         Ok(Some(Self { old, code, own, survivor: Some(survivor), is_whole: false }))
     }

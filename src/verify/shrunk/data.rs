@@ -31,7 +31,7 @@ impl Block {
 pub struct DataMap {
     pub old_text: Range<Addr>,
     pub new_text: Range<Addr>,
-    /// Ascending. Each segment after `__TEXT` starts with an empty one.
+    /// Ascending by old address. Each segment after `__TEXT` starts with an empty block.
     blocks: Vec<Block>,
     /// For each section, its blocks. An unwind table that is written anew has none.
     of_section: Vec<Range<usize>>,
@@ -87,12 +87,14 @@ impl DataMap {
             "the original's sections overlap",
         )?;
         let mut map = Self { old_text, new_text, blocks, of_section, moves_finely: false };
-        map.moves_finely = map.parts_what_pages_tie(before);
+        map.moves_finely = map.needs_relocations(before);
         Ok(map)
     }
 
-    /// Without relocations, no page offset can be changed for sure, and neighbours may count on their distance.
-    fn parts_what_pages_tie(&self, before: &Image<'_>) -> bool {
+    /// Whether data moves by less than a page, changes inside a section, or parts from a neighbouring section.
+    ///
+    /// Without relocations, not every page offset can be found, and neighbours may rely on their distance.
+    fn needs_relocations(&self, before: &Image<'_>) -> bool {
         let text_segment = before.sections[0].segment;
         let mut last = None;
         before.sections.iter().zip(&self.of_section).skip(1).any(|(section, own)| match &self.blocks[own.clone()] {
@@ -112,8 +114,8 @@ impl DataMap {
         })
     }
 
-    /// The new address of anything outside `__text`. One that is in no section has one only if it
-    /// ends a block, or if the blocks around it keep their distance.
+    /// The new address of anything outside `__text`. An address that is in no block is mapped only if it
+    /// is the end of a block, or if the blocks around it keep their distance.
     #[inline]
     pub fn forward(&self, old: Addr) -> Option<Addr> {
         if old < self.old_text.end {
@@ -135,7 +137,7 @@ impl DataMap {
         self.shift_from(page).filter(|_| page >= self.old_text.end)
     }
 
-    /// The same for the data from an address to the end of its page.
+    /// How far the data from an address to the end of its page moves, if all of it moves alike and by whole pages.
     #[inline]
     pub fn shift_from(&self, from: Addr) -> Option<i64> {
         let rest = &self.blocks[self.blocks.partition_point(|block| block.old.end <= from && block.old.start < from)..];
@@ -162,7 +164,8 @@ impl DataMap {
     }
 }
 
-/// `explained` holds the original's addresses of the fields that were compared by their meaning.
+/// Checks that all data is at its new place. The fields in `explained`, given by their old addresses, have
+/// been compared by their meaning, so their bytes may differ.
 pub fn compare(pair: &Pair<'_>, new_fixups: &Fixups<'_>, mut explained: Vec<Range<Addr>>) -> Check {
     let Pair { before, after, data, .. } = pair;
     let code = before.sections.iter().filter(|section| section.is_code());
@@ -218,7 +221,7 @@ fn is_blank_outside(section: &Section<'_>, ranges: impl Iterator<Item = Range<Ad
     })
 }
 
-/// A section that has changed inside: it holds only constants, and those that share bytes may do so.
+/// Checks a section that has changed inside: it holds only constants, and only anonymous ones were folded.
 fn check_constants(pair: &Pair<'_>, [old, new]: [&Section<'_>; 2], blocks: &[Block], new_fixups: &Fixups<'_>) -> Check {
     let is_strings = old.kind() == S_CSTRING_LITERALS && old.name == b"__cstring";
     ensure(is_strings || old.name == b"__const" && !old.is_code(), old.addr, "the section has changed inside")?;
@@ -262,7 +265,7 @@ fn check_string_alignment(section: &Section<'_>, blocks: &[Block]) -> Check {
     Ok(())
 }
 
-/// Each atom moves whole and keeps its alignment. One with a name keeps bytes of its own.
+/// Checks that each atom moves whole and keeps its alignment, and that no two named atoms share bytes.
 fn check_atoms(pair: &Pair<'_>, section: &Section<'_>, facts: &DataFacts) -> Check {
     let (mut named, mut last) = (Vec::new(), None);
     for atom in within(&facts.atoms, &section.range(), |atom| atom.addr) {
@@ -294,7 +297,7 @@ fn check_bounds(pair: &Pair<'_>, facts: &DataFacts) -> Check {
     })
 }
 
-/// What no section holds is padding in both images, unless its segment has no sections and stays as it is.
+/// Checks that the bytes outside the sections are zeros in both images. A segment with no sections has to be unchanged.
 fn compare_outside_sections(before: &Image<'_>, after: &Image<'_>) -> Check {
     let last = before.segments.len() - 1;
     for (number, (old, new)) in before.segments.iter().zip(&after.segments).enumerate().take(last) {
@@ -314,7 +317,7 @@ fn compare_outside_sections(before: &Image<'_>, after: &Image<'_>) -> Check {
     Ok(())
 }
 
-/// `explained` ascends, and its ranges are disjoint.
+/// The address of the first byte that differs outside `explained`, whose ranges ascend and are disjoint.
 fn first_difference(start: Addr, old: &[u8], new: &[u8], explained: &[Range<Addr>]) -> Option<Addr> {
     let end = start + old.len() as u64;
     let offset = |addr: Addr| (addr.clamp(start, end) - start) as usize;

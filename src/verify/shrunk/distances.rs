@@ -1,9 +1,9 @@
-//! The distances between functions that the program may rely on, though nothing in it is an address.
+//! The distances between functions that the program may rely on, though no relocation records them.
 
 use super::correspondence::Correspondence;
 use super::frames::{Frame, Tables};
 use super::function::Match;
-use super::holders::Holders;
+use super::stored::StoredAddresses;
 use super::{Check, ensure, within};
 use crate::addr::Addr;
 use crate::preserve::{Atom, Preserved};
@@ -12,15 +12,20 @@ use crate::read::swift_symbols;
 
 const CHANGED: &str = "a distance that the assembler may have used has changed";
 
-pub fn check(moves: &Correspondence<'_>, matches: &[Option<Match>], holders: &Holders, frames: &Tables<'_>) -> Check {
+pub fn check(
+    moves: &Correspondence<'_>,
+    matches: &[Option<Match>],
+    stored: &StoredAddresses,
+    frames: &Tables<'_>,
+) -> Check {
     check_offsets(moves)?;
     check_atoms(moves)?;
     check_start(moves)?;
     let swift = swift_symbols(moves.pair.before)?;
-    let undescribed = |at: Addr| frames.describe(at).0.frame == Frame::Missing && swift.binary_search(&at).is_err();
-    let mut taken = taken_functions(moves, matches, holders);
+    let undescribed = |at: Addr| frames.describe(at).frame == Frame::Missing && swift.binary_search(&at).is_err();
+    let mut taken = taken_functions(moves, matches, stored);
     taken.retain(|&start| undescribed(start));
-    // Other compilers than Swift's describe each function's frame, so such a one may be data.
+    // Every compiler but Swift's emits unwind data, so a function with none whose address is taken may be data.
     for &start in &taken {
         ensure(moves.address(start + 1).is_some(), start, "code that may hold data has changed inside")?;
     }
@@ -31,6 +36,7 @@ fn moved_by(moves: &Correspondence<'_>, old: Addr) -> Option<i64> {
     moves.address(old).map(|new| new - old)
 }
 
+/// The object and the section in it that an atom comes from.
 fn origin(atom: &Atom) -> (u32, u8) {
     (atom.owner, atom.section)
 }
@@ -61,7 +67,7 @@ fn check_offsets(moves: &Correspondence<'_>) -> Check {
     )
 }
 
-/// Atoms keep their alignment, and what was written by hand keeps its distances.
+/// Checks that atoms keep their alignment, and that the atoms of one section of assembly keep their distances.
 fn check_atoms(moves: &Correspondence<'_>) -> Check {
     let (pair, mut last) = (moves.pair, None);
     for atom in pair.old.atoms_in(&pair.data.old_text) {
@@ -83,10 +89,10 @@ fn check_atoms(moves: &Correspondence<'_>) -> Check {
 }
 
 /// The starts of the functions in `__text` whose addresses the image builds or holds, ascending.
-fn taken_functions(moves: &Correspondence<'_>, matches: &[Option<Match>], holders: &Holders) -> Vec<Addr> {
+fn taken_functions(moves: &Correspondence<'_>, matches: &[Option<Match>], stored: &StoredAddresses) -> Vec<Addr> {
     let built = matches.iter().flatten().flat_map(|found| &found.taken).copied();
-    let held = holders.pointers.iter().map(|pointer| pointer.old);
-    let all = built.chain(held).chain(holders.differences.iter().map(|difference| difference.referent));
+    let held = stored.pointers.iter().map(|pointer| pointer.old);
+    let all = built.chain(held).chain(stored.differences.iter().map(|difference| difference.referent));
     let starts_function = |at: &Addr| {
         moves.pair.data.old_text.contains(at) && moves.pair.old.function_at(*at).is_some_and(|(_, offset)| offset == 0)
     };

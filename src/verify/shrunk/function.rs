@@ -9,15 +9,16 @@ use crate::addr::Addr;
 use crate::arm64::Insn;
 use crate::certificate::{self, Certificate};
 
-/// What stands for an old word.
+/// What became of an old word.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fate {
     Kept,
     Deleted,
-    /// It is the first of an outlined sequence.
+    /// The word is the first of an outlined sequence.
     Head,
-    /// It is further inside one, where nothing else may lead.
+    /// The word is further inside an outlined sequence, where no branch from outside may go.
     Inside,
+    /// The word lay inside an outlined sequence, and was deleted.
     DeletedInside,
 }
 
@@ -26,7 +27,7 @@ pub enum Fate {
 pub struct Run {
     pub index: u32,
     pub fate: Fate,
-    /// The first one's new address; that of the next word if it is deleted, or of the site if it is outlined.
+    /// The first word's new address; that of the next word if it is deleted, or of the site if it is outlined.
     pub new: Addr,
 }
 
@@ -37,19 +38,28 @@ pub struct Edit {
     pub insn: Insn,
 }
 
+/// An edit as an instruction word.
+pub struct EncodedEdit {
+    pub word: u32,
+    /// The target, if the word cannot reach it in the original's layout. The word's own field is then zero.
+    pub far_target: Option<Addr>,
+}
+
 impl Edit {
-    /// Its word at `pc`, and its target if that is out of the word's reach.
-    pub fn encode(&self, pc: Addr) -> Option<(u32, Option<Addr>)> {
-        self.insn.encode(pc).map(|word| (word, None)).or_else(|| match self.insn {
-            Insn::Adr { target, .. } | Insn::Literal { target, .. } => Some((self.insn.encode(target)?, Some(target))),
+    pub fn encode(&self, pc: Addr) -> Option<EncodedEdit> {
+        self.insn.encode(pc).map(|word| EncodedEdit { word, far_target: None }).or_else(|| match self.insn {
+            Insn::Adr { target, .. } | Insn::Literal { target, .. } => {
+                Some(EncodedEdit { word: self.insn.encode(target)?, far_target: Some(target) })
+            }
             _ => None,
         })
     }
 }
 
-/// An `adrp` whose result may be used where it cannot be followed, or an offset whose page could not be found.
+/// Half of an address whose other half is not known: the page of an `adrp` that escapes, or a page offset
+/// whose `adrp` could not be found. `old` and `new` are its values in the two images.
 #[derive(Clone, Copy)]
-pub struct Loose {
+pub struct Unpaired {
     pub old: i64,
     pub new: i64,
     pub at: Addr,
@@ -61,17 +71,17 @@ pub struct Match {
     pub old: Range<Addr>,
     pub new: Range<Addr>,
     pub runs: Vec<Run>,
-    /// Ascending.
+    /// Ascending by index.
     pub edits: Vec<Edit>,
     pub sequences: Vec<Sequence>,
-    /// The addresses in `__text` that it builds.
+    /// The addresses in `__text` that the function builds.
     pub taken: Vec<Addr>,
     /// The jump tables that were compared entry by entry.
     pub tables: Vec<Range<Addr>>,
-    /// The addresses of unnamed constants that it refers to.
+    /// The addresses of unnamed constants that the function refers to.
     pub constants: Vec<Addr>,
-    pub loose_pages: Vec<Loose>,
-    pub loose_offsets: Vec<Loose>,
+    pub unpaired_pages: Vec<Unpaired>,
+    pub unpaired_offsets: Vec<Unpaired>,
 }
 
 impl Match {
@@ -122,7 +132,7 @@ impl Match {
         (run, run.index as usize..self.runs.get(number + 1).map_or(self.len(), |next| next.index as usize))
     }
 
-    /// Whether every distance inside it stays.
+    /// Whether every distance inside the function stays.
     pub fn is_whole(&self) -> bool {
         matches!(self.runs[..], [Run { fate: Fate::Kept, .. }])
             && self.old.end - self.old.start == self.new.end - self.new.start
@@ -132,23 +142,34 @@ impl Match {
         (self.old.end - self.old.start) as usize / 4
     }
 
-    /// The fate and new address of one of its words.
     #[inline]
-    pub fn fate(&self, index: usize) -> (Fate, Addr) {
-        let run = self.runs[self.runs.partition_point(|run| run.index as usize <= index) - 1];
+    fn run_at(&self, index: usize) -> Run {
+        self.runs[self.runs.partition_point(|run| run.index as usize <= index) - 1]
+    }
+
+    #[inline]
+    pub fn fate(&self, index: usize) -> Fate {
+        self.run_at(index).fate
+    }
+
+    /// Where an old word is now; see [`Run::new`] for one that is not kept.
+    #[inline]
+    pub fn new_address(&self, index: usize) -> Addr {
+        let run = self.run_at(index);
         let within = if run.fate == Fate::Kept { index as u64 - u64::from(run.index) } else { 0 };
-        (run.fate, run.new + 4 * within)
+        run.new + 4 * within
     }
 
     pub fn is_deleted(&self, index: usize) -> bool {
-        matches!(self.fate(index).0, Fate::Deleted | Fate::DeletedInside)
+        matches!(self.fate(index), Fate::Deleted | Fate::DeletedInside)
     }
 
-    /// Where control must go to continue at an old address inside it.
+    /// Where a branch to an old address inside the function has to go now. `None` inside an outlined sequence.
     #[inline]
-    pub fn way_in(&self, old: Addr) -> Option<Addr> {
+    pub fn new_branch_target(&self, old: Addr) -> Option<Addr> {
         let inside = self.old.contains(&old) && old.0.is_multiple_of(4);
-        let (fate, new) = inside.then(|| self.fate((old - self.old.start) as usize / 4))?;
+        let index = inside.then(|| (old - self.old.start) as usize / 4)?;
+        let (fate, new) = (self.fate(index), self.new_address(index));
         (!matches!(fate, Fate::Inside | Fate::DeletedInside) && new < self.new.end).then_some(new)
     }
 

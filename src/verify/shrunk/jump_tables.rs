@@ -23,8 +23,9 @@ const SEARCH_BUDGET: usize = 1024;
 const UNKNOWN_TABLE: &str = "the function changed inside, and the table of this branch is not known";
 
 struct Dispatch {
-    /// The `adr`, and the `br`.
+    /// The index of the `adr`.
     start: usize,
+    /// The index of the `br`.
     branch: usize,
     base: Addr,
     table: Reg,
@@ -46,27 +47,27 @@ pub fn check(
     for &branch in branches {
         let Some(sum) = sum_before(original, branch) else { continue };
         let dispatch = Dispatch::read(original, sum, branch);
-        let in_place = |one: &Dispatch| (one.start..sum).all(|index| found.fate(index).0 == Fate::Kept);
+        let in_place = |one: &Dispatch| (one.start..sum).all(|index| found.fate(index) == Fate::Kept);
         dispatches.push(dispatch.filter(in_place).ok_or(wrong(original.addr(branch), UNKNOWN_TABLE))?);
     }
-    // The base of a dispatch is the one address inside the function that it may build.
-    let mut strays = None;
+    // The base of a dispatch is the only address inside itself that the function may build.
+    let mut wrong_base = None;
     changes.words.retain(|change| {
         let Ok(number) = dispatches.binary_search_by_key(&change.index, |dispatch| dispatch.start) else { return true };
         let rd = Reg::rd(original.word(change.index));
-        let expected = found.way_in(dispatches[number].base).map(|target| Insn::Adr { rd, target });
-        strays = strays.or((expected != Some(change.insn)).then(|| original.addr(change.index)));
+        let expected = found.new_branch_target(dispatches[number].base).map(|target| Insn::Adr { rd, target });
+        wrong_base = wrong_base.or((expected != Some(change.insn)).then(|| original.addr(change.index)));
         false
     });
-    ensure(strays.is_none(), strays, "the base of the jump table does not follow")?;
-    // The ways to a dispatch may lead through tables, so the search is repeated until it finds no more.
+    ensure(wrong_base.is_none(), wrong_base, "the base of the jump table does not follow")?;
+    // The paths to a dispatch may lead through tables, so the search is repeated until it finds no new table.
     let (mut budget, mut grew) = (SEARCH_BUDGET * found.len(), !dispatches.is_empty());
     while std::mem::take(&mut grew) {
-        let mut ways_in: Vec<_> = edges.iter().map(|&(from, to)| (to, from)).collect();
-        ways_in.sort_unstable();
+        let mut incoming: Vec<_> = edges.iter().map(|&(from, to)| (to, from)).collect();
+        incoming.sort_unstable();
         for dispatch in &mut dispatches {
             let unknown = wrong(original.addr(dispatch.branch), UNKNOWN_TABLE);
-            let place = dispatch.find_table(original, &ways_in, &mut budget).ok_or(unknown)?;
+            let place = dispatch.find_table(original, &incoming, &mut budget).ok_or(unknown)?;
             if let Some(place) = place.filter(|_| dispatch.place.is_none()) {
                 let table = dispatch.compare_table(pair, found, place, edges)?;
                 found.tables.push(table);
@@ -96,17 +97,19 @@ impl Dispatch {
         connected.then_some(Self { start, branch, base, table, size, place: None })
     }
 
-    /// The one address that every way brings in the table's register; `Some(None)` if no way is known yet.
+    /// The address that the table's register holds on every path to the dispatch.
+    ///
+    /// `Some(None)` if no path is known yet. `None` if the paths disagree, or the budget runs out.
     fn find_table(
         &self,
         original: &Original<'_>,
-        ways_in: &[(usize, usize)],
+        incoming: &[(usize, usize)],
         budget: &mut usize,
     ) -> Option<Option<Addr>> {
         let (mut place, mut seen, mut pending) = (None, HashSet::new(), vec![(self.start, self.table)]);
         while let Some((index, reg)) = pending.pop() {
             let falling = Some(index.checked_sub(1)?).filter(|&last| Flow::of(original.word(last)).falls_through());
-            let branches = ways_in[ways_in.partition_point(|way| way.0 < index)..].iter();
+            let branches = incoming[incoming.partition_point(|way| way.0 < index)..].iter();
             for from in branches.take_while(|way| way.0 == index).map(|way| way.1).chain(falling) {
                 *budget = budget.checked_sub(1)?;
                 let word = original.word(from);
@@ -136,7 +139,9 @@ impl Dispatch {
         Some(base.offset(if self.size == 4 { (value as i32).into() } else { i64::from(value) * 4 }))
     }
 
-    /// Only the objects tell a table's length. Without them it is taken to end at the first entry that does not fit.
+    /// Checks that each entry follows its target, adds the cases to `edges`, and returns the table's extent.
+    ///
+    /// Only the objects tell that extent. Without them the table is taken to end at the first entry that does not fit.
     fn compare_table(
         &self,
         pair: &Pair<'_>,
@@ -146,8 +151,12 @@ impl Dispatch {
     ) -> Check<Range<Addr>> {
         let follows = |at: Addr| {
             let old = self.entry(pair.before, at, self.base)?;
-            let new = self.entry(pair.after, pair.data.field(at..at + self.size as u64)?, found.way_in(self.base)?)?;
-            (found.way_in(old)? == new).then_some((self.branch, (old - found.old.start) as usize / 4))
+            let new = self.entry(
+                pair.after,
+                pair.data.field(at..at + self.size as u64)?,
+                found.new_branch_target(self.base)?,
+            )?;
+            (found.new_branch_target(old)? == new).then_some((self.branch, (old - found.old.start) as usize / 4))
         };
         let extent = pair.preserved.map(|all| {
             let known = all.unnamed_data.binary_search_by_key(&place, |data| data.start);
@@ -164,7 +173,7 @@ impl Dispatch {
     }
 }
 
-/// What a function refers to among the unnamed constants.
+/// The addresses among the unnamed constants that a function refers to.
 pub fn constants(pair: &Pair<'_>, original: &Original<'_>) -> Vec<Addr> {
     let all = pair.preserved.map_or(&[][..], |preserved| &preserved.unnamed_data);
     let hull = all.first().zip(all.last()).map_or(Addr(0)..Addr(0), |(first, last)| first.start..last.end);

@@ -121,7 +121,7 @@ fn compare_sections(before: &Image<'_>, after: &Image<'_>) -> Check {
     Ok(())
 }
 
-/// All but the fields that hold places and sizes, which are checked by their meaning.
+/// Checks that the load commands are equal but for their places and sizes, which are checked by their meaning.
 fn compare_commands(before: &Image<'_>, after: &Image<'_>) -> Check {
     let mut free: Vec<Range<usize>> = Vec::new();
     free.extend(before.segments.iter().map(|segment| segment.header_offset + 24..segment.header_offset + 56));

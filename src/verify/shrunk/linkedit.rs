@@ -23,9 +23,9 @@ const OUTLINED_SYMBOL: &[u8] = b"_OUTLINED_CODE";
 /// How a table is compared.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Table {
-    /// It holds no address, so it stays as it is.
+    /// The table holds no address, so its bytes have to stay.
     Same,
-    /// By its meaning. Its command counts in units of this size.
+    /// The table is compared by its meaning. Its load command counts in units of this many bytes.
     Parsed(u64),
 }
 
@@ -48,7 +48,7 @@ pub fn table_fields(kind: u32) -> &'static [(usize, Table)] {
 
 /// The symbols of both images, side by side.
 pub struct SymbolPairs {
-    /// The old and new address of each that has one.
+    /// The old and new address of each symbol that has one.
     pub addresses: Vec<(Addr, Addr)>,
     /// Where the new symbol for the outlined bodies is.
     pub outlined: Option<Addr>,
@@ -102,7 +102,8 @@ fn compare_debug_maps(old: &DebugMap<'_>, new: &DebugMap<'_>) -> Check<Vec<(Addr
     pairs.collect::<Option<_>>().ok_or_else(|| wrong(None, "the debug map has gained an entry"))
 }
 
-/// `indices` gives the new index for each old one, and for the end.
+/// Checks the indirect symbols and the groups of `LC_DYSYMTAB`. `indices` has the new index of each old
+/// symbol, and last the new number of symbols.
 fn compare_indices(before: &Image<'_>, after: &Image<'_>, indices: &[u32]) -> Check {
     let renumbered = |index: u32| indices.get(index as usize).copied();
     let expected = indirect_symbols(before)?.iter().map(|&entry| u32::from_le_bytes(entry)).map(|index| {
@@ -120,6 +121,7 @@ fn compare_indices(before: &Image<'_>, after: &Image<'_>, indices: &[u32]) -> Ch
     ensure(adjacent && ends(&old).map(renumbered) == ends(&new).map(Some), None, "the groups of symbols differ")
 }
 
+/// Checks the tables that must not change, the function starts and the marks of data in code.
 pub fn check_lists(moves: &Correspondence<'_>) -> Check {
     let (before, after) = (moves.pair.before, moves.pair.after);
     for (old, new) in before.commands.iter().zip(&after.commands) {
@@ -139,7 +141,7 @@ pub fn check_lists(moves: &Correspondence<'_>) -> Check {
     starts.retain(|start| !moves.certificate.bodies.contains(start));
     let mut kept: Vec<_> = function_starts(before)?.into_iter().filter_map(|start| moves.address(start)).collect();
     kept.sort();
-    // Where a linker lists none, they are inferred from what has been compared already.
+    // Where a linker lists no function starts, they come from symbols and unwind tables, which are compared elsewhere.
     let are_listed = before.linkedit_data(LC_FUNCTION_STARTS)?.first().is_some_and(|&step| step != 0);
     let is_filled = |table: &[u8]| table.iter().any(|&byte| byte != 0);
     let follow = kept == starts || !are_listed && !is_filled(after.linkedit_data(LC_FUNCTION_STARTS)?);

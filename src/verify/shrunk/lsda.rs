@@ -28,7 +28,7 @@ pub enum Clause {
 }
 
 impl<'a> Handlers<'a> {
-    /// `None` if it is not understood.
+    /// `None` if the LSDA is not understood.
     pub fn read(image: &'a Image<'a>, at: Addr, function: Range<Addr>) -> Option<Self> {
         let lsda = Lsda::parse(image, at).ok()?;
         let sites = lsda.call_sites(function).collect::<Result<_, _>>().ok()?;
@@ -45,7 +45,7 @@ impl<'a> Handlers<'a> {
         self.sites.iter().map(|site| site.range.end).max().unwrap_or_default()
     }
 
-    /// The personality looks up the last byte of the call.
+    /// The call site that covers a call. The personality function looks up the call's last byte.
     pub fn site_at(&self, call: Addr) -> Option<&CallSite> {
         let started = &self.sites[..self.sites.partition_point(|site| site.range.start <= call + 3)];
         started.last().filter(|site| call + 3 < site.range.end)

@@ -2,7 +2,7 @@
 //!
 //! A [`Certificate`] says where each byte went, and none of it is trusted. The checker proves that it
 //! covers both images (`correspondence`, `data`), that each function's new code is its old code word
-//! by word, read through outlined bodies (`compare`), and that all which holds an address follows it.
+//! by word, read through outlined bodies (`compare`), and that each stored address follows its target (`stored`).
 //! The new instructions, put back at their old addresses, go to the same judge as `optimize`'s
 //! (`rewrites`). So a wrong certificate can only cause a rejection.
 //!
@@ -15,7 +15,6 @@ mod data;
 mod distances;
 mod frames;
 mod function;
-pub(super) mod holders;
 mod jump_tables;
 mod layout;
 pub(super) mod linkedit;
@@ -24,6 +23,7 @@ pub(super) mod original;
 mod outlined;
 mod pair;
 mod rewrites;
+pub(super) mod stored;
 pub(super) mod stream;
 mod unwind;
 
@@ -36,9 +36,9 @@ use self::correspondence::Correspondence;
 use self::data::DataMap;
 use self::frames::Tables;
 use self::function::Match;
-use self::holders::Holders;
 use self::original::Original;
 use self::pair::Pair;
+use self::stored::StoredAddresses;
 use super::hashes;
 use super::judge::Wanted;
 use super::report::{Fault, Note, SliceReport};
@@ -56,7 +56,7 @@ use crate::read::{Image, Names};
 pub struct Moved {
     /// Its instructions in the original, without padding.
     pub before: Range<Addr>,
-    /// What stands in its place: its code, or a branch to an equal function. `None` if it is gone.
+    /// Its range in the new image: its code, or a branch to an equal function. `None` if the function is gone.
     pub after: Option<Range<Addr>>,
     /// The original's address of the equal function whose code it now shares.
     pub folded_into: Option<Addr>,
@@ -66,7 +66,7 @@ pub struct Moved {
     pub outlined: Vec<Range<Addr>>,
 }
 
-/// Something that does not hold, and the original's address that it concerns.
+/// A requirement that the new image fails, and the original's address that it concerns.
 #[derive(Debug)]
 pub(super) struct Wrong {
     at: Option<Addr>,
@@ -110,7 +110,9 @@ pub(super) fn has_layout(before: &Image<'_>, after: &Image<'_>) -> bool {
     layout::compare_identity(before, after).is_ok()
 }
 
-/// `before` has its instructions as first linked. An error means that it is damaged.
+/// Checks `after` against `before`, which has its instructions as first linked.
+///
+/// An error means that `before` is damaged. Whatever is wrong with `after` is in the report.
 pub(super) fn check(
     before: &Image<'_>,
     after: &Image<'_>,
@@ -147,8 +149,8 @@ fn check_contents(
     ensure(certificate.uuids.is_none() || certificate.uuids == uuids, None, "the address map is for other images")?;
     layout::compare(before, after)?;
     let (data, new_fixups) = (DataMap::new(before, after, certificate)?, Fixups::parse(after)?);
-    let holders = Holders::read(images, &data, preserved, [fixups, &new_fixups])?;
-    let pair = Pair::new(images, data, preserved, fixups, &holders)?;
+    let stored = StoredAddresses::read(images, &data, preserved, [fixups, &new_fixups])?;
+    let pair = Pair::new(images, data, preserved, fixups, &stored)?;
     if pair.takes_data_on_trust() {
         ensure(
             wanted == Wanted::Everything,
@@ -162,12 +164,12 @@ fn check_contents(
     let check_rest = || -> Check {
         let check_addresses = || -> Check {
             moves.check_coverage(&matches)?;
-            addresses::check_loose(&moves, &matches)?;
-            let explained = [holders.check(&moves)?, jump_tables::check_owners(&pair, &matches)?].concat();
+            addresses::check_unpaired(&moves, &matches)?;
+            let explained = [stored.check(&moves)?, jump_tables::check_owners(&pair, &matches)?].concat();
             linkedit::check_lists(&moves)?;
             data::compare(&pair, &new_fixups, explained)
         };
-        let (addresses, frames) = rayon::join(check_addresses, || check_frames(&moves, &matches, &holders));
+        let (addresses, frames) = rayon::join(check_addresses, || check_frames(&moves, &matches, &stored));
         addresses.and(frames)
     };
     let (rewrites, rest) = rayon::join(|| rewrites::judge_all(&moves, &matches, wanted), check_rest);
@@ -180,7 +182,7 @@ fn check_contents(
     rest
 }
 
-/// One match for each function that has a place.
+/// Compares every old function with its new code. A function that is gone has no match.
 fn compare_functions(moves: &Correspondence<'_>) -> Check<Vec<Option<Match>>> {
     let (pair, places) = (moves.pair, moves.places.par_iter().enumerate().with_min_len(64));
     let compared = places.map_init(
@@ -193,17 +195,17 @@ fn compare_functions(moves: &Correspondence<'_>) -> Check<Vec<Option<Match>>> {
             }
         },
     );
-    // They are collected in order first, so that the same fault is reported at any number of threads.
+    // The results are collected in order first, so that the same fault is reported at any number of threads.
     compared.collect::<Vec<_>>().into_iter().collect()
 }
 
-fn check_frames(moves: &Correspondence<'_>, matches: &[Option<Match>], holders: &Holders) -> Check {
+fn check_frames(moves: &Correspondence<'_>, matches: &[Option<Match>], stored: &StoredAddresses) -> Check {
     let (old, new) = rayon::join(|| Tables::read(moves.pair.before), || Tables::read(moves.pair.after));
     let (old, new) = (old?, new?);
     let (distances, sites) =
-        rayon::join(|| distances::check(moves, matches, holders, &old), || unwind::check(moves, matches, &old, &new));
+        rayon::join(|| distances::check(moves, matches, stored, &old), || unwind::check(moves, matches, &old, &new));
     distances.and(sites)?;
-    unwind::check_symbols(moves, &holders.symbols.addresses, &old, &new)
+    unwind::check_symbols(moves, &stored.symbols.addresses, &old, &new)
 }
 
 fn check_signature(after: &Image<'_>, original: Option<&Signature<'_>>) -> Option<Fault> {

@@ -34,7 +34,7 @@ pub struct OldCode<'a> {
 #[derive(Clone, Copy)]
 pub struct DataWord {
     pub addr: Addr,
-    /// Whether it holds a difference, which is compared by its meaning.
+    /// Whether the word holds a difference, which is compared by its meaning.
     pub is_field: bool,
 }
 
@@ -111,10 +111,10 @@ pub struct Original<'a> {
     pub start: Addr,
     pub words: &'a [[u8; 4]],
     pub relocations: &'a [InstructionTarget],
-    /// Whether control runs off its end, into the next function.
+    /// Whether control runs off the function's end, into the next function.
     pub falls_out: bool,
-    /// Each direct branch inside it, as ascending (to, from).
-    ways_in: OnceCell<Vec<(usize, usize)>>,
+    /// Each direct branch inside the function, as ascending (to, from).
+    incoming: OnceCell<Vec<(usize, usize)>>,
 }
 
 /// The instruction at each index, in the original or in the new code.
@@ -127,14 +127,16 @@ impl<'a> Original<'a> {
         all.code.section_of(positions.start)?;
         let (range, words) = (all.function(number), all.code.words(positions));
         let mut function =
-            Self { all, start: range.start, words, relocations, falls_out: false, ways_in: OnceCell::new() };
+            Self { all, start: range.start, words, relocations, falls_out: false, incoming: OnceCell::new() };
         if all.text.contains(&range.start) {
             function.trim(&range);
         }
         Some(function)
     }
 
-    /// Compilers end a function with a call only if it never returns.
+    /// Drops the padding after the function, and finds whether control falls out of it.
+    ///
+    /// A last call does not fall out: compilers end a function with a call only if the callee never returns.
     fn trim(&mut self, range: &Range<Addr>) {
         let all = self.words.len();
         let mut len = (0..all).rfind(|&index| !matches!(self.word(index), 0 | NOP)).map_or(0, |last| last + 1);
@@ -161,7 +163,7 @@ impl<'a> Original<'a> {
         self.start + 4 * index as u64
     }
 
-    /// The word that starts at an address, if it is one of these.
+    /// The index of the word that starts at an address, if that is in the function.
     #[inline]
     pub fn index(&self, addr: Addr) -> Option<usize> {
         Some((addr - self.start) as usize / 4).filter(|&index| index < self.words.len() && addr.0.is_multiple_of(4))
@@ -183,7 +185,7 @@ impl<'a> Original<'a> {
         Flow::is_direct_branch(word).then(|| self.index(self.addr(index).offset(Flow::distance(word))))?
     }
 
-    /// Each direct branch inside it, as ascending (from, to).
+    /// Each direct branch inside the function, as ascending (from, to).
     pub fn branches(&self) -> impl Iterator<Item = (usize, usize)> {
         (0..self.words.len()).filter_map(|from| Some((from, self.branch_target(from)?)))
     }
@@ -193,8 +195,8 @@ impl<'a> Original<'a> {
         Some(self.relocations[found]).filter(|one| one.field == field).map(|one| one.target)
     }
 
-    /// The instruction that gives `reg` its value on one way to `index`. Nothing that is found from this
-    /// is trusted: the judge decides whether all ways agree.
+    /// The instruction that gives `reg` its value on one path to `index`. The answer is a guess, and the
+    /// judge decides later whether all paths agree.
     pub fn definition(&self, version: Version, index: usize, reg: Reg) -> Option<usize> {
         let writes = |at: usize| match version(at) {
             Insn::Nop => false,
@@ -210,13 +212,13 @@ impl<'a> Original<'a> {
                     return Some(at);
                 }
             }
-            // A branch is a surer way here than a call that may not return, or than a jump table.
-            let ways_in = self.ways_in.get_or_init(|| {
+            // A branch to this word is tried first. The word before it may be a call that never returns, or a `br`.
+            let incoming = self.incoming.get_or_init(|| {
                 let mut ways: Vec<_> = self.branches().map(|(from, to)| (to, from)).collect();
                 ways.sort_unstable();
                 ways
             });
-            let ways = &ways_in[ways_in.partition_point(|way| way.0 < at)..];
+            let ways = &incoming[incoming.partition_point(|way| way.0 < at)..];
             let branches = ways.iter().take_while(|way| way.0 == at).map(|way| way.1);
             let first = pending.len();
             pending.extend(branches.filter(|&from| seen.insert(from)));
@@ -277,7 +279,7 @@ impl<'a> Original<'a> {
         self.relocation(index, InstructionField::PageOff12).or_else(|| self.address(&|at| self.insn(at), index))
     }
 
-    /// The address that it leaves in a register.
+    /// The address that the original's instruction at `index` leaves in a register.
     pub fn old_result(&self, index: usize) -> Option<Addr> {
         match self.insn(index) {
             Insn::Access { op: MemOp::LOAD_X, .. } | Insn::Literal { op: MemOp::LOAD_X, .. } => {

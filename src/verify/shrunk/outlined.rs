@@ -2,7 +2,7 @@
 
 use super::function::Match;
 use super::original::Original;
-use super::stream::Link;
+use super::stream::Linkage;
 use super::{Check, ensure};
 use crate::arm64::opcode::AUTORELEASE_MARKER;
 use crate::arm64::{Effects, Flow, LINK_STASH, Reg, RegSet, is_exclusive, stores_link};
@@ -17,6 +17,8 @@ pub fn may_outline(word: u32, in_tail: bool) -> Option<RegSet> {
     (is_plain && (in_tail || !named.contains(Reg::LR))).then_some(named)
 }
 
+/// Checks that entering the function's outlined bodies overwrites no live register.
+///
 /// `edges` are the branches inside the function, ascending, as (from, to).
 pub fn check_links(original: &Original<'_>, found: &Match, edges: &[(usize, usize)]) -> Check {
     let has_exclusive = original.words.iter().fold(false, |any, &word| any | is_exclusive(u32::from_le_bytes(word)));
@@ -27,26 +29,29 @@ pub fn check_links(original: &Original<'_>, found: &Match, edges: &[(usize, usiz
     };
     let has_frame = || (0..found.len()).any(|index| stores_link(original.word(index)));
     let may_stash = || has_frame() && !(0..found.len()).any(names_stash);
-    let stashes = found.sequences.iter().any(|sequence| sequence.link == Link::Stashed);
+    let stashes = found.sequences.iter().any(|sequence| sequence.link == Linkage::Stashed);
     ensure(!stashes || may_stash(), original.start, "a shared prologue destroys a register that the function uses")?;
-    let mut search = Search { original, found, edges, dead: vec![RegSet::NONE; found.len()], pending: Vec::new() };
+    let mut search =
+        DeadRegisterSearch { original, found, edges, dead: vec![RegSet::NONE; found.len()], pending: Vec::new() };
     found.sequences.iter().filter(|sequence| sequence.returns).try_for_each(|sequence| {
-        let used_up = if let Link::Saved(spare) = sequence.link { spare } else { Reg::LR };
+        let used_up = if let Linkage::Saved(spare) = sequence.link { spare } else { Reg::LR };
         let at = original.addr(sequence.words.start);
         ensure(search.is_dead(sequence.words.end, used_up), at, "the call of an outlined body destroys a live register")
     })
 }
 
-struct Search<'a> {
+/// Searches forwards for a read of a register, within one function.
+struct DeadRegisterSearch<'a> {
     original: &'a Original<'a>,
     found: &'a Match,
     edges: &'a [(usize, usize)],
-    /// The registers that a search has followed through each word. One that fails is the last, so they are dead there.
+    /// For each word, the registers that a search has followed through it. A search that finds a read ends the
+    /// whole check, so every register that an earlier search left here is dead at that word.
     dead: Vec<RegSet>,
     pending: Vec<usize>,
 }
 
-impl Search<'_> {
+impl DeadRegisterSearch<'_> {
     /// Whether every path from a word overwrites `reg` before it is read, with no calling convention assumed.
     fn is_dead(&mut self, start: usize, reg: Reg) -> bool {
         self.pending.push(start);
@@ -57,7 +62,7 @@ impl Search<'_> {
                 Some(dead) => *dead |= RegSet::of(reg),
             }
             let (effects, flow) = (self.effects(index), Flow::of(self.original.word(index)));
-            if effects.reads.contains(reg) || !effects.writes.contains(reg) && !self.go_on(index, flow) {
+            if effects.reads.contains(reg) || !effects.writes.contains(reg) && !self.push_successors(index, flow) {
                 return false;
             }
         }
@@ -66,11 +71,11 @@ impl Search<'_> {
 
     fn effects(&self, index: usize) -> Effects {
         let Some(edit) = self.found.edit_at(index) else { return Effects::of(self.original.word(index)) };
-        self.found.edits[edit].encode(self.original.addr(index)).map_or(Effects::UNKNOWN, |new| Effects::of(new.0))
+        self.found.edits[edit].encode(self.original.addr(index)).map_or(Effects::UNKNOWN, |new| Effects::of(new.word))
     }
 
-    /// False if control may leave the function.
-    fn go_on(&mut self, index: usize, flow: Flow) -> bool {
+    /// Queues the successors of a word. Returns false if control may leave the function there.
+    fn push_successors(&mut self, index: usize, flow: Flow) -> bool {
         self.pending.extend(flow.falls_through().then_some(index + 1));
         if !matches!(flow, Flow::Branch(_) | Flow::Jump(_) | Flow::JumpTo(_)) {
             return flow == Flow::Next;

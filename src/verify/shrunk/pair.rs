@@ -2,8 +2,8 @@
 
 use super::Check;
 use super::data::DataMap;
-use super::holders::{Holders, bytes_of};
 use super::original::OldCode;
+use super::stored::{StoredAddresses, bytes_of};
 use crate::addr::Addr;
 use crate::arm64::{self, Flow};
 use crate::preserve::{Atom, DataFacts, Preserved};
@@ -31,11 +31,11 @@ impl<'a> Pair<'a> {
         data: DataMap,
         preserved: Option<&'a Preserved>,
         fixups: &'a Fixups<'a>,
-        holders: &Holders,
+        stored: &StoredAddresses,
     ) -> Check<Self> {
-        let fields = holders.differences.iter().map(bytes_of);
+        let fields = stored.differences.iter().map(bytes_of);
         let (old, new) = rayon::join(|| OldCode::new(before, preserved, fixups, fields), || Code::with_stubs(after));
-        let mut exported: Vec<_> = holders.entries.iter().map(|entry| entry.old).collect();
+        let mut exported: Vec<_> = stored.entries.iter().map(|entry| entry.old).collect();
         exported.sort_unstable();
         Ok(Self { before, after, data, preserved, fixups, old: old?, new: new?, exported })
     }
@@ -68,15 +68,17 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// Whether a branch to one new address does what a branch to the other does. Equal functions of
-    /// one instruction are not folded if their addresses are taken, and yet their callers are.
+    /// Whether a branch to one new address does what a branch to the other does.
+    ///
+    /// Equal functions of one instruction are not folded if their addresses are taken, as a thunk would save
+    /// nothing. Callers that differ only in which of them they call are folded all the same.
     #[inline]
-    pub fn lead_alike(&self, one: Addr, other: Addr) -> bool {
+    pub fn are_equivalent_targets(&self, one: Addr, other: Addr) -> bool {
         one == other || self.outcome(one) == self.outcome(other)
     }
 
-    /// Follows each `b`, and each function that is one `bl`, which therefore never returns.
-    fn outcome(&self, mut at: Addr) -> (bool, Outcome) {
+    /// Where a branch to `at` ends up, past each `b` and each function that is one `bl` and so never returns.
+    fn outcome(&self, mut at: Addr) -> Outcome {
         let (start, mut has_called) = (at, false);
         for _ in 0..MAX_JUMPS {
             let Some(pos) = self.new.pos_of(at).filter(|_| at.0.is_multiple_of(4)) else { break };
@@ -85,12 +87,14 @@ impl<'a> Pair<'a> {
                 Flow::Call(distance) if self.is_one_word(pos) => {
                     (at, has_called) = (at.offset(distance), true);
                 }
-                Flow::Return if has_called => return (false, Outcome::Runs(start)),
-                Flow::Return | Flow::Trap | Flow::JumpTo(_) => return (has_called, Outcome::Ends(self.new.word(pos))),
-                _ => return (has_called, Outcome::Runs(at)),
+                Flow::Return if has_called => return Outcome { has_called: false, end: End::Runs(start) },
+                Flow::Return | Flow::Trap | Flow::JumpTo(_) => {
+                    return Outcome { has_called, end: End::Exits(self.new.word(pos)) };
+                }
+                _ => return Outcome { has_called, end: End::Runs(at) },
             }
         }
-        (has_called, if self.jump_at(at) == Some(at) { Outcome::Spins } else { Outcome::Runs(at) })
+        Outcome { has_called, end: if self.jump_at(at) == Some(at) { End::Spins } else { End::Runs(at) } }
     }
 
     /// Whether a new function starts at a word and holds no other.
@@ -101,10 +105,19 @@ impl<'a> Pair<'a> {
 }
 
 #[derive(PartialEq)]
-enum Outcome {
+struct Outcome {
+    /// Whether a `bl` on the way has overwritten `x30`.
+    has_called: bool,
+    end: End,
+}
+
+#[derive(PartialEq)]
+enum End {
+    /// The code at this address runs.
     Runs(Addr),
-    /// In this word, which means the same anywhere.
-    Ends(u32),
+    /// This `ret`, trap or `br` runs, and means the same at any address.
+    Exits(u32),
+    /// A `b` branches to itself.
     Spins,
 }
 

@@ -1,7 +1,7 @@
 //! Puts the restated and deleted instructions back at their old addresses, and has them judged there.
 
 use super::correspondence::Correspondence;
-use super::function::Match;
+use super::function::{EncodedEdit, Match};
 use super::{Check, wrong};
 use crate::verify::code::Code;
 use crate::verify::judge::{Wanted, judge};
@@ -18,7 +18,7 @@ pub fn judge_all(moves: &Correspondence<'_>, matches: &[Option<Match>], wanted: 
         for edit in &found.edits {
             let at = found.old.start + 4 * edit.index as u64;
             let unknown = || wrong(at, "the new instruction is not understood");
-            let (pos, (word, far_target)) = code.pos(at).zip(edit.encode(at)).ok_or_else(unknown)?;
+            let (pos, EncodedEdit { word, far_target }) = code.pos(at).zip(edit.encode(at)).ok_or_else(unknown)?;
             far_target.into_iter().for_each(|target| code.aim(pos, target));
             changes.push((pos, word));
         }

@@ -13,7 +13,7 @@ const MAX_JUMPS: usize = 8;
 
 /// How a body is entered.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Link {
+pub enum Linkage {
     Jump,
     Call,
     /// A call, with `x30` kept in this register meanwhile.
@@ -22,7 +22,7 @@ pub enum Link {
     Stashed,
 }
 
-impl Link {
+impl Linkage {
     /// How the words at `pc` would enter a body, and where that is.
     pub fn at(words: &[[u8; 4]], pc: Addr) -> Option<(Self, Addr)> {
         let word = |index: usize| words.get(index).map(|&word| u32::from_le_bytes(word));
@@ -42,7 +42,7 @@ impl Link {
         }
     }
 
-    /// The words that its site takes.
+    /// The number of words that a site takes to enter a body in this way.
     pub fn len(self) -> usize {
         match self {
             Self::Jump | Self::Call => 1,
@@ -56,7 +56,7 @@ impl Link {
 #[derive(Clone)]
 pub struct Sequence {
     pub words: Range<usize>,
-    pub link: Link,
+    pub link: Linkage,
     pub body: Addr,
     /// Whether the body's own `ret` can be reached, so that `x30` is not as the original leaves it.
     pub returns: bool,
@@ -70,6 +70,7 @@ pub struct Jump {
     pub new: Addr,
 }
 
+/// A cursor in the new code. A sequence is *open* from the branch to its body until the body ends.
 pub struct Stream<'a> {
     bodies: &'a Range<Addr>,
     body_words: &'a [[u8; 4]],
@@ -77,13 +78,15 @@ pub struct Stream<'a> {
     rest: &'a [[u8; 4]],
     /// The address of the next word in the function itself, or of the open sequence's site.
     pub outer: Addr,
-    open: Option<Link>,
+    /// How the body that is being read was entered. `None` while the function itself is read.
+    open: Option<Linkage>,
     /// The address of the next word in the open body.
     inner: Addr,
     /// The old word and body address of each instruction of the open sequence.
     steps: Vec<(usize, Addr)>,
-    /// Its conditional branches.
+    /// The conditional branches of the open sequence.
     skips: Vec<Jump>,
+    /// The registers that the open sequence reads or changes.
     named: RegSet,
     pub sequences: Vec<Sequence>,
     /// The branches whose targets are not in a body.
@@ -111,7 +114,7 @@ impl<'a> Stream<'a> {
     }
 
     #[inline]
-    pub fn link(&self) -> Option<Link> {
+    pub fn link(&self) -> Option<Linkage> {
         self.open
     }
 
@@ -126,7 +129,7 @@ impl<'a> Stream<'a> {
         self.rest
     }
 
-    /// The word that lies so many after the next.
+    /// The next word, or the one `ahead` words after it.
     #[inline]
     pub fn peek(&self, ahead: usize) -> Option<u32> {
         match self.open {
@@ -147,7 +150,7 @@ impl<'a> Stream<'a> {
 
     /// Opens the sequence that the next words lead into, if they do.
     pub fn enter(&mut self) -> Option<()> {
-        let (link, body) = Link::at(self.rest, self.outer).filter(|(_, body)| self.bodies.contains(body))?;
+        let (link, body) = Linkage::at(self.rest, self.outer).filter(|(_, body)| self.bodies.contains(body))?;
         (self.open, self.inner, self.named) = (Some(link), self.through_jumps(body), RegSet::NONE);
         Some(())
     }
@@ -163,13 +166,13 @@ impl<'a> Stream<'a> {
         at
     }
 
-    /// Notes that the next word is a branch to another of the function.
+    /// Notes that the next word is a branch within the function.
     #[inline]
     pub fn note_jump(&mut self, jump: Jump, conditional: bool) {
         if self.open.is_some() && conditional { self.skips.push(jump) } else { self.jumps.push(jump) }
     }
 
-    /// Takes `count` words, which stand for `old`, the original's word number `index`, at `at`.
+    /// Moves past `count` new words. They stand for the word `old`, which the original has at `index` and address `at`.
     #[inline]
     pub fn take(&mut self, count: usize, index: usize, at: Addr, old: u32) -> Check {
         match self.open {
@@ -179,11 +182,11 @@ impl<'a> Stream<'a> {
         Ok(())
     }
 
-    fn take_outlined(&mut self, link: Link, count: usize, index: usize, at: Addr, old: u32) -> Check {
-        let (flow, is_tail) = (Flow::of(old), link == Link::Jump);
+    fn take_outlined(&mut self, link: Linkage, count: usize, index: usize, at: Addr, old: u32) -> Check {
+        let (flow, is_tail) = (Flow::of(old), link == Linkage::Jump);
         let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
         let ends = is_call || !flow.falls_through();
-        let fits = !ends || if is_call { matches!(link, Link::Call | Link::Stashed) } else { is_tail };
+        let fits = !ends || if is_call { matches!(link, Linkage::Call | Linkage::Stashed) } else { is_tail };
         for ahead in 0..count {
             let named = may_outline(self.peek(ahead).unwrap_or(0), is_tail).filter(|_| fits);
             self.named |= named.ok_or_else(|| wrong(at, "this instruction may not be outlined in this way"))?;
@@ -199,14 +202,16 @@ impl<'a> Stream<'a> {
         Ok(())
     }
 
-    fn close(&mut self, link: Link, end: usize, mut returns: bool) -> Option<()> {
+    /// Ends the open sequence before the old word `end`. `None` if one of its branches goes astray, or if it
+    /// names the register that holds `x30`.
+    fn close(&mut self, link: Linkage, end: usize, mut returns: bool) -> Option<()> {
         let (first, body) = self.steps[0];
         self.skip(link.len());
         for &skip in &self.skips {
             let target = self.through_jumps(skip.new);
             match self.steps.get(self.steps.partition_point(|step| step.0 < skip.to)) {
                 Some(step) if skip.to > skip.from && step.1 == target => {}
-                None if link != Link::Jump && self.body_word(target) == Some(RET) => {
+                None if link != Linkage::Jump && self.body_word(target) == Some(RET) => {
                     self.jumps.push(Jump { new: self.outer, ..skip });
                     returns = true;
                 }
@@ -217,6 +222,6 @@ impl<'a> Stream<'a> {
         self.steps.clear();
         self.skips.clear();
         self.open = None;
-        (!matches!(link, Link::Saved(spare) if self.named.contains(spare))).then_some(())
+        (!matches!(link, Linkage::Saved(spare) if self.named.contains(spare))).then_some(())
     }
 }

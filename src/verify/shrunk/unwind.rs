@@ -11,7 +11,7 @@ use super::correspondence::{Correspondence, Place};
 use super::frames::{Description, Frame, Row, Tables, rules_at};
 use super::function::{Fate, Match};
 use super::lsda::Handlers;
-use super::stream::Link;
+use super::stream::Linkage;
 use super::{Check, ensure, within};
 use crate::addr::Addr;
 use crate::arm64::Flow;
@@ -36,7 +36,7 @@ pub fn check<'a>(
     matches.par_chunks(256).find_map_first(|part| check_part(part).err()).map_or(Ok(()), Err)
 }
 
-/// The symbol of an LSDA names the new LSDA of one of its functions, or else the start of the section.
+/// Checks that the symbol of an LSDA names the new LSDA of one of its functions, or else the start of the section.
 pub fn check_symbols(
     moves: &Correspondence<'_>,
     symbols: &[(Addr, Addr)],
@@ -45,7 +45,7 @@ pub fn check_symbols(
 ) -> Check {
     let moved = OnceCell::new();
     let find_moved = || -> HashSet<_> {
-        let lsdas = |place: &Place| old.describe(place.old.start).0.lsda.zip(new.describe(place.code).0.lsda);
+        let lsdas = |place: &Place| old.describe(place.old.start).lsda.zip(new.describe(place.code).lsda);
         moves.places.iter().flatten().filter_map(lsdas).collect()
     };
     symbols.iter().try_for_each(|&(old, new)| {
@@ -64,10 +64,10 @@ struct Checker<'a> {
     frameless: Range<Addr>,
 }
 
-/// A description, read in full.
+/// A description with its rows and its LSDA parsed, which is kept for the next call in the same function.
 struct Reading<'a> {
     description: Description<'a>,
-    /// The addresses for which it was looked up.
+    /// The addresses for which the unwinder is known to find this description.
     covers: Range<Addr>,
     rows: Vec<Row<'a>>,
     handlers: Option<Handlers<'a>>,
@@ -75,15 +75,15 @@ struct Reading<'a> {
 
 impl<'a> Checker<'a> {
     fn function(&mut self, found: &Match) -> Check {
-        let ((old, old_end), (new, new_end)) = (self.old.describe(found.old.start), self.new.describe(found.new.start));
-        let (old_covers, new_covers) = (old_end >= found.old.end, new_end >= found.new.end);
+        let (old, new) = (self.old.describe(found.old.start), self.new.describe(found.new.start));
+        let (old_covers, new_covers) = (old.valid_until >= found.old.end, new.valid_until >= found.new.end);
         if old.lsda.is_some()
             && old.range.start < found.old.start
             && new.frame == Frame::Missing
             && old_covers
             && new_covers
         {
-            // A linker gave this code no entry, so it fell under that of the function before it.
+            // A linker gave this function no unwind entry, so the entry of the function before it covered it.
             let is_beyond = |handlers: Handlers<'_>| handlers.end() <= found.old.start;
             let handlers = old.lsda.and_then(|lsda| Handlers::read(self.moves.pair.before, lsda, old.range.clone()));
             return ensure(handlers.is_some_and(is_beyond), found.old.start, HANDLERS_DIFFER);
@@ -105,15 +105,16 @@ impl<'a> Checker<'a> {
         old.map(|old| self.moves.address(old)) == new.map(Some)
     }
 
-    /// Replaces `reading` unless it covers `at`.
+    /// The reading for an address in the old or the new image. `reading` caches the last one.
     fn read<'r>(&mut self, reading: &'r mut Option<Reading<'a>>, is_new: bool, at: Addr) -> &'r Reading<'a> {
         let (tables, image): (_, &Image<'_>) =
             if is_new { (self.new, self.moves.pair.after) } else { (self.old, self.moves.pair.before) };
         reading.take_if(|reading| !reading.covers.contains(&at));
         reading.get_or_insert_with(|| {
-            let (description, end) = tables.describe(at);
+            let description = tables.describe(at);
             let handlers = description.lsda.and_then(|lsda| Handlers::read(image, lsda, description.range.clone()));
-            Reading { rows: tables.rows(&description, &mut self.context), covers: at..end, description, handlers }
+            let (rows, covers) = (tables.rows(&description, &mut self.context), at..description.valid_until);
+            Reading { description, covers, rows, handlers }
         })
     }
 
@@ -130,8 +131,8 @@ impl<'a> Checker<'a> {
             // The call of a shared prologue is the second instruction of its site.
             let sequence = found.sequences.get(found.sequences.partition_point(|one| one.words.end <= index));
             let is_stashed =
-                is_call && sequence.is_some_and(|one| one.link == Link::Stashed && one.words.start <= index);
-            let (at, site) = (found.old.start + 4 * index as u64, found.fate(index).1 + 4 * u64::from(is_stashed));
+                is_call && sequence.is_some_and(|one| one.link == Linkage::Stashed && one.words.start <= index);
+            let (at, site) = (found.old.start + 4 * index as u64, found.new_address(index) + 4 * u64::from(is_stashed));
             let (old, new) = (self.read(&mut old, false, at), self.read(&mut new, true, site));
             if index == 0 {
                 self.compare_rows(found, old, new)?;
@@ -142,22 +143,25 @@ impl<'a> Checker<'a> {
                 self.compare_handlers(found, old, at, new, site)?;
             }
         }
-        // A leaf's new encoding must at least be one of its frames.
+        // A leaf has no call to compare at, so its new encoding must at least be one of its old rows.
         let (old, new) = (self.read(&mut old, false, found.old.start), self.read(&mut new, true, found.new.start));
-        let is_among = has_calls || old.rows.iter().any(|row| row.1.as_ref() == rules_at(&new.rows, found.new.start));
+        let is_among =
+            has_calls || old.rows.iter().any(|row| row.rules.as_ref() == rules_at(&new.rows, found.new.start));
         let is_disjoint = |reading: &Reading<'_>| reading.handlers.as_ref().is_none_or(Handlers::is_disjoint);
         ensure(is_disjoint(new) || !is_disjoint(old), found.old.start, HANDLERS_DIFFER)?;
         ensure(is_among, found.old.start, FRAME_DIFFERS)
     }
 
-    /// Where an FDE stays one, it is exact between calls too. So the two are compared around each new row and each old.
+    /// A function that keeps an FDE has exact rules between its calls too. So the old and new rules are compared
+    /// on both sides of the start of each old row.
     fn compare_rows(&self, found: &Match, old: &Reading<'_>, new: &Reading<'_>) -> Check {
         let (Frame::Dwarf(_), Frame::Dwarf(_)) = (old.description.frame, new.description.frame) else { return Ok(()) };
         let overruns = old.description.range.end <= found.old.end && new.description.range.end > found.new.end;
         ensure(!overruns, found.old.start, "its FDE runs past its end")?;
-        let starts = within(&old.rows, &found.old, |row| row.0).iter().map(|row| row.0);
+        let starts = within(&old.rows, &found.old, |row| row.start).iter().map(|row| row.start);
         for at in starts.flat_map(|start| [start.offset(-4), start]).filter(|at| found.old.contains(at)) {
-            let (fate, site) = found.fate((at - found.old.start) as usize / 4);
+            let index = (at - found.old.start) as usize / 4;
+            let (fate, site) = (found.fate(index), found.new_address(index));
             let is_covered = old.description.range.contains(&at);
             ensure(fate != Fate::Kept || !is_covered || agree(old, at, new, site, found), at, FRAME_DIFFERS)?;
         }
@@ -181,7 +185,7 @@ impl<'a> Checker<'a> {
         let same = match (before.site_at(at), after.site_at(site)) {
             (Some(one), Some(other)) => {
                 let is_pad = |(old, new): (Addr, Addr)| {
-                    found.way_in(old).or_else(|| self.moves.address(old)) == Some(new)
+                    found.new_branch_target(old).or_else(|| self.moves.address(old)) == Some(new)
                         || (old, new) == (found.old.end, found.new.end)
                 };
                 let same_pad =
@@ -197,23 +201,23 @@ impl<'a> Checker<'a> {
         ensure(same, at, HANDLERS_DIFFER)
     }
 
-    /// A body that is called has no frame, and a tail has that of its site.
+    /// Checks that a body which is called is described as frameless, and that a tail has the frame of its site.
     fn check_bodies(&mut self, found: &Match) -> Check {
         let mut function = None;
         for sequence in found.sequences.iter().filter(|_| !self.new.info.entries.is_empty()) {
-            if sequence.link != Link::Jump && self.frameless.contains(&sequence.body) {
+            if sequence.link != Linkage::Jump && self.frameless.contains(&sequence.body) {
                 continue;
             }
-            let (site, (body, end)) = (found.fate(sequence.words.start).1, self.new.describe(sequence.body));
+            let (site, body) = (found.new_address(sequence.words.start), self.new.describe(sequence.body));
             if body.frame == Frame::Compact(encoding::ARM64_FRAMELESS) && body.lsda.is_none() {
-                self.frameless = body.range.start..end;
+                self.frameless = body.range.start..body.valid_until;
             }
             let fits = match (sequence.link, body.frame) {
-                (Link::Call | Link::Saved(_) | Link::Stashed, frame) => {
+                (Linkage::Call | Linkage::Saved(_) | Linkage::Stashed, frame) => {
                     frame == Frame::Compact(encoding::ARM64_FRAMELESS)
                 }
-                (Link::Jump, frame) if frame == self.new.describe(site).0.frame => true,
-                (Link::Jump, _) => {
+                (Linkage::Jump, frame) if frame == self.new.describe(site).frame => true,
+                (Linkage::Jump, _) => {
                     let rows = self.new.rows(&body, &mut self.context);
                     rules_at(&self.read(&mut function, true, site).rows, site) == rules_at(&rows, sequence.body)
                 }
@@ -225,7 +229,8 @@ impl<'a> Checker<'a> {
     }
 }
 
-/// Rules that cannot be worked out are the same only in the same kind of table, and in code that moved whole.
+/// Whether the old rules at `at` are the new ones at `site`. Rules that cannot be worked out count as the same
+/// only if both are the same compact encoding, or FDEs of a function that moved whole.
 fn agree(old: &Reading<'_>, at: Addr, new: &Reading<'_>, site: Addr, found: &Match) -> bool {
     match (rules_at(&old.rows, at), rules_at(&new.rows, site), old.description.frame, new.description.frame) {
         (None, None, Frame::Dwarf(_), Frame::Dwarf(_)) => found.is_whole(),

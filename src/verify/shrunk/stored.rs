@@ -1,4 +1,5 @@
-//! All that holds an address outside the instructions and the unwind tables, read from both images.
+//! The addresses that an image stores outside its instructions and unwind tables: pointers, differences,
+//! exports, entry points and symbols. Each is read from both images, and has to follow its target.
 
 use std::ops::Range;
 
@@ -13,19 +14,19 @@ use crate::preserve::{DataTarget, Preserved};
 use crate::read::runtime::{self, Bind, EntryField, Export, ExportTarget, Fixups};
 use crate::read::{Image, Section};
 
-/// An address that the original holds, and what the new image has for it.
+/// An address that the original stores, and what the new image has for it.
 #[derive(Clone, Copy)]
-pub struct Held {
-    /// Where the original holds it, unless that is in `__LINKEDIT` or the header.
+pub struct StoredAddress {
+    /// Where the original stores the address, unless that is in `__LINKEDIT` or the header.
     pub place: Option<Addr>,
     pub old: Addr,
     pub new: Addr,
 }
 
-pub struct Holders {
-    pub pointers: Vec<Held>,
+pub struct StoredAddresses {
+    pub pointers: Vec<StoredAddress>,
     /// Exports, entry points and initialisers.
-    pub entries: Vec<Held>,
+    pub entries: Vec<StoredAddress>,
     pub symbols: SymbolPairs,
     /// Ascending by place.
     pub differences: Vec<DataTarget>,
@@ -33,8 +34,8 @@ pub struct Holders {
     compared: Vec<Range<Addr>>,
 }
 
-impl Holders {
-    /// Checks all but the addresses, which it lists.
+impl StoredAddresses {
+    /// Pairs the entries of the two images, and checks that they differ in nothing but their addresses.
     pub fn read(
         [before, after]: [&Image<'_>; 2],
         data: &DataMap,
@@ -50,16 +51,15 @@ impl Holders {
         };
         let (symbols, mut differences) = (compare_symbols(before, after)?, differences(before, preserved, fixups)?);
         differences.retain(|difference| !is_written_anew(difference.place));
-        let mut holders =
-            Self { pointers: Vec::new(), entries: Vec::new(), symbols, differences, compared: Vec::new() };
+        let mut stored = Self { pointers: Vec::new(), entries: Vec::new(), symbols, differences, compared: Vec::new() };
         let chained = before.command(LC_DYLD_CHAINED_FIXUPS).is_some();
-        holders.read_fixups(data, preserved, [fixups, moved], chained)?;
+        stored.read_fixups(data, preserved, [fixups, moved], chained)?;
         if chained {
             check_reserved_bits(after, moved)?;
         }
-        holders.read_entry_points(before, after)?;
-        holders.read_exports(before, after)?;
-        Ok(holders)
+        stored.read_entry_points(before, after)?;
+        stored.read_exports(before, after)?;
+        Ok(stored)
     }
 
     fn read_fixups(
@@ -81,7 +81,7 @@ impl Holders {
             let new = found.ok_or_else(|| wrong(old.place, "a rebase differs"))?;
             // A pointer belongs to its symbol, wherever the addend carries it.
             let addend = preserved.map_or(0, |preserved| preserved.addend_at(old.place));
-            self.pointers.push(Held {
+            self.pointers.push(StoredAddress {
                 place: Some(old.place),
                 old: old.target.offset(-addend),
                 new: new.target.offset(-addend),
@@ -115,7 +115,7 @@ impl Holders {
             };
             let place = before.sections.iter().find(holds).map(|one| one.addr + (old.offset - one.offset) as u64);
             place.into_iter().for_each(|place| self.explain(place..place + 4));
-            self.entries.push(Held { place, old: old.addr, new: new.addr });
+            self.entries.push(StoredAddress { place, old: old.addr, new: new.addr });
         }
         Ok(())
     }
@@ -128,18 +128,22 @@ impl Holders {
             let has_address = matches!(old.target, ExportTarget::Address(_) | ExportTarget::Resolver { .. });
             let same = old.name == new.name && old.flags == new.flags && (has_address || old.target == new.target);
             ensure(same, old.addresses().next(), "an export's name or kind differs")?;
-            self.entries.extend(old.addresses().zip(new.addresses()).map(|(old, new)| Held { place: None, old, new }));
+            self.entries.extend(old.addresses().zip(new.addresses()).map(|(old, new)| StoredAddress {
+                place: None,
+                old,
+                new,
+            }));
         }
         Ok(())
     }
 
-    /// Checks the addresses, and gives the bytes of the original that may differ.
+    /// Checks that each address follows its target, and returns the ranges of the original whose bytes may differ.
     pub fn check(&self, moves: &Correspondence<'_>) -> Check<Vec<Range<Addr>>> {
-        for held in self.pointers.iter().chain(&self.entries) {
-            match held.place {
-                _ if moves.follows(held.old, held.new) => {}
+        for one in self.pointers.iter().chain(&self.entries) {
+            match one.place {
+                _ if moves.follows(one.old, one.new) => {}
                 Some(place) => return Err(wrong(place, "the pointer does not follow its target")),
-                None => return Err(wrong(held.old, "its export or entry point does not follow it")),
+                None => return Err(wrong(one.old, "its export or entry point does not follow it")),
             }
         }
         for &(old, new) in &self.symbols.addresses {
@@ -150,7 +154,7 @@ impl Holders {
     }
 }
 
-/// The readers skip the bits of a chain's links that have no meaning yet.
+/// Checks the reserved bits of each chained fixup, since the readers ignore them.
 fn check_reserved_bits(image: &Image<'_>, fixups: &Fixups<'_>) -> Check {
     const IN_REBASE: u32 = 0x0007_f000;
     const IN_BIND: u32 = 0x0007_ffff;
@@ -166,6 +170,7 @@ pub fn sorted_exports<'a>(image: &Image<'a>) -> Check<Vec<Export<'a>>> {
     Ok(exports)
 }
 
+/// The fields that hold the distance between two addresses, ascending by place.
 pub fn differences(image: &Image<'_>, preserved: Option<&Preserved>, fixups: &Fixups<'_>) -> Check<Vec<DataTarget>> {
     let method = |place: Addr| {
         let referent = place.offset(field_at(image, place, 4)?);
