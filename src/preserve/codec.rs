@@ -1,4 +1,4 @@
-//! Numbers and byte strings, packed small.
+//! The compact encoding of numbers, addresses and byte strings that the sidecar uses.
 
 use std::io::{Read, Write};
 
@@ -18,19 +18,19 @@ const MAX_INFLATED: u64 = 64 << 20;
 pub(super) struct Writer(pub Vec<u8>);
 
 impl Writer {
-    /// Unsigned LEB128.
+    /// Writes an unsigned LEB128.
     #[inline]
     pub fn number(&mut self, value: u64) {
         push_unsigned(&mut self.0, value);
     }
 
-    /// 0, -1, 1, -2 become the numbers 0, 1, 2, 3.
+    /// Writes a signed number in zigzag form: 0, -1, 1, -2 become 0, 1, 2, 3.
     #[inline]
     pub fn signed(&mut self, value: i64) {
         self.number((value << 1 ^ value >> 63) as u64);
     }
 
-    /// An address as its distance from `last`, which then becomes the address.
+    /// Writes `addr` as its distance from `last`, and then sets `last` to `addr`.
     #[inline]
     pub fn addr(&mut self, last: &mut Addr, addr: Addr) {
         self.signed(addr - std::mem::replace(last, addr));
@@ -41,7 +41,7 @@ impl Writer {
         self.0.extend_from_slice(bytes);
     }
 
-    /// A count, then each item.
+    /// Writes a count, and then each item.
     pub fn list<T>(&mut self, items: &[T], mut write: impl FnMut(&mut Self, &T)) {
         self.number(items.len() as u64);
         items.iter().for_each(|item| write(self, item));
@@ -57,7 +57,7 @@ impl<'a> Reader<'a> {
         uleb128(&mut self.0)
     }
 
-    /// A number that must fit a smaller type.
+    /// Reads a number that must fit a smaller type.
     #[inline]
     pub fn narrow<T: TryFrom<u64>>(&mut self) -> Result<T> {
         self.number()?.try_into().map_err(|_| error!(Malformed, "a number is too large"))

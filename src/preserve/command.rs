@@ -1,4 +1,4 @@
-//! From an image and its map to a sidecar on disk.
+//! The `preserve` command, which writes a sidecar from an image and its map.
 
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! What the objects tell about data, which is what lets `shrink` move and fold constants.
+//! What the object files say about data. `shrink` needs it to move and fold constants.
 
 use std::ops::Range;
 
@@ -6,11 +6,11 @@ use super::link::{Derived, Piece, Placed, Treatment};
 use crate::addr::Addr;
 use crate::read::Image;
 
-/// The names that compilers give to constants whose address the language leaves unspecified.
+/// The prefixes of the names that compilers give to constants whose address the language leaves unspecified.
 const ANONYMOUS: [&[u8]; 8] =
     [b"l_anon.", b"l_alloc_", b"l_vtable.", b"l_.str", b"l_switch.table.", b"l___const.", b"l_constinit", b"lCPI"];
 
-/// The facts that a sidecar has from version 2 on. Every list ascends.
+/// The facts about data that a sidecar holds from version 2 on. Every list is in ascending order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct DataFacts {
     /// The atoms of the sections named `__const`.
@@ -19,7 +19,7 @@ pub(crate) struct DataFacts {
     pub addends: Vec<(Addr, i64)>,
     /// The addresses of symbols that mark an edge and name no bytes, such as `section$end$...`.
     pub bounds: Vec<Addr>,
-    /// Whether an object holds a difference with an end that the map does not place.
+    /// Whether an object holds a difference of two addresses, one of which the map does not give.
     pub lacks_a_difference: bool,
 }
 
@@ -27,11 +27,11 @@ pub(crate) struct DataFacts {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DataAtom {
     pub addr: Addr,
-    /// With the padding that follows it in its object.
+    /// The size includes the padding that follows the atom in its object.
     pub size: u32,
-    /// The highest power of two that the compiler can have aligned it to.
+    /// The greatest alignment that the compiler can have given the atom, as a power of two.
     pub align: u8,
-    /// Whether the program may not rely on its address being its own.
+    /// Whether the program may not rely on the atom having an address of its own.
     pub is_anonymous: bool,
 }
 
@@ -76,7 +76,7 @@ impl DataFacts {
         facts
     }
 
-    /// Takes in one relocated field of a live piece.
+    /// Records one relocated field of a live piece.
     #[inline]
     pub(super) fn note(&mut self, field: &Derived) {
         let is_difference = field.relocation.subtrahend.is_some();
@@ -95,7 +95,7 @@ impl DataFacts {
             all.bounds.extend(&part.bounds);
             all.lacks_a_difference |= part.lacks_a_difference;
         }
-        // Where a linker has folded a named constant and an anonymous one, the name counts.
+        // Where a linker has folded a named constant with an anonymous one, the result counts as named.
         all.atoms.sort_by_key(|atom| (atom.addr, atom.is_anonymous));
         all.atoms.dedup_by_key(|atom| atom.addr);
         all.addends.sort_unstable();
@@ -112,8 +112,8 @@ pub(super) fn untagged(addend: i64) -> i64 {
 }
 
 fn is_anonymous(name: &[u8]) -> bool {
-    // ThinLTO shares a private constant among modules under a hidden name. A static variable in a
-    // function gets a name with a dot too, so only forms that no identifier can take count.
+    // ThinLTO shares a private constant among modules by giving it a hidden name with `.llvm.` in it. It
+    // does the same for static variables, so only the forms that no identifier can take count as anonymous.
     let is_hash = |rest: &[u8]| rest.get(..32).is_some_and(|hash| hash.iter().all(u8::is_ascii_hexdigit));
     let is_promoted = (name.starts_with(b"_.str") || name.strip_prefix(b"_anon.").is_some_and(is_hash))
         && memchr::memmem::find(name, b".llvm.").is_some();

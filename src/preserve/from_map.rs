@@ -1,4 +1,4 @@
-//! Preserved targets from a link map and the objects that it names.
+//! Recovers the targets of a link from its map and the objects that the map names.
 
 use std::ops::Range;
 use std::path::Path;
@@ -8,7 +8,8 @@ use rayon::prelude::*;
 
 use super::data::DataFacts;
 use super::link::{
-    Derived, Files, Layout, Link, Piece, Placed, Replayed, STALE, Treatment, Verdict, beside_map, is_made_by_linker,
+    Derived, Files, FinishedLink, MapLayout, Piece, Placed, Replayed, STALE, Treatment, Verdict, beside_map,
+    is_made_by_linker,
 };
 use super::targets::PackedTargets;
 use super::unnamed;
@@ -22,7 +23,7 @@ use crate::read::link_map::LinkMap;
 use crate::read::runtime::Fixups;
 use crate::reloc::{Origin, Via};
 
-/// What one object adds.
+/// What one object contributes to a [`Preserved`].
 #[derive(Default)]
 struct Share {
     atoms: Vec<Atom>,
@@ -37,20 +38,21 @@ struct Share {
 pub(super) fn load(image: &Image, fixups: &Fixups, path: &Path, purpose: Purpose) -> Result<Preserved> {
     let text = Input::open(path)?;
     let map = LinkMap::parse(&text).in_file(path)?;
-    let layout = Layout::new(image, &map).in_file(path)?;
+    let layout = MapLayout::new(image, &map).in_file(path)?;
     let files = Files::open(&layout, |object| beside_map(path, object), true)?;
-    let (mut preserved, shares) = replay(&Link::new(&layout, &files, fixups)?, path, purpose)?;
-    // Unmapping the objects takes about as long as merging.
+    let (mut preserved, shares) = replay(&FinishedLink::new(&layout, &files, fixups)?, path, purpose)?;
+    // Unmapping the objects takes about as long as merging, so the two run in parallel.
     let merged = || {
-        preserved.take_in(shares, purpose);
+        preserved.merge_shares(shares, purpose);
         check_coverage(image, &preserved)
     };
     rayon::join(merged, || drop(files)).0.in_file(path)?;
     Ok(preserved)
 }
 
-/// Checks every object. Returns the lists that concern the whole link, and each object's share of the others.
-fn replay(link: &Link, map: &Path, purpose: Purpose) -> Result<(Preserved, Vec<Share>)> {
+/// Checks every object against the image. Returns the lists that concern the whole link, and what each
+/// object contributes to the other lists.
+fn replay(link: &FinishedLink, map: &Path, purpose: Purpose) -> Result<(Preserved, Vec<Share>)> {
     let objects: Vec<_> = link.placed().collect();
     let share = |(owner, &(file, placed))| Share::of(link, placed, owner as u32, purpose).context(|| link.name(file));
     let shares = || objects.par_iter().with_max_len(4).enumerate().map(share).collect::<Vec<_>>();
@@ -58,15 +60,16 @@ fn replay(link: &Link, map: &Path, purpose: Purpose) -> Result<(Preserved, Vec<S
         name: link.name(file),
         subsections: placed.object.has_subsections(),
     };
-    let (shares, (owners, twins)) = rayon::join(shares, || (objects.iter().map(owner).collect(), check_twins(link)));
+    let (shares, (owners, folded_data)) =
+        rayon::join(shares, || (objects.iter().map(owner).collect(), check_folded_data(link)));
     let shares = shares.into_iter().collect::<Result<Vec<_>>>()?;
-    twins.in_file(map)?;
+    folded_data.in_file(map)?;
     let unnamed_data = unnamed::unshared(link, merge(&shares, |share| &share.unnamed_data, |range| range.start));
     Ok((Preserved { owners, synthesized: link.synthesized.clone(), unnamed_data, ..Preserved::default() }, shares))
 }
 
 impl Preserved {
-    fn take_in(&mut self, mut shares: Vec<Share>, purpose: Purpose) {
+    fn merge_shares(&mut self, mut shares: Vec<Share>, purpose: Purpose) {
         shares.sort_by_cached_key(|share| share.atoms.first().map(|atom| atom.addr));
         let shares = &shares[..];
         rayon::scope(|scope| {
@@ -82,7 +85,7 @@ impl Preserved {
     }
 }
 
-/// One list from all shares, sorted and without repeats.
+/// Merges one list from every object's share, sorted and without repeats.
 fn merge<T: Clone + Send, K: Ord>(
     shares: &[Share],
     list: impl Fn(&Share) -> &Vec<T>,
@@ -97,7 +100,7 @@ fn merge<T: Clone + Send, K: Ord>(
 }
 
 impl Share {
-    fn of<'a>(link: &Link<'a>, placed: &Placed<'a>, owner: u32, purpose: Purpose) -> Result<Self> {
+    fn of<'a>(link: &FinishedLink<'a>, placed: &Placed<'a>, owner: u32, purpose: Purpose) -> Result<Self> {
         let mut share = Self::default();
         let (mut targets, mut constants) = (Vec::new(), unnamed::Constants::new(placed));
         let hinted_sections = share.take_hints(placed)?;
@@ -141,11 +144,11 @@ impl Share {
         Ok(share)
     }
 
-    /// Keeps the hints that lie in one live atom, and says which sections have any hint.
+    /// Keeps the hints that lie within one live atom. Returns, for each section, whether it has any hint.
     fn take_hints(&mut self, placed: &Placed) -> Result<Vec<bool>> {
         let sections = &placed.object.image.sections;
         let mut hinted_sections = vec![false; sections.len()];
-        // Hints come function by function, so the last one's piece is usually the next one's.
+        // Hints come function by function, so each is usually in the same piece as the one before.
         let (mut bounds, mut slide, mut near, mut sorted) = (Addr(0)..Addr(0), None, 0, 0);
         for hint in placed.object.hints()? {
             let hint = hint?;
@@ -155,7 +158,8 @@ impl Share {
                 hinted_sections[piece.section] = true;
                 bounds = placed.own_addresses(piece);
                 slide = piece.live_addr().map(|addr| addr - bounds.start);
-                // Many short sorts are quicker than one, and mostly leave it nothing to do.
+                // Sorting each piece's hints is quicker than one large sort, and usually leaves the final
+                // sort nothing to do.
                 self.hints[sorted..].sort_unstable();
                 sorted = self.hints.len();
             }
@@ -167,7 +171,7 @@ impl Share {
         Ok(hinted_sections)
     }
 
-    /// Keeps a data target, and returns an instruction's.
+    /// Stores the target of a data field in `self`, or returns the target of an instruction.
     #[inline]
     fn take_target(&mut self, image: &Image, derived: &Derived) -> Result<Option<InstructionTarget>> {
         let &Derived { place, kind, addend, origin, relocation, .. } = derived;
@@ -202,10 +206,11 @@ impl Share {
     }
 }
 
+/// Fails if a replayed piece differs from the image, and says where.
 fn check_match(placed: &Placed, replayed: &Replayed, hints: &[Hint]) -> Result<()> {
     let describe =
         |place: Addr| placed.describe(replayed.piece, replayed.piece.range.start + (place - replayed.addr) as u64);
-    if let Some(&place) = replayed.strays.first() {
+    if let Some(&place) = replayed.other_differences.first() {
         let is_hinted = hints.iter().any(|hint| hint.places().any(|own| own == place));
         let advice = if is_hinted { "; if the object is unchanged, the linker applied a false hint there" } else { "" };
         bail!(Mismatch, "{STALE}: {} differs, at {place}{advice}", describe(place));
@@ -217,7 +222,7 @@ fn check_match(placed: &Placed, replayed: &Replayed, hints: &[Hint]) -> Result<(
     Ok(())
 }
 
-/// Atoms must not overlap, and all other code must be the linker's or padding.
+/// Checks that no atoms overlap, and that all code outside them is padding or was written by the linker.
 fn check_coverage(image: &Image, preserved: &Preserved) -> Result<()> {
     let mut ranges: Vec<_> =
         preserved.atoms.iter().map(Atom::range).chain(preserved.synthesized.iter().cloned()).collect();
@@ -239,9 +244,9 @@ fn check_coverage(image: &Image, preserved: &Preserved) -> Result<()> {
     Ok(())
 }
 
-/// Data whose rows have no size was folded, so its twin must be there. Otherwise a damaged row
-/// would hide the data's references to code.
-fn check_twins(link: &Link) -> Result<()> {
+/// Checks that each piece of data whose rows have no size was folded into a live copy. Without this check,
+/// a damaged row would hide that data's references to code.
+fn check_folded_data(link: &FinishedLink) -> Result<()> {
     let mut live: Option<HashSet<Addr>> = None;
     let all_live = || link.placed().flat_map(|(_, placed)| &placed.pieces).filter_map(Piece::live_addr).collect();
     for (_, placed) in link.placed() {

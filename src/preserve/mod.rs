@@ -1,4 +1,4 @@
-//! What a link throws away, recovered: atoms, relocation targets and hints, in image addresses.
+//! Recovers what a link throws away: atoms, relocation targets and hints, all in the image's addresses.
 //!
 //! ```
 //! use macho_opt::optimize::{Options, optimize};
@@ -56,7 +56,7 @@ pub enum Source {
 /// An input of the link.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Owner {
-    /// As the map gives it: `dir/x.o` or `dir/lib.a(x.o)`.
+    /// The name as the map gives it: `dir/x.o` or `dir/lib.a(x.o)`.
     pub name: String,
     /// Whether the object has `MH_SUBSECTIONS_VIA_SYMBOLS`.
     pub subsections: bool,
@@ -69,11 +69,11 @@ pub(crate) struct Atom {
     pub size: u32,
     /// An index into [`Preserved::owners`].
     pub owner: u32,
-    /// Which of the owner's sections it was cut from.
+    /// Which of the owner's sections the atom was cut from.
     pub section: u8,
-    /// The power of two that its address must be a multiple of.
+    /// The atom's alignment, as a power of two.
     pub align: u8,
-    /// The input section's power of two, which data inside the atom may rely on.
+    /// The alignment of the input section, as a power of two. Data inside the atom may rely on it.
     pub section_align: u8,
     /// Whether any hint lies in that input section, in this atom or another.
     pub section_has_hints: bool,
@@ -89,7 +89,7 @@ impl Atom {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Rewrite {
     pub place: Addr,
-    /// What a link that applied no hints has there.
+    /// The instruction that a link without hints would have put there.
     pub original: u32,
 }
 
@@ -98,20 +98,20 @@ pub(crate) struct Rewrite {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Preserved {
     pub owners: Vec<Owner>,
-    /// The atoms of the code sections: disjoint and not empty. Code outside them is padding, or
-    /// is in [`Preserved::synthesized`], or has no object.
+    /// The atoms of the code sections, which are disjoint and never empty. Code outside them is padding, is
+    /// in [`Preserved::synthesized`], or came from no object.
     pub atoms: Vec<Atom>,
     /// Code that the linker wrote among the atoms: thunks and branch islands.
     pub synthesized: Vec<Range<Addr>>,
-    /// Each lies wholly inside one atom.
+    /// The linker optimisation hints. Each lies wholly inside one atom.
     pub hints: Vec<Hint>,
-    /// Every difference, and every pointer to code or to the header. Unwind tables describe
-    /// themselves and are left out.
+    /// Every difference of two addresses, and every pointer to code or to the header. Those in unwind
+    /// tables are left out, because the tables' own formats describe them.
     pub data_targets: Vec<DataTarget>,
-    /// Constants in `__TEXT,__const` that code refers to and that have no name, as LLVM's jump tables
-    /// have none. Each runs to the next thing in its object that is named or referred to.
+    /// The constants in `__TEXT,__const` that code refers to and that have no name, such as LLVM's jump
+    /// tables. Each extends to the next thing in its object that is named or referred to.
     pub unnamed_data: Vec<Range<Addr>>,
-    /// Every word of an atom that is not as first linked. So a `nop` not listed here was in the object.
+    /// Every word of an atom that differs from how it was first linked. A `nop` not listed here was in the object.
     pub rewrites: Vec<Rewrite>,
     /// `None` from a sidecar of version 1, or unless loaded for [`Purpose::Moving`].
     pub data: Option<DataFacts>,
@@ -119,7 +119,7 @@ pub(crate) struct Preserved {
     instruction_targets: Option<PackedTargets>,
 }
 
-/// What the targets are wanted for. It decides what is kept, and never what is checked.
+/// What the targets are wanted for. The purpose decides which lists are kept, but every check is always made.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Purpose {
     /// Changing instructions in place, which needs no instruction targets and no unnamed data.
@@ -160,8 +160,8 @@ impl Preserved {
         self.instruction_targets.as_ref().expect("instruction targets are loaded by whatever moves code")
     }
 
-    /// The addend in the target of the instruction or pointer at `place`. A sidecar of version 1 knows
-    /// only those of pointers that have to do with code.
+    /// The addend of the instruction or pointer at `place`. A sidecar of version 1 has only the addends of
+    /// pointers to code.
     #[inline]
     pub fn addend_at(&self, place: Addr) -> i64 {
         match &self.data {

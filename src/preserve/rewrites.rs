@@ -1,15 +1,15 @@
 //! Tells a rewritten instruction from one that is simply different.
 //!
-//! A linker's hint pass and `optimize` change only instructions that build or use a known address.
-//! Each becomes one that gets the same address in another way, or, if it only builds an address, a
-//! `nop`. Whether a removed instruction was needed is a question for the verifier.
+//! A linker's hint pass and `optimize` change only instructions that build or use a known address. Each
+//! such instruction either gets the same address in another way or, if it only built an address, becomes a
+//! `nop`. Whether a removed instruction was needed is left to the verifier.
 
 use super::Rewrite;
 use super::trace::{FixedSlots, Step, Words, trace};
 use crate::addr::Addr;
 use crate::arm64::{Insn, Reg};
 
-/// How many instructions past an `adrp` its hinted partners are looked for.
+/// How many instructions after an `adrp` are searched for its hinted partners.
 const HINT_SPAN: usize = 1 << 14;
 
 /// Compares an atom as first linked with the same atom in the image. Adds its rewrites to
@@ -42,7 +42,7 @@ pub(super) fn explain(
         };
         if allowed { rewrites.push(Rewrite { place, original: old.word(index) }) } else { others.push(place) }
     });
-    // An `adrp` changes its page only for a GOT load that became an `add`.
+    // An `adrp` may change its page only for a GOT load that became an `add`.
     loaded_pages.sort_unstable();
     others
         .extend(moved_pages.iter().filter(|moved| loaded_pages.binary_search(&moved.1).is_err()).map(|moved| moved.0));
@@ -84,8 +84,9 @@ fn is_restated(old: Insn, new: Insn, before: Step, after: Step) -> bool {
     }
 }
 
-/// Whether `built` is what a linker puts in the place of the `adrp` at `index`: the result of the
-/// `add` that it removes. ld64 may also fold in the offset of a load or store that follows.
+/// Whether the `adr` that replaced the `adrp` at `index` is a linker's rewrite. The linker builds the
+/// result of the `add` there, and removes the `add`. ld64 may also fold in the offset of a load or store
+/// that follows. `page` and `built` are the register and address of the old and the new instruction.
 fn builds_early(old: Words, new: Words, index: usize, page: (Reg, Addr), built: (Reg, Addr)) -> bool {
     let changed_after = |index: usize| {
         (index + 1..old.len().min(index + HINT_SPAN)).filter(move |&later| old.word(later) != new.word(later))

@@ -21,13 +21,13 @@ pub enum InstructionField {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InstructionTarget {
     pub place: Addr,
-    /// The address that the field is made from, addend included. Where the linker went through a
-    /// stub, a thunk or a pointer slot, it is that; where it relaxed a load, it is the symbol.
+    /// The address that the field encodes, including the addend. If the linker went through a stub, a thunk
+    /// or a GOT slot, this is the address of that. If it relaxed a GOT load, this is the symbol's address.
     pub target: Addr,
     pub field: InstructionField,
 }
 
-/// A relocated field that is no instruction. It holds `referent + addend - subtrahend`.
+/// A relocated field that is not in an instruction. It holds `referent + addend - subtrahend`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DataTarget {
     pub place: Addr,
@@ -36,12 +36,13 @@ pub struct DataTarget {
     /// The symbol's address, or its slot's for a pointer to the GOT.
     pub referent: Addr,
     pub addend: i64,
-    /// `None` for a pointer, which the image also lists as a rebase or binding. For a self-relative
-    /// field it is the place, or a symbol before it with the difference in `addend`.
+    /// `None` for a pointer, which the image also lists as a rebase or a binding. For a self-relative
+    /// field, this is either `place`, or an earlier symbol whose distance from `place` is included in
+    /// `addend`.
     pub subtrahend: Option<Addr>,
 }
 
-/// The most targets in a block, and so the most that a search decodes in vain.
+/// The most targets in a block. It bounds how many a look-up decodes without needing them.
 const BLOCK_LEN: usize = 64;
 const FIELDS: [InstructionField; 3] =
     [InstructionField::Branch26, InstructionField::Page21, InstructionField::PageOff12];
@@ -54,10 +55,10 @@ pub(super) struct PackedTargets {
     pub bytes: Vec<u8>,
 }
 
-/// What a block's next target is stored relative to.
+/// The previous place and targets in a block. The next are stored as distances from these.
 struct Last {
     place: Addr,
-    /// For branches, and for the halves of pairs.
+    /// The last target of a branch, and the last target of a page or page offset.
     targets: [Addr; 2],
 }
 
@@ -72,7 +73,7 @@ impl Last {
 }
 
 impl PackedTargets {
-    /// Adds one atom's targets, ascending and at aligned places.
+    /// Adds one atom's targets, whose places must be ascending and aligned.
     pub fn extend(&mut self, targets: &[InstructionTarget]) {
         let mut out = Writer(std::mem::take(&mut self.bytes));
         for block in targets.chunks(BLOCK_LEN) {
@@ -87,7 +88,7 @@ impl PackedTargets {
     }
 
     pub fn count(&self) -> usize {
-        // Each is two numbers, and only a number's last byte is this small.
+        // Each target is two LEB128 numbers, and only the last byte of a number is below 0x80.
         self.bytes.iter().filter(|&&byte| byte < 0x80).count() / 2
     }
 
@@ -105,7 +106,7 @@ impl PackedTargets {
         merged
     }
 
-    /// The first block that may hold a place or a later one.
+    /// The index of the first block that may hold `place` or any later place.
     fn block_near(&self, place: Addr) -> usize {
         self.blocks.partition_point(|block| block.0 <= place).saturating_sub(1)
     }
@@ -122,7 +123,7 @@ impl PackedTargets {
 pub(crate) struct TargetReader<'a> {
     packed: Option<&'a PackedTargets>,
     next_block: usize,
-    /// All the targets from `start` up to that block.
+    /// The decoded targets from `start` up to `next_block`.
     decoded: Vec<InstructionTarget>,
     start: Addr,
 }
@@ -140,7 +141,7 @@ impl<'a> TargetReader<'a> {
         }
         for (first, bytes) in packed.blocks_from(self.next_block).take_while(|block| block.0 < range.end) {
             for one in unpack(first, bytes) {
-                // Only a damaged sidecar goes backwards. Callers index code by place, so it must not show.
+                // Places go backwards only in a damaged sidecar. Drop those, since callers index code by place.
                 if self.decoded.last().is_none_or(|last| last.place <= one.place) {
                     self.decoded.push(one);
                 }

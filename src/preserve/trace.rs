@@ -1,9 +1,9 @@
 //! Which address each instruction of an atom builds or uses.
 //!
-//! A rewrite needs a register to hold the same address on every path to an instruction. If it
-//! does, any one path shows which address that is. So this walk visits each instruction once, by
-//! the first path that it finds, and lets registers survive calls. Where the optimiser knows an
-//! address, the walk finds the same one; elsewhere it may find one that means nothing.
+//! A rewrite needs a register to hold the same address on every path to an instruction. If it does, any one
+//! path shows which address that is. So this walk visits each instruction once, by the first path that it
+//! finds, and lets registers survive calls. Wherever the optimiser knows an address, the walk finds the
+//! same one. Elsewhere it may find an address that means nothing.
 
 use foldhash::HashMap;
 use goblin::mach::constants::S_NON_LAZY_SYMBOL_POINTERS;
@@ -58,7 +58,7 @@ impl<'a> Words<'a> {
         Some((place - self.start) as usize / 4).filter(|&index| index < self.len())
     }
 
-    /// Whether any word builds or uses an address from its own. If none does, no register is ever known.
+    /// Whether any instruction is pc-relative. If none is, no register ever holds a known address.
     pub fn has_addresses(&self) -> bool {
         self.words.iter().fold(false, |any, &word| any | Insn::refers_by_pc(u32::from_le_bytes(word)))
     }
@@ -69,7 +69,7 @@ impl<'a> Words<'a> {
         Some(index.wrapping_add_signed(Flow::distance(word) as isize / 4)).filter(|&target| target < self.len())
     }
 
-    /// Whether the branch at `index` is a jump table's: just before it, an `add` makes its target.
+    /// Whether the `br` at `index` dispatches through a jump table: an `add` just before it computes `target`.
     fn dispatches(&self, index: usize, target: Reg) -> bool {
         let adds = |word: u32| is_plain_sum(word) && Reg::rd(word) == target;
         (index.saturating_sub(8)..index).any(|before| adds(self.word(before)))
@@ -79,9 +79,9 @@ impl<'a> Words<'a> {
 /// What one instruction does with a known address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Step {
-    /// The address that it loads from or stores to.
+    /// The address that the instruction loads from or stores to.
     pub accessed: Option<Addr>,
-    /// The address that it leaves in a register.
+    /// The address that the instruction leaves in a register.
     pub result: Option<Addr>,
 }
 
@@ -89,11 +89,11 @@ pub(super) struct Step {
 struct Registers {
     known: RegSet,
     values: [Addr; 32],
-    /// What each change of `values` replaced. Undoing those costs less than a copy at every branch.
+    /// The old value from each change to `values`. Undoing changes costs less than copying at every branch.
     replaced: Vec<(Reg, Addr)>,
 }
 
-/// An earlier state of some [`Registers`]: what was known, and how many values had been replaced.
+/// A state that [`Registers`] can be rewound to: what was known, and how many values had been replaced.
 type Mark = (RegSet, usize);
 
 impl Registers {
@@ -159,8 +159,9 @@ fn may_branch(word: u32) -> bool {
     Flow::in_branch_group(word) & !Flow::is_call(word) | is_udf(word)
 }
 
-/// Walks `N` versions of one atom in step, following the first one's branches. `visit` gets, once
-/// each, at least the indices where the versions differ or one has a step.
+/// Walks `N` versions of one atom in step, following the branches of the first. `visit` is called once for
+/// each index at which the versions differ or any of them uses a known address, and perhaps for other
+/// indices.
 pub(super) fn trace<const N: usize>(versions: [Words; N], slots: &FixedSlots, visit: impl FnMut(usize, [Step; N])) {
     let code = versions[0];
     let registers = || std::array::from_fn(|_| Registers::default());
@@ -189,7 +190,8 @@ struct Walk<'w, V, const N: usize> {
     /// The targets of branches, each with the state at its branch.
     pending: Vec<(usize, [Mark; N])>,
     states: [Registers; N],
-    /// What no direct branch reaches may be a case of a jump table, so it starts from this.
+    /// The registers at indirect branches. Code that no direct branch reaches may be a case of a jump
+    /// table, so it starts with these.
     at_indirect: [Registers; N],
     dispatch_seen: bool,
 }
@@ -212,7 +214,7 @@ impl<V: FnMut(usize, [Step; N]), const N: usize> Walk<'_, V, N> {
         }
     }
 
-    /// Goes straight on from `start`, as far as control does and the words are new.
+    /// Follows the straight line from `start`, until it ends or reaches a word that has been visited.
     #[inline]
     fn follow(&mut self, start: usize) {
         let (versions, mut known) = (self.versions, self.known());
@@ -239,7 +241,7 @@ impl<V: FnMut(usize, [Step; N]), const N: usize> Walk<'_, V, N> {
         self.states.iter().fold(RegSet::NONE, |known, state| known | state.known)
     }
 
-    /// Notes where else control may go, and returns whether it may also fall through.
+    /// Queues the other places where control may go, and returns whether it may also fall through.
     #[inline]
     fn branch(&mut self, index: usize, word: u32) -> bool {
         let code = self.versions[0];
@@ -282,7 +284,8 @@ fn step_all<const N: usize>(
     })
 }
 
-/// The unseen starts of blocks. Those that a branch reaches come last, to be walked from there.
+/// The starts of the basic blocks not yet visited. Those that a branch targets come last, so that the walk
+/// can reach them from that branch instead.
 fn roots(code: Words, seen: &[bool]) -> Vec<usize> {
     let mut roots: Vec<_> = (1..code.len()).filter(|&index| !seen[index]).collect();
     let mut is_target = vec![false; code.len()];

@@ -1,10 +1,10 @@
-//! The extent of the constants that an object leaves unnamed, which is all that bounds a jump table.
+//! Finds the extent of the constants that an object leaves unnamed. Nothing else gives the length of a jump table.
 
 use std::ops::Range;
 
 use goblin::mach::relocation::ARM64_RELOC_PAGEOFF12;
 
-use super::link::{Link, Placed, Treatment};
+use super::link::{FinishedLink, Placed, Treatment};
 use crate::addr::Addr;
 use crate::error::Result;
 use crate::read::link_inputs::{Referent, Relocation};
@@ -22,7 +22,7 @@ impl<'p, 'a> Constants<'p, 'a> {
         Self { placed, section: names.position(|names| names == (b"__TEXT", b"__const")), used: Vec::new() }
     }
 
-    /// Takes in a relocation of a live piece.
+    /// Records a relocation of a live piece.
     #[inline]
     pub fn note(&mut self, relocation: &Relocation, in_code: bool) {
         if in_code && relocation.r_type == ARM64_RELOC_PAGEOFF12 {
@@ -66,14 +66,15 @@ impl<'p, 'a> Constants<'p, 'a> {
         Ok(self.used.iter().filter_map(extent).collect())
     }
 
-    /// The offsets between symbols that the object refers to, from dead code too.
+    /// The offsets in the section that any relocation of the object refers to, even one in dead code. Some
+    /// that are at a symbol may be left out.
     fn all_targets(&self) -> Result<Vec<u64>> {
         let mut targets = Vec::new();
         for (section, &treatment) in self.placed.object.image.sections.iter().zip(&self.placed.treatments) {
             if !matches!(treatment, Treatment::Dropped | Treatment::Unwind) {
                 let mut relocations = self.placed.object.relocations(section)?;
                 loop {
-                    // Those lead to a symbol, which is a bound already.
+                    // A common relocation refers to a symbol, and every symbol is a bound already.
                     relocations.take_common(|_| true);
                     let Some(Relocation { referent, addend, .. }) = relocations.next().transpose()? else { break };
                     targets.extend(self.offset(referent, addend));
@@ -97,8 +98,8 @@ impl<'p, 'a> Constants<'p, 'a> {
     }
 }
 
-/// Drops the ranges whose bytes also stand in for a folded twin.
-pub(super) fn unshared(link: &Link, mut ranges: Vec<Range<Addr>>) -> Vec<Range<Addr>> {
+/// Drops the ranges that the linker has folded another constant into.
+pub(super) fn unshared(link: &FinishedLink, mut ranges: Vec<Range<Addr>>) -> Vec<Range<Addr>> {
     if ranges.is_empty() {
         return ranges;
     }
@@ -107,7 +108,7 @@ pub(super) fn unshared(link: &Link, mut ranges: Vec<Range<Addr>>) -> Vec<Range<A
     let mut shared: Vec<_> = folded.filter_map(|piece| Some((piece.addr?, piece.addr? + piece.size()))).collect();
     shared.sort_unstable();
     ranges.retain(|range| {
-        shared[..shared.partition_point(|twin| twin.0 < range.end)].last().is_none_or(|twin| twin.1 <= range.start)
+        shared[..shared.partition_point(|copy| copy.0 < range.end)].last().is_none_or(|copy| copy.1 <= range.start)
     });
     ranges
 }

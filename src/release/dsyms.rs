@@ -1,66 +1,31 @@
 //! Pairs the images of a release with its dSYMs, by UUID.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 use walkdir::WalkDir;
 
-use super::archive::{self, Members};
-use super::find::is_image_file;
+use super::archive::Members;
+use super::file_kind::{is_archive, is_image_file};
+use super::place::{Place, is_dwarf, path_of};
 use crate::error::{Context, Result, bail};
 use crate::read::input::Input;
 use crate::read::{Image, fat};
-
-const DWARF_FOLDER: &str = "Contents/Resources/DWARF";
-
-/// A file, or a member of an archive.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Place {
-    /// With symbolic links resolved, so that one file has one place.
-    pub file: PathBuf,
-    pub member: Option<Vec<u8>>,
-}
-
-impl Place {
-    pub fn file(path: &Path) -> Self {
-        Self { file: path.canonicalize().unwrap_or_else(|_| path.into()), member: None }
-    }
-
-    pub fn member(archive: &Path, name: &[u8]) -> Self {
-        Self { member: Some(name.into()), ..Self::file(archive) }
-    }
-
-    /// The dSYM that a DWARF file is in, or else the file.
-    pub fn bundle(&self) -> &Path {
-        self.file.ancestors().nth(4).filter(|_| is_dwarf(&self.file)).unwrap_or(&self.file)
-    }
-
-    /// With an archive taken for a folder.
-    fn path(&self) -> PathBuf {
-        self.member.iter().fold(self.file.clone(), |archive, name| archive.join(archive::path_of(name)))
-    }
-}
-
-impl fmt::Display for Place {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.path().display().fmt(f)
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Dsyms {
     /// The DWARF file of each image that has one.
     by_image: HashMap<Place, Place>,
-    /// The images of each DWARF file, with those that are sealed or skipped.
+    /// The images of each DWARF file, including those that are sealed or skipped.
     images: HashMap<Place, Vec<Place>>,
 }
 
 impl Dsyms {
-    /// Looks under `paths`, and under `more` for dSYMs alone. Of several for one image, the nearest is its own.
+    /// Looks for images and dSYMs under `paths`, and for dSYMs alone under `more`. If several dSYMs match
+    /// an image, the nearest is taken.
     ///
-    /// What cannot be read is passed by here, and reported when it is worked on.
+    /// A file that cannot be read is ignored here, and reported later when it is worked on.
     pub fn pair(paths: &[PathBuf], more: Option<&PathBuf>) -> Result<Self> {
         more.iter().try_for_each(|more| more.metadata().map(drop).in_file(more))?;
         let (files, others) = (files_under(paths), files_under(more));
@@ -73,7 +38,7 @@ impl Dsyms {
         if dwarfs.is_empty() {
             return Ok(dsyms);
         }
-        let holds_images = |path: &&PathBuf| archive::is_archive(path) || is_image_file(path).unwrap_or(false);
+        let holds_images = |path: &&PathBuf| is_archive(path) || is_image_file(path).unwrap_or(false);
         for (uuid, image) in uuids(files.iter().filter(holds_images), Kind::Image, |path| !is_dwarf(path)) {
             let in_reach = |dwarf: &&Place| dwarf.member.is_none() || dwarf.file == image.file;
             let nearness = |dwarf: &&Place| dwarf.path().iter().zip(&image.path()).take_while(|(a, b)| a == b).count();
@@ -97,10 +62,6 @@ impl Dsyms {
     }
 }
 
-fn is_dwarf(path: &Path) -> bool {
-    path.parent().is_some_and(|folder| folder.ends_with(DWARF_FOLDER))
-}
-
 fn files_under<'a>(roots: impl IntoIterator<Item = &'a PathBuf>) -> Vec<PathBuf> {
     let entries = roots.into_iter().flat_map(|root| WalkDir::new(root).sort_by_file_name()).flatten();
     let files = entries.filter(|entry| entry.file_type().is_file() || entry.depth() == 0 && entry.path().is_file());
@@ -113,19 +74,19 @@ enum Kind {
     Dwarf,
 }
 
-/// The arm64 UUIDs of the files and members of archives of one kind. Only those with `wanted` names are read.
+/// The arm64 UUID of each file and archive member of this `kind`. Only those with `wanted` names are read.
 fn uuids<'a>(
     files: impl Iterator<Item = &'a PathBuf>,
     kind: Kind,
     wanted: impl Fn(&Path) -> bool,
 ) -> Vec<([u8; 16], Place)> {
     let mut found = Vec::new();
-    for input in files.filter(|path| archive::is_archive(path) || wanted(path)).flat_map(|path| Input::open(path)) {
+    for input in files.filter(|path| is_archive(path) || wanted(path)).flat_map(|path| Input::open(path)) {
         let path = input.path();
-        if !archive::is_archive(path) {
+        if !is_archive(path) {
             found.extend(uuid_of(&input, kind).map(|uuid| (uuid, Place::file(path))));
         } else if let Ok(members) = Members::parse(&input) {
-            for (index, name) in members.names().into_iter().enumerate().filter(|one| wanted(archive::path_of(one.1))) {
+            for (index, name) in members.names().into_iter().enumerate().filter(|one| wanted(path_of(one.1))) {
                 let uuid = members.clone().macho(index).ok().flatten().and_then(|contents| uuid_of(&contents, kind));
                 found.extend(uuid.map(|uuid| (uuid, Place::member(path, name))));
             }

@@ -1,32 +1,30 @@
 //! Turns the paths that a user names into the files to work on.
 
 use std::collections::HashSet;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
-use goblin::mach::header::{MH_BUNDLE, MH_DYLIB, MH_EXECUTE, MH_MAGIC_64};
-use scroll::{LE, Pread};
 use walkdir::{DirEntry, WalkDir};
 
-use super::{Glob, archive, glob, seal, unsupported};
+use super::file_kind::{is_archive, is_image_file};
+use super::glob::{self, Glob};
+use super::seal;
+use super::unsupported;
 use crate::error::{Context, Error, Refusal, Result, error};
-use crate::read::fat;
 use crate::read::input::Input;
 
-/// A file to work on, or a path that cannot be.
+/// A file to work on, or a path that cannot be worked on.
 pub(super) struct Found {
     pub path: PathBuf,
-    /// Whether the user gave this very path.
+    /// Whether the user named this path itself, and not a folder that contains it.
     pub is_named: bool,
     pub problem: Option<Error>,
 }
 
-/// Each file once, in the order given and then by name; and the paths that `skip` matched.
+/// Returns the files to work on, and the paths that `skip` matched. Each file comes once, in the order
+/// given and then by name.
 ///
-/// A file that is named is taken whatever it is. A folder gives its arm64 images and its archives;
-/// symbolic links inside it are not followed, since they may lead out of it.
+/// A file that the user names is always taken. A folder gives its arm64 images and its archives. Symbolic
+/// links inside a folder are not followed, since they may point out of it.
 pub(super) fn files(paths: &[PathBuf], skip: &[Glob]) -> (Vec<Found>, Vec<PathBuf>) {
     let (mut found, mut skipped) = (Vec::new(), Vec::new());
     for path in paths {
@@ -73,9 +71,10 @@ fn walk(root: &Path, skip: &[Glob], found: &mut Vec<Found>, skipped: &mut Vec<Pa
     }
 }
 
-/// A static library in a framework is refused, since it stands where an image is expected.
+/// Whether a file in a folder is an image or an archive. A static library in a framework is an error, since
+/// it stands where an image is expected.
 fn is_wanted_file(path: &Path) -> Result<bool> {
-    if archive::is_archive(path) || is_image_file(path)? {
+    if is_archive(path) || is_image_file(path)? {
         return Ok(true);
     }
     let is_framework = |folder: &Path| folder.extension().is_some_and(|one| one == "framework" || one == "xcframework");
@@ -86,29 +85,4 @@ fn is_wanted_file(path: &Path) -> Result<bool> {
         Some(cause) if cause.refusal() == Some(Refusal::StaticLibrary) => Err(cause).in_file(path),
         _ => Ok(false),
     }
-}
-
-/// Applies [`is_image`] to a regular file, reading little of any that is not Mach-O.
-pub(super) fn is_image_file(path: &Path) -> Result<bool> {
-    let start = File::open(path).and_then(first_bytes).in_file(path)?;
-    Ok(fat::is_macho(&start) && is_image(&Input::open(path)?))
-}
-
-/// As much as [`fat::is_macho`] needs.
-pub(super) fn first_bytes(contents: impl Read) -> std::io::Result<Vec<u8>> {
-    let mut start = Vec::new();
-    contents.take(8).read_to_end(&mut start)?;
-    Ok(start)
-}
-
-/// Whether a Mach-O file holds a linked arm64 image, unlike an object, a static library or a dSYM.
-/// One too damaged to tell counts, so that it is reported.
-pub(super) fn is_image(data: &[u8]) -> bool {
-    let is_linked = |slice: &fat::Slice| {
-        let word = |offset| slice.data.pread_with::<u32>(offset, LE).ok();
-        slice.cpu_type == CPU_TYPE_ARM64
-            && word(0) == Some(MH_MAGIC_64)
-            && matches!(word(12), Some(MH_EXECUTE | MH_DYLIB | MH_BUNDLE) | None)
-    };
-    fat::slices(data).map_or(true, |slices| slices.iter().any(is_linked))
 }

@@ -29,7 +29,7 @@ pub(super) fn matches(globs: &[Glob], path: &Path) -> bool {
     globs.iter().any(|glob| glob.0.matches_with(&path.to_string_lossy(), options))
 }
 
-/// The outermost of a member and its folders that `globs` match.
+/// The outermost path that `globs` match, among an archive's `member` and the folders that contain it.
 pub(super) fn matched_in<'a>(globs: &[Glob], archive: &Path, member: &'a Path) -> Option<&'a Path> {
     let parts = member.ancestors().filter(|part| !globs.is_empty() && !part.as_os_str().is_empty());
     parts.filter(|part| matches(globs, &archive.join(part))).last()

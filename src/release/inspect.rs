@@ -6,15 +6,16 @@ use std::path::{Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use super::archive::{self, Members};
-use super::find::{is_image, is_image_file};
-use super::{Glob, glob};
+use super::archive::Members;
+use super::file_kind::{is_archive, is_image, is_image_file};
+use super::glob::{self, Glob};
+use super::place::path_of;
 use crate::error::{Context, Result, error};
 use crate::read::input::Input;
 
 /// Whether `path` is a folder, a bundle, a wheel or an `.ipa`, and not one image.
 pub fn holds_images(path: &Path) -> bool {
-    path.is_dir() || archive::is_archive(path)
+    path.is_dir() || is_archive(path)
 }
 
 /// Calls `visit` with each arm64 image in a folder or an archive, and its name there, in order of name.
@@ -24,9 +25,10 @@ pub fn for_each_image(root: &Path, skip: &[Glob], mut visit: impl FnMut(&Path, &
     })
 }
 
-/// As [`for_each_image`], with the images of one name in two places. It is an error if only one has it.
+/// As [`for_each_image`], with the two images that have the same name under `before` and `after`. `visit`
+/// gets an error for a name that only one of them has.
 ///
-/// A folder may be compared with an archive that holds the same.
+/// A folder may be compared with an archive of the same files.
 pub fn for_each_pair(
     before: &Path,
     after: &Path,
@@ -44,7 +46,7 @@ pub fn for_each_pair(
 
 type Visitor<'a> = dyn FnMut(&Path, Vec<Option<Input>>) -> Result<()> + 'a;
 
-/// Visits each name that is an image under any of `roots`, with what each has there.
+/// Visits each name that is an image under any of `roots`, with the image that each root has under that name.
 fn side_by_side(roots: &[&Path], prefix: &Path, skip: &[Glob], visit: &mut Visitor<'_>) -> Result<()> {
     let open = |root: &&Path| (!root.is_dir()).then(|| Input::open(root)).transpose();
     let archives = roots.iter().map(open).collect::<Result<Vec<_>>>()?;
@@ -52,7 +54,7 @@ fn side_by_side(roots: &[&Path], prefix: &Path, skip: &[Glob], visit: &mut Visit
     let (sides, mut names) = (sides.collect::<Result<Vec<_>>>()?, BTreeSet::new());
     sides.iter().try_for_each(|side| side.names(skip).map(|own| names.extend(own)))?;
     for name in names {
-        if archive::is_archive(&name) && roots.iter().all(|root| root.is_dir()) {
+        if is_archive(&name) && roots.iter().all(|root| root.is_dir()) {
             let inner: Vec<_> = roots.iter().map(|root| root.join(&name)).collect();
             side_by_side(&inner.iter().map(PathBuf::as_path).collect::<Vec<_>>(), &name, skip, visit)?;
             continue;
@@ -74,12 +76,12 @@ impl<'a> Side<'a> {
     fn new(root: &'a Path, archive: Option<&'a Input>) -> Result<Self> {
         match archive {
             None => Ok(Self::Folder(root)),
-            Some(input) if archive::is_archive(root) => Ok(Self::Archive(input, Members::parse(input).in_file(root)?)),
+            Some(input) if is_archive(root) => Ok(Self::Archive(input, Members::parse(input).in_file(root)?)),
             Some(_) => Err(error!(Refused, "is one file, and the other path holds several")).in_file(root),
         }
     }
 
-    /// Of all files that are not skipped.
+    /// The names of all the files that are not skipped.
     fn names(&self, skip: &[Glob]) -> Result<Vec<PathBuf>> {
         match self {
             Self::Folder(root) => {
@@ -90,7 +92,7 @@ impl<'a> Side<'a> {
                 files.map(|entry| entry.map(name).map_err(|problem| error!(Io, "{problem}"))).collect()
             }
             Self::Archive(input, members) => {
-                let names = members.names().into_iter().map(archive::path_of);
+                let names = members.names().into_iter().map(path_of);
                 Ok(names.filter(|name| glob::matched_in(skip, input.path(), name).is_none()).map(Into::into).collect())
             }
         }

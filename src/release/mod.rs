@@ -12,14 +12,17 @@
 
 mod archive;
 mod dsyms;
+mod file_kind;
 mod find;
 mod glob;
 mod inspect;
 mod link;
 mod optimize;
+mod place;
 mod seal;
 mod shrink;
 mod sources;
+mod step;
 mod summary;
 mod unsupported;
 mod walk;
@@ -30,6 +33,6 @@ pub use self::link::{Link, StandIn, implied_link_command};
 pub use self::optimize::{Job, optimize_paths};
 pub use self::shrink::{shrink_path, shrink_paths};
 pub use self::sources::Sources;
+pub use self::step::Progress;
 pub use self::summary::{ArchiveSize, Entry, Summary};
 pub use self::unsupported::open_macho;
-pub use self::walk::Progress;

@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use super::archive::Packing;
-use super::walk::{Member, Reworked, Step, Walk};
-use super::{Entry, Glob, Progress, Sources, Summary};
+use super::glob::Glob;
+use super::sources::Sources;
+use super::step::{Member, Packing, Progress, Reworked, Step, Walk};
+use super::summary::{Entry, Summary};
+use super::walk;
 use crate::error::Result;
 use crate::optimize::{Options, Report, optimize, optimize_and_stage};
 use crate::patched::Patched;
@@ -18,11 +20,11 @@ pub struct Job {
     /// A map, a sidecar and exclusions each describe one image, and are refused for several.
     /// A folder of sidecars serves any number.
     pub options: Options,
-    /// Where the one result goes, gain or no gain. Without it, each file that gains is replaced.
+    /// Where to write the single result, even if it is unchanged. Without it, each file that changes is replaced.
     pub output: Option<PathBuf>,
     /// Do everything but write.
     pub dry_run: bool,
-    /// What to pass by.
+    /// The paths to leave out.
     pub skip: Vec<Glob>,
 }
 
@@ -34,7 +36,7 @@ pub fn optimize_paths(paths: &[PathBuf], job: &Job, progress: &(dyn Fn(Progress)
     let walk = Walk { paths, output: job.output.as_deref(), dry_run: job.dry_run, skip: &job.skip, progress };
     let sources = Sources::new(job.options.source.clone())?;
     walk.admit(sources.is_of_one_image() || !job.options.exclude.is_empty())?;
-    Ok(walk.run(&Optimize { job, sources }))
+    Ok(walk::run(&walk, &Optimize { job, sources }))
 }
 
 pub(super) fn optimize_image(input: &Input, job: &Job) -> Result<Entry> {

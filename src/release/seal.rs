@@ -8,7 +8,7 @@ use crate::read::input::Input;
 use crate::read::signature::Signature;
 use crate::read::{Image, fat};
 
-/// It lies in the folder that it seals: an iOS bundle, `Contents`, or a framework's `Versions/A`.
+/// The seal's path within the folder that it seals: an iOS bundle, `Contents`, or a framework's `Versions/A`.
 pub(super) const SEAL: &str = "_CodeSignature/CodeResources";
 
 /// Refuses an image that lies in a sealed bundle, or seals one, or would be written into one.
@@ -31,7 +31,7 @@ pub(super) fn refuse_sealed_path(path: &Path) -> Result<()> {
     .in_file(path)
 }
 
-/// Refuses the main binary of a sealed bundle, wherever it is now.
+/// Refuses the main binary of a sealed bundle, even if it has been copied out of the bundle.
 pub(super) fn refuse_sealing_image(data: &[u8]) -> Result<()> {
     let seals = |slice: &fat::Slice| {
         let signature = Image::parse(slice.data).and_then(|image| Signature::read(&image));

@@ -4,10 +4,15 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-use super::archive::Packing;
-use super::dsyms::{Dsyms, Place};
-use super::walk::{Member, Reworked, Step, Walk};
-use super::{Entry, Glob, Progress, Sources, Summary, open_macho, seal};
+use super::dsyms::Dsyms;
+use super::glob::Glob;
+use super::place::Place;
+use super::seal;
+use super::sources::Sources;
+use super::step::{Member, Packing, Progress, Reworked, Step, Walk};
+use super::summary::{Entry, Summary};
+use super::unsupported::open_macho;
+use super::walk;
 use crate::error::{Context, Refusal, Result, bail};
 use crate::read::input::Input;
 use crate::read::{DebugMap, DebugObject};
@@ -44,8 +49,8 @@ pub fn shrink_paths(
         Dsym::Rewrite(more) => Dsyms::pair(paths, Some(more))?,
         _ => Dsyms::pair(paths, None)?,
     };
-    let mut summary = walk.run(&Shrink { job, sources, dsyms });
-    // What stays as it is gets downloaded too.
+    let mut summary = walk::run(&walk, &Shrink { job, sources, dsyms });
+    // Unchanged images count towards the download too, so measure them.
     let is_unmeasured =
         |entry: &Entry<Report>| entry.member.is_none() && entry.download.is_none() && entry.installed.before > 0;
     summary.entries.par_iter_mut().filter(|entry| is_unmeasured(entry)).for_each(|entry| {
@@ -54,7 +59,7 @@ pub fn shrink_paths(
     Ok(summary)
 }
 
-/// Whether an image has no dSYM, and a debug map from which none can be made.
+/// Whether an image has no dSYM, and none can be made because the objects in its debug map are gone.
 pub(super) fn has_only_a_dead_debug_map(input: &Input) -> Result<bool> {
     let objects = DebugMap::objects(&arm64_slice(input)?.1)?;
     Ok(!objects.is_empty() && !any_exists(&objects) && !shrink::has_dsym(input)?)

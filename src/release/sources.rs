@@ -20,7 +20,7 @@ pub struct Sources {
 }
 
 impl Sources {
-    /// Reads the sidecars below a folder, if `given` names one. Other files there are passed by.
+    /// Reads the sidecars under a folder, if `given` names one. Other files in the folder are ignored.
     pub fn new(given: Option<Source>) -> Result<Self> {
         let Some(Source::Sidecar(root)) = &given else { return Ok(Self { given, folder: None }) };
         if !root.is_dir() {
@@ -39,7 +39,7 @@ impl Sources {
         Ok(Self { given, folder: Some(sidecars) })
     }
 
-    /// Whether it is a map or a single sidecar.
+    /// Whether the source is a map or a single sidecar.
     pub fn is_of_one_image(&self) -> bool {
         self.given.is_some() && self.folder.is_none()
     }
@@ -50,7 +50,8 @@ impl Sources {
         sidecars.get(&SidecarKey::of_image(&arm64_slice(file).ok()?.1)).cloned().map(Source::Sidecar)
     }
 
-    /// As [`Sources::of`], but a folder has to hold the sidecar: doing without takes the user's promise.
+    /// As [`Sources::of`], but it is an error if the folder has no sidecar for the file. Shrinking without
+    /// one rests on a promise that only the user can make.
     pub fn require(&self, file: &[u8]) -> Result<Option<Source>> {
         match (self.of(file), &self.given) {
             (None, Some(Source::Sidecar(root))) => {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde::ser::{SerializeMap, Serializer};
 
+use super::file_kind::is_image_file;
 use crate::error::{Error, ErrorKind, Result};
 use crate::shrink::Change;
 use crate::{optimize, shrink};
@@ -19,7 +20,7 @@ pub struct Summary<R = optimize::Report> {
     pub entries: Vec<Entry<R>>,
     /// Each wheel and `.ipa` that was opened.
     pub archives: Vec<ArchiveSize>,
-    /// The folders and images that were passed by on request.
+    /// The folders and images that were skipped on request.
     pub skipped: Vec<PathBuf>,
 }
 
@@ -33,13 +34,14 @@ pub struct Entry<R = optimize::Report> {
     pub member: Option<String>,
     /// Whether the result differs from the input.
     pub changed: bool,
-    /// An error names its own file.
+    /// The report, or an error that names its own file.
     pub outcome: Result<R>,
-    /// Whether the error is a refusal to shrink something in a folder or an archive, which fails no run.
+    /// Whether the error is a refusal to shrink something found in a folder or an archive. That does not
+    /// fail the run.
     pub declined: bool,
-    /// The image's size; if it was shrunk, less its debug map. Zero for a folder or an archive.
+    /// The image's size, not counting its debug map if it was shrunk. It is zero for a folder or an archive.
     pub installed: Change,
-    /// The same under deflate. Only `shrink` measures it, and not in an archive, which has its own size.
+    /// The image's size under deflate. Only `shrink` measures it, and not for an image in an archive.
     pub download: Option<Change>,
 }
 
@@ -69,7 +71,7 @@ impl<R> Summary<R> {
         self.entries.iter().filter(|entry| entry.changed).count()
     }
 
-    /// What failed or was refused, but for what was declined.
+    /// The errors, except those of declined entries.
     pub fn errors(&self) -> impl Iterator<Item = &Error> {
         self.entries.iter().filter(|entry| !entry.declined).filter_map(|entry| entry.outcome.as_ref().err())
     }
@@ -113,14 +115,14 @@ impl Summary<shrink::Report> {
 }
 
 impl<R> Entry<R> {
-    /// Of an image that stays as it is.
+    /// The entry of an image that stays as it is.
     pub(super) fn new(path: &Path, size: usize, outcome: Result<R>) -> Self {
         let installed = Change::none(size as u64);
         Self { path: path.into(), member: None, changed: false, outcome, declined: false, installed, download: None }
     }
 
     pub(super) fn failed(path: &Path, error: Error) -> Self {
-        let is_image = path.is_file() && super::find::is_image_file(path).unwrap_or(false);
+        let is_image = path.is_file() && is_image_file(path).unwrap_or(false);
         Self::new(path, path.metadata().ok().filter(|_| is_image).map_or(0, |file| file.len() as usize), Err(error))
     }
 

@@ -1,4 +1,4 @@
-//! Says what a file is that holds no linked image, and what to do instead.
+//! Explains what a file is if it holds no linked image, and what to do instead.
 
 use std::path::Path;
 
@@ -14,7 +14,7 @@ const LINK_IT: &str = "work on the program or dylib that is linked from it, as `
 const UNPACK_IT: &str = "work on its contents before they are packed, or unpack it and name the folder";
 const NOT_APPLE: &str = "only images for Apple's arm64 systems can be worked on";
 
-/// How other files start, what they are, and the remedy.
+/// For each other kind of file: its first bytes, its description, and the remedy.
 const OTHERS: [(&[u8], &str, &str); 12] = [
     (b"\x7fELF", "an ELF file", NOT_APPLE),
     (b"MZ", "a Windows program", NOT_APPLE),
@@ -37,7 +37,7 @@ pub fn open_macho(path: &Path) -> Result<Input> {
     Ok(input)
 }
 
-/// `None` for an image, and for a file that is damaged or not recognised.
+/// The error for a file of a known, unsupported kind. `None` for an image, or a file that is damaged or unknown.
 pub(super) fn explain(file: &[u8]) -> Option<Error> {
     let slices = fat::slices(file).unwrap_or_default();
     if is_archive(file) || slices.iter().any(|slice| is_archive(slice.data)) {

@@ -1,14 +1,16 @@
-//! Reads the linker's choice of address from an `adrp` and its partner.
+//! Reads, from an `adrp` and its partner, which address the linker chose for a referent.
 //!
-//! Where the map leaves a referent open, a pointer or a displacement shows the whole address. Each
-//! instruction of a pair shows only a part, and either may have been rewritten since. So the
-//! evidence of all references in a piece is gathered first, and if that is not enough, in its section.
+//! Sometimes the map does not say where a referent is, as with a string that has several copies. A pointer
+//! or a displacement then shows the whole address. But each instruction of a pair shows only a part of it,
+//! and either may have been rewritten since the link. So the evidence of all the references in a piece is
+//! gathered first. If that is not enough, the whole section is surveyed.
 
 use foldhash::HashMap;
 
-use super::fields::is_half_of_pair;
-use super::replay::Replay;
-use super::{Derived, Location, Piece, Pointee};
+use super::derived::{Derived, is_half_of_pair};
+use super::finished::{Location, Pointee};
+use super::locator::Locator;
+use super::pieces::Piece;
 use crate::addr::Addr;
 use crate::arm64::{Insn, Reg};
 use crate::error::Result;
@@ -16,31 +18,31 @@ use crate::preserve::trace::{Words, trace};
 use crate::read::link_inputs::{Referent, Relocation};
 use crate::reloc::{Kind, Origin, Target};
 
-/// How many instructions past a removed `add` its users are looked for.
+/// How many instructions after a removed `add` are searched for its users.
 const USER_SPAN: usize = 1024;
 
-/// A referent, an addend, and whether the reference asks for a slot.
+/// A referent, an addend, and whether the reference goes through a GOT slot.
 type Key = (Referent, i64, bool);
 
-/// The choices for one object.
+/// The linker's choices for the references of one object.
 #[derive(Default)]
 pub(super) struct Choices {
-    /// The referent's or slot's address, without the addend.
+    /// The address chosen for each referent or its slot, without the addend.
     made: HashMap<Key, Addr>,
     /// The section whose references have all been read.
     surveyed: Option<usize>,
-    /// Empty between pieces.
+    /// The evidence for choices not yet made. It is empty between pieces.
     evidence: HashMap<Key, Evidence>,
 }
 
-/// What the references to one address show. All of it includes the addend.
+/// What the references to one address show. Every address here includes the addend.
 #[derive(Clone, Copy, Default)]
 struct Evidence {
-    /// What an instruction ends up with, or accesses.
+    /// The whole address, as an instruction builds or accesses it.
     whole: Option<Addr>,
-    /// What took the place of the `adrp` builds. ld64 may have folded a user's offset into it.
+    /// The address built by an instruction that replaced the `adrp`. ld64 may have folded a user's offset into it.
     early: Option<Addr>,
-    /// What the last `adrp` leaves, and where.
+    /// The register and the page of the last `adrp`.
     page: Option<(Reg, Addr)>,
     low: Option<u64>,
 }
@@ -49,18 +51,26 @@ struct Evidence {
 struct Versions<'w> {
     own: Words<'w>,
     linked: Words<'w>,
-    /// The address that each instruction of the image builds or uses, once one has been asked for.
+    /// The address that each instruction of the image builds or uses. It is filled in on first use.
     made: Vec<Option<Addr>>,
 }
 
-impl<'a> Replay<'_, 'a> {
-    /// The referent's or slot's address, as [`Replay::read_choices`] found it.
-    pub(super) fn choice(&self, relocation: &Relocation, via_slot: bool) -> Option<Addr> {
-        self.choices.made.get(&(relocation.referent, relocation.addend, via_slot)).copied()
+impl Choices {
+    /// The address of the referent or its slot, as [`ChoiceReader::read`] found it.
+    pub(super) fn get(&self, relocation: &Relocation, via_slot: bool) -> Option<Addr> {
+        self.made.get(&(relocation.referent, relocation.addend, via_slot)).copied()
     }
+}
 
-    /// Makes the choices that some of a piece's fields need.
-    pub(super) fn read_choices<'f>(
+/// Reads choices from the image into `choices`.
+pub(super) struct ChoiceReader<'r, 'l, 'a> {
+    pub locator: &'r mut Locator<'l, 'a>,
+    pub choices: &'r mut Choices,
+}
+
+impl<'a> ChoiceReader<'_, '_, 'a> {
+    /// Reads the choices that `fields` depend on. They belong to `piece`, whose bytes in the image are `linked`.
+    pub(super) fn read<'f>(
         &mut self,
         piece: &Piece,
         addr: Addr,
@@ -70,7 +80,7 @@ impl<'a> Replay<'_, 'a> {
         if self.choices.surveyed == Some(piece.section) {
             return Ok(());
         }
-        // A survey ends in guesses, which another section's evidence may beat.
+        // A survey may end in guesses. Forget those of the last section, as this one may have better evidence.
         if self.choices.surveyed.take().is_some() {
             self.choices.made.clear();
         }
@@ -88,15 +98,15 @@ impl<'a> Replay<'_, 'a> {
     }
 
     fn survey(&mut self, number: usize) -> Result<()> {
-        let (placed, section) = (self.placed, &self.placed.object.image.sections[number]);
+        let (placed, section) = (self.locator.placed, &self.locator.placed.object.image.sections[number]);
         let mut relocations = placed.object.ascending_relocations(section)?;
         for piece in placed.pieces_in(number) {
-            let Some((addr, linked)) = self.linked(piece)? else { continue };
+            let Some((addr, linked)) = self.locator.linked(piece)? else { continue };
             let mut code = self.versions(piece, addr, linked);
             relocations.skip_to(piece.range.start);
             while let Some(relocation) = relocations.next_before(piece.range.end).transpose()? {
                 let place = addr + (u64::from(relocation.offset) - piece.range.start);
-                self.note(&mut code, place, self.link.kind(section, &relocation)?, &relocation);
+                self.note(&mut code, place, self.locator.link.relocation_kind(section, &relocation)?, &relocation);
             }
         }
         self.choices.surveyed = Some(number);
@@ -107,10 +117,14 @@ impl<'a> Replay<'_, 'a> {
     where
         'a: 'w,
     {
-        Versions { own: Words::new(addr, self.placed.bytes(piece)), linked: Words::new(addr, linked), made: Vec::new() }
+        Versions {
+            own: Words::new(addr, self.locator.placed.bytes(piece)),
+            linked: Words::new(addr, linked),
+            made: Vec::new(),
+        }
     }
 
-    /// Takes in the image's instruction at one reference.
+    /// Adds the evidence of the image's instruction at one reference.
     #[inline]
     fn note(&mut self, code: &mut Versions, place: Addr, kind: &Kind, relocation: &Relocation) {
         let key = (relocation.referent, relocation.addend, kind.formula.target == Target::Slot);
@@ -143,7 +157,7 @@ impl<'a> Replay<'_, 'a> {
             _ => kind.field.decode(word.into()) as u64,
         };
         seen.low = Some(low);
-        // Tracing is slow, and a pair that is as the compiler wrote it needs none.
+        // Tracing is slow, and is not needed for a pair that is still as the compiler wrote it.
         let is_intact = u64::from(word ^ code.own.word(index)) & !kind.field.mask() == 0;
         let joined = seen.page.filter(|&(reg, _)| is_intact && reg == Reg::rn(word)).map(|(_, page)| page + low);
         seen.whole = joined
@@ -151,7 +165,8 @@ impl<'a> Replay<'_, 'a> {
             .or_else(|| self.made_at(code, index).filter(|&addr| self.is_possible(key, addr)));
     }
 
-    /// The result of the `add` at `index`, which is gone, from an instruction that took over its work.
+    /// The result that the removed `add` at `index` would have had, found from an instruction that took
+    /// over its work.
     fn shown_by_users(&mut self, key: Key, code: &mut Versions, index: usize) -> Option<Addr> {
         let Insn::Add { rd, .. } = code.own.insn(index) else { return None };
         for user in (index + 1..code.own.len()).take(USER_SPAN) {
@@ -172,43 +187,47 @@ impl<'a> Replay<'_, 'a> {
     fn made_at(&self, Versions { linked, made, .. }: &mut Versions, index: usize) -> Option<Addr> {
         if made.is_empty() {
             made.resize(linked.len(), None);
-            trace([*linked], &self.link.fixed_slots, |index, [step]| made[index] = step.accessed.or(step.result));
+            trace([*linked], &self.locator.link.fixed_slots, |index, [step]| {
+                made[index] = step.accessed.or(step.result)
+            });
         }
         made[index]
     }
 
+    /// Whether the linker had a choice for this key, so that the map alone does not give the address.
     #[inline]
     fn is_open(&mut self, (referent, addend, via_slot): Key) -> bool {
-        match self.locate(referent, addend).0 {
+        match self.locator.locate(referent, addend).0 {
             Location::Known(_) if !via_slot => false,
-            Location::Known(pointee @ Pointee::Local(_)) => !self.link.slots_for(pointee).is_empty(),
-            Location::Known(pointee) => self.link.slots_for(pointee).len() > 1,
+            Location::Known(pointee @ Pointee::Local(_)) => !self.locator.link.slots_for(pointee).is_empty(),
+            Location::Known(pointee) => self.locator.link.slots_for(pointee).len() > 1,
             Location::Literal(_) | Location::Namesake(_) | Location::Unlisted => true,
             Location::Missing => false,
         }
     }
 
-    /// `addr` includes the addend.
+    /// Whether the linker can have chosen `addr`, which includes the addend.
     fn is_possible(&mut self, (referent, addend, via_slot): Key, addr: Addr) -> bool {
-        match self.locate(referent, addend) {
-            (Location::Known(pointee), _) => self.link.slots_for(pointee).contains(&addr),
-            (_, _) if via_slot => self.link.admits(Location::Unlisted, addr),
-            (location, addend) => self.link.admits(location, addr.offset(addend.wrapping_neg())),
+        match self.locator.locate(referent, addend) {
+            (Location::Known(pointee), _) => self.locator.link.slots_for(pointee).contains(&addr),
+            (_, _) if via_slot => self.locator.link.admits(Location::Unlisted, addr),
+            (location, addend) => self.locator.link.admits(location, addr.offset(addend.wrapping_neg())),
         }
     }
 
     fn conclude(&mut self, key: Key, seen: &Evidence) -> Option<Addr> {
-        let (location, addend) = self.locate(key.0, key.1);
+        let (location, addend) = self.locator.locate(key.0, key.1);
         let page = seen.page.map(|(_, page)| page);
         let joined = || page.zip(seen.low).map(|(page, low)| page + low).filter(|&addr| self.is_possible(key, addr));
         let shown = seen.whole.or(seen.early).or_else(joined).map(|addr| addr.offset(addend.wrapping_neg()));
         shown.or_else(|| match location {
-            // Rewrites have removed every use, or left only one that another instruction makes.
-            Location::Literal(literal) => Some(self.link.literals.find(&literal)?.0),
-            Location::Namesake(name) => self.link.namesakes(name).first().copied(),
-            Location::Unlisted => {
-                Some((page.unwrap_or(self.link.image.base()) + seen.low.unwrap_or(0)).offset(addend.wrapping_neg()))
-            }
+            // Rewrites have removed every instruction that showed the address, so take any address that is
+            // possible.
+            Location::Literal(literal) => Some(self.locator.link.literals.find(&literal)?.addr),
+            Location::Namesake(name) => self.locator.link.namesakes(name).first().copied(),
+            Location::Unlisted => Some(
+                (page.unwrap_or(self.locator.link.image.base()) + seen.low.unwrap_or(0)).offset(addend.wrapping_neg()),
+            ),
             _ => None,
         })
     }

@@ -1,7 +1,7 @@
 //! The code through which Apple's current linker reaches a library whose initialisers are delayed.
 //!
-//! A call goes to a stub, and the `adrp` of a GOT load becomes a call to a helper. Each first has
-//! the library initialised, if it is not yet, and then ends as the plain reference would:
+//! A call goes to a stub, and the `adrp` of a GOT load becomes a call to a helper. The stub or helper first
+//! initialises the library if necessary, and then does what the plain reference would have done:
 //!
 //! ```text
 //! bl   _f$delayInitStub          ...; adrp x16, _f@GOTPAGE; ldr x16, [x16, _f@GOTPAGEOFF]; br x16
@@ -9,25 +9,25 @@
 //! ldr  x8, [x8, _v@GOTPAGEOFF]
 //! ```
 //!
-//! Where `x30` is not saved, the site has a `b`, and its own helper branches back.
+//! In a function that has not saved `x30`, the `adrp` becomes a `b` to a helper of its own, which branches back.
 
-use super::{Link, Pointee};
+use super::finished::{FinishedLink, Pointee};
 use crate::addr::Addr;
 use crate::arm64::{Flow, Insn, Reg};
 
-/// More instructions than a stub or a load helper has.
+/// A bound on the number of instructions in a stub or a load helper.
 const MAX_LEN: u64 = 32;
 
-impl<'a> Link<'a> {
-    /// The instruction that ends the stub or helper at `start`, if one is there.
+impl<'a> FinishedLink<'a> {
+    /// The address and flow of the last instruction of the stub or helper at `start`, if there is one.
     pub(super) fn delay_init_exit(&self, start: Addr) -> Option<(Addr, Flow)> {
         self.image.section_at(start).filter(|section| section.is_delay_init())?;
         let places = (0..MAX_LEN).map(|index| start + index * 4);
         places.map_while(|at| Some((at, Flow::of(self.image.word_at(at)?)))).find(|(_, flow)| !flow.falls_through())
     }
 
-    /// The helper that the image's instruction at `place` goes to, if that leaves the page of a slot
-    /// for `pointee` in `rd` and comes back.
+    /// The load helper that the image's instruction at `place` goes to. `None` unless the helper leaves the
+    /// page of a slot for `pointee` in `rd`, and then comes back.
     pub(super) fn load_helper(&self, place: Addr, rd: Reg, pointee: Pointee<'a>) -> Option<Addr> {
         let (distance, way_back) = match Flow::of(self.image.word_at(place)?) {
             Flow::Call(distance) => (distance, None),

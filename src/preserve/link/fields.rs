@@ -1,71 +1,38 @@
-//! Works out one relocated field.
+//! Works out the value of one relocated field, and checks it against the image.
 
+use foldhash::HashSet;
 use goblin::mach::constants::{S_THREAD_LOCAL_REGULAR, S_THREAD_LOCAL_VARIABLES, S_THREAD_LOCAL_ZEROFILL};
 use goblin::mach::relocation::ARM64_RELOC_BRANCH26;
 
+use super::choices::Choices;
+use super::derived::{Derived, Verdict, is_half_of_pair};
+use super::finished::{FinishedLink, Location, Pointee};
 use super::indirect::holds_slots;
-use super::replay::Replay;
-use super::{Link, Location, Pointee};
+use super::locator::Locator;
+use super::pieces::Placed;
 use crate::addr::Addr;
 use crate::arm64::Reg;
-use crate::error::{Result, error};
 use crate::read::Section;
-use crate::read::link_inputs::{Common, Referent, Relocation};
+use crate::read::link_inputs::{Common, Referent};
 use crate::reloc::{Kind, Operands, Origin, Target, Via, macho_arm64, macho_x86_64};
-
-/// How a field of the image compares with what its relocation asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
-    /// It does, perhaps through a stub or thunk, or with a slot bypassed.
-    Agrees,
-    /// The image's value was taken on trust, for this reason.
-    Assumed(&'static str),
-    Differs,
-}
-
-/// A relocation with its operands.
-#[derive(Clone, Copy)]
-pub(crate) struct Derived {
-    pub relocation: Relocation,
-    /// The row that the linker applied, after any relaxation.
-    pub kind: &'static Kind,
-    pub place: Addr,
-    /// The address used: the referent's, or its stub's, thunk's or slot's. `None` for an import.
-    pub referent: Option<Addr>,
-    pub addend: i64,
-    /// What a difference or a distance counts from.
-    pub origin: Option<Addr>,
-    pub verdict: Verdict,
-}
-
-impl Derived {
-    #[inline(always)]
-    pub(super) fn new(relocation: Relocation, kind: &'static Kind, place: Addr, referent: Option<Addr>) -> Self {
-        Self { relocation, kind, place, referent, addend: 0, origin: None, verdict: Verdict::Agrees }
-    }
-}
 
 const UNLISTED: Verdict = Verdict::Assumed("the map does not place the referent");
 
-impl Link<'_> {
-    /// The table's row for a relocation.
-    #[inline(always)]
-    pub fn kind(&self, section: &Section, relocation: &Relocation) -> Result<&'static Kind> {
-        let &Relocation { offset, r_type, size, pcrel, .. } = relocation;
-        let length = size.trailing_zeros() as u8;
-        let kind = match self.is_arm64 {
-            true => macho_arm64::lookup(r_type, length, pcrel, &section.data[offset as usize..]),
-            false => macho_x86_64::lookup(r_type, length, pcrel),
-        };
-        kind.ok_or_else(|| {
-            error!(Malformed, "the relocation at {}+{offset:#x} is of no known kind", section.full_name())
-        })
-    }
+/// The state of one object's replay.
+pub(super) struct Replay<'l, 'a> {
+    pub link: &'l FinishedLink<'a>,
+    pub placed: &'l Placed<'a>,
+    pub choices: Choices,
+    pub locator: Locator<'l, 'a>,
+    /// The stubs and thunks that have been followed, each with the referent and addend that it reaches.
+    pub followed: HashSet<(Addr, Referent, i64)>,
+    /// Where the next pointer is likely to be among the image's rebases.
+    pub next_rebase: usize,
 }
 
 impl<'a> Replay<'_, 'a> {
-    /// The short way through [`Replay::derive`], for an instruction that goes straight to a symbol in the
-    /// map. If this is one, fills it in and returns the row and the symbol's address.
+    /// A fast path for [`Replay::derive`], for an instruction that refers straight to a symbol in the map.
+    /// If this is such an instruction, fills in its field and returns its kind and the symbol's address.
     #[inline(always)]
     pub(super) fn derive_direct(
         &mut self,
@@ -74,18 +41,19 @@ impl<'a> Replay<'_, 'a> {
         ours: &mut [u8],
         linked: &[u8],
     ) -> Option<(&'static Kind, Addr)> {
-        let &Location::Known(Pointee::Local(s)) = self.locate_symbol(symbol) else { return None };
+        let &Location::Known(Pointee::Local(s)) = self.locator.locate_symbol(symbol) else { return None };
         let word = ours.first_chunk_mut()?;
         let kind = macho_arm64::apply_common(r_type, word, &Operands { s, p: place, ..Operands::default() })?;
         // A branch that differs may go through a stub or a thunk.
         (r_type != ARM64_RELOC_BRANCH26 || linked.first_chunk() == Some(word)).then_some((kind, s))
     }
 
-    /// Fills in `field` and its bytes at `at` in `ours`. `linked` is the same piece in the image.
-    /// A pointer or an assumed field takes the image's bytes, so that only the verdict counts.
+    /// Fills in `field`, and its bytes at offset `at` in `ours`. `linked` is the same piece in the image.
+    ///
+    /// A pointer or an assumed field is given the image's bytes, so that only its verdict can report a difference.
     #[inline]
     pub(super) fn derive(&mut self, field: &mut Derived, section: &Section, ours: &mut [u8], linked: &[u8], at: usize) {
-        let (location, addend) = self.locate(field.relocation.referent, field.relocation.addend);
+        let (location, addend) = self.locator.locate(field.relocation.referent, field.relocation.addend);
         field.addend = addend;
         let mut kind = field.kind;
         if let (Location::Known(import @ Pointee::Import(..)), Origin::Page) = (location, kind.formula.origin)
@@ -152,7 +120,8 @@ impl<'a> Replay<'_, 'a> {
             && reached().is_some_and(|section| !is_references(section) && !holds_slots(section))
     }
 
-    /// A thread-local descriptor points to its variable by an offset into the threads' template.
+    /// Whether a pointer in `section` is really an offset. A thread-local descriptor refers to its variable
+    /// by an offset into the template that each thread copies.
     fn is_thread_offset(&self, section: &Section, location: Location) -> bool {
         section.kind() == S_THREAD_LOCAL_VARIABLES
             && matches!(location, Location::Known(Pointee::Local(addr)) if self.link.image.section_at(addr).is_some_and(is_thread_template))
@@ -186,7 +155,7 @@ impl<'a> Replay<'_, 'a> {
     }
 
     fn derive_subtrahend(&mut self, field: &mut Derived, subtrahend: Referent) {
-        match self.locate(subtrahend, 0).0 {
+        match self.locator.locate(subtrahend, 0).0 {
             Location::Known(Pointee::Local(addr)) => field.origin = Some(addr),
             Location::Known(Pointee::Absolute(value)) => field.origin = Some(Addr(value)),
             Location::Known(Pointee::Import(..)) | Location::Namesake(_) | Location::Missing => {
@@ -196,7 +165,8 @@ impl<'a> Replay<'_, 'a> {
         }
     }
 
-    /// `seen` is where the image's branch goes, less the addend.
+    /// The address that a branch goes to: the referent, or a stub or thunk that reaches it. `seen` is the
+    /// target of the image's branch, less the addend.
     #[inline]
     fn derive_branch(&mut self, field: &mut Derived, location: Location<'a>, seen: Addr) -> Option<Addr> {
         match location {
@@ -216,7 +186,7 @@ impl<'a> Replay<'_, 'a> {
         };
         let first_hop = seen.offset(addend);
         let route = (first_hop, field.relocation.referent, field.relocation.addend);
-        if self.followed.contains(&route) || link.leads_to(first_hop, wanted) && self.followed.insert(route) {
+        if self.followed.contains(&route) || link.branch_reaches(first_hop, wanted) && self.followed.insert(route) {
             field.addend = 0;
             return Some(first_hop);
         }
@@ -241,7 +211,7 @@ impl<'a> Replay<'_, 'a> {
     ) -> Option<Addr> {
         let Location::Known(pointee) = location else { return self.derive_open_slot(field, location, seen, ours, at) };
         let slots = self.link.slots_for(pointee);
-        let chosen = if is_half_of_pair(field.kind) { self.choice(&field.relocation, true) } else { Some(seen()) };
+        let chosen = if is_half_of_pair(field.kind) { self.choices.get(&field.relocation, true) } else { Some(seen()) };
         match (chosen.filter(|slot| slots.contains(slot)), pointee) {
             (None, Pointee::Local(addr)) if field.kind.relaxed().is_some() => {
                 field.kind = field.kind.relax(ours, at).ok()?;
@@ -251,7 +221,7 @@ impl<'a> Replay<'_, 'a> {
         }
     }
 
-    /// The same, if the map leaves the referent open.
+    /// As [`Replay::derive_slot`], for a referent whose address the map does not give.
     fn derive_open_slot(
         &self,
         field: &mut Derived,
@@ -274,7 +244,8 @@ impl<'a> Replay<'_, 'a> {
         Some(addr)
     }
 
-    /// The linker's choice for a referent that the map leaves open, if it is a possible one.
+    /// The address that the linker chose for a referent whose address the map does not give. If that choice
+    /// is not a possible one, the field differs.
     fn take_choice(&self, field: &mut Derived, location: Location<'a>, seen: impl Fn() -> Addr) -> Option<Addr> {
         if location == Location::Unlisted {
             field.verdict = UNLISTED;
@@ -283,19 +254,14 @@ impl<'a> Replay<'_, 'a> {
             return None;
         }
         let via_slot = field.kind.formula.target == Target::Slot;
-        let chosen = if is_half_of_pair(field.kind) { self.choice(&field.relocation, via_slot) } else { Some(seen()) };
+        let chosen =
+            if is_half_of_pair(field.kind) { self.choices.get(&field.relocation, via_slot) } else { Some(seen()) };
         let chosen = chosen.filter(|&addr| self.link.admits(location, addr));
         if chosen.is_none() {
             field.verdict = Verdict::Differs;
         }
         chosen
     }
-}
-
-/// Whether the field holds only a page, or only an offset in one.
-#[inline]
-pub(super) fn is_half_of_pair(kind: &Kind) -> bool {
-    matches!(kind.formula.origin, Origin::Page | Origin::OwnPage)
 }
 
 fn is_thread_template(section: &Section) -> bool {

@@ -1,4 +1,4 @@
-//! From the names in a map to the bytes of objects.
+//! Opens the objects and archives that a map names.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-use super::layout::Layout;
+use super::layout::MapLayout;
 use crate::error::{Context, Error, Result, error};
 use crate::read::input::Input;
 use crate::read::link_inputs::{is_archive, members, slice_for};
@@ -15,7 +15,7 @@ use crate::read::link_inputs::{is_archive, members, slice_for};
 /// The objects and archives that a map names, each opened once.
 pub(crate) struct Files<'a> {
     inputs: Vec<Input>,
-    /// By the map's numbers; `None` for what is no object.
+    /// Indexed by the map's file numbers. `None` for a file that is not an object.
     entries: Vec<Option<Entry<'a>>>,
 }
 
@@ -25,16 +25,16 @@ struct Entry<'a> {
     member: Option<&'a [u8]>,
 }
 
-/// Finds a path from a map: from the working directory, or else from the map's folder.
+/// Resolves a path from a map: against the working directory, or else against the map's folder.
 pub(crate) fn beside_map(map: &Path, path: &Path) -> Option<PathBuf> {
     path.exists().then(|| path.into()).or_else(|| Some(map.parent()?.join(path)).filter(|path| path.exists()))
 }
 
 impl<'a> Files<'a> {
-    /// `locate` gives the file that stands for a path in the map. An object that it does not find
-    /// is an error if `all_needed`.
+    /// Opens the map's objects. `locate` gives the file that a path in the map stands for. With
+    /// `all_needed`, an object that it does not find is an error.
     pub fn open(
-        layout: &Layout<'a>,
+        layout: &MapLayout<'a>,
         locate: impl Fn(&Path) -> Option<PathBuf> + Sync,
         all_needed: bool,
     ) -> Result<Self> {
@@ -95,8 +95,9 @@ fn contents(file: &[u8], cpu_type: u32) -> Result<(&[u8], MembersByName<'_>)> {
     Ok((data, by_name))
 }
 
-/// Each way to read a name as a path and an archive member, since both may hold brackets:
-/// `x.o`, `lib.a(x.o)`, `lib.a[2](x.o)`, `lib.a[arm64][2](x.o)` and `x.o[arm64]`.
+/// Every way to split a name into a path and an archive member. There can be several, since both may
+/// contain brackets. The forms are `x.o`, `lib.a(x.o)`, `lib.a[2](x.o)`, `lib.a[arm64][2](x.o)` and
+/// `x.o[arm64]`.
 fn readings(name: &[u8]) -> impl Iterator<Item = (&Path, Option<&[u8]>)> {
     let opening = memchr::memchr_iter(b'(', name).filter(|_| name.ends_with(b")")).take(16);
     let splits = opening.map(|at| (&name[..at], Some(&name[at + 1..name.len() - 1])));

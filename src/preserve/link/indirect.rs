@@ -1,37 +1,21 @@
 //! What the linker put between a reference and its referent: pointers, slots, stubs and thunks.
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use goblin::mach::constants::{
     S_LAZY_SYMBOL_POINTERS, S_NON_LAZY_SYMBOL_POINTERS, S_SYMBOL_STUBS, S_THREAD_LOCAL_VARIABLE_POINTERS,
 };
 use goblin::mach::load_command::LC_DYLD_CHAINED_FIXUPS;
 use scroll::{LE, Pread};
 
-use super::Link;
+use super::finished::{FinishedLink, Indirections, Pointee};
 use crate::addr::Addr;
 use crate::arm64::{Flow, Insn, MemOp};
 use crate::error::Result;
 use crate::read::Section;
 use crate::read::runtime::{BindKind, ExportTarget, exports};
 
-/// More islands than a branch across 4 GiB needs.
+/// A bound on the number of islands that a branch across 4 GiB passes through.
 const MAX_HOPS: usize = 40;
-
-/// What a pointer holds once the image is loaded at its own address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Pointee<'a> {
-    Local(Addr),
-    /// A number, which does not slide.
-    Absolute(u64),
-    /// A symbol of another image, and an addend.
-    Import(&'a [u8], i64),
-}
-
-#[derive(Default)]
-pub(super) struct Indirections<'a> {
-    pub imports: HashSet<&'a [u8]>,
-    slots: HashMap<Pointee<'a>, Vec<Addr>>,
-}
 
 /// Where a stub, thunk or island goes.
 enum Hop {
@@ -43,9 +27,10 @@ pub(super) fn holds_slots(section: &Section) -> bool {
     matches!(section.kind(), S_NON_LAZY_SYMBOL_POINTERS | S_THREAD_LOCAL_VARIABLE_POINTERS)
 }
 
-impl<'a> Link<'a> {
-    /// Places the merged symbols that the image binds to itself, as a flat namespace does. A pointer to
-    /// one gives only its name, so its address is that of the export.
+impl<'a> FinishedLink<'a> {
+    /// Finds the addresses of the merged symbols that the image binds to itself, as it does with a flat
+    /// namespace. A pointer to such a symbol gives only its name, so the address comes from the export
+    /// trie.
     pub(super) fn place_bound_merged_globals(&mut self) -> Result<()> {
         let bound = self.fixups.binds.iter().filter_map(|bind| self.merged_globals.get_key_value(bind.import.name));
         let bound: HashMap<_, _> = bound.map(|(&name, &location)| (name, location)).collect();
@@ -78,17 +63,13 @@ impl<'a> Link<'a> {
         found
     }
 
-    /// The slots that point to something. Apple's current linker may make two.
-    pub fn slots_for(&self, pointee: Pointee<'a>) -> &[Addr] {
-        self.indirections.slots.get(&pointee).map_or(&[], Vec::as_slice)
-    }
-
-    /// `None` if the place is not in the file, or its bytes and fixups disagree.
+    /// What the pointer at `place` points to. `None` if the place is not in the file, or its bytes and
+    /// fixups disagree.
     pub fn pointee(&self, place: Addr) -> Option<Pointee<'a>> {
         self.pointee_near(place, &mut 0)
     }
 
-    /// The same, but quick if the place has the rebase of index `next`, which moves on.
+    /// As [`FinishedLink::pointee`], but quick if `place` has the rebase at index `next`. It advances `next`.
     #[inline]
     pub(super) fn pointee_near(&self, place: Addr, next: &mut usize) -> Option<Pointee<'a>> {
         let rebases = &self.fixups.rebases;
@@ -126,8 +107,8 @@ impl<'a> Link<'a> {
         agrees.then_some(bound)
     }
 
-    /// Whether a branch to `addr` ends up at what is `wanted`, through nothing but the linker's own code.
-    pub fn leads_to(&self, mut addr: Addr, wanted: impl Fn(Pointee) -> bool) -> bool {
+    /// Whether a branch to `addr` ends up at something `wanted`, passing through only the linker's own code.
+    pub fn branch_reaches(&self, mut addr: Addr, wanted: impl Fn(Pointee) -> bool) -> bool {
         for _ in 0..MAX_HOPS {
             if wanted(Pointee::Local(addr)) {
                 return true;

@@ -1,4 +1,4 @@
-//! A map, held against the image that it claims to describe.
+//! Checks that a map describes the image, and sorts its rows by the object that they came from.
 
 use std::ops::Range;
 
@@ -14,16 +14,16 @@ use crate::error::{Result, bail};
 use crate::read::link_map::{LinkMap, MapSection, Row};
 use crate::read::{Image, Section};
 
-pub(crate) struct Layout<'a> {
+pub(crate) struct MapLayout<'a> {
     pub image: &'a Image<'a>,
     pub map: &'a LinkMap<'a>,
-    /// For each of the map's files, its rows in sections that objects fill.
+    /// For each of the map's files, its rows in the sections that are filled from objects.
     pub rows: Vec<Rows<'a>>,
-    /// Where ld64 has put a merged number among other constants.
+    /// The numeric literals that ld64 has merged and placed among other constants.
     pub literals: Vec<Range<Addr>>,
 }
 
-/// Some of a map's rows, as the runs in which it lists them.
+/// Some of a map's rows, kept as runs of consecutive rows.
 #[derive(Clone, Default)]
 pub(crate) struct Rows<'a>(Vec<&'a [Row<'a>]>);
 
@@ -45,7 +45,7 @@ enum List {
     Neither,
 }
 
-impl<'a> Layout<'a> {
+impl<'a> MapLayout<'a> {
     pub fn new(image: &'a Image<'a>, map: &'a LinkMap<'a>) -> Result<Self> {
         check_same_link(image, map)?;
         if image.section("__TEXT", "__lazy_helpers").is_some() {
@@ -63,14 +63,14 @@ impl<'a> Layout<'a> {
         Ok(Self { image, map, rows, literals })
     }
 
-    /// Whether one of the map's files is an object. The others are dylibs, which need not be at
-    /// hand, raw section contents, and names for the linker's own work.
+    /// Whether one of the map's files is an object. The others are dylibs, which need not be available, raw
+    /// section contents, and names for the linker's own work.
     pub fn is_object(&self, file: usize) -> bool {
         let name = self.map.files[file];
         let is_raw = |row: &Row| row.name == b"opaque_section" || row.name.starts_with(b"l<sect-create>");
-        // Apple's current linker credits a library with the code that it writes to reach it.
-        let is_glue = |row: &Row| self.image.section_at(row.addr).is_some_and(Section::is_delay_init);
-        let has_atoms = || self.rows[file].iter().any(|row| row.size > 0 && !is_raw(row) && !is_glue(row));
+        // Apple's current linker lists the code that it writes to reach a library under that library's name.
+        let is_delay_init_code = |row: &Row| self.image.section_at(row.addr).is_some_and(Section::is_delay_init);
+        let has_atoms = || self.rows[file].iter().any(|row| row.size > 0 && !is_raw(row) && !is_delay_init_code(row));
         !self.is_linker(file)
             && !name.ends_with(b".tbd")
             && (name.ends_with(b".o") || name.ends_with(b")") || has_atoms())
@@ -89,7 +89,7 @@ fn runs<'a>(image: &Image, rows: &'a [Row<'a>]) -> Vec<(List, &'a [Row<'a>])> {
     let mut runs: Vec<(List, &[Row])> = Vec::new();
     for (index, row) in rows.iter().enumerate() {
         if !section.contains(&row.addr) {
-            // The header's symbols, and labels at the end of a section, lie in none.
+            // The header's symbols, and labels at the very end of a section, lie in no section.
             let found = image.section_at(row.addr);
             section = found.map_or(row.addr..row.addr, Section::range);
             from_linker = found.is_some_and(is_made_by_linker);

@@ -1,10 +1,10 @@
-//! Strings and numbers. A linker keeps one of each value, so they are found by their content.
+//! Finds string and numeric literals by their content, since a linker keeps only one copy of each value.
 
 use std::ops::Range;
 
 use foldhash::HashMap;
 
-use super::place::Treatment;
+use super::pieces::Treatment;
 use crate::addr::Addr;
 use crate::read::Image;
 
@@ -18,7 +18,8 @@ pub(crate) struct Literal<'a> {
 }
 
 impl<'a> Literal<'a> {
-    /// The literal at an offset of a section whose literals have `size` bytes, or are strings if 0.
+    /// The literal at `offset` in a section's `data`. The section's literals have `size` bytes, or are
+    /// strings if that is 0.
     pub fn at(data: &'a [u8], size: usize, offset: i64) -> Option<Self> {
         let inside = (offset.max(0) as usize).min(data.len().checked_sub(1)?);
         let range = match size {
@@ -32,22 +33,30 @@ impl<'a> Literal<'a> {
         Some(Self { offset: offset.wrapping_sub(range.start as i64), bytes: data.get(range)?, is_string: size == 0 })
     }
 
-    /// Whether `addr` is this offset of a copy of the literal.
+    /// Whether `addr` is at this offset into a copy of the literal.
     pub fn is_at(&self, image: &Image, addr: Addr) -> bool {
         image.bytes_from(addr.offset(self.offset.wrapping_neg())).is_some_and(|there| there.starts_with(self.bytes))
     }
 }
 
-/// The image's literals: for each value, its first address and whether there is no other.
-pub(super) struct Literals<'a>(HashMap<(&'a [u8], bool), (Addr, bool)>);
+/// The image's literals, by their bytes and whether they are strings.
+pub(super) struct Literals<'a>(HashMap<(&'a [u8], bool), FirstCopy>);
+
+/// The first copy of a literal in the image.
+#[derive(Clone, Copy)]
+pub(super) struct FirstCopy {
+    pub addr: Addr,
+    /// Whether the image has no other copy.
+    pub is_unique: bool,
+}
 
 impl<'a> Literals<'a> {
-    /// `listed` are the numbers that the map gives rows of their own.
+    /// `listed` are the numeric literals to which the map gives rows of their own.
     pub fn new(image: &Image<'a>, listed: &[Range<Addr>]) -> Self {
         let mut index = HashMap::default();
         let mut add = |bytes: &'a [u8], is_string, addr| {
-            let known: &mut (Addr, bool) = index.entry((bytes, is_string)).or_insert((addr, true));
-            known.1 &= known.0 == addr;
+            let known = index.entry((bytes, is_string)).or_insert(FirstCopy { addr, is_unique: true });
+            known.is_unique &= known.addr == addr;
         };
         for section in &image.sections {
             let sizes: &[usize] = match Treatment::of(section) {
@@ -78,8 +87,10 @@ impl<'a> Literals<'a> {
         Self(index)
     }
 
-    /// An address that a reference to the literal may have, and whether it is the only one.
-    pub fn find(&self, literal: &Literal<'a>) -> Option<(Addr, bool)> {
-        self.0.get(&(literal.bytes, literal.is_string)).map(|&(addr, only)| (addr.offset(literal.offset), only))
+    /// Finds a copy of the literal. The address includes the literal's offset.
+    pub fn find(&self, literal: &Literal<'a>) -> Option<FirstCopy> {
+        self.0
+            .get(&(literal.bytes, literal.is_string))
+            .map(|&copy| FirstCopy { addr: copy.addr.offset(literal.offset), ..copy })
     }
 }

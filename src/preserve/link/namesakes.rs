@@ -1,38 +1,39 @@
-//! Atoms that only a reference to them can place.
+//! Atoms whose address the map leaves open, so that only a reference to them can show it.
 //!
-//! Apple's current linker credits itself with each thread-local descriptor, and with each function
-//! that it has folded into a twin. A folded function whose twin has the same name gets no row at all.
-//! And after `ld -r`, one object may have two variables that differ in neither name nor content.
-//! No hint or target is taken from such an atom, so it is enough that a reference leads to a row of its name.
+//! There are three cases. Apple's current linker lists thread-local descriptors, and functions that it has
+//! folded, under its own name and not their object's. A folded function has no row at all if the surviving
+//! copy has the same name. And after `ld -r`, one object may have two variables with the same name and the
+//! same content.
+//!
+//! No hint or target is taken from such an atom, so it is enough that a reference reaches a *namesake*: any
+//! row with the atom's name.
 
-use std::borrow::Cow;
-
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use goblin::mach::constants::S_THREAD_LOCAL_VARIABLES;
 
-use super::{Link, Location, Piece, Placed, Pointee, is_made_by_linker};
+use super::finished::{FinishedLink, Location, NameIndex, Pointee};
+use super::layout::is_made_by_linker;
+use super::pieces::{Piece, Placed};
 use crate::addr::Addr;
 use crate::read::Symbol;
 
 pub(super) const SEGMENT_END: &[u8] = b"segment$end$";
 
-/// The addresses of the map's rows and of the segments' ends, ascending, by name.
-pub(super) type Index<'a> = HashMap<Cow<'a, [u8]>, Vec<Addr>>;
-
-/// Whether a piece's own row, or the lack of one, leaves open where it is.
+/// Whether a piece's own row, or its lack of one, leaves the piece's address open.
 fn is_open(placed: &Placed, piece: &Piece) -> bool {
     let section = &placed.object.image.sections[piece.section];
     if section.is_code() || section.kind() == S_THREAD_LOCAL_VARIABLES {
         piece.addr.is_none() && piece.is_named
     } else {
-        piece.has_rival && section.header.nreloc == 0
+        piece.is_ambiguous && section.header.nreloc == 0
     }
 }
 
-impl<'a> Link<'a> {
+impl<'a> FinishedLink<'a> {
+    /// The addresses of the rows called `name`, ascending.
     pub(super) fn namesakes(&self, name: &[u8]) -> &[Addr] {
         let index = self.namesakes.get_or_init(|| {
-            let mut index = Index::default();
+            let mut index = NameIndex::default();
             for row in self.layout.map.rows.iter().flatten() {
                 if !row.name.starts_with(b"ltmp") && !self.image.section_at(row.addr).is_some_and(is_made_by_linker) {
                     index.entry(row.name.into()).or_default().push(row.addr);
@@ -53,10 +54,10 @@ impl<'a> Link<'a> {
         index.get(name).map_or(&[], Vec::as_slice)
     }
 
-    /// Where a symbol went, if its piece is such an atom.
+    /// Where a symbol went, if the map leaves its piece's address open and has rows with its name.
     #[inline]
     pub(super) fn locate_namesake(&self, placed: &Placed<'a>, piece: &Piece, symbol: &Symbol) -> Option<Location<'a>> {
-        let is_placed = piece.addr.is_some() && !piece.has_rival;
+        let is_placed = piece.addr.is_some() && !piece.is_ambiguous;
         let name = (!is_placed && is_open(placed, piece)).then(|| placed.object.symbols.name(symbol))?;
         match *self.namesakes(name) {
             [] => None,
@@ -65,7 +66,7 @@ impl<'a> Link<'a> {
         }
     }
 
-    /// The section and offset of each of an object's unplaced pieces that a row's name accounts for.
+    /// The section and offset of each piece of an object that has no address but does have a namesake.
     pub(super) fn pieces_with_namesakes(&self, placed: &Placed<'a>) -> HashSet<(usize, u64)> {
         let found = placed.object.symbols.iter().enumerate().filter_map(|(index, symbol)| {
             let (piece, _) = placed.piece_of(index, &symbol).filter(|found| found.0.addr.is_none())?;

@@ -3,13 +3,17 @@
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-use super::layout::Rows;
-use super::{Files, Layout, Placed, STALE};
+use super::files::Files;
+use super::layout::{MapLayout, Rows};
+use super::pieces::Placed;
 use crate::error::{Context, ErrorKind, Result, bail, error};
 use crate::read::Image;
 use crate::read::link_inputs::{Object, is_bitcode};
 
-pub(super) fn place_all<'a>(layout: &'a Layout<'a>, files: &'a Files) -> Result<Vec<Option<Placed<'a>>>> {
+/// How an error about a stale object starts.
+pub(crate) const STALE: &str = "the object does not match the image";
+
+pub(super) fn place_all<'a>(layout: &'a MapLayout<'a>, files: &'a Files) -> Result<Vec<Option<Placed<'a>>>> {
     let mut candidates = files.candidates(layout.image.header.cputype)?;
     let moved = move_bitcode_rows(layout, &mut candidates)?;
     let place = |(file, candidates): (usize, &Vec<&'a [u8]>)| {
@@ -28,7 +32,7 @@ pub(super) fn place_all<'a>(layout: &'a Layout<'a>, files: &'a Files) -> Result<
     placed.into_iter().collect()
 }
 
-/// Of several archive members of one name, the one that the rows describe.
+/// Places the candidate that fits `rows` best. There are several if archive members share a name.
 fn best_fit<'a>(image: &Image, candidates: &[&'a [u8]], rows: &Rows<'a>) -> Result<Option<Placed<'a>>> {
     let attempts = candidates.iter().map(|data| Placed::new(image, data, rows));
     let fit = |attempt: &Result<Placed>| {
@@ -37,9 +41,10 @@ fn best_fit<'a>(image: &Image, candidates: &[&'a [u8]], rows: &Rows<'a>) -> Resu
     attempts.max_by_key(fit).transpose()
 }
 
-/// ld64 credits a function that link-time optimisation made to the bitcode file that it came from.
-/// Drops those files, and returns the full rows of each object that really holds such functions.
-fn move_bitcode_rows<'a>(layout: &Layout<'a>, candidates: &mut [Vec<&'a [u8]>]) -> Result<HashMap<usize, Rows<'a>>> {
+/// ld64 lists a function made by link-time optimisation under the bitcode file that it came from. This
+/// drops the bitcode files from `candidates`, and returns the full rows of each object that really holds
+/// such functions.
+fn move_bitcode_rows<'a>(layout: &MapLayout<'a>, candidates: &mut [Vec<&'a [u8]>]) -> Result<HashMap<usize, Rows<'a>>> {
     let mut moved = HashMap::default();
     let is_source = |candidates: &Vec<&[u8]>| !candidates.is_empty() && candidates.iter().all(|data| is_bitcode(data));
     let sources: Vec<usize> =
@@ -48,7 +53,7 @@ fn move_bitcode_rows<'a>(layout: &Layout<'a>, candidates: &mut [Vec<&'a [u8]>]) 
         return Ok(moved);
     }
     sources.iter().for_each(|&file| candidates[file].clear());
-    // The linker lists the optimiser's results last, so they replace other objects' local symbols.
+    // The linker lists the optimiser's objects last, so their symbols override other objects' local symbols here.
     let mut homes = HashMap::default();
     for (file, candidates) in candidates.iter().enumerate() {
         for object in candidates.iter().filter_map(|data| Object::parse(data).ok()) {

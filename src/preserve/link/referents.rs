@@ -2,32 +2,16 @@
 
 use goblin::mach::symbols::{N_ABS, N_TYPE};
 
-use super::Link;
-use super::indirect::Pointee;
-use super::literals::Literal;
+use super::finished::{FinishedLink, Location, Pointee};
+use super::literals::{FirstCopy, Literal};
 use super::namesakes::SEGMENT_END;
-use super::place::{Piece, Placed, Treatment};
+use super::pieces::{Piece, Placed, Treatment};
 use crate::addr::Addr;
 use crate::read::Symbol;
 use crate::read::link_inputs::Referent;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Location<'a> {
-    /// The map or the image's imports say.
-    Known(Pointee<'a>),
-    /// A literal with several copies, or with none where literals are expected. Only the
-    /// reference itself can say which is meant.
-    Literal(Literal<'a>),
-    /// One of the several places that this name may stand for.
-    Namesake(&'a [u8]),
-    /// It is merged or made by the linker, and the map does not say where.
-    Unlisted,
-    /// It is not in this link.
-    Missing,
-}
-
-impl<'a> Link<'a> {
-    /// Where a referent is, and what is left of the addend.
+impl<'a> FinishedLink<'a> {
+    /// Where a referent is, and the part of the addend that still has to be added.
     pub fn locate(&self, placed: &Placed<'a>, referent: Referent, addend: i64) -> (Location<'a>, i64) {
         match referent {
             Referent::Symbol(index) => (self.locate_symbol(placed, index as usize), addend),
@@ -70,7 +54,7 @@ impl<'a> Link<'a> {
         match placed.treatments[section] {
             Treatment::Literals(size) => match Literal::at(placed.object.image.sections[section].data, size, offset) {
                 Some(literal) => match self.literals.find(&literal) {
-                    Some((addr, true)) => Location::Known(Pointee::Local(addr)),
+                    Some(FirstCopy { addr, is_unique: true }) => Location::Known(Pointee::Local(addr)),
                     _ => Location::Literal(literal),
                 },
                 None => Location::Missing,
@@ -124,7 +108,7 @@ impl<'a> Link<'a> {
         bounds
     }
 
-    /// Whether a referent may be at `addr`.
+    /// Whether a referent with this `location` may be at `addr`.
     pub(super) fn admits(&self, location: Location, addr: Addr) -> bool {
         match location {
             Location::Known(pointee) => pointee == Pointee::Local(addr),

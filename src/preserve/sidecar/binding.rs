@@ -1,9 +1,11 @@
 //! Ties a sidecar to one image, whether or not that image has since been stripped or optimised.
 //!
-//! Stripping and signing change only `__LINKEDIT`, so all else is simply hashed. Code is harder:
-//! no hash can ignore a rewrite and still notice a changed offset. So we hash the code as first
-//! linked, and store the few instructions that a rewrite could touch. Code that hashes otherwise
-//! gets those back, must then hash the same, and must differ only by true rewrites.
+//! Stripping and signing change only `__LINKEDIT`, so the data and most load commands are simply hashed.
+//! Code is harder, because no hash can ignore a rewrite and still notice a changed offset. So the sidecar
+//! holds the hash of the code as first linked, and the few instructions that a rewrite could touch.
+//!
+//! If the image's code has a different hash, those instructions are restored. The result must then have the
+//! stored hash, and every instruction that was restored must be a valid rewrite.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -23,7 +25,7 @@ use crate::preserve::{Atom, Preserved, Rewrite};
 use crate::read::runtime::Fixups;
 use crate::read::{Image, Section};
 
-/// A run of code ends at the first edge of an atom past this size.
+/// Code is hashed in runs. A run ends at the first boundary between atoms after this many bytes.
 const RUN_SIZE: i64 = 128 << 10;
 
 /// The load commands that are hashed whole, besides those of segments.
@@ -45,7 +47,7 @@ const BOUND_COMMANDS: [u32; 14] = [
 ];
 
 pub(super) struct Binding<'a> {
-    /// Of the load commands, of the data, and of dyld's tables.
+    /// The digests of the load commands, of the data, and of dyld's tables.
     digests: Vec<&'a [u8]>,
     /// For each run of code: its digest as first linked, and its rewritable words, deflated.
     runs: Vec<(&'a [u8], &'a [u8])>,
@@ -86,7 +88,7 @@ impl<'a> Binding<'a> {
         }
     }
 
-    /// Returns the rewrites in the atoms.
+    /// Checks the code against the sidecar, and returns the rewrites that it finds in the atoms.
     pub fn check_code(&self, image: &Image, atoms: &[Atom]) -> Result<Vec<Rewrite>> {
         let runs = runs(image, atoms);
         if runs.len() != self.runs.len() || runs.iter().map(|run| run.atoms.len()).sum::<usize>() != atoms.len() {
@@ -114,7 +116,8 @@ impl Run<'_> {
         for (part, _) in self.parts() {
             rewritable(self.addr + part.start as u64, &original[part], slots, &mut words);
         }
-        // Like bytes compress better together, so the words are stored one byte position at a time.
+        // Similar bytes compress better together, so all the first bytes are stored, then all the second,
+        // and so on.
         let (mut out, mut last) = (Writer::default(), self.addr.page());
         out.list(&words, |out, word| out.number((word.place - std::mem::replace(&mut last, word.place)) as u64 / 4));
         out.0.extend((0..4).flat_map(|byte| words.iter().map(move |word| word.original.to_le_bytes()[byte])));
@@ -163,7 +166,7 @@ impl Run<'_> {
         bytes
     }
 
-    /// The atoms and the gaps, as offsets, each with whether it is an atom.
+    /// The atoms and the gaps between them, as ranges of offsets, each with whether it is an atom.
     fn parts(&self) -> Vec<(Range<usize>, bool)> {
         let (mut parts, mut covered) = (Vec::new(), 0);
         for atom in self.atoms {

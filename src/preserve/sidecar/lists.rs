@@ -1,4 +1,4 @@
-//! The lists of a [`Preserved`], each writer beside its reader.
+//! The encoding of each list of a [`Preserved`]. Every writer stands beside its reader.
 
 use std::ops::Range;
 

@@ -21,7 +21,7 @@ fn digest(bytes: &[u8]) -> Digest {
     XxHash3_128::oneshot(bytes).to_le_bytes()
 }
 
-/// What pairs a sidecar with its image: the digest of the UUID and the other load commands that it is bound to.
+/// The key that pairs a sidecar with its image: a digest of the UUID and the other hashed load commands.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct SidecarKey(Vec<u8>);
 
@@ -30,7 +30,7 @@ impl SidecarKey {
         Self(binding::commands_digest(image).into())
     }
 
-    /// `None` if the file is no sidecar.
+    /// The key in a sidecar. `None` if the file is not a sidecar.
     pub fn of_file(file: &[u8]) -> Result<Option<Self>> {
         if !file.starts_with(MAGIC) {
             return Ok(None);
@@ -61,7 +61,7 @@ pub(super) fn read(image: &Image, file: &[u8], purpose: Purpose) -> Result<Prese
     Ok(preserved)
 }
 
-/// The version, and what lies between it and the checksum.
+/// Checks a sidecar's header and checksum. Returns its version, and the bytes between the two.
 fn body(file: &[u8]) -> Result<(u32, &[u8])> {
     let Some((version, rest)) = file.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk) else {
         bail!(Malformed, "not a sidecar: `macho-opt preserve` writes one");

@@ -11,32 +11,24 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use crate::error::{Error, Result, bail, error};
 use crate::read::{fat, limits};
-use crate::release::find::first_bytes;
+use crate::release::file_kind::first_bytes;
+use crate::release::step::Packing;
 use crate::shrink::Change;
 
 /// The most that all members together may unpack to.
 const MAX_TOTAL_SIZE: u128 = 32 << 30;
 /// The most that one member may unpack to, if it has to be held in memory.
 const MAX_MEMBER_SIZE: u64 = 2 << 30;
-/// The extra field with 64-bit sizes, which the writer makes for itself.
+/// The ID of the extra field that holds 64-bit sizes. The writer adds that field itself.
 const ZIP64_FIELD: u16 = 1;
-/// The only level of zlib-rs that beats zlib's default, with which most archives are made.
+/// The only level at which zlib-rs beats zlib's default, which most archives are made with.
 const DEFLATE_LEVEL: i64 = 9;
 /// One round of Zopfli, which packs arm64 images 3 to 6% better still.
 const ZOPFLI_LEVEL: i64 = 10;
-/// Zopfli takes seconds for each MiB, so larger members go without.
+/// Zopfli takes seconds for each MiB, so it is not used on members larger than this.
 const MAX_ZOPFLI_SIZE: usize = 4 << 20;
-/// Zopfli's memory grows with what it is given at once.
+/// Zopfli's memory use grows with the size of each write, so members are written in chunks of this size.
 const CHUNK_SIZE: usize = 1 << 20;
-
-/// What a step wants of an archive's size.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Packing {
-    MayGrow,
-    NoLarger,
-    /// No larger, and as small as it gets in a tolerable time.
-    Smallest,
-}
 
 impl Packing {
     fn is_content_with(self, packed: Change) -> bool {
@@ -48,14 +40,14 @@ impl Packing {
     }
 }
 
-/// A member's new form.
+/// A member's new contents, compressed.
 pub struct Replacement {
     file: PreparedZipFile,
-    /// What the member takes in the archive, less its headers.
+    /// The member's compressed size, without its headers.
     pub packed: Change,
 }
 
-/// A zip file within the limits. Clones share the directory, and read independently.
+/// A zip file that is within the limits on input. Clones share the directory, and read independently.
 #[derive(Clone)]
 pub struct Members<'a>(ZipArchive<Cursor<&'a [u8]>>);
 
@@ -69,10 +61,10 @@ impl From<ZipError> for Error {
     }
 }
 
-/// The count in the ZIP64 end record, which any archive of over 65,535 entries has. The library
-/// gives a count only once it holds every entry in memory.
+/// The number of entries according to the ZIP64 end record, which any archive of over 65,535 entries has.
+/// It is read here because the `zip` crate gives a count only after loading every entry into memory.
 fn zip64_entries(data: &[u8]) -> Option<usize> {
-    // Only the two other end records and a comment of up to 64 KiB follow it.
+    // That record is followed only by the two other end records and a comment of up to 64 KiB.
     let tail = &data[data.len().saturating_sub(65 << 10)..];
     let record = memchr::memmem::rfind(tail, b"PK\x06\x06\x2c\0\0\0\0\0\0\0")?;
     Some(tail.pread_with::<u64>(record + 32, LE).ok()? as usize)
@@ -101,7 +93,7 @@ impl<'a> Members<'a> {
         Ok(Self(zip))
     }
 
-    /// In the order of their indices.
+    /// The names of the members, in index order.
     pub fn names(&self) -> Vec<&[u8]> {
         self.0.file_names_raw().collect()
     }
@@ -110,7 +102,7 @@ impl<'a> Members<'a> {
         self.0.index_for_name_raw(name)
     }
 
-    /// The start of a member that is a regular file; otherwise nothing.
+    /// The first bytes of a member. They are empty if the member is not a regular file.
     pub fn first_bytes(&mut self, index: usize) -> Result<Vec<u8>> {
         let member = self.0.by_index(index)?;
         Ok(if member.is_file() { first_bytes(member)? } else { Vec::new() })
@@ -168,7 +160,7 @@ impl<'a> Members<'a> {
         Ok(Replacement { packed: Change { before: member.compressed_size(), after: file.compressed_size() }, file })
     }
 
-    /// Writes every member in order. Those with no replacement are copied still compressed.
+    /// Writes every member in order. Those with no replacement are copied without being recompressed.
     pub fn write(&mut self, mut replacements: BTreeMap<usize, Replacement>, file: &mut File) -> Result<()> {
         let mut writer = ZipWriter::new(BufWriter::with_capacity(1 << 18, file));
         writer.set_raw_comment(self.0.comment().into())?;

@@ -7,42 +7,28 @@ mod members;
 mod record;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Seek;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rayon::prelude::*;
 
+pub(super) use self::members::Members;
 use self::members::Replacement;
-pub(super) use self::members::{Members, Packing};
 use self::record::{NewRow, Record};
-use super::dsyms::Place;
-use super::find::is_image;
-use super::walk::{Member, Reworked, Step, Walk};
-use super::{ArchiveSize, Entry, Progress, Summary, glob, seal};
+use super::file_kind::{has_extension, is_image};
+use super::place::{Place, path_of};
+use super::step::{Member, Packing, Progress, Reworked, Step, Walk};
+use super::summary::{ArchiveSize, Entry, Summary};
+use super::{glob, seal};
 use crate::error::{Context, Error, Refusal, Result, bail, error};
 use crate::read::fat;
 use crate::read::input::Input;
 use crate::shrink::Change;
 use crate::write::{Like, Staged, commit_all};
 
-pub(super) fn is_archive(path: &Path) -> bool {
-    has_extension(path, "whl") || has_extension(path, "ipa")
-}
-
-fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
-}
-
-/// A member's name.
-pub(super) fn path_of(name: &[u8]) -> &Path {
-    OsStr::from_bytes(name).as_ref()
-}
-
-pub(super) struct Archive<'a> {
+struct Archive<'a> {
     path: &'a Path,
     members: &'a Members<'a>,
     names: Vec<&'a [u8]>,
@@ -52,17 +38,17 @@ pub(super) struct Archive<'a> {
     record: Option<(usize, Record)>,
 }
 
-/// All that is to be written.
+/// Everything that is to be written.
 #[derive(Default)]
 struct Changes {
-    /// By the index of the member.
+    /// The new members, by index.
     replacements: BTreeMap<usize, Replacement>,
     rows: Vec<NewRow>,
     /// The dSYMs that lie outside the archive.
     files: Vec<(Place, Vec<u8>)>,
 }
 
-/// Applies `step` to every image in an archive, and writes the archive if the walk calls for it.
+/// Applies `step` to every image in an archive, and writes the result unless this is a dry run.
 pub(super) fn rework<S: Step>(input: &Input, walk: &Walk<'_>, step: &S) -> Result<Summary<S::Report>> {
     let path = input.path();
     let members = Members::parse(input).in_file(path)?;
@@ -101,7 +87,7 @@ impl<'a> Archive<'a> {
         let names = members.names();
         let sealed = names.iter().filter_map(|name| name.strip_suffix(seal::SEAL.as_bytes()));
         let sealed: BTreeSet<_> = sealed.filter(|folder| folder.ends_with(b"/")).collect();
-        // What lies beside a sealed app, such as SwiftSupport, has to stay as Apple signed it too.
+        // The files beside a sealed app, such as SwiftSupport, must also stay as Apple signed them.
         if let Some(app) = sealed.iter().find(|folder| folder.starts_with(b"Payload/") && depth(folder) == 2) {
             return Err(seal::sealed_bundle()).context(|| text(&app[..app.len() - 1]));
         }
@@ -109,8 +95,8 @@ impl<'a> Archive<'a> {
         Ok(Self { path, members, names, sealed, record })
     }
 
-    /// The contents of a member that may be replaced.
-    pub fn read_writable(&self, name: &[u8]) -> Result<Vec<u8>> {
+    /// Reads a member that is about to be replaced. It fails if a seal covers the member.
+    fn read_writable(&self, name: &[u8]) -> Result<Vec<u8>> {
         if self.is_sealed(name) {
             bail!(Refused(Sealed), "is inside a sealed bundle");
         }
@@ -150,8 +136,9 @@ impl<'a> Archive<'a> {
             return Ok(None);
         }
         self.record.iter().try_for_each(|(_, record)| record.check(name, contents))?;
-        let (member, mut changes) =
-            (Member { archive: self, place: Place::member(self.path, name), contents }, Changes::default());
+        let read_sibling = &|name: &[u8]| self.read_writable(name);
+        let member = Member { read_sibling, place: Place::member(self.path, name), contents };
+        let mut changes = Changes::default();
         let reworked = seal::refuse_sealing_image(contents).and_then(|()| step.member(&member));
         let Reworked { report, installed, image, dwarf } = match reworked {
             Ok(reworked) => reworked,
@@ -181,7 +168,7 @@ impl<'a> Archive<'a> {
         Ok(())
     }
 
-    /// Writes the archive and the dSYMs outside it, or none of them. Gives the archive's new size.
+    /// Writes the archive and the dSYMs outside it, or else none of them. Returns the archive's new size.
     fn write(&self, input: &Input, changes: Changes, walk: &Walk<'_>, packing: Packing) -> Result<u64> {
         let Changes { mut replacements, rows, files } = changes;
         let mut size = input.len() as u64;
@@ -251,7 +238,7 @@ fn read_record(members: &Members, names: &[&[u8]]) -> Result<(usize, Record)> {
     Ok((index, record))
 }
 
-/// Collects values, or else the error that comes first in order, whichever thread met one first.
+/// Collects the values, or returns the error that comes first in order, regardless of which thread failed first.
 fn first_error<T: Send>(outcomes: impl ParallelIterator<Item = Result<T>>) -> Result<Vec<T>> {
     outcomes.collect::<Vec<_>>().into_iter().collect()
 }

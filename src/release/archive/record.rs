@@ -10,7 +10,8 @@ use sha2::{Digest, Sha256, Sha384, Sha512};
 
 use crate::error::{Result, bail, error};
 
-/// New digits take the place of the old ones, so the file keeps its quoting and line endings.
+/// A parsed `RECORD`. New hashes and sizes replace the old ones in its text, so it keeps its quoting and
+/// line endings.
 pub(super) struct Record {
     text: Vec<u8>,
     rows: HashMap<Vec<u8>, Row>,
@@ -50,7 +51,7 @@ impl Record {
         Ok(Self { text, rows })
     }
 
-    /// Fails unless a member matches its listed hash: a new one would hide the damage.
+    /// Fails unless a member matches its listed hash. Writing a new hash would otherwise hide the damage.
     pub fn check(&self, name: &[u8], contents: &[u8]) -> Result<()> {
         let (listed, hash) = self.hash(name, contents)?;
         if self.text[listed.hash.clone()] != *hash.as_bytes() {
@@ -78,7 +79,7 @@ impl Record {
         Ok((listed, hash))
     }
 
-    /// The text with new rows, each of a different member.
+    /// The text with `rows` replaced. Each row must belong to a different member.
     pub fn with(&self, rows: Vec<NewRow>) -> Vec<u8> {
         let mut fields: Vec<_> = rows.into_iter().flat_map(|row| row.0).collect();
         fields.sort_by_key(|(place, _)| place.start);

@@ -1,7 +1,8 @@
-//! What a link command is going to do, as far as its words tell.
+//! What a link command is going to do, as far as its arguments show.
 //!
-//! A flag for Apple's linker breaks any other link (GNU ld reads `-map` as `-m ap`), so flags are
-//! added only on evidence. Without it the command runs as given, and its output speaks for itself.
+//! A flag for Apple's linker breaks any other link: GNU ld reads `-map` as `-m ap`. So flags are added only
+//! if the command shows that it links for Apple. Otherwise it runs as given, and its output is inspected
+//! afterwards.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -19,7 +20,7 @@ const SOURCE_EXTENSIONS: [&str; 12] = ["c", "C", "cc", "cpp", "cxx", "c++", "m",
 pub(super) struct LinkCommand {
     /// The file name of the linker or driver, with no version suffix.
     tool: String,
-    /// The words after the program, with response files read, less those meant for the linker.
+    /// The arguments, with response files expanded, except those that a driver forwards to the linker.
     direct: Vec<OsString>,
     /// What a driver hands to the linker, from `-Wl,` and `-Xlinker`.
     forwarded: Vec<OsString>,
@@ -46,7 +47,7 @@ impl LinkCommand {
         Ok(Self { tool, direct, forwarded: response::expand(&forwarded)? })
     }
 
-    /// Whether it runs a linker itself, and not a compiler driver.
+    /// Whether the command runs a linker directly, and not a compiler driver.
     pub fn is_linker(&self) -> bool {
         is_linker(&self.tool) || self.has(&["-flavor", "-platform_version", "-syslibroot"])
     }
@@ -56,7 +57,7 @@ impl LinkCommand {
         self.value_of("-o").or(joined.map(OsStr::from_bytes).next_back()).unwrap_or("a.out".as_ref()).into()
     }
 
-    /// The last value given to an option; what is forwarded to the linker wins.
+    /// The last value given to `option`. A value that is forwarded to the linker takes priority.
     pub fn value_of(&self, option: &str) -> Option<&OsStr> {
         values(&self.direct, option).chain(values(&self.forwarded, option)).last()
     }
@@ -72,13 +73,13 @@ impl LinkCommand {
         u64::from_str_radix(digits.trim_start_matches("0x"), 16).unwrap_or(0)
     }
 
-    /// Whether it is known to link an arm64 Mach-O image, with a linker that writes maps.
+    /// Whether the command is known to link an arm64 Mach-O image, with a linker that writes maps.
     pub fn can_be_mapped(&self) -> bool {
         let links_nothing = self.has(&["-c", "-E"]) || self.passes("-r");
         !links_nothing && self.takes_map_flag() && self.targets_apple() && self.targets_arm64()
     }
 
-    /// Zig's linker writes no map.
+    /// Whether the linker accepts `-map`. Zig's linker does not.
     pub fn takes_map_flag(&self) -> bool {
         self.tool != "zig"
     }
@@ -92,15 +93,16 @@ impl LinkCommand {
         values(&self.direct, "-arch").any(|arch| arch != "arm64")
     }
 
-    /// Whether the linker is one that applies hints, unchecked: lld or the classic ld64.
+    /// Whether the linker applies hints without checking them, as lld and the classic ld64 do.
     pub fn applies_hints(&self) -> bool {
         self.linker().ends_with("lld") || self.uses_classic_linker()
     }
 
     /// Whether `-object_path_lto` leaves the program as it would have been.
     ///
-    /// Under ThinLTO it makes lld 22 link one more object, an empty one. Unless it is stripped, its
-    /// label takes over the unwind entry of the next function, and exceptions through that abort.
+    /// Under ThinLTO that flag makes lld 22 link one extra, empty object. Unless the object is
+    /// dead-stripped, its label takes over the unwind entry of the next function, and an exception through
+    /// that function aborts.
     pub fn can_keep_lto_objects(&self) -> bool {
         let is_xcodes = self.is_macos_tool() && ["", "ld"].contains(&&*self.linker());
         self.passes("-dead_strip") || self.uses_classic_linker() || is_xcodes
@@ -112,7 +114,7 @@ impl LinkCommand {
         named || self.passes("-ld_classic") || self.passes("-ld64")
     }
 
-    /// The linker's name; empty if a driver is left to choose.
+    /// The linker's name. It is empty if the driver is left to choose.
     fn linker(&self) -> String {
         let chosen = self.joined_value("--ld-path=").or(self.joined_value("-fuse-ld="));
         let chosen = chosen.or(self.joined_value("-ld-path=")).or(self.joined_value("-use-ld="));
@@ -123,7 +125,7 @@ impl LinkCommand {
         self.direct.iter().chain(&self.forwarded).any(|word| word == option)
     }
 
-    /// Whether it is a driver that also compiles, and so deletes some objects as it exits.
+    /// Whether the command is a driver that also compiles, and so deletes some objects as it exits.
     pub fn compiles(&self) -> bool {
         let is_source = |word: &OsString| {
             let extension = Path::new(word).extension().and_then(OsStr::to_str);
@@ -137,7 +139,8 @@ impl LinkCommand {
     }
 
     fn targets_apple(&self) -> bool {
-        // Zig takes the flags of Apple's drivers too, and a script may hide it, so they are no evidence.
+        // A driver's other flags are no evidence, because Zig accepts them too and a script may hide that
+        // it runs Zig.
         match self.triple() {
             Some(triple) => triple.contains("-apple-"),
             None => self.is_macos_tool() || self.has(&["-platform_version"]) || self.tool.starts_with("ld64"),
@@ -172,7 +175,7 @@ fn values<'a>(words: &'a [OsString], option: &str) -> impl Iterator<Item = &'a O
     words.windows(2).filter(move |pair| pair[0] == option).map(|pair| &*pair[1])
 }
 
-/// `clang++` from `/usr/bin/clang++-22`.
+/// The name of a tool without its folder or version, such as `clang++` for `/usr/bin/clang++-22`.
 fn tool_name(program: &OsStr) -> String {
     let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
     match name.rsplit_once('-') {

@@ -1,8 +1,8 @@
 //! Runs the jobs of a compiler driver one by one.
 //!
-//! A driver that compiles and links in one command deletes its objects as it exits. With `-###` it
-//! only prints its jobs, and the objects that those write stay for as long as they are needed.
-//! The jobs of a universal link also let one architecture have a map of its own.
+//! A driver that compiles and links in one command deletes its objects as it exits. With `-###` it only
+//! prints its jobs. If we run those ourselves, the objects stay for as long as they are needed. In a
+//! universal link, running the jobs also lets the arm64 link have a map of its own.
 
 use std::ffi::OsString;
 use std::io;
@@ -14,7 +14,7 @@ use std::process::{Command, Stdio};
 #[derive(Default)]
 pub(super) struct Listing {
     pub jobs: Vec<Vec<OsString>>,
-    /// The driver's own, as it printed them.
+    /// The driver's own warnings, as it printed them.
     pub warnings: Vec<u8>,
 }
 
@@ -25,7 +25,7 @@ pub(super) fn list(mut driver: Command, folder: &Path) -> io::Result<Listing> {
     Ok(if listing.status.success() { parse(&listing.stderr) } else { Listing::default() })
 }
 
-/// A job is a line of words that are each quoted, and that each follow a space.
+/// Parses the output of `-###`. A job is a line in which every word is quoted and follows a space.
 fn parse(mut text: &[u8]) -> Listing {
     let Listing { mut jobs, mut warnings } = Listing::default();
     while !text.is_empty() {

@@ -1,8 +1,8 @@
-//! Link maps that name objects of link-time optimisation which the link did not keep.
+//! Repairs a link map that names objects of link-time optimisation which the link did not keep.
 //!
-//! Asking lld to keep them can change the program: see `LinkCommand::can_keep_lto_objects`. So a
-//! second link, whose output is thrown away, writes the same objects, and the first link's map is
-//! given their names. Reading the map then compares each object with the image, as it always does.
+//! Asking lld to keep those objects can change the program: see `LinkCommand::can_keep_lto_objects`. So a
+//! second link writes the same objects, and its image is thrown away. The first link's map is then given
+//! their names. This is safe because reading a map always compares each object with the image.
 
 use foldhash::HashSet;
 use memchr::memmem;
@@ -14,12 +14,12 @@ pub(super) fn lacks_objects(map: &[u8]) -> bool {
     object_names(map).any(|name| UNKEPT.contains(&name))
 }
 
-/// `map` with the names from `second`, the map of a link that kept them; `None` if they do not pair up.
+/// `map` with the objects' names from `second`, the map of a link that kept them. `None` if they do not pair up.
 pub(super) fn with_objects_of(map: &[u8], second: &[u8]) -> Option<Vec<u8>> {
     let known: HashSet<_> = object_names(map).collect();
     let kept: Vec<_> = object_names(second).filter(|name| !known.contains(name)).collect();
     let unkept: Vec<_> = object_names(map).filter(|name| UNKEPT.contains(name)).collect();
-    // The one object that lld adds comes first.
+    // If lld has added its one extra object, that comes first.
     let added = kept.len().checked_sub(unkept.len()).filter(|&added| added <= 1)?;
     let (mut named, mut copied) = (Vec::new(), 0);
     for (old, new) in unkept.into_iter().zip(&kept[added..]) {

@@ -19,9 +19,9 @@ use tempfile::TempDir;
 
 use self::command::LinkCommand;
 pub use self::stand_in::{StandIn, implied_link_command};
-use super::find::is_image_file;
-use super::optimize::optimize_image;
-use super::{Entry, Job, Summary};
+use super::file_kind::is_image_file;
+use super::optimize::{Job, optimize_image};
+use super::summary::{Entry, Summary};
 use crate::error::{Context, Error, ErrorKind, Result, bail, error};
 use crate::optimize::{self, Options, Skip};
 use crate::preserve::Source;
@@ -40,11 +40,11 @@ pub struct Link {
     extras: Extras,
 }
 
-/// Files that the link writes only because it was asked to here.
+/// The files that the link writes only because we asked for them.
 #[derive(Default)]
 struct Extras {
     folder: Option<TempDir>,
-    /// A file, or a folder under ThinLTO.
+    /// The objects of link-time optimisation: one file, or a folder under ThinLTO.
     lto_objects: Option<PathBuf>,
 }
 
@@ -60,10 +60,11 @@ impl Link {
         Ok(link)
     }
 
-    /// As [`Link::run`], but it goes to more trouble for a map, which shrinking cannot do without.
+    /// As [`Link::run`], but tries harder to get a map, which shrinking needs.
     ///
-    /// It runs the jobs of a driver that does more than one link would. It links a second time if only the output
-    /// shows what the link is for, or to get the objects of link-time optimisation.
+    /// If a driver also compiles, or links several architectures, its jobs are run one by one. The link is
+    /// run a second time if only its output shows that it was for Apple, or to get the objects of link-time
+    /// optimisation.
     pub fn run_for_shrinking(words: &[OsString], stdout: impl Fn() -> Stdio) -> Result<Self> {
         let mut link = Self::new(words)?;
         if !link.parsed.can_be_mapped() {
@@ -87,10 +88,11 @@ impl Link {
         Ok(link)
     }
 
-    /// Optimises the output in place; `options.source` is the link's own map.
+    /// Optimises the output in place. The link's own map replaces `options.source`.
     ///
-    /// A map that cannot be used is no reason to fail a build, since the image alone is enough for
-    /// what can be proved: `warn` hears why. A bundle's old seal is ignored, as the link broke it.
+    /// A map that cannot be used does not fail the build, since the image alone is enough for every rewrite
+    /// that can be proved. `warn` is told the cause. A bundle's old seal is ignored, as the link has
+    /// already broken it.
     pub fn optimize(&self, options: &Options, warn: impl Fn(Error)) -> Summary {
         let optimize = |image: &Path| {
             let input = Input::open(image)?;
@@ -108,7 +110,7 @@ impl Link {
         Summary { entries: Vec::from_iter(entry), ..Summary::default() }
     }
 
-    /// Why the output is of a kind that no command changes, if it is.
+    /// Why no command can change the output, if that is so.
     pub fn passed_through(&self) -> Result<Option<Skip>> {
         let Some(image) = &self.image else { return Ok(None) };
         let (input, mut cause) = (Input::open(image)?, None);
@@ -122,7 +124,7 @@ impl Link {
         Ok(cause)
     }
 
-    /// The map, or else why there is none and what to do about it.
+    /// The map, or an error that says why there is none and what to do about it.
     fn require_map(&self) -> Result<&Path> {
         let cause = if !self.parsed.takes_map_flag() {
             "zig's linker writes none"
@@ -140,16 +142,17 @@ impl Link {
         Ok(Self { status: ExitStatus::default(), image: None, map: None, parsed, extras: Extras::default() })
     }
 
-    /// Notes what comes of `link`, which runs the command.
+    /// Calls `link`, which runs the command, and records its status and its output.
     fn execute(&mut self, link: impl FnOnce() -> Result<ExitStatus>) -> Result<()> {
-        // A command such as `cc --version` succeeds, and must not touch an old output.
+        // A command such as `cc --version` succeeds without linking. An old output must not then be taken for new.
         let output = self.parsed.output();
         let stamp = || fs::metadata(&output).map(|file| (file.ino(), file.ctime(), file.ctime_nsec())).ok();
         let before = stamp();
         self.status = link()?;
         let linked = self.status.success() && stamp() != before && output.is_file() && is_image_file(&output)?;
         self.image = linked.then_some(output);
-        // Each architecture overwrites the command's own map, so the last one's is what it expects.
+        // If the command asks for a map of its own, each architecture's link overwrites it. So when arm64
+        // is linked last, the user expects to find the arm64 map there.
         if let (Some(map), Some(own)) = (&self.map, self.parsed.value_of("-map").map(Path::new))
             && (map != own && map.is_file() && self.parsed.links_arm64_last())
         {
@@ -181,7 +184,8 @@ impl Link {
         Ok(vec![command])
     }
 
-    /// Adds the flags that the command or its linker's `job` lacks, and returns where the map will be.
+    /// Adds the flags that are needed for a map, and returns where the map will be. `job` is the linker's
+    /// own command, if the driver's jobs are run one by one.
     fn request_map(&mut self, job: Option<&LinkCommand>, command: &mut Command) -> Result<PathBuf> {
         let (parsed, extras) = (job.unwrap_or(&self.parsed), &mut self.extras);
         if parsed.applies_hints() {
@@ -191,7 +195,7 @@ impl Link {
         let output = self.parsed.output();
         let wants_objects = parsed.value_of("-object_path_lto").is_none() && parsed.can_keep_lto_objects();
         if wants_objects && output.metadata().map_or(true, |file| file.is_file()) {
-            // The image's debug map records this name, so a random one would make builds differ.
+            // The image's debug map records this name, so a random name would make builds differ.
             let lto_objects = extras.lto_objects.insert(output.with_added_extension("macho-opt-lto"));
             forward(parsed, command, &["-object_path_lto".as_ref(), lto_objects.as_ref()]);
         }
@@ -203,7 +207,8 @@ impl Link {
         Ok(map)
     }
 
-    /// Repeats the job that wrote `map`, and gives a copy of it that names the objects which that kept.
+    /// Repeats the job that wrote `map`, this time keeping the objects of link-time optimisation. Returns a
+    /// copy of `map` that names those objects.
     fn recover_lto_objects(&mut self, map: &Path, jobs: &[Command]) -> Result<Option<PathBuf>> {
         let names_map = |word: &OsStr| word.as_bytes().ends_with(map.as_os_str().as_bytes());
         let job = jobs.iter().find(|job| job.get_args().any(names_map)).unwrap_or(&jobs[0]);
@@ -215,7 +220,7 @@ impl Link {
         for option in ["-map", "-object_path_lto"].into_iter().chain(dependencies) {
             forward(&parsed, &mut second, &[option.as_ref(), folder.join(format!("second{option}")).as_ref()]);
         }
-        // Its diagnostics would repeat those of the first.
+        // The second link's diagnostics would only repeat those of the first.
         if !status_of(second.stdout(Stdio::null()).stderr(Stdio::null()))?.success() {
             return Ok(None);
         }
@@ -235,7 +240,7 @@ impl Extras {
 impl Drop for Extras {
     fn drop(&mut self) {
         if let Some(path) = &self.lto_objects {
-            // There is none unless the link did LTO.
+            // The path exists only if the link did link-time optimisation.
             let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
         }
     }
@@ -265,7 +270,7 @@ fn is_complete(map: &Path) -> bool {
     Input::open(map).is_ok_and(|text| !lto::lacks_objects(&text))
 }
 
-/// Adds words for the arm64 link, through the driver if there is one.
+/// Adds arguments for the arm64 linker, forwarding them through the driver if there is one.
 fn forward(parsed: &LinkCommand, command: &mut Command, words: &[&OsStr]) {
     if parsed.is_linker() {
         command.args(words);

@@ -9,10 +9,10 @@ use crate::read::input::Input;
 use crate::read::limits;
 use crate::text::without_bom;
 
-/// Also ends a file that names itself.
+/// The most response files that one command may read. This also stops a file that names itself.
 const MAX_FILES: usize = 1000;
 
-/// Replaces each `@FILE` by its words. As in linkers, one that names no file, such as
+/// Replaces each `@FILE` by the words in that file. As in linkers, an argument that names no file, such as
 /// `@rpath/libz.dylib`, stays as it is.
 pub(super) fn expand(arguments: &[OsString]) -> Result<Vec<OsString>> {
     let mut pending: Vec<OsString> = arguments.iter().rev().cloned().collect();
@@ -35,7 +35,7 @@ pub(super) fn expand(arguments: &[OsString]) -> Result<Vec<OsString>> {
     Ok(expanded)
 }
 
-/// Splits as clang and lld do. Unlike a shell's, their backslash also escapes inside single
+/// Splits text into words as clang and lld do. Unlike in a shell, a backslash also escapes inside single
 /// quotes, `#` starts no comment, and a carriage return is white space.
 pub(super) fn words(text: &[u8]) -> Vec<OsString> {
     let mut bytes = without_bom(text).iter().copied();

@@ -1,4 +1,4 @@
-//! Standing in for a linker, where a build tool takes a program's name and no arguments.
+//! Lets this program stand in for a linker, for build tools that accept a program's name but no arguments.
 
 use std::ffi::{OsStr, OsString};
 use std::io::Write;
@@ -13,7 +13,7 @@ use crate::error::{Context, Result};
 
 /// `--macho-opt-outline` among a linker's arguments stands for `--outline`.
 const PREFIX: &[u8] = b"--macho-opt-";
-/// After the prefix, it names the real linker.
+/// The flag that names the real linker. Among a linker's arguments it is `--macho-opt-linker=`.
 const LINKER: &[u8] = b"--linker=";
 
 /// A link that a build tool asked this program to do.
@@ -22,15 +22,15 @@ pub struct StandIn {
     pub command: Vec<OsString>,
     /// The flags that are meant for `macho-opt link`.
     pub flags: Vec<OsString>,
-    /// Copies of the response files that held some of those flags, without them.
+    /// Copies of the response files that held some of those flags, with the flags removed.
     response_files: Vec<NamedTempFile>,
 }
 
 impl StandIn {
-    /// Divides `arguments`, or gives `None` if they are not a linker's.
+    /// Separates this program's flags from the linker's arguments. `None` if `arguments` are not for a linker.
     ///
-    /// The words of `flags` come before those among the arguments. `linker` is as for
-    /// [`implied_link_command`], and yields to `--macho-opt-linker=`.
+    /// The words of `flags` come before the flags found among the arguments. `linker` is as for
+    /// [`implied_link_command`], and `--macho-opt-linker=` overrides it.
     pub fn parse(arguments: &[OsString], linker: Option<&OsStr>, flags: Option<&OsStr>) -> Result<Option<Self>> {
         if !are_for_a_linker(arguments) {
             return Ok(None);
@@ -45,7 +45,8 @@ impl StandIn {
         Ok(Some(link))
     }
 
-    /// The argument itself, unless it is a response file that holds flags.
+    /// Returns `argument`, unless it is a response file that holds this program's flags. Then it takes
+    /// those flags, and returns a copy of the file without them.
     fn without_flags(&mut self, argument: OsString) -> Result<OsString> {
         let count = self.flags.len();
         let words = take_flags(&response::expand(std::slice::from_ref(&argument))?, &mut self.flags);
@@ -86,8 +87,8 @@ fn take_flags(arguments: &[OsString], flags: &mut Vec<OsString>) -> Vec<OsString
 
 /// The link command that `arguments` belong to, if a build tool ran this program as its linker.
 ///
-/// Cargo's `linker` setting names one executable and no arguments. The real linker is then
-/// `linker`, a path or several words, or else the one that the arguments are written for.
+/// Cargo's `linker` setting names one executable and no arguments. The real linker is then `linker`, which
+/// may be a path or several words. Without that, it is guessed from the form of the arguments.
 pub fn implied_link_command(arguments: &[OsString], linker: Option<&OsStr>) -> Option<Vec<OsString>> {
     are_for_a_linker(arguments).then(|| with_linker(arguments, linker))
 }
@@ -97,7 +98,7 @@ fn are_for_a_linker(arguments: &[OsString]) -> bool {
         let extension = Path::new(word).extension();
         word.as_bytes().starts_with(b"@") || extension.is_some_and(|found| found == "o" || found == "rlib")
     };
-    // Xcode lists its objects in a file, and a link may take nothing but archives.
+    // Some links name no object: Xcode lists its objects in a file, and a link may take only archives.
     let is_telling = |word: &OsString| is_input(word) || word == "-filelist" || word == "-arch";
     arguments.first().is_some_and(|first| first.as_bytes().starts_with(b"-") || is_input(first))
         && arguments.iter().any(is_telling)

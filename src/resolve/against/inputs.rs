@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use foldhash::HashSet;
 
 use crate::error::{Result, bail};
-use crate::preserve::link::{Files, Layout, beside_map};
+use crate::preserve::link::{Files, MapLayout, beside_map};
 use crate::resolve::InputFile;
 
 /// Opens the map's files, and says for each whether it is an input. An input that the map does not
 /// name, because it was moved or copied, stands for the file of the same name. The others are
 /// read if they are at hand, for the symbols that they define.
-pub(super) fn open<'a>(inputs: &[InputFile], layout: &Layout<'a>, map: &Path) -> Result<(Files<'a>, Vec<bool>)> {
+pub(super) fn open<'a>(inputs: &[InputFile], layout: &MapLayout<'a>, map: &Path) -> Result<(Files<'a>, Vec<bool>)> {
     let real = |path: &Path| path.canonicalize().ok();
     let held_in = |files: &Files| (0..layout.rows.len()).map(|file| real(files.path(file)?)).collect::<Vec<_>>();
     let given: Vec<PathBuf> = inputs.iter().filter_map(|input| real(input.path)).collect();

@@ -16,7 +16,9 @@ use super::render::dump;
 use super::{Comparison, InputFile, Mismatch};
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
-use crate::preserve::link::{Derived, Layout, Link, Location, Placed, Pointee, Replayed, Treatment, Verdict};
+use crate::preserve::link::{
+    Derived, FinishedLink, Location, MapLayout, Placed, Pointee, Replayed, Treatment, Verdict,
+};
 use crate::read::input::Input;
 use crate::read::link_inputs::Relocation;
 use crate::read::link_map::LinkMap;
@@ -32,10 +34,10 @@ pub(super) fn compare(inputs: &[InputFile], image_path: &Path, map_path: &Path) 
         bail!(Refused, "{}: is for {}, not arm64 or x86_64", image_path.display(), slice.arch());
     }
     let image = Image::parse(slice.data).in_file(image_path)?;
-    let layout = Layout::new(&image, &map).in_file(map_path)?;
+    let layout = MapLayout::new(&image, &map).in_file(map_path)?;
     let (files, chosen) = inputs::open(inputs, &layout, map_path)?;
     let fixups = Fixups::parse(&image).in_file(image_path)?;
-    let link = Link::new(&layout, &files, &fixups)?;
+    let link = FinishedLink::new(&layout, &files, &fixups)?;
     let tables = Tables::new(&image).in_file(image_path)?;
     let objects: Vec<_> = link.placed().filter(|&(file, _)| chosen[file]).collect();
     let of_object = |&(file, placed): &(usize, _)| {
@@ -48,7 +50,7 @@ pub(super) fn compare(inputs: &[InputFile], image_path: &Path, map_path: &Path) 
 
 /// The comparison of one object.
 struct Tally<'l, 'a> {
-    link: &'l Link<'a>,
+    link: &'l FinishedLink<'a>,
     placed: &'l Placed<'a>,
     name: String,
     comparison: Comparison,
@@ -83,7 +85,7 @@ impl Tally<'_, '_> {
                 }
             }
         }
-        if let Some(&place) = replayed.strays.first() {
+        if let Some(&place) = replayed.other_differences.first() {
             self.comparison.mismatches.push(Mismatch {
                 file: self.name.clone(),
                 section: section.name.escape_ascii().to_string(),

@@ -211,7 +211,7 @@ impl Tally<'_, '_> {
         agrees: bool,
         cause: &str,
     ) -> Result<()> {
-        let kind = self.link.kind(section, field)?.name;
+        let kind = self.link.relocation_kind(section, field)?.name;
         if agrees {
             self.comparison.count(kind, 1)
         } else {

@@ -15,14 +15,14 @@ mod site;
 use std::path::Path;
 
 pub(super) use against::compare;
-use link::Link;
+use link::ElfLink;
 
 use super::{Entry, InputFile, Linked, Listing, Options};
 use crate::error::Result;
 use crate::write::{Like, Staged};
 
 pub(super) fn list(files: &[InputFile], options: &Options, show: impl FnOnce(&Listing) -> Result<()>) -> Result<()> {
-    let link = Link::new(inputs::units(files)?, options, true)?;
+    let link = ElfLink::new(inputs::units(files)?, options, true)?;
     let program = &link.program;
     let resolve = |object: usize, emit: &mut dyn FnMut(&Entry)| {
         let live = program.objects[object].sections.clone().filter(|&section| program.sections[section].live);
@@ -36,7 +36,7 @@ pub(super) fn list(files: &[InputFile], options: &Options, show: impl FnOnce(&Li
 }
 
 pub(super) fn link(files: &[InputFile], out: &Path, options: &Options) -> Result<Linked> {
-    let link = Link::new(inputs::units(files)?, options, false)?;
+    let link = ElfLink::new(inputs::units(files)?, options, false)?;
     let image = link.image()?;
     Staged::bytes(out, Like::Program, &image)?.commit()?;
     Ok(link.summary(image.len()))

@@ -1,6 +1,6 @@
 //! The tables that describe the image's code: unwinding, function starts and data in code.
 
-use super::layout::{Layout, Run};
+use super::layout::{MachOLayout, Run};
 use super::unit::{Fate, Spot, Unit, is_temporary};
 use crate::addr::Addr;
 use crate::emit::{self, FunctionUnwind};
@@ -9,7 +9,7 @@ use crate::read::link_inputs::Referent;
 use crate::read::runtime::encoding::FDE_OFFSET_MASK;
 use crate::read::{self, DataInCode};
 
-pub fn unwind_info(layout: &Layout) -> Result<Vec<u8>> {
+pub fn unwind_info(layout: &MachOLayout) -> Result<Vec<u8>> {
     let count = layout.link.units.iter().map(|unit| unit.frames.all.len()).sum();
     let (mut functions, mut end) = (Vec::with_capacity(count), layout.link.settings.base);
     let eh_frame = layout.sections.iter().find(|section| section.name == b"__eh_frame").map_or(Addr(0), |s| s.addr);
@@ -17,14 +17,15 @@ pub fn unwind_info(layout: &Layout) -> Result<Vec<u8>> {
         unwind_entries(layout, run, eh_frame, &mut functions)?;
         end = run.range.end;
     }
-    emit::unwind_info(&functions, end, layout.link.settings.base, layout.link.settings.target.arch.cpu().0)
+    emit::unwind_info(&functions, end, layout.link.settings.base, layout.link.settings.target.arch.cpu().kind)
 }
 
-/// An entry lasts until the next, so code that cannot be unwound needs one too.
-fn unwind_entries(layout: &Layout, run: &Run, eh_frame: Addr, entries: &mut Vec<FunctionUnwind>) -> Result<()> {
+/// Adds the unwind entries of one run. An entry lasts until the next one, so code that cannot be unwound
+/// needs an entry too.
+fn unwind_entries(layout: &MachOLayout, run: &Run, eh_frame: Addr, entries: &mut Vec<FunctionUnwind>) -> Result<()> {
     let (unit, addrs) = (&layout.link.units[run.unit as usize], &layout.atoms[run.unit as usize]);
     let unknown = |start| FunctionUnwind { start, encoding: 0, personality: None, lsda: None };
-    let atoms = unit.pieces[run.section].atoms.clone();
+    let atoms = unit.input_sections[run.section].atoms.clone();
     let first = unit.frames.all.partition_point(|frame| (frame.function.atom as usize) < atoms.start);
     let mut frames = unit.frames.all[first..].iter().peekable();
     for atom in atoms.filter(|&atom| unit.atoms[atom].fate == Fate::Kept) {
@@ -37,7 +38,7 @@ fn unwind_entries(layout: &Layout, run: &Run, eh_frame: Addr, entries: &mut Vec<
             let mut entry = FunctionUnwind { start, encoding: frame.encoding, personality: None, lsda };
             if let Some(fde) = frame.fde {
                 let offset = addrs[unit.frames.fdes[fde as usize].atom as usize] - eh_frame;
-                // Zero makes the unwinder search.
+                // If the FDE's offset does not fit, zero makes the unwinder search for it.
                 entry.encoding |= if offset <= FDE_OFFSET_MASK.into() { offset as u32 } else { 0 };
             } else if let Some(symbol) = frame.personality {
                 entry.personality =
@@ -46,7 +47,7 @@ fn unwind_entries(layout: &Layout, run: &Run, eh_frame: Addr, entries: &mut Vec<
             entries.push(entry);
             described = start + frame.length.into();
         }
-        // Where each function is an atom, what follows one is only padding.
+        // If each function is an atom, whatever follows the function in its atom is only padding.
         if described < end && (described == addrs[atom] || !unit.object.has_subsections()) {
             entries.push(unknown(described));
         }
@@ -54,12 +55,12 @@ fn unwind_entries(layout: &Layout, run: &Run, eh_frame: Addr, entries: &mut Vec<
     Ok(())
 }
 
-pub fn function_starts(layout: &Layout) -> Vec<u8> {
+pub fn function_starts(layout: &MachOLayout) -> Vec<u8> {
     let mut starts: Vec<_> = layout.thunks.all.iter().map(|thunk| thunk.addr).collect();
     for run in layout.code_runs() {
         let (unit, addrs) = (&layout.link.units[run.unit as usize], &layout.atoms[run.unit as usize]);
         let is_code = |&atom: &usize| unit.atoms[atom].fate == Fate::Kept && unit.atoms[atom].size > 0;
-        starts.extend(unit.pieces[run.section].atoms.clone().filter(is_code).map(|atom| addrs[atom]));
+        starts.extend(unit.input_sections[run.section].atoms.clone().filter(is_code).map(|atom| addrs[atom]));
         let labels = unit
             .inner_labels
             .iter()
@@ -71,7 +72,7 @@ pub fn function_starts(layout: &Layout) -> Vec<u8> {
     emit::function_starts(starts, layout.link.settings.base)
 }
 
-pub fn data_in_code(layout: &Layout) -> Result<Vec<u8>> {
+pub fn data_in_code(layout: &MachOLayout) -> Result<Vec<u8>> {
     let mut entries = Vec::new();
     for (index, unit) in (0..).zip(&layout.link.units) {
         for DataInCode { range, kind } in read::data_in_code(&unit.object.image).context(|| unit.origin)? {
@@ -86,7 +87,7 @@ pub fn data_in_code(layout: &Layout) -> Result<Vec<u8>> {
     emit::data_in_code(&entries, layout.link.settings.base)
 }
 
-fn kept_address(layout: &Layout, index: u32, unit: &Unit, spot: Spot) -> Option<Addr> {
+fn kept_address(layout: &MachOLayout, index: u32, unit: &Unit, spot: Spot) -> Option<Addr> {
     let atom = &unit.atoms[spot.atom as usize];
     (atom.fate == Fate::Kept && spot.offset < atom.size).then(|| layout.spot(index, spot))
 }

@@ -1,7 +1,8 @@
 //! Which load commands a new image has.
 //!
-//! Their size does not depend on any address, so they are built once before layout to measure
-//! them. The extents of `__LINKEDIT` and of what it holds are left for [`Linkedit`](crate::emit::Linkedit).
+//! The commands' size does not depend on any address, so they are built once before layout in order to
+//! measure them. [`Linkedit`](crate::emit::Linkedit) later fills in the extents of `__LINKEDIT` and of its
+//! tables.
 
 use std::ops::Range;
 
@@ -10,12 +11,14 @@ use goblin::mach::header::*;
 use goblin::mach::load_command::*;
 
 use super::fixups::Dependencies;
-use super::layout::Layout;
-use super::link::Product;
-use super::reference::Referee;
-use super::sections::{DATA_CONST, Made, OutputSection, Part};
-use super::stubs::Sizes;
+use super::layout::{End, MachOLayout};
+use super::link::Referee;
+use super::sections::{OutputSection, Part, Synthetic};
+use super::segments::DATA_CONST;
+use super::settings::Product;
 use super::symtab::indirect_tables;
+use super::target::Cpu;
+use super::templates::Sizes;
 use crate::addr::Addr;
 use crate::emit::{Commands, Extent, Identity, blank_section};
 use crate::resolve::Arch;
@@ -33,12 +36,12 @@ pub struct Totals {
     pub binds_to_weak: bool,
 }
 
-fn section_header(layout: &Layout, section: &OutputSection) -> Section64 {
+fn section_header(layout: &MachOLayout, section: &OutputSection) -> Section64 {
     let (mut first_indirect, mut stub_size, mut next) = (0, 0, 0);
     for (table, slots) in indirect_tables(layout) {
-        if matches!(section.parts[..], [Part::Made { what, .. }] if what == table) {
+        if matches!(section.parts[..], [Part::Synthetic { what, .. }] if what == table) {
             first_indirect = next;
-            stub_size = if table == Made::Stubs { Sizes::of(layout.link.settings.target.arch).stub } else { 0 };
+            stub_size = if table == Synthetic::Stubs { Sizes::of(layout.link.settings.target.arch).stub } else { 0 };
         }
         next += slots.count();
     }
@@ -54,7 +57,7 @@ fn section_header(layout: &Layout, section: &OutputSection) -> Section64 {
     }
 }
 
-fn add_segments(header: &mut Commands, layout: &Layout) {
+fn add_segments(header: &mut Commands, layout: &MachOLayout) {
     if layout.link.entry.is_some() {
         header.segment(b"__PAGEZERO", Extent::new(&(Addr(0)..layout.link.settings.base), &(0..0)), 0, 0, &[]);
     }
@@ -65,11 +68,11 @@ fn add_segments(header: &mut Commands, layout: &Layout) {
         let flags = if segment.name == DATA_CONST { SG_READ_ONLY } else { 0 };
         header.segment(segment.name, Extent::new(&segment.range, &segment.file), protection, flags, &sections);
     }
-    let (addr, offset) = layout.end();
+    let End { addr, file_offset: offset } = layout.end();
     header.segment(b"__LINKEDIT", Extent { addr, size: 0, offset, file_size: 0 }, VM_PROT_READ, 0, &[]);
 }
 
-fn add_libraries(header: &mut Commands, layout: &Layout, dependencies: &Dependencies) {
+fn add_libraries(header: &mut Commands, layout: &MachOLayout, dependencies: &Dependencies) {
     for dependency in &dependencies.all {
         let (dylib, kind) = (dependency.dylib, if dependency.is_optional { LC_LOAD_WEAK_DYLIB } else { LC_LOAD_DYLIB });
         header.with_string(kind, &[0, dylib.current_version.0, dylib.compatibility_version.0], &dylib.install_name);
@@ -82,13 +85,13 @@ fn add_libraries(header: &mut Commands, layout: &Layout, dependencies: &Dependen
 }
 
 /// The address range of every segment, in load-command order. That of `__LINKEDIT` is left empty.
-pub fn segment_ranges(layout: &Layout) -> Vec<Range<Addr>> {
+pub fn segment_ranges(layout: &MachOLayout) -> Vec<Range<Addr>> {
     let page_zero = layout.link.entry.map(|_| Addr(0)..layout.link.settings.base);
     let ours = layout.segments.iter().map(|segment| segment.range.clone());
-    page_zero.into_iter().chain(ours).chain([layout.end().0..layout.end().0]).collect()
+    page_zero.into_iter().chain(ours).chain([layout.end().addr..layout.end().addr]).collect()
 }
 
-pub fn build(layout: &Layout, dependencies: &Dependencies, totals: &Totals, is_signed: bool) -> Vec<u8> {
+pub fn build(layout: &MachOLayout, dependencies: &Dependencies, totals: &Totals, is_signed: bool) -> Vec<u8> {
     let settings = &layout.link.settings;
     let mut header = Commands::default();
     add_segments(&mut header, layout);
@@ -123,7 +126,7 @@ pub fn build(layout: &Layout, dependencies: &Dependencies, totals: &Totals, is_s
     header.finish(identity(layout, totals))
 }
 
-fn identity(layout: &Layout, totals: &Totals) -> Identity {
+fn identity(layout: &MachOLayout, totals: &Totals) -> Identity {
     let (arch, is_program) = (layout.link.settings.target.arch, layout.link.entry.is_some());
     let conditional = [
         (is_program, MH_PIE),
@@ -136,7 +139,7 @@ fn identity(layout: &Layout, totals: &Totals) -> Identity {
         .iter()
         .filter(|flag| flag.0)
         .fold(MH_NOUNDEFS | MH_DYLDLINK | MH_TWOLEVEL, |all, flag| all | flag.1);
-    let (cpu, subtype) = arch.cpu();
+    let Cpu { kind: cpu, subtype } = arch.cpu();
     let capabilities = if is_program && arch == Arch::X86_64 { CPU_SUBTYPE_LIB64 } else { 0 };
     Identity { file_type: if is_program { MH_EXECUTE } else { MH_DYLIB }, cpu, subtype: subtype | capabilities, flags }
 }

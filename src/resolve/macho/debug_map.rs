@@ -14,7 +14,7 @@ use crate::read::Symbol;
 
 /// What the debug map says of one object.
 pub struct Source {
-    /// With a final slash.
+    /// The source file's folder, with a final slash.
     folder: Vec<u8>,
     file: Vec<u8>,
     object: Vec<u8>,
@@ -32,7 +32,7 @@ impl Source {
     }
 }
 
-/// That of the first compilation unit.
+/// The source path of the object's first compilation unit.
 fn source_path(unit: &Unit) -> Result<Option<Vec<u8>>> {
     let image = &unit.object.image;
     if image.section("__DWARF", "__debug_info").is_none() {
@@ -57,7 +57,8 @@ pub struct DebugMap {
 }
 
 impl DebugMap {
-    /// Describes one object, given the image's entry for each of its symbols, and the names of its tentative definitions.
+    /// Adds the stabs of one object. `symbols` has the image's entry for each of the object's symbols, and
+    /// `tentatives` has the names of its tentative definitions.
     pub fn add(
         &mut self,
         names: &mut SymbolTable,

@@ -3,8 +3,7 @@
 use std::fmt::Write;
 
 use super::globals::{Definition, Duplicate};
-use super::link::Link;
-use super::reference::Referee;
+use super::link::{MachOLink, Referee};
 use super::unit::{Meaning, Spot};
 use crate::error::{Result, bail};
 use crate::text::demangle;
@@ -20,8 +19,8 @@ pub struct Mention {
     pub place: Spot,
 }
 
-/// Fails if there are any `mentions`, or the entry point is missing.
-pub fn undefined(link: &Link, mentions: &[Mention]) -> Result<()> {
+/// Fails if there are any `mentions` of undefined symbols, or if the entry point is missing.
+pub fn undefined(link: &MachOLink, mentions: &[Mention]) -> Result<()> {
     let mut mentions = mentions.to_vec();
     mentions.sort_unstable();
     let symbols: Vec<_> = mentions.chunk_by(|a, b| a.global == b.global).collect();
@@ -44,7 +43,7 @@ pub fn undefined(link: &Link, mentions: &[Mention]) -> Result<()> {
     }
 }
 
-pub fn duplicates(link: &Link) -> Result<()> {
+pub fn duplicates(link: &MachOLink) -> Result<()> {
     if link.globals.duplicates.is_empty() {
         return Ok(());
     }
@@ -57,11 +56,11 @@ pub fn duplicates(link: &Link) -> Result<()> {
     bail!(Refused, "{}", list(&link.globals.duplicates, MAX_SYMBOLS, "; ", each))
 }
 
-fn mentions_of(link: &Link, global: u32) -> Vec<Mention> {
+fn mentions_of(link: &MachOLink, global: u32) -> Vec<Mention> {
     let mut mentions = Vec::new();
     for (unit, own) in (0..).zip(&link.units) {
         if own.meanings.iter().any(|meaning| matches!(meaning, Meaning::Global(id) if *id == global)) {
-            for section in 0..own.pieces.len() {
+            for section in 0..own.input_sections.len() {
                 // The duplicate is the error to report, even if a relocation is damaged too.
                 let _ = link.for_each_reference(
                     unit,
@@ -83,7 +82,7 @@ fn mentions_of(link: &Link, global: u32) -> Vec<Mention> {
 }
 
 /// Names each referring atom once.
-fn referrers(link: &Link, mentions: &[Mention]) -> String {
+fn referrers(link: &MachOLink, mentions: &[Mention]) -> String {
     let mut atoms = mentions.to_vec();
     atoms.dedup_by_key(|mention| (mention.unit, mention.place.atom));
     let each = |mention: &Mention| {
@@ -120,7 +119,7 @@ fn out_of_scope(name: &[u8]) -> &'static str {
     }
 }
 
-fn missing_reexports(link: &Link) -> String {
+fn missing_reexports(link: &MachOLink) -> String {
     let missing: Vec<_> = link.dylibs.iter().flat_map(|dylib| &dylib.reexports).collect();
     let names = list(&missing, MAX_MENTIONS, ", ", |name| String::from_utf8_lossy(name).into());
     if missing.is_empty() { names } else { format!("; these re-exported libraries were not found: {names}") }

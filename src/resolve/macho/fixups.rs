@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use super::dylib::Dylib;
 use super::globals::{Definition, Global};
-use super::layout::Layout;
-use super::link::{Link, Product};
-use super::reference::{Reach, Referee};
-use super::sections::Made;
+use super::layout::MachOLayout;
+use super::link::{MachOLink, Reach, Referee};
+use super::sections::Synthetic;
+use super::settings::Product;
 use super::stubs;
 use crate::addr::Addr;
 use crate::emit::{self, ChainLayout, PointerFormat, Table};
@@ -22,18 +22,19 @@ const MAX_DYLIBS: usize = 240;
 /// A dylib that gets a load command.
 pub struct Dependency<'a> {
     pub dylib: &'a Dylib,
-    /// Whether the image can run without it, as every symbol taken from it is optional.
+    /// Whether the image can run without the dylib, because every symbol taken from it is optional.
     pub is_optional: bool,
 }
 
 pub struct Dependencies<'a> {
     pub all: Vec<Dependency<'a>>,
-    /// For each of the link's dylibs. dyld refuses two commands for one name, so those share one.
+    /// The ordinal of each of the link's dylibs. dyld refuses two commands for one name, so such dylibs
+    /// share an ordinal.
     ordinals: Vec<i32>,
 }
 
 impl<'a> Dependencies<'a> {
-    pub fn of(link: &Link<'a>) -> Result<Self> {
+    pub fn of(link: &MachOLink<'a>) -> Result<Self> {
         let mut optional: foldhash::HashMap<&[u8], bool> = Default::default();
         for global in link.globals.all.iter().filter(|global| global.is_used) {
             if let Definition::Import { dylib: Some(dylib), .. } = global.definition {
@@ -75,7 +76,7 @@ impl<'a> Dependencies<'a> {
 #[derive(Default)]
 pub struct Encoded {
     pub tables: Vec<(Table, Vec<u8>)>,
-    /// What pointers must hold in the file, where relocation has not put it there.
+    /// The pointers whose value in the file relocation has not written, each with that value.
     pub words: Vec<(Addr, u64)>,
     /// The offset of each lazy stub's binding program.
     pub lazy_programs: Vec<u32>,
@@ -83,14 +84,14 @@ pub struct Encoded {
 }
 
 struct Collector<'c, 'l, 'a> {
-    layout: &'c Layout<'l, 'a>,
+    layout: &'c MachOLayout<'l, 'a>,
     dependencies: &'c Dependencies<'a>,
     fixups: Fixups<'a>,
 }
 
 impl Collector<'_, '_, '_> {
-    /// A pointer that is right from launch on. With opcodes, a weak binding only overrides the
-    /// pointer's first value, so it comes on top of a rebase or a plain binding.
+    /// Adds the fixups of a pointer that must be right from launch on. With opcodes, a weak binding only
+    /// overrides the pointer's first value, so it comes in addition to a rebase or a plain binding.
     fn pointer(&mut self, place: Addr, referee: Referee, addend: i64) {
         let link = self.layout.link;
         let reach = link.reach(referee);
@@ -113,18 +114,19 @@ impl Collector<'_, '_, '_> {
         self.fixups.binds.push(Bind { place, import, addend, kind });
     }
 
-    /// The linker's own pointers. Returns what each holds before dyld runs.
+    /// Adds the fixups of the linker's own pointers. Returns what each holds before dyld runs.
     fn slots(&mut self) -> Vec<(Addr, u64)> {
         let (layout, needs) = (self.layout, self.layout.needs);
         let mut words = Vec::new();
-        let lazy_pointers = (!layout.link.settings.is_chained).then_some((Made::LazyPointers, &needs.stubs));
-        for (table, slots) in
-            [(Made::Got, &needs.got), (Made::ThreadPointers, &needs.thread_pointers)].into_iter().chain(lazy_pointers)
+        let lazy_pointers = (!layout.link.settings.is_chained).then_some((Synthetic::LazyPointers, &needs.stubs));
+        for (table, slots) in [(Synthetic::Got, &needs.got), (Synthetic::ThreadPointers, &needs.thread_pointers)]
+            .into_iter()
+            .chain(lazy_pointers)
         {
             for (index, &referee) in (0..).zip(&slots.entries) {
-                let place = layout.made(table) + 8 * index;
+                let place = layout.synthetic(table) + 8 * index;
                 match referee {
-                    Referee::Global(id) if table == Made::LazyPointers && needs.lazy.contains(referee) => {
+                    Referee::Global(id) if table == Synthetic::LazyPointers && needs.lazy.contains(referee) => {
                         let entry = stubs::helper_entry(layout, referee).0;
                         self.fixups.rebases.push(Rebase::new(place, entry));
                         self.bind(place, id, 0, BindKind::Lazy);
@@ -144,7 +146,7 @@ impl Collector<'_, '_, '_> {
         let layout = self.layout;
         // Following the runs gives ascending places, which makes the sort cheap.
         for run in &layout.runs {
-            let atoms = &layout.link.units[run.unit as usize].pieces[run.section].atoms;
+            let atoms = &layout.link.units[run.unit as usize].input_sections[run.section].atoms;
             let own = &layout.needs.pointers[run.unit as usize];
             let own = &own[own.partition_point(|pointer| (pointer.place.atom as usize) < atoms.start)..];
             for pointer in own.iter().take_while(|pointer| (pointer.place.atom as usize) < atoms.end) {
@@ -159,9 +161,9 @@ impl Collector<'_, '_, '_> {
     }
 }
 
-/// `segments` are all of the image's, in load-command order.
+/// Encodes the image's fixups. `segments` are the ranges of all its segments, in load-command order.
 pub fn encode<'a>(
-    layout: &Layout<'_, 'a>,
+    layout: &MachOLayout<'_, 'a>,
     dependencies: &Dependencies<'a>,
     segments: &[Range<Addr>],
 ) -> Result<Encoded> {
@@ -173,7 +175,7 @@ pub fn encode<'a>(
     let mut fixups = collector.fixups;
     fixups.rebases.sort_by_key(|rebase| rebase.place);
     fixups.binds.sort_by_key(|bind| (bind.place, bind.kind));
-    // The scan has seen only each pointer's own section, and another may have made the segment code.
+    // The scan checked only each pointer's own section. Another section may have made its segment executable.
     for segment in layout.segments.iter().skip(1).filter(|segment| !layout.is_writable(segment)) {
         let mut places =
             fixups.rebases.iter().map(|rebase| rebase.place).chain(fixups.binds.iter().map(|bind| bind.place));
@@ -187,8 +189,8 @@ pub fn encode<'a>(
     }
     encoded.binds_to_weak = fixups.binds.iter().any(|bind| bind.kind == BindKind::Weak);
     if settings.is_chained {
-        // The first dyld to read chains knew only addresses, which have 36 bits.
-        let by_offset = settings.target.deployment.is_as_new_as_macos(12) || layout.end().0 >= Addr(1 << 36);
+        // The first dyld to read chains knew only the format with absolute addresses, which have 36 bits.
+        let by_offset = settings.target.deployment.is_as_new_as_macos(12) || layout.end().addr >= Addr(1 << 36);
         let format = if by_offset { PointerFormat::Offset } else { PointerFormat::Address };
         let chains = ChainLayout { segments, base: settings.base, page_size: settings.target.arch.page_size(), format };
         let table = emit::chained_fixups(&fixups, &chains, |place, word| encoded.words.push((place, word)))?;

@@ -1,14 +1,14 @@
 //! How to unwind each of an object's functions.
 //!
-//! `__compact_unwind` gives most functions a 32-bit recipe. The rest have an FDE in `__eh_frame`,
-//! whose pointers count from their own place. x86-64 objects have no relocations for those
-//! pointers, and arm64 ones count from the start of the section, which is wrong once records are
-//! dropped. So the link reads what each pointer means here, and writes it anew.
+//! `__compact_unwind` gives most functions a 32-bit encoding. The rest have an FDE in `__eh_frame`, whose
+//! pointers are distances from their own place. x86-64 objects have no relocations for those pointers.
+//! arm64 objects have relocations that count from the start of the section, which is wrong once records are
+//! dropped. So this module reads what each pointer means, and the link writes it anew.
 
 use gimli::constants::{DW_EH_PE_absptr, DW_EH_PE_pcrel, DW_EH_PE_sdata4, DW_EH_PE_sdata8, DwEhPe};
 use scroll::{LE, Pread};
 
-use super::unit::{Role, Spot, Unit};
+use super::unit::{Fde, FdePointer, Frame, Frames, Role, Spot, Unit};
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail, error};
 use crate::read::Section;
@@ -26,48 +26,13 @@ pub fn dwarf_mode(arch: Arch) -> u32 {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Frame {
-    pub function: Spot,
-    pub length: u32,
-    pub encoding: u32,
-    /// One of the object's symbols.
-    pub personality: Option<u32>,
-    pub lsda: Option<Spot>,
-    /// An index into [`Frames::fdes`].
-    pub fde: Option<u32>,
-}
-
-/// A pointer in an FDE that counts from its own place.
-#[derive(Clone, Copy)]
-pub struct FdePointer {
-    pub offset: u32,
-    pub size: u32,
-    pub target: Spot,
-}
-
-#[derive(Clone, Copy)]
-pub struct Fde {
-    pub atom: u32,
-    pub cie_atom: u32,
-    pub function: FdePointer,
-    pub lsda: Option<FdePointer>,
-}
-
-#[derive(Default)]
-pub struct Frames {
-    /// One for each function, ascending.
-    pub all: Vec<Frame>,
-    pub fdes: Vec<Fde>,
-}
-
 pub fn read(unit: &Unit, arch: Arch) -> Result<Frames> {
     let mut frames = Frames::default();
     for (index, section) in unit.object.image.sections.iter().enumerate() {
         let place = || format!("section {}", section.full_name());
         if (section.segment_name, section.name) == (b"__LD", b"__compact_unwind") {
             read_compact(unit, section, &mut frames.all).context(place)?;
-        } else if unit.pieces[index].role == Role::EhFrame {
+        } else if unit.input_sections[index].role == Role::EhFrame {
             read_dwarf(unit, index, arch, &mut frames).context(place)?;
         }
     }
@@ -110,7 +75,8 @@ fn own_spot(unit: &Unit, relocation: &Relocation, near: &mut u32) -> Result<Spot
     spot.ok_or_else(|| error!(Malformed, "the pointer at {:#x} leads outside the object", relocation.offset))
 }
 
-/// A personality needs a GOT slot, and so a symbol, even if the record names only its section.
+/// The symbol of a personality routine. The routine needs a GOT slot, and so a symbol, even if the record
+/// names only its section.
 fn personality_symbol(unit: &Unit, relocation: &Relocation) -> Result<u32> {
     let section = match relocation.referent {
         Referent::Symbol(index) => return Ok(index),

@@ -1,8 +1,8 @@
 //! Symbol resolution: one definition for each external name.
 //!
-//! A strong definition beats a weak one, the first weak one beats later ones, and either beats a
-//! tentative one (`int x;` under `-fcommon`), of which the largest counts. A name that no object
-//! defines comes from the first archive or dylib that has it, wherever the reference is.
+//! A strong definition beats a weak one, and the first weak one beats later ones. Either beats a tentative
+//! definition (`int x;` under `-fcommon`), and among those the largest counts. A name that no object
+//! defines comes from the first archive or dylib that has it, regardless of where the reference is.
 
 use foldhash::{HashMap, HashMapExt};
 use goblin::mach::constants::S_THREAD_LOCAL_VARIABLES;
@@ -54,7 +54,7 @@ pub enum Definition<'a> {
         align: u8,
     },
     Boundary(Boundary<'a>),
-    /// With no dylib, dyld looks in every image.
+    /// An import. With no `dylib`, dyld looks for it in every image.
     Import {
         dylib: Option<u32>,
         export: Export,
@@ -66,18 +66,18 @@ pub struct Global<'a> {
     pub name: &'a [u8],
     pub definition: Definition<'a>,
     pub is_weak: bool,
-    /// Private to the image.
+    /// Whether the symbol is private to the image.
     pub is_hidden: bool,
     pub is_thread_local: bool,
-    /// Every reference allows it to be missing at run time.
+    /// Whether every reference allows the symbol to be missing at run time.
     pub is_optional: bool,
-    /// A strong definition of what some dylib defines weakly, such as `operator new`.
+    /// Whether this is a strong definition of something that a dylib defines weakly, such as `operator new`.
     pub overrides: bool,
-    /// Whether anything that is kept needs it.
+    /// Whether any kept atom needs the symbol.
     pub is_used: bool,
-    /// The unit that defines it, if one does.
+    /// The unit that defines the symbol, if one does.
     unit: u32,
-    /// Given by `--define`, which beats any object.
+    /// Whether `--define` gave the symbol its value, which beats any object's.
     is_forced: bool,
 }
 
@@ -86,7 +86,7 @@ impl Global<'_> {
         !self.is_hidden && !matches!(self.definition, Definition::Undefined | Definition::Import { .. })
     }
 
-    /// Whether dyld picks one definition among all images, so that even ours is reached indirectly.
+    /// Whether dyld picks one definition among all images, so that even our own must be reached indirectly.
     pub fn is_coalesced(&self) -> bool {
         match self.definition {
             Definition::Import { export, .. } => export.is_weak,

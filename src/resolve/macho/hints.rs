@@ -4,7 +4,7 @@
 use rayon::prelude::*;
 
 use super::inputs::in_order;
-use super::layout::Layout;
+use super::layout::MachOLayout;
 use super::reference::Reference;
 use super::unit::{Fate, Spot};
 use crate::addr::Addr;
@@ -30,11 +30,11 @@ const NOTED: [(Reason, &str); 6] = [
 pub struct Applied {
     /// Instructions that are now `nop`.
     pub removed: usize,
-    /// Why some or all were left, beyond what is wrong with single sequences.
+    /// Why whole functions, or all the code, were left unchanged.
     pub notes: Vec<String>,
 }
 
-/// `bytes` is the finished image, not yet signed.
+/// Applies the hints to `bytes`, which is the finished image before it is signed.
 pub fn apply_all(preserved: Preserved, bytes: &mut [u8]) -> Result<Applied> {
     if preserved.hints.is_empty() {
         return Ok(Applied::default());
@@ -70,8 +70,9 @@ fn verified_plan(bytes: &[u8], preserved: Preserved) -> Result<(Plan, Vec<(usize
     Ok((analysis.plan, patches))
 }
 
-/// The hints, and the differences: one, such as a jump table's entry, is a way into code that the image does not show.
-pub fn preserved(layout: &Layout) -> Result<Preserved> {
+/// Collects what the optimiser needs from the link: the hints, and the differences of addresses. A
+/// difference, such as a jump table's entry, is a way into code that the image alone does not show.
+pub fn preserved(layout: &MachOLayout) -> Result<Preserved> {
     let target = |&(unit, reference): &(u32, Reference)| DataTarget {
         place: layout.spot(unit, reference.place),
         size: reference.relocation.size,
@@ -82,7 +83,7 @@ pub fn preserved(layout: &Layout) -> Result<Preserved> {
     let mut preserved = Preserved::default();
     let units = layout.link.units.par_iter().enumerate();
     preserved.hints = in_order(units.map(|(index, unit)| placed(layout, index).context(|| unit.origin)))?.concat();
-    // Quick, as each unit's are sorted, and units mostly lie in order.
+    // This sort is quick, because each unit's hints are sorted and units mostly lie in order.
     preserved.hints.sort_by_key(Hint::first);
     preserved.data_targets.extend(layout.needs.differences.iter().map(target));
     preserved.data_targets.sort_unstable_by_key(|target| target.place);
@@ -90,9 +91,9 @@ pub fn preserved(layout: &Layout) -> Result<Preserved> {
 }
 
 /// A unit's hints in the image's addresses, ascending. Each lies in one atom that was kept.
-fn placed(layout: &Layout, index: usize) -> Result<Vec<Hint>> {
+fn placed(layout: &MachOLayout, index: usize) -> Result<Vec<Hint>> {
     let unit = &layout.link.units[index];
-    // Hints come function by function, so the last one's atom is usually the next one's.
+    // Hints come function by function, so each is usually in the same atom as the one before.
     let (mut hints, mut near, mut bounds, mut slide) = (Vec::new(), 0, Addr(0)..Addr(0), None);
     for hint in unit.object.hints()? {
         let hint = hint?;

@@ -3,13 +3,18 @@
 use memmap2::MmapMut;
 use rayon::prelude::*;
 
+use super::code_tables;
 use super::commands::{self, Totals};
 use super::debug_map::Source;
 use super::fixups::{self, Dependencies, Encoded};
+use super::hints;
 use super::inputs::in_order;
-use super::layout::Layout;
-use super::sections::Made;
-use super::{code_tables, hints, relocate, stubs, symtab, thunks};
+use super::layout::MachOLayout;
+use super::relocate;
+use super::sections::Synthetic;
+use super::stubs;
+use super::symtab;
+use super::thunk_search;
 use crate::emit::{Linkedit, Table};
 use crate::error::Result;
 use crate::preserve::Preserved;
@@ -18,35 +23,35 @@ use crate::sign::Fresh;
 /// Room for `codesign` or `install_name_tool` to add a load command.
 const HEADER_PADDING: u64 = 256;
 
-/// Settles the layout, on which the size of `__unwind_info` depends.
-fn settle(layout: &mut Layout, dependencies: &Dependencies) -> Result<()> {
+/// Repeats the layout until `__unwind_info` fits. That table's size depends on the addresses of the code.
+fn settle(layout: &mut MachOLayout, dependencies: &Dependencies) -> Result<()> {
     layout.header_size = commands::build(layout, dependencies, &Totals::default(), true).len() as u64 + HEADER_PADDING;
     let mut measured = None;
     loop {
-        thunks::place_with_thunks(layout)?;
-        // The table mostly follows all the code, which its growth then leaves in place.
+        thunk_search::place_with_thunks(layout)?;
+        // The table usually comes after all the code, so its growth moves no code and one more round is enough.
         let code: Option<Vec<_>> = Some(layout.code_runs().map(|run| run.range.clone()).collect());
-        if layout.made_size(Made::UnwindInfo).is_none() || code == measured {
+        if layout.synthetic_size(Synthetic::UnwindInfo).is_none() || code == measured {
             return Ok(());
         }
         let needed = code_tables::unwind_info(layout)?.len() as u64;
-        match layout.made_size(Made::UnwindInfo) {
+        match layout.synthetic_size(Synthetic::UnwindInfo) {
             Some(size) if *size < needed => (*size, measured) = (needed, code),
             _ => return Ok(()),
         }
     }
 }
 
-/// An image that needs no more from its inputs.
+/// An image that needs nothing more from its inputs.
 pub struct Relocated {
-    /// Its header names no signature, since the optimiser must not meet one that is still blank.
+    /// The header here names no signature, since the optimiser would refuse one that is still blank.
     bytes: MmapMut,
     signed_header: Vec<u8>,
     preserved: Preserved,
 }
 
 impl Relocated {
-    /// The image with its hints applied: finished, but for its UUID and the signature, for which it leaves room.
+    /// Applies the hints. The image then lacks only its UUID and its signature, for which it has room.
     pub fn finish(self) -> Result<(MmapMut, hints::Applied)> {
         let Self { mut bytes, signed_header, preserved } = self;
         let applied = hints::apply_all(preserved, &mut bytes)?;
@@ -55,17 +60,20 @@ impl Relocated {
     }
 }
 
-pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<Relocated> {
+pub fn build(layout: &mut MachOLayout, signature: &Fresh) -> Result<Relocated> {
     let dependencies = Dependencies::of(layout.link)?;
     settle(layout, &dependencies)?;
-    let unwind_room = layout.made_size(Made::UnwindInfo).copied();
+    let unwind_room = layout.synthetic_size(Synthetic::UnwindInfo).copied();
     let layout = &*layout;
     let unwind_info = || unwind_room.map(|_| code_tables::unwind_info(layout)).transpose();
     let (tables, (unwind_info, preserved)) =
         rayon::join(|| linkedit(layout, &dependencies), || rayon::join(unwind_info, || hints::preserved(layout)));
     let (linkedit, fixups, totals) = tables?;
-    let place =
-        linkedit.place(layout.end().1 as usize, Some(signature), layout.link.settings.target.arch.page_size())?;
+    let place = linkedit.place(
+        layout.end().file_offset as usize,
+        Some(signature),
+        layout.link.settings.target.arch.page_size(),
+    )?;
     let write_header = |image: &mut [u8], is_signed| {
         let header = commands::build(layout, &dependencies, &totals, is_signed);
         image[..header.len()].copy_from_slice(&header);
@@ -80,11 +88,11 @@ pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<Relocated> {
     let mut put = |addr, content: &[u8]| bytes[layout.offset_of(addr)..][..content.len()].copy_from_slice(content);
     if let Some((table, room)) = unwind_info?.zip(unwind_room) {
         assert!(table.len() as u64 <= room, "__unwind_info has grown though no code has moved");
-        put(layout.made(Made::UnwindInfo), &table);
+        put(layout.synthetic(Synthetic::UnwindInfo), &table);
     }
     for (index, initializer) in (0..).zip(&layout.needs.initializers) {
         let offset = layout.address(initializer.referee).offset(initializer.addend) - layout.link.settings.base;
-        put(layout.made(Made::InitOffsets) + 4 * index, &(offset as u32).to_le_bytes());
+        put(layout.synthetic(Synthetic::InitOffsets) + 4 * index, &(offset as u32).to_le_bytes());
     }
     fixups.words.iter().for_each(|&(place, word)| put(place, &word.to_le_bytes()));
     write_header(&mut bytes, true);
@@ -96,7 +104,7 @@ pub fn build(layout: &mut Layout, signature: &Fresh) -> Result<Relocated> {
 }
 
 fn linkedit<'a>(
-    layout: &Layout<'_, 'a>,
+    layout: &MachOLayout<'_, 'a>,
     dependencies: &Dependencies<'a>,
 ) -> Result<(Linkedit<'static>, Encoded, Totals)> {
     let names = || -> Result<_> {
@@ -123,7 +131,7 @@ fn linkedit<'a>(
     Ok((linkedit, fixups, totals))
 }
 
-fn write_runs(layout: &Layout, image: &mut [u8]) -> Result<()> {
+fn write_runs(layout: &MachOLayout, image: &mut [u8]) -> Result<()> {
     let (mut rest, mut rest_offset, mut jobs) = (image, 0, Vec::with_capacity(layout.runs.len()));
     for run in layout.runs.iter().filter(|run| !layout.sections[run.output].is_zerofill()) {
         let section = &layout.sections[run.output];

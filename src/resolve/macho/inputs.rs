@@ -8,7 +8,8 @@ use goblin::mach::symbols::{N_TYPE, N_UNDF};
 use rayon::prelude::*;
 use scroll::{LE, Pread};
 
-use super::dylib::{self, Dylib, LIBSYSTEM};
+use super::dylib::{Dylib, LIBSYSTEM};
+use super::libraries;
 use super::target::{Deployment, Target, Version};
 use super::tbd;
 use crate::error::{Context, Result, bail, error};
@@ -24,7 +25,7 @@ pub struct Origin<'a> {
 }
 
 impl Origin<'_> {
-    /// That of the object which the link makes for itself.
+    /// The origin of the object that the link makes for itself.
     pub fn linker() -> Self {
         Self { path: Path::new("linker synthesized"), member: None }
     }
@@ -49,9 +50,9 @@ impl fmt::Display for Origin<'_> {
 pub struct Candidate<'a> {
     pub origin: Origin<'a>,
     pub object: Object<'a>,
-    /// Its file's place among the inputs.
+    /// The position of the object's file among the inputs.
     pub position: usize,
-    /// For an archive member, the names that would bring it into the link.
+    /// For an archive member, the names that it defines. A reference to one of them brings it into the link.
     pub defines: Vec<&'a [u8]>,
 }
 
@@ -59,7 +60,7 @@ pub struct Inputs<'a> {
     pub target: Target,
     /// The loose objects and every archive member, in order.
     pub objects: Vec<Candidate<'a>>,
-    /// Each with its file's place among the inputs.
+    /// Each dylib, with the position of its file among the inputs.
     pub dylibs: Vec<(usize, Dylib)>,
 }
 
@@ -78,10 +79,10 @@ impl<'a> Inputs<'a> {
         let target = Target { arch, deployment: deployment(&objects)? };
         let load = |&position: &usize| {
             let (path, data) = files[position];
-            Ok(dylib::load(path, data, &target).in_file(path)?.into_iter().map(move |dylib| (position, dylib)))
+            Ok(libraries::load(path, data, &target).in_file(path)?.into_iter().map(move |dylib| (position, dylib)))
         };
         let mut dylibs: Vec<_> = in_order(libraries.par_iter().map(load))?.into_iter().flatten().collect();
-        // dyld loads no image without a library, and lazy binding needs this one's binder.
+        // Always link libSystem: dyld refuses an image with no library, and lazy binding needs libSystem's binder.
         if dylibs.iter().all(|(_, dylib)| *dylib.install_name != *LIBSYSTEM) {
             dylibs.push((files.len(), Dylib::new(LIBSYSTEM, Version::major(1), Version::major(1))));
         }
@@ -89,7 +90,7 @@ impl<'a> Inputs<'a> {
     }
 }
 
-/// That of the first object that is not in a fat file; arm64 if all are.
+/// The architecture of the first object that is not in a fat file, or arm64 if there is none.
 fn infer_arch(files: &[(&Path, &[u8])]) -> Result<Arch> {
     let is_thin = |data: &&[u8]| fat::is_macho(data) && !fat::is_fat(data);
     for &(path, data) in files {
@@ -105,9 +106,9 @@ fn infer_arch(files: &[(&Path, &[u8])]) -> Result<Arch> {
     Ok(Arch::Arm64)
 }
 
-/// `None` for a dylib or its stub.
+/// The objects in one input file. `None` if the file is a dylib or a text stub.
 fn objects_in<'a>(position: usize, path: &'a Path, data: &'a [u8], arch: Arch) -> Result<Option<Vec<Candidate<'a>>>> {
-    let data = slice_for(data, arch.cpu().0)?;
+    let data = slice_for(data, arch.cpu().kind)?;
     let candidate = |member, data| -> Result<_> {
         if is_bitcode(data) {
             bail!(Refused, "LLVM bitcode is out of scope: compile without -flto");

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use super::globals::{Boundary, Definition};
-use super::link::Link;
+use super::link::{MachOLink, Referee};
 use super::live::AtomId;
 use super::needs::Needs;
-use super::reference::{Referee, Route};
-use super::sections::{self, Made, OutputSection, Part, TEXT};
-use super::stubs::Sizes;
+use super::reference::Route;
+use super::sections::{self, OutputSection, Part, Synthetic};
+use super::segments::{self, TEXT};
+use super::templates::Sizes;
 use super::thunks::Thunks;
 use super::unit::{Fate, Role, Spot};
 use crate::addr::Addr;
@@ -18,8 +19,15 @@ pub struct Segment<'a> {
     pub name: &'a [u8],
     pub range: Range<Addr>,
     pub file: Range<u64>,
-    /// Indices into [`Layout::sections`].
+    /// Indices into [`MachOLayout::sections`].
     pub sections: Range<usize>,
+}
+
+/// Where the last segment ends, in memory and in the file.
+#[derive(Default)]
+pub struct End {
+    pub addr: Addr,
+    pub file_offset: u64,
 }
 
 /// The kept atoms of one input section, which lie together.
@@ -27,18 +35,18 @@ pub struct Segment<'a> {
 pub struct Run {
     pub unit: u32,
     pub section: usize,
-    /// An index into [`Layout::sections`].
+    /// An index into [`MachOLayout::sections`].
     pub output: usize,
     pub range: Range<Addr>,
 }
 
-pub struct Layout<'l, 'a> {
-    pub link: &'l Link<'a>,
+pub struct MachOLayout<'l, 'a> {
+    pub link: &'l MachOLink<'a>,
     pub needs: &'l Needs,
     pub sections: Vec<OutputSection<'a>>,
-    /// Without `__PAGEZERO` and `__LINKEDIT`.
+    /// The segments, except `__PAGEZERO` and `__LINKEDIT`.
     pub segments: Vec<Segment<'a>>,
-    /// Ascending.
+    /// The runs of all sections, by address.
     pub runs: Vec<Run>,
     pub thunks: Thunks,
     /// The room for the header and load commands.
@@ -48,13 +56,13 @@ pub struct Layout<'l, 'a> {
     /// For each unit, the address of each atom.
     pub atoms: Vec<Vec<Addr>>,
     globals: Vec<Addr>,
-    made: [Addr; Made::COUNT],
+    synthetic: [Addr; Synthetic::COUNT],
     merged: &'l [(AtomId, AtomId)],
 }
 
-impl<'l, 'a> Layout<'l, 'a> {
+impl<'l, 'a> MachOLayout<'l, 'a> {
     /// Groups the sections into segments. Nothing has an address until [`place`](Self::place).
-    pub fn new(link: &'l Link<'a>, needs: &'l Needs, merged: &'l [(AtomId, AtomId)]) -> Result<Self> {
+    pub fn new(link: &'l MachOLink<'a>, needs: &'l Needs, merged: &'l [(AtomId, AtomId)]) -> Result<Self> {
         let sections = sections::plan(link, needs)?;
         let empty = |name, at| Segment { name, range: Addr(0)..Addr(0), file: 0..0, sections: at..at };
         let mut segments = vec![empty(TEXT, 0)];
@@ -64,7 +72,7 @@ impl<'l, 'a> Layout<'l, 'a> {
                 _ => segments.push(Segment { sections: index..index + 1, ..empty(section.segment, index) }),
             }
         }
-        let (runs, thunks, header_size, thread_data, made) = Default::default();
+        let (runs, thunks, header_size, thread_data, synthetic) = Default::default();
         let atoms = link.units.iter().map(|unit| vec![Addr(0); unit.atoms.len()]).collect();
         let globals = vec![Addr(0); link.globals.all.len()];
         Ok(Self {
@@ -78,7 +86,7 @@ impl<'l, 'a> Layout<'l, 'a> {
             thread_data,
             atoms,
             globals,
-            made,
+            synthetic,
             merged,
         })
     }
@@ -120,9 +128,9 @@ impl<'l, 'a> Layout<'l, 'a> {
         for part in 0..self.sections[index].parts.len() {
             end = match self.sections[index].parts[part] {
                 Part::Input { unit, section } => self.place_run(index, unit, section.into(), end),
-                Part::Made { what, size, align } => {
-                    self.made[what as usize] = Addr(end.next_multiple_of(1 << align));
-                    self.made(what).0 + size
+                Part::Synthetic { what, size, align } => {
+                    self.synthetic[what as usize] = Addr(end.next_multiple_of(1 << align));
+                    self.synthetic(what).0 + size
                 }
             };
         }
@@ -132,17 +140,17 @@ impl<'l, 'a> Layout<'l, 'a> {
 
     fn place_run(&mut self, output: usize, index: u32, section_index: usize, after: u64) -> u64 {
         let unit = &self.link.units[index as usize];
-        let (section, piece) = (&unit.object.image.sections[section_index], &unit.pieces[section_index]);
+        let (section, input) = (&unit.object.image.sections[section_index], &unit.input_sections[section_index]);
         let mut end = after;
-        for number in piece.atoms.clone().filter(|&atom| unit.atoms[atom].fate == Fate::Kept) {
+        for number in input.atoms.clone().filter(|&atom| unit.atoms[atom].fate == Fate::Kept) {
             let atom = &unit.atoms[number];
             end = self.thunks.place(index, number as u32, false, end);
-            let start = match piece.role {
-                // A gap would end the section for whoever reads it.
+            let start = match input.role {
+                // A gap between records would read as the end of the section.
                 Role::EhFrame => end,
                 Role::Literals => end.next_multiple_of(1 << atom.natural_align(section)),
-                // Keeping the offset modulo the section's alignment keeps all that is inside aligned.
-                _ => end + (u64::from(atom.offset).wrapping_sub(end) & ((1 << piece.align) - 1)),
+                // Keeping the atom's offset modulo the section's alignment keeps everything inside it aligned.
+                _ => end + (u64::from(atom.offset).wrapping_sub(end) & ((1 << input.align) - 1)),
             };
             self.atoms[index as usize][number] = Addr(start);
             end = self.thunks.place(index, number as u32, true, start + u64::from(atom.size));
@@ -157,12 +165,13 @@ impl<'l, 'a> Layout<'l, 'a> {
                 Definition::Atom { unit, spot, .. } => self.spot(unit, spot),
                 Definition::Absolute(value) => Addr(value),
                 Definition::Boundary(boundary) if global.is_used => self.boundary(boundary)?,
-                // Only a listing gets this far. The first free page is in reach, and aligned for any use.
-                Definition::Undefined => self.end().0,
+                // Only a listing can still have undefined symbols. The first free page is in reach, and
+                // aligned for any use.
+                Definition::Undefined => self.end().addr,
                 _ => Addr(0),
             };
         }
-        let start = self.made(Made::Tentatives);
+        let start = self.synthetic(Synthetic::Tentatives);
         sections::place_tentatives(self.link, |id, offset| self.globals[id] = start + offset).map(drop)
     }
 
@@ -178,7 +187,7 @@ impl<'l, 'a> Layout<'l, 'a> {
                 ),
             },
             Boundary::Section { segment, name, is_end } => {
-                let wanted = (sections::output_segment(segment, name), name);
+                let wanted = (segments::output_segment(segment, name), name);
                 let section = self.sections.iter().find(|section| (section.segment, section.name) == wanted);
                 (section.map(|section| section.addr..section.addr + section.size).unwrap_or_default(), is_end)
             }
@@ -187,16 +196,16 @@ impl<'l, 'a> Layout<'l, 'a> {
     }
 
     /// The size reserved for something that the linker makes, if the image has it.
-    pub fn made_size(&mut self, wanted: Made) -> Option<&mut u64> {
+    pub fn synthetic_size(&mut self, wanted: Synthetic) -> Option<&mut u64> {
         self.sections.iter_mut().flat_map(|section| section.parts.last_mut()).find_map(|part| match part {
-            Part::Made { what, size, .. } if *what == wanted => Some(size),
+            Part::Synthetic { what, size, .. } if *what == wanted => Some(size),
             _ => None,
         })
     }
 
     #[inline]
-    pub fn made(&self, what: Made) -> Addr {
-        self.made[what as usize]
+    pub fn synthetic(&self, what: Synthetic) -> Addr {
+        self.synthetic[what as usize]
     }
 
     #[inline]
@@ -204,7 +213,7 @@ impl<'l, 'a> Layout<'l, 'a> {
         self.atoms[unit as usize][spot.atom as usize] + spot.offset.into()
     }
 
-    /// Zero for an import.
+    /// The address of a referee, which is zero for an import.
     #[inline]
     pub fn address(&self, referee: Referee) -> Addr {
         match referee {
@@ -214,23 +223,26 @@ impl<'l, 'a> Layout<'l, 'a> {
         }
     }
 
-    /// Where a branch goes, thunks aside.
+    /// Where a branch to `referee` goes, ignoring thunks.
     #[inline]
     pub fn destination(&self, referee: Referee, route: Route) -> Addr {
         if route != Route::Stub {
             return self.address(referee);
         }
-        self.made(Made::Stubs) + self.needs.stubs.index_of(referee) * Sizes::of(self.link.settings.target.arch).stub
+        self.synthetic(Synthetic::Stubs)
+            + self.needs.stubs.index_of(referee) * Sizes::of(self.link.settings.target.arch).stub
     }
 
     #[inline]
     pub fn got_slot(&self, referee: Referee) -> Addr {
-        self.made(Made::Got) + 8 * self.needs.got.index_of(referee)
+        self.synthetic(Synthetic::Got) + 8 * self.needs.got.index_of(referee)
     }
 
-    /// The end of the last segment, in memory and in the file: where `__LINKEDIT` goes.
-    pub fn end(&self) -> (Addr, u64) {
-        self.segments.last().map_or_else(Default::default, |last| (last.range.end, last.file.end))
+    /// The end of the last segment, where `__LINKEDIT` goes.
+    pub fn end(&self) -> End {
+        self.segments
+            .last()
+            .map_or_else(Default::default, |last| End { addr: last.range.end, file_offset: last.file.end })
     }
 
     /// The file offset of an address that the file holds.
@@ -246,14 +258,14 @@ impl<'l, 'a> Layout<'l, 'a> {
     }
 
     pub fn is_writable(&self, segment: &Segment) -> bool {
-        sections::is_writable(segment.name, self.sections[segment.sections.clone()].iter().any(OutputSection::is_code))
+        segments::is_writable(segment.name, self.sections[segment.sections.clone()].iter().any(OutputSection::is_code))
     }
 
     pub fn code_runs(&self) -> impl Iterator<Item = &Run> {
         self.runs.iter().filter(|run| self.sections[run.output].is_code())
     }
 
-    /// `NAME.thunk.N`, as lld names them.
+    /// The name of a thunk, in lld's form: `NAME.thunk.N`.
     pub fn thunk_name(&self, index: usize) -> Vec<u8> {
         [self.link.global_name(self.thunks.all[index].callee.referee), format!(".thunk.{index}").as_bytes()].concat()
     }

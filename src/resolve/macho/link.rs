@@ -7,58 +7,47 @@ use foldhash::{HashMap, HashMapExt, HashSet};
 use rayon::prelude::*;
 
 use super::dylib::{Dylib, Export, LIBSYSTEM};
-use super::globals::{Boundary, Definition, Globals};
+use super::frames;
+use super::globals::{Boundary, Definition, Global, Globals};
 use super::inputs::{Candidate, Origin, in_order};
 use super::objc;
-use super::target::Target;
-use super::unit::Unit;
-use crate::addr::Addr;
-use crate::error::Result;
+use super::settings::{Product, Settings};
+use super::unit::{Spot, Unit};
+use crate::error::{Context, Result};
 use crate::read::link_inputs::Object;
 
 const STUB_BINDER: &[u8] = b"dyld_stub_binder";
 
+/// A relocation's referent after symbol resolution. Unlike a `Referent`, it means the same in every unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Referee {
+    Local { unit: u32, spot: Spot },
+    Global(u32),
+    Absolute(u64),
+}
+
+/// When a referee's address is known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Product<'a> {
-    /// No image: every section is laid out whole, so that every relocation has a place.
-    Listing,
-    Executable {
-        entry: &'a [u8],
-    },
-    Dylib {
-        install_name: &'a [u8],
-    },
+pub enum Reach {
+    /// At link time, apart from the image's slide.
+    Inside,
+    /// At link time, and it does not slide.
+    Absolute,
+    /// At load time. It is defined here, but dyld may prefer another image's definition.
+    Coalesced,
+    Import,
+    Undefined,
 }
 
-#[derive(Clone, Debug)]
-pub struct Settings<'a> {
-    pub target: Target,
-    pub product: Product<'a>,
-    /// Where the header goes, or in a listing the first section.
-    pub base: Addr,
-    pub is_chained: bool,
-    pub dead_strip: bool,
-    pub defines: Vec<(&'a [u8], u64)>,
-    /// Names that dyld may find in any image.
-    pub left_to_dyld: Vec<&'a [u8]>,
-    pub rpaths: Vec<&'a [u8]>,
-}
-
-impl Settings<'_> {
-    pub fn is_image(&self) -> bool {
-        self.product != Product::Listing
-    }
-}
-
-pub struct Link<'a> {
+pub struct MachOLink<'a> {
     pub settings: Settings<'a>,
     pub units: Vec<Unit<'a>>,
     pub globals: Globals<'a>,
-    /// [`Link::direct_globals`], kept because it fits in the processor's cache and the globals do not.
+    /// The result of [`MachOLink::direct_globals`]. This list fits in the processor's cache, and the globals do not.
     pub is_direct: Vec<bool>,
     pub dylibs: Vec<&'a Dylib>,
     pub entry: Option<u32>,
-    /// What the stub helper calls. As with lld, every image imports it.
+    /// The function that the stub helper calls. As with lld, every image imports it.
     pub stub_binder: Option<u32>,
 }
 
@@ -68,8 +57,9 @@ enum Provider {
     Dylib(u32, Export),
 }
 
-impl<'a> Link<'a> {
-    /// `own_object` gets the bytes of the object that the link makes for itself, if any.
+impl<'a> MachOLink<'a> {
+    /// Reads the objects and resolves their symbols. `own_object` receives the bytes of the object that the
+    /// link makes for itself, if it makes one.
     pub fn gather(
         objects: Vec<Candidate<'a>>,
         dylibs: &'a [(usize, Dylib)],
@@ -102,7 +92,7 @@ impl<'a> Link<'a> {
         link.add(loose)?;
         link.add_needed_members(members, &providers)?;
         if link.settings.is_image()
-            && let Some(bytes) = objc::object_for(&link)?
+            && let Some(bytes) = objc::object_for(&link.units, &link.globals, link.settings.target.arch)?
         {
             let object = Object::parse(own_object.get_or_init(|| bytes))?;
             link.add(vec![Candidate { origin: Origin::linker(), object, position: usize::MAX, defines: Vec::new() }])?;
@@ -112,8 +102,58 @@ impl<'a> Link<'a> {
         Ok(link)
     }
 
+    /// For each global, whether any instruction may refer straight to it.
+    fn direct_globals(&self) -> Vec<bool> {
+        let is_direct =
+            |(id, global): (u32, &Global)| self.reach(Referee::Global(id)) == Reach::Inside && !global.is_thread_local;
+        (0..).zip(&self.globals.all).map(is_direct).collect()
+    }
+
+    #[inline]
+    pub fn reach(&self, referee: Referee) -> Reach {
+        let global = match referee {
+            Referee::Local { .. } => return Reach::Inside,
+            Referee::Absolute(_) => return Reach::Absolute,
+            Referee::Global(id) => &self.globals.all[id as usize],
+        };
+        match global.definition {
+            Definition::Undefined => Reach::Undefined,
+            Definition::Import { .. } => Reach::Import,
+            Definition::Absolute(_) => Reach::Absolute,
+            _ if global.is_coalesced() => Reach::Coalesced,
+            _ => Reach::Inside,
+        }
+    }
+
+    /// The unit and spot of a referee that an object defines.
+    #[inline]
+    pub fn home(&self, referee: Referee) -> Option<(u32, Spot)> {
+        match referee {
+            Referee::Local { unit, spot } => Some((unit, spot)),
+            Referee::Global(id) => match self.globals.all[id as usize].definition {
+                Definition::Atom { unit, spot, .. } => Some((unit, spot)),
+                _ => None,
+            },
+            Referee::Absolute(_) => None,
+        }
+    }
+
+    /// The name for a stub, slot or thunk that the linker makes for `referee`.
+    pub fn global_name(&self, referee: Referee) -> &[u8] {
+        match referee {
+            Referee::Global(id) => self.globals.all[id as usize].name,
+            _ => b"_local",
+        }
+    }
+
     fn add(&mut self, objects: Vec<Candidate<'a>>) -> Result<()> {
-        let read = objects.into_par_iter().map(|c| Unit::new(c.origin, c.object, &self.settings));
+        let read = objects.into_par_iter().map(|Candidate { origin, object, .. }| {
+            let mut unit = Unit::new(origin, object, &self.settings)?;
+            if self.settings.is_image() {
+                unit.frames = frames::read(&unit, self.settings.target.arch).context(|| origin)?;
+            }
+            Ok(unit)
+        });
         for mut unit in in_order(read)? {
             self.globals.add(self.units.len() as u32, &mut unit)?;
             self.units.push(unit);
@@ -121,7 +161,8 @@ impl<'a> Link<'a> {
         Ok(())
     }
 
-    /// Loads members in waves, so that each wave is read in parallel.
+    /// Loads the archive members that define undefined names. It does so in waves, each of which is read in
+    /// parallel.
     fn add_needed_members(&mut self, members: Vec<Candidate<'a>>, providers: &HashMap<&[u8], Provider>) -> Result<()> {
         let mut members: Vec<_> = members.into_iter().map(Some).collect();
         let mut examined = 0;
@@ -143,7 +184,7 @@ impl<'a> Link<'a> {
         Ok(())
     }
 
-    /// Gives each name that no object defines to the linker itself, or to a dylib.
+    /// Defines each name that no object does: as one of the linker's own symbols, or as an import from a dylib.
     fn define_the_rest(&mut self, providers: &HashMap<&[u8], Provider>) {
         let Self { settings, globals, dylibs, .. } = self;
         let header: &[u8] = match settings.product {

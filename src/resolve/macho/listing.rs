@@ -1,14 +1,15 @@
-//! The plain form: each relocation as an [`Entry`] of the shared listing.
+//! Turns each relocation into an [`Entry`] of the listing that `resolve` prints when it writes no image.
 
-use super::layout::Layout;
-use super::reference::{Reach, Route};
+use super::layout::MachOLayout;
+use super::link::Reach;
+use super::reference::Route;
 use super::relocate;
 use crate::error::Result;
 use crate::read::link_inputs::Referent;
 use crate::resolve::Entry;
 
 /// Passes the relocations of one run to `visit`, ascending by place.
-pub fn entries(layout: &Layout, index: usize, visit: &mut dyn FnMut(&Entry)) -> Result<()> {
+pub fn entries(layout: &MachOLayout, index: usize, visit: &mut dyn FnMut(&Entry)) -> Result<()> {
     let run = &layout.runs[index];
     let unit = &layout.link.units[run.unit as usize];
     let section = &unit.object.image.sections[run.section];

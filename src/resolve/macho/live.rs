@@ -1,8 +1,8 @@
 //! Decides which atoms the image keeps.
 //!
-//! With `--dead-strip` those are what the entry point, the exports and the initialisers reach.
-//! Without it they are all but the weak definitions that lost, and even a loser stays if its own
-//! object refers to it by a local name. Equal literals are merged either way.
+//! With `--dead-strip`, the image keeps what the entry point, the exports and the initialisers reach.
+//! Without it, the image keeps everything except the weak definitions that lost to another. Even one of
+//! those stays if its own object refers to it by a local name. Equal literals are merged either way.
 
 use foldhash::HashMap;
 use goblin::mach::constants::{
@@ -13,8 +13,9 @@ use rayon::prelude::*;
 
 use super::globals::Definition;
 use super::inputs::in_order;
-use super::link::{Link, Product};
-use super::reference::{Direct, Referee};
+use super::link::{MachOLink, Referee};
+use super::reference::Direct;
+use super::settings::Product;
 use super::unit::{Fate, Role, Spot, Unit};
 use crate::error::Result;
 use crate::read::link_inputs::Referent;
@@ -25,7 +26,7 @@ pub type AtomId = (u32, u32);
 /// What a unit's atoms refer to, ascending by atom.
 type Edges = Vec<(u32, Referee)>;
 
-pub fn drop_unneeded(link: &mut Link) -> Result<()> {
+pub fn drop_unneeded(link: &mut MachOLink) -> Result<()> {
     let strips = link.settings.dead_strip;
     if strips || !link.globals.losers.is_empty() {
         let mut marks = Marks::new(link)?;
@@ -45,7 +46,7 @@ pub fn drop_unneeded(link: &mut Link) -> Result<()> {
 }
 
 struct Marks<'l, 'a> {
-    link: &'l Link<'a>,
+    link: &'l MachOLink<'a>,
     edges: Vec<Edges>,
     atoms: Vec<Vec<bool>>,
     globals: Vec<bool>,
@@ -53,7 +54,7 @@ struct Marks<'l, 'a> {
 }
 
 impl<'l, 'a> Marks<'l, 'a> {
-    fn new(link: &'l Link<'a>) -> Result<Self> {
+    fn new(link: &'l MachOLink<'a>) -> Result<Self> {
         let mut matters = vec![link.settings.dead_strip; link.units.len()];
         link.globals.losers.iter().for_each(|&(unit, _)| matters[unit as usize] = true);
         let edges =
@@ -105,7 +106,7 @@ impl<'l, 'a> Marks<'l, 'a> {
         for (unit, marks) in (0..).zip(&self.atoms).filter(|&(unit, _)| !self.edges[unit as usize].is_empty()) {
             self.pending.extend((0..).zip(marks).filter(|(_, kept)| **kept).map(|(atom, _)| (unit, atom)));
         }
-        // A loser's atom may also hold a definition that won.
+        // The atom of a definition that lost may also hold a definition that won.
         (0..link.globals.all.len() as u32).for_each(|id| self.mark(Referee::Global(id)));
         self.follow_edges();
     }
@@ -121,11 +122,11 @@ impl<'l, 'a> Marks<'l, 'a> {
             }
         }
         for (index, unit) in (0..).zip(&link.units) {
-            for (section, piece) in unit.object.image.sections.iter().zip(&unit.pieces) {
+            for (section, input) in unit.object.image.sections.iter().zip(&unit.input_sections) {
                 let runs_itself =
                     matches!(section.kind(), S_MOD_INIT_FUNC_POINTERS | S_MOD_TERM_FUNC_POINTERS | S_INTERPOSING);
-                if piece.role != Role::EhFrame && (runs_itself || section.header.flags & S_ATTR_NO_DEAD_STRIP != 0) {
-                    piece.atoms.clone().for_each(|atom| self.mark_atom((index, atom as u32)));
+                if input.role != Role::EhFrame && (runs_itself || section.header.flags & S_ATTR_NO_DEAD_STRIP != 0) {
+                    input.atoms.clone().for_each(|atom| self.mark_atom((index, atom as u32)));
                 }
             }
             let pins = N_NO_DEAD_STRIP.0 | REFERENCED_DYNAMICALLY.0;
@@ -138,7 +139,7 @@ impl<'l, 'a> Marks<'l, 'a> {
         self.mark_supporters();
     }
 
-    /// An atom in a `live_support` section is kept if it refers to one that is.
+    /// Marks each atom in a `live_support` section that refers to a marked atom, and all that it reaches.
     fn mark_supporters(&mut self) {
         let mut support = Vec::new();
         for (index, (unit, edges)) in (0..).zip(self.link.units.iter().zip(&self.edges)) {
@@ -157,10 +158,11 @@ impl<'l, 'a> Marks<'l, 'a> {
     }
 }
 
-fn edges(link: &Link, index: u32) -> Result<Edges> {
+fn edges(link: &MachOLink, index: u32) -> Result<Edges> {
     let unit = &link.units[index as usize];
     let mut edges = Vec::new();
-    for section in (0..unit.pieces.len()).filter(|&section| unit.pieces[section].role != Role::EhFrame) {
+    for section in (0..unit.input_sections.len()).filter(|&section| unit.input_sections[section].role != Role::EhFrame)
+    {
         let first = edges.len();
         let direct = |edges: &mut Edges, Direct { place, referee, .. }| {
             edges.push((place.atom, referee));
@@ -184,10 +186,10 @@ fn edges(link: &Link, index: u32) -> Result<Edges> {
 }
 
 fn keep_frames_of_kept_functions(unit: &mut Unit) {
-    let Unit { pieces, atoms, frames, .. } = unit;
+    let Unit { input_sections, atoms, frames, .. } = unit;
     frames.all.retain(|frame| atoms[frame.function.atom as usize].fate == Fate::Kept);
-    for piece in pieces.iter().filter(|piece| piece.role == Role::EhFrame) {
-        atoms[piece.atoms.clone()].iter_mut().for_each(|atom| atom.fate = Fate::Dropped);
+    for input in input_sections.iter().filter(|input| input.role == Role::EhFrame) {
+        atoms[input.atoms.clone()].iter_mut().for_each(|atom| atom.fate = Fate::Dropped);
     }
     for fde in frames.all.iter().filter_map(|frame| Some(&frames.fdes[frame.fde? as usize])) {
         atoms[fde.atom as usize].fate = Fate::Kept;
@@ -195,17 +197,17 @@ fn keep_frames_of_kept_functions(unit: &mut Unit) {
     }
 }
 
-/// Each literal that an earlier one equals, with that one.
+/// Pairs each repeated literal with the first literal that equals it.
 pub fn equal_literals(units: &[Unit]) -> Vec<(AtomId, AtomId)> {
     let mut by_section = HashMap::<_, HashMap<_, AtomId>>::default();
     let mut equal = Vec::new();
     for (index, unit) in (0..).zip(units) {
-        for (section, piece) in unit.object.image.sections.iter().zip(&unit.pieces) {
-            if piece.role != Role::Literals {
+        for (section, input) in unit.object.image.sections.iter().zip(&unit.input_sections) {
+            if input.role != Role::Literals {
                 continue;
             }
             let seen = by_section.entry((section.segment_name, section.name)).or_default();
-            for atom in piece.atoms.clone().filter(|&atom| unit.atoms[atom].fate == Fate::Kept) {
+            for atom in input.atoms.clone().filter(|&atom| unit.atoms[atom].fate == Fate::Kept) {
                 let (id, literal) = ((index, atom as u32), &unit.atoms[atom]);
                 let first = *seen.entry((unit.bytes_of(literal), literal.natural_align(section))).or_insert(id);
                 equal.extend((first != id).then_some((id, first)));

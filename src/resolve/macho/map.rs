@@ -7,11 +7,11 @@ use std::path::Path;
 use goblin::mach::constants::S_CSTRING_LITERALS;
 
 use super::globals::Definition;
-use super::layout::Layout;
-use super::reference::Referee;
-use super::sections::Made;
-use super::stubs::{Sizes, THUNK_SIZE};
+use super::layout::MachOLayout;
+use super::link::Referee;
+use super::sections::Synthetic;
 use super::symtab::indirect_tables;
+use super::templates::{Sizes, THUNK_SIZE};
 use super::unit::{Fate, Role};
 use crate::addr::Addr;
 
@@ -24,7 +24,7 @@ struct Row {
     name: Vec<u8>,
 }
 
-pub fn write(layout: &Layout, image: &Path, out: &mut impl Write) -> io::Result<()> {
+pub fn write(layout: &MachOLayout, image: &Path, out: &mut impl Write) -> io::Result<()> {
     out.write_all(&[b"# Path: ", image.as_os_str().as_bytes(), b"\n"].concat())?;
     writeln!(out, "# Arch: {}\n# Object files:\n[  0] linker synthesized", layout.link.settings.target.arch.name())?;
     for (number, unit) in (1..).zip(&layout.link.units) {
@@ -56,17 +56,17 @@ pub fn write(layout: &Layout, image: &Path, out: &mut impl Write) -> io::Result<
     Ok(())
 }
 
-fn linker_rows(layout: &Layout) -> Vec<Row> {
+fn linker_rows(layout: &MachOLayout) -> Vec<Row> {
     let mut rows = Vec::new();
     let mut add = |addr, size, name| rows.push(Row { addr: Some(addr), size, file: 0, name });
     for (index, thunk) in layout.thunks.all.iter().enumerate() {
         add(thunk.addr, THUNK_SIZE, layout.thunk_name(index));
     }
     for (table, slots) in indirect_tables(layout) {
-        let size = if table == Made::Stubs { Sizes::of(layout.link.settings.target.arch).stub } else { 8 };
-        let prefix: &[u8] = if table == Made::Got { b"non-lazy-pointer-to-local: " } else { b"" };
+        let size = if table == Synthetic::Stubs { Sizes::of(layout.link.settings.target.arch).stub } else { 8 };
+        let prefix: &[u8] = if table == Synthetic::Got { b"non-lazy-pointer-to-local: " } else { b"" };
         for (index, &referee) in (0..).zip(&slots.entries) {
-            add(layout.made(table) + index * size, size, [prefix, layout.link.global_name(referee)].concat());
+            add(layout.synthetic(table) + index * size, size, [prefix, layout.link.global_name(referee)].concat());
         }
     }
     for (id, global) in (0..).zip(&layout.link.globals.all).filter(|(_, global)| global.is_used) {
@@ -78,14 +78,14 @@ fn linker_rows(layout: &Layout) -> Vec<Row> {
 }
 
 /// A row for each symbol, which lasts until the next in its atom, and one for each string.
-fn add_unit_rows(layout: &Layout, index: u32, rows: &mut Vec<Row>) {
+fn add_unit_rows(layout: &MachOLayout, index: u32, rows: &mut Vec<Row>) {
     let unit = &layout.link.units[index as usize];
     let symbols = &unit.object.symbols;
     let mut add = |atom: usize, offset: u32, size: u32, name| {
         let addr = (unit.atoms[atom].fate != Fate::Dropped).then(|| layout.atoms[index as usize][atom] + offset.into());
         rows.push(Row { addr, size: size.into(), file: index + 1, name });
     };
-    let is_listed = |atom: u32| match unit.pieces[usize::from(unit.atoms[atom as usize].section)].role {
+    let is_listed = |atom: u32| match unit.input_sections[usize::from(unit.atoms[atom as usize].section)].role {
         Role::Plain => true,
         Role::Literals => unit.section_of(atom).kind() != S_CSTRING_LITERALS,
         Role::EhFrame | Role::Initializers | Role::Omitted => false,
@@ -99,8 +99,8 @@ fn add_unit_rows(layout: &Layout, index: u32, rows: &mut Vec<Row>) {
         let end = next.map_or(unit.atoms[spot.atom as usize].size, |next| next.0.offset);
         add(spot.atom as usize, spot.offset, end - spot.offset, name.into());
     }
-    for (section, piece) in unit.object.image.sections.iter().zip(&unit.pieces) {
-        for atom in piece.atoms.clone().filter(|_| piece.role == Role::Literals && section.kind() == S_CSTRING_LITERALS)
+    for (section, input) in unit.object.image.sections.iter().zip(&unit.input_sections) {
+        for atom in input.atoms.clone().filter(|_| input.role == Role::Literals && section.kind() == S_CSTRING_LITERALS)
         {
             let text = unit.bytes_of(&unit.atoms[atom]);
             let name = format!("literal string: {}", text.strip_suffix(b"\0").unwrap_or(text).escape_ascii());

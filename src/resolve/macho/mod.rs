@@ -1,12 +1,12 @@
-//! Laying out and linking Mach-O, for arm64 and x86-64.
+//! Lays out and links Mach-O objects, for arm64 and x86-64.
 //!
 //! Each phase borrows what the earlier ones made, and works on the objects in parallel:
 //!
-//! 1. [`inputs`] sorts the files; [`dylib`] and [`tbd`] read what libraries export.
+//! 1. [`inputs`] sorts the files. [`libraries`] and [`tbd`] read what each [`dylib`] exports.
 //! 2. [`link`] cuts objects into atoms ([`unit`], [`frames`]) and resolves names ([`globals`]).
 //!    [`objc`] adds an object of its own.
 //! 3. [`live`] drops what is not needed, and [`needs`] finds the stubs, slots and pointers.
-//! 4. [`sections`], [`layout`] and [`thunks`] give everything an address.
+//! 4. [`sections`], [`layout`] and [`thunk_search`] give everything an address.
 //! 5. [`relocate`] fills in each field, for a [`listing`] or for an [`image`] with its tables.
 
 mod code_tables;
@@ -21,6 +21,7 @@ mod hints;
 mod image;
 mod inputs;
 mod layout;
+mod libraries;
 mod link;
 mod listing;
 mod live;
@@ -30,12 +31,16 @@ mod objc;
 mod reference;
 mod relocate;
 mod sections;
+mod segments;
+mod settings;
 mod stubs;
 mod symtab;
 mod target;
 mod tbd;
+mod templates;
 #[cfg(test)]
 mod tests;
+mod thunk_search;
 mod thunks;
 mod unit;
 
@@ -44,9 +49,10 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use self::inputs::Inputs;
-use self::layout::Layout;
-use self::link::{Link, Product, Settings};
+use self::layout::MachOLayout;
+use self::link::MachOLink;
 use self::needs::Needs;
+use self::settings::{Product, Settings};
 use self::target::Target;
 use super::{Arch, Fixups, InputFile, Linked, Listing, Options};
 use crate::addr::Addr;
@@ -61,7 +67,7 @@ const MAX_IMAGE_BASE: Addr = Addr(1 << 47);
 
 pub(super) fn list(files: &[InputFile], options: &Options, show: impl FnOnce(&Listing) -> Result<()>) -> Result<()> {
     with_layout(files, options, Product::Listing, |layout| {
-        thunks::place_with_thunks(layout)?;
+        thunk_search::place_with_thunks(layout)?;
         show(&Listing::new(layout.runs.len(), &|run, visit| listing::entries(layout, run, visit))?)
     })
 }
@@ -82,7 +88,7 @@ pub(super) fn link(files: Vec<InputFile>, out: &Path, options: &Options) -> Resu
         }
         Ok((relocated, map, summary(layout)))
     })?;
-    // The inputs' memory is given back as the optimiser starts to need its own.
+    // Unmapping the inputs frees their memory just as the optimiser starts to need its own.
     let close = || files.into_iter().try_for_each(|file| file.data.check_unchanged());
     let (unchanged, finished) = rayon::join(close, || relocated.finish());
     let (image, hints) = unchanged.and(finished)?;
@@ -96,7 +102,7 @@ pub(super) fn link(files: Vec<InputFile>, out: &Path, options: &Options) -> Resu
     Ok(Linked { bytes, removed: hints.removed, notes: hints.notes, ..linked })
 }
 
-fn summary(layout: &Layout) -> Linked {
+fn summary(layout: &MachOLayout) -> Linked {
     Linked {
         objects: layout.link.units.iter().filter(|unit| !unit.origin.is_linker()).count(),
         relocations: layout.needs.relocations,
@@ -107,17 +113,17 @@ fn summary(layout: &Layout) -> Linked {
     }
 }
 
-/// Runs the phases that both forms share, and lends `finish` a layout that is ready to be placed.
+/// Runs the phases that a listing and an image share, and passes `finish` a layout that is ready to be placed.
 fn with_layout<T>(
     files: &[InputFile],
     options: &Options,
     product: Product,
-    finish: impl FnOnce(&mut Layout) -> Result<T>,
+    finish: impl FnOnce(&mut MachOLayout) -> Result<T>,
 ) -> Result<T> {
     let named: Vec<_> = files.iter().map(|file| (file.path, &file.data[..])).collect();
     let Inputs { target, objects, dylibs } = Inputs::sort(&named, options.arch)?;
     let own_object = OnceLock::new();
-    let mut link = Link::gather(objects, &dylibs, &own_object, settings(options, product, target)?)?;
+    let mut link = MachOLink::gather(objects, &dylibs, &own_object, settings(options, product, target)?)?;
     diagnose::duplicates(&link)?;
     if link.settings.is_image() {
         live::drop_unneeded(&mut link)?;
@@ -128,7 +134,7 @@ fn with_layout<T>(
     if options.fixups.is_none() && link.settings.is_chained && !needs.pointers_are_aligned(&link) {
         return with_layout(files, &Options { fixups: Some(Fixups::Opcodes), ..options.clone() }, product, finish);
     }
-    finish(&mut Layout::new(&link, &needs, &merged)?)
+    finish(&mut MachOLayout::new(&link, &needs, &merged)?)
 }
 
 fn settings<'a>(options: &'a Options, product: Product<'a>, target: Target) -> Result<Settings<'a>> {

@@ -6,9 +6,9 @@ use rayon::prelude::*;
 use super::diagnose::{self, Mention};
 use super::globals::Definition;
 use super::inputs::in_order;
-use super::link::Link;
-use super::reference::{Reach, Referee, Reference, Route};
-use super::sections::is_writable;
+use super::link::{MachOLink, Reach, Referee};
+use super::reference::{Reference, Route};
+use super::segments::is_writable;
 use super::unit::{Role, Spot};
 use crate::error::{Context, Result};
 use crate::read::Section;
@@ -35,6 +35,8 @@ impl Slots {
         other.entries.iter().for_each(|&referee| self.add(referee));
     }
 
+    /// The index of the slot for `referee`.
+    ///
     /// # Panics
     /// If the scan reserved no slot for it.
     #[inline]
@@ -57,7 +59,7 @@ pub struct Pointer {
     pub place: Spot,
     pub referee: Referee,
     pub addend: i64,
-    /// It points to the referee's GOT slot.
+    /// Whether the pointer points to the referee's GOT slot, and not to the referee.
     pub is_to_slot: bool,
 }
 
@@ -68,18 +70,18 @@ pub struct Needs {
     pub thread_pointers: Slots,
     /// The stubs that bind at their first call.
     pub lazy: Slots,
-    /// For each unit.
+    /// The pointers of each unit.
     pub pointers: Vec<Vec<Pointer>>,
     /// What `__init_offsets` lists, in the order that they run.
     pub initializers: Vec<Pointer>,
-    /// The subtractors of an arm64 image, each with its unit.
+    /// The differences of addresses in an arm64 image, each with its unit.
     pub differences: Vec<(u32, Reference)>,
     pub relocations: u64,
     undefined: Vec<Mention>,
 }
 
 impl Needs {
-    pub fn scan(link: &Link) -> Result<Self> {
+    pub fn scan(link: &MachOLink) -> Result<Self> {
         let mut all = Self::default();
         for own in in_order((0..link.units.len() as u32).into_par_iter().map(|unit| Self::of_unit(link, unit)))? {
             all.stubs.add_all(&own.stubs);
@@ -106,19 +108,20 @@ impl Needs {
     }
 
     /// Whether every pointer is sure to land on a multiple of eight, as a chain of fixups needs.
-    pub fn pointers_are_aligned(&self, link: &Link) -> bool {
+    pub fn pointers_are_aligned(&self, link: &MachOLink) -> bool {
         link.units.iter().zip(&self.pointers).all(|(unit, pointers)| {
             pointers.iter().all(|Pointer { place, .. }| {
                 let atom = &unit.atoms[place.atom as usize];
-                (atom.offset + place.offset).is_multiple_of(8) && unit.pieces[usize::from(atom.section)].align >= 3
+                (atom.offset + place.offset).is_multiple_of(8)
+                    && unit.input_sections[usize::from(atom.section)].align >= 3
             })
         })
     }
 
-    fn of_unit(link: &Link, index: u32) -> Result<Self> {
+    fn of_unit(link: &MachOLink, index: u32) -> Result<Self> {
         let unit = &link.units[index as usize];
         let (mut needs, mut pointers) = (Self::default(), Vec::new());
-        for (number, (section, piece)) in unit.object.image.sections.iter().zip(&unit.pieces).enumerate() {
+        for (number, (section, input)) in unit.object.image.sections.iter().zip(&unit.input_sections).enumerate() {
             let mut own = Vec::new();
             let count = |needs: &mut Self, _| {
                 needs.relocations += 1;
@@ -126,17 +129,17 @@ impl Needs {
             };
             link.for_each_reference(index, number, &mut needs, count, |needs, reference| {
                 let Some(pointer) = needs.note(link, index, section, reference)? else { return Ok(()) };
-                if piece.role == Role::Initializers && link.home(pointer.referee).is_none() {
+                if input.role == Role::Initializers && link.home(pointer.referee).is_none() {
                     return Err(link.refusal(index, reference, "an initialiser must be a function in the image"));
                 }
-                if piece.role != Role::Initializers && !is_writable(section.segment_name, section.is_code()) {
+                if input.role != Role::Initializers && !is_writable(section.segment_name, section.is_code()) {
                     return Err(link.refusal(index, reference, "dyld cannot adjust a pointer in a read-only segment"));
                 }
                 own.push(pointer);
                 Ok(())
             })?;
             own.sort_unstable_by_key(|pointer| pointer.place);
-            if piece.role == Role::Initializers {
+            if input.role == Role::Initializers {
                 needs.initializers.append(&mut own)
             } else {
                 pointers.append(&mut own)
@@ -155,7 +158,13 @@ impl Needs {
 
     /// Reserves what one reference needs. Returns it as a pointer if dyld must adjust it.
     #[inline(always)]
-    fn note(&mut self, link: &Link, unit: u32, section: &Section, reference: &Reference) -> Result<Option<Pointer>> {
+    fn note(
+        &mut self,
+        link: &MachOLink,
+        unit: u32,
+        section: &Section,
+        reference: &Reference,
+    ) -> Result<Option<Pointer>> {
         let &Reference { place, referee, addend, kind, subtrahend, .. } = reference;
         let (reach, is_image) = (link.reach(referee), link.settings.is_image());
         self.relocations += 1;
@@ -186,7 +195,7 @@ impl Needs {
         Ok((is_image && is_adjusted).then_some(Pointer { place, referee, addend, is_to_slot }))
     }
 
-    fn note_if_undefined(&mut self, link: &Link, referee: Referee, unit: u32, place: Spot) {
+    fn note_if_undefined(&mut self, link: &MachOLink, referee: Referee, unit: u32, place: Spot) {
         if let Referee::Global(global) = referee
             && link.globals.all[global as usize].definition == Definition::Undefined
         {

@@ -18,20 +18,19 @@ use object::{
 };
 use scroll::{LE, Pread};
 
-use super::globals::Definition;
-use super::link::Link;
-use super::unit::Unit;
+use super::globals::{Definition, Globals};
+use super::unit::{IMAGE_INFO, Unit};
 use crate::arm64::opcode::SELECTOR_STUB;
 use crate::error::{Context, Result, bail};
 use crate::resolve::Arch;
 
-pub const IMAGE_INFO: &[u8] = b"__objc_imageinfo";
 const STUB_PREFIX: &[u8] = b"_objc_msgSend$";
 
 /// The fields of the image info's second word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct ImageInfo {
-    /// Each is a promise about all the metadata, such as that categories list their class properties.
+    /// Flags that each promise something about all the metadata, such as that categories list their class
+    /// properties.
     promises: u8,
     /// Zero without Swift.
     swift_abi: u8,
@@ -65,15 +64,15 @@ impl ImageInfo {
 }
 
 /// The object that a link needs besides its inputs, if it needs one.
-pub fn object_for(link: &Link) -> Result<Option<Vec<u8>>> {
+pub fn object_for(units: &[Unit], globals: &Globals, arch: Arch) -> Result<Option<Vec<u8>>> {
     let mut info: Option<ImageInfo> = None;
-    for unit in &link.units {
+    for unit in units {
         if let Some(own) = ImageInfo::of(unit).context(|| unit.origin)? {
             info = Some(info.unwrap_or(own).merge(own).context(|| unit.origin)?);
         }
     }
-    let is_arm64 = link.settings.target.arch == Arch::Arm64;
-    let undefined = link.globals.all.iter().filter(|global| is_arm64 && global.definition == Definition::Undefined);
+    let is_arm64 = arch == Arch::Arm64;
+    let undefined = globals.all.iter().filter(|global| is_arm64 && global.definition == Definition::Undefined);
     let selectors: Vec<_> = undefined.filter_map(|global| global.name.strip_prefix(STUB_PREFIX)).collect();
     if info.is_none() && selectors.is_empty() {
         return Ok(None);
@@ -121,7 +120,7 @@ fn add_stubs(object: &mut Object, selectors: &[&[u8]]) {
     }
 }
 
-/// Undefined, until it is given data.
+/// A symbol that is undefined until it is given data.
 fn symbol(name: Vec<u8>, scope: SymbolScope) -> Symbol {
     let (kind, section, flags) = (SymbolKind::Data, SymbolSection::Undefined, SymbolFlags::None);
     Symbol { name, value: 0, size: 0, kind, scope, weak: false, section, flags }

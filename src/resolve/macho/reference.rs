@@ -1,12 +1,12 @@
 //! What each relocation refers to, and the way by which it gets there.
 //!
-//! Every pass reads relocations through [`Link::for_each_reference`], so the pass that reserves a
+//! Every pass reads relocations through [`MachOLink::for_each_reference`], so the pass that reserves a
 //! stub or slot and the pass that uses it cannot disagree. Decoding twice is cheaper than storing.
 
 use goblin::mach::constants::{S_THREAD_LOCAL_REGULAR, S_THREAD_LOCAL_VARIABLES, S_THREAD_LOCAL_ZEROFILL};
 
-use super::globals::{Definition, Global};
-use super::link::Link;
+use super::globals::Definition;
+use super::link::{MachOLink, Reach, Referee};
 use super::unit::{Fate, Meaning, Role, Spot};
 use crate::error::{Context, Error, Result, bail, error};
 use crate::read::Section;
@@ -14,34 +14,14 @@ use crate::read::link_inputs::{Common, Referent, Relocation};
 use crate::reloc::{Kind, Origin, Via, macho_arm64, macho_x86_64};
 use crate::resolve::Arch;
 
-/// Something with an address, named so that all units agree.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Referee {
-    Local { unit: u32, spot: Spot },
-    Global(u32),
-    Absolute(u64),
-}
-
-/// When a referee's address is known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
-    /// Now, up to the image's slide.
-    Inside,
-    /// Now, and it does not slide.
-    Absolute,
-    /// Defined here, but dyld may prefer another image's definition.
-    Coalesced,
-    Import,
-    Undefined,
-}
-
+/// The way by which a reference gets to its referee.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
     /// The field holds the referee's address, or a distance to it.
     Direct,
     /// A whole pointer, which dyld slides or binds.
     Pointer,
-    /// A load from a slot that becomes the address itself.
+    /// A load from a slot, relaxed into an instruction that builds the address itself.
     Relaxed,
     Stub,
     Got,
@@ -54,15 +34,23 @@ pub enum Route {
 #[derive(Clone, Copy)]
 pub struct Reference {
     pub relocation: Relocation,
-    /// The field.
+    /// Where the relocated field is.
     pub place: Spot,
-    /// For a page offset, the row of an `add`: reading the instruction for its scale would make
-    /// every pass touch all the code. [`Link::exact_kind`] gives the real row.
+    /// The kind of relocation. For a page offset this is always the kind for an `add`, because reading the
+    /// instruction to learn its scale would make every pass touch all the code. [`MachOLink::exact_kind`] gives
+    /// the real kind.
     pub kind: &'static Kind,
     pub referee: Referee,
-    /// From the referee, which for a section-relative relocation is an atom.
+    /// The distance from the referee. For a section-relative relocation, the referee is the start of an atom.
     pub addend: i64,
     pub subtrahend: Option<Referee>,
+}
+
+/// A reference in words.
+pub struct Description {
+    pub place: String,
+    /// The name of the referent.
+    pub name: String,
 }
 
 /// A [`Common`] relocation whose route is [`Route::Direct`], and to which there is no objection.
@@ -73,9 +61,9 @@ pub struct Direct {
     pub referee: Referee,
 }
 
-impl Link<'_> {
-    /// Visits the relocations of one input section whose atoms are kept. Each that is [`Direct`] is first offered
-    /// to `shortcut`, which says whether it has dealt with it. Both get `state`.
+impl MachOLink<'_> {
+    /// Visits the relocations of one input section that lie in kept atoms. A [`Direct`] relocation is first
+    /// offered to `shortcut`, which returns whether it has dealt with it. Both callbacks get `state`.
     #[inline(always)]
     pub fn for_each_reference<S: ?Sized>(
         &self,
@@ -86,11 +74,11 @@ impl Link<'_> {
         mut visit: impl FnMut(&mut S, &Reference) -> Result<()>,
     ) -> Result<()> {
         let unit = &self.units[unit_index as usize];
-        let (section, piece) = (&unit.object.image.sections[section_index], &unit.pieces[section_index]);
-        if section.header.nreloc == 0 || piece.role == Role::Omitted {
+        let (section, input) = (&unit.object.image.sections[section_index], &unit.input_sections[section_index]);
+        if section.header.nreloc == 0 || input.role == Role::Omitted {
             return Ok(());
         }
-        let mut index = piece.atoms.end - 1;
+        let mut index = input.atoms.end - 1;
         let mut kept_place = |offset: u32| {
             if offset.wrapping_sub(unit.atoms[index].offset) >= unit.atoms[index].size {
                 index = unit
@@ -109,19 +97,12 @@ impl Link<'_> {
             });
             let Some(relocation) = relocations.next().transpose().context(|| unit.origin)? else { return Ok(()) };
             if let Some(place) = kept_place(relocation.offset)
-                && (piece.role != Role::EhFrame || relocation.subtrahend.is_none())
+                && (input.role != Role::EhFrame || relocation.subtrahend.is_none())
             {
                 let reference = self.reference(unit_index, relocation, place);
                 visit(state, &reference.context(|| unit.describe(section_index, relocation.offset))?)?;
             }
         }
-    }
-
-    /// For each global, whether any instruction may refer straight to it.
-    pub fn direct_globals(&self) -> Vec<bool> {
-        let is_direct =
-            |(id, global): (u32, &Global)| self.reach(Referee::Global(id)) == Reach::Inside && !global.is_thread_local;
-        (0..).zip(&self.globals.all).map(is_direct).collect()
     }
 
     /// The referee, if any instruction may refer straight to it.
@@ -134,7 +115,7 @@ impl Link<'_> {
         }
     }
 
-    /// The row for a relocation, given the bytes from its place on.
+    /// The kind of a relocation, given the bytes from its place on.
     #[inline(always)]
     pub fn exact_kind(&self, relocation: &Relocation, at: &[u8]) -> Option<&'static Kind> {
         let (r_type, length, pcrel) = (relocation.r_type, relocation.size.trailing_zeros() as u8, relocation.pcrel);
@@ -159,7 +140,7 @@ impl Link<'_> {
         Ok(Reference { relocation, place, kind, referee, addend, subtrahend })
     }
 
-    /// Resolves one of a unit's referents, and gives what is left of the addend.
+    /// Resolves one of a unit's referents. Also returns the part of the addend that still has to be added.
     #[inline(always)]
     pub fn referee(&self, unit: u32, referent: Referent, addend: i64) -> Result<(Referee, i64)> {
         let own = &self.units[unit as usize];
@@ -178,48 +159,11 @@ impl Link<'_> {
         found.ok_or_else(|| error!(Refused, "it refers to {}, which has no place in an image", own.name_of(referent)))
     }
 
-    #[inline]
-    pub fn reach(&self, referee: Referee) -> Reach {
-        let global = match referee {
-            Referee::Local { .. } => return Reach::Inside,
-            Referee::Absolute(_) => return Reach::Absolute,
-            Referee::Global(id) => &self.globals.all[id as usize],
-        };
-        match global.definition {
-            Definition::Undefined => Reach::Undefined,
-            Definition::Import { .. } => Reach::Import,
-            Definition::Absolute(_) => Reach::Absolute,
-            _ if global.is_coalesced() => Reach::Coalesced,
-            _ => Reach::Inside,
-        }
-    }
-
-    /// The unit and spot of a referee that an object defines.
-    #[inline]
-    pub fn home(&self, referee: Referee) -> Option<(u32, Spot)> {
-        match referee {
-            Referee::Local { unit, spot } => Some((unit, spot)),
-            Referee::Global(id) => match self.globals.all[id as usize].definition {
-                Definition::Atom { unit, spot, .. } => Some((unit, spot)),
-                _ => None,
-            },
-            Referee::Absolute(_) => None,
-        }
-    }
-
-    /// A name for what the linker makes on a referee's behalf.
-    pub fn global_name(&self, referee: Referee) -> &[u8] {
-        match referee {
-            Referee::Global(id) => self.globals.all[id as usize].name,
-            _ => b"_local",
-        }
-    }
-
     fn section_kind(&self, referee: Referee) -> Option<u32> {
         self.home(referee).map(|(unit, spot)| self.units[unit as usize].section_of(spot.atom).kind())
     }
 
-    /// `section` holds the field.
+    /// Chooses the route of a reference whose field lies in `section`.
     #[inline(always)]
     pub fn route(&self, section: &Section, reference: &Reference) -> Route {
         let &Reference { kind, referee, addend, .. } = reference;
@@ -287,15 +231,18 @@ impl Link<'_> {
     /// An error that gives a reference's place, kind and symbol.
     #[cold]
     pub fn refusal(&self, unit: u32, reference: &Reference, why: &str) -> Error {
-        let (place, name) = self.describe(unit, reference);
+        let Description { place, name } = self.describe(unit, reference);
         error!(Refused, "{place}: {} to {name}: {why}", reference.kind.name)
     }
 
-    /// The place and the referent, for a message.
+    /// Describes a reference's place and referent, for a message.
     #[cold]
-    pub fn describe(&self, unit: u32, reference: &Reference) -> (String, String) {
+    pub fn describe(&self, unit: u32, reference: &Reference) -> Description {
         let unit = &self.units[unit as usize];
         let section = unit.atoms[reference.place.atom as usize].section.into();
-        (unit.describe(section, reference.relocation.offset), unit.name_of(reference.relocation.referent))
+        Description {
+            place: unit.describe(section, reference.relocation.offset),
+            name: unit.name_of(reference.relocation.referent),
+        }
     }
 }

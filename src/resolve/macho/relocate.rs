@@ -1,8 +1,8 @@
 //! Copies one input section's atoms to their places, and fills in their relocations.
 
-use super::layout::{Layout, Run};
-use super::reference::{Direct, Reference, Route};
-use super::sections::Made;
+use super::layout::{MachOLayout, Run};
+use super::reference::{Description, Direct, Reference, Route};
+use super::sections::Synthetic;
 use super::thunks::{self, Callee};
 use super::unit::{Fate, Role};
 use crate::error::{Result, error};
@@ -13,25 +13,25 @@ use crate::resolve::Arch;
 #[derive(Clone, Copy)]
 pub struct Resolution {
     pub route: Route,
-    /// The row applied, after any relaxation.
+    /// The kind of relocation that was applied, after any relaxation.
     pub kind: &'static Kind,
     pub operands: Operands,
     pub has_thunk: bool,
 }
 
-/// What may be shown how each relocation was resolved.
+/// A callback that is told how each relocation was resolved.
 pub type Observer<'o> = &'o mut dyn FnMut(&Reference, &Resolution);
 
-/// Fills `bytes`, which are the run's.
-pub fn write_run(layout: &Layout, run: &Run, bytes: &mut [u8], mut observer: Option<Observer>) -> Result<()> {
+/// Writes the relocated contents of `run` into `bytes`.
+pub fn write_run(layout: &MachOLayout, run: &Run, bytes: &mut [u8], mut observer: Option<Observer>) -> Result<()> {
     let link = layout.link;
     let (unit, addrs) = (&link.units[run.unit as usize], &layout.atoms[run.unit as usize]);
-    let (section, piece) = (&unit.object.image.sections[run.section], &unit.pieces[run.section]);
-    for atom in piece.atoms.clone().filter(|&atom| unit.atoms[atom].fate == Fate::Kept) {
+    let (section, input) = (&unit.object.image.sections[run.section], &unit.input_sections[run.section]);
+    for atom in input.atoms.clone().filter(|&atom| unit.atoms[atom].fate == Fate::Kept) {
         let content = unit.bytes_of(&unit.atoms[atom]);
         bytes[(addrs[atom] - run.range.start) as usize..][..content.len()].copy_from_slice(content);
     }
-    if piece.role == Role::EhFrame {
+    if input.role == Role::EhFrame {
         write_fde_pointers(layout, run, bytes)?;
     }
     let extent = |atom: u32| {
@@ -61,7 +61,7 @@ pub fn write_run(layout: &Layout, run: &Run, bytes: &mut [u8], mut observer: Opt
             resolution.kind.apply(own, offset, &resolution.operands)
         };
         if let Err(misfit) = apply() {
-            let (place, name) = link.describe(run.unit, reference);
+            let Description { place, name } = link.describe(run.unit, reference);
             return Err(resolution.kind.error(place, name, misfit));
         }
         observer.iter_mut().for_each(|observe| observe(reference, &resolution));
@@ -70,7 +70,7 @@ pub fn write_run(layout: &Layout, run: &Run, bytes: &mut [u8], mut observer: Opt
 }
 
 #[inline(always)]
-fn resolve(layout: &Layout, unit: u32, reference: &Reference, route: Route) -> Resolution {
+fn resolve(layout: &MachOLayout, unit: u32, reference: &Reference, route: Route) -> Resolution {
     let &Reference { mut kind, referee, addend, .. } = reference;
     let (s, p) = (layout.destination(referee, route), layout.spot(unit, reference.place));
     let mut operands = Operands { s, a: addend, p, ..Operands::default() };
@@ -78,7 +78,8 @@ fn resolve(layout: &Layout, unit: u32, reference: &Reference, route: Route) -> R
     match route {
         Route::Got => operands.g = layout.got_slot(referee),
         Route::ThreadPointer => {
-            operands.g = layout.made(Made::ThreadPointers) + 8 * layout.needs.thread_pointers.index_of(referee);
+            operands.g =
+                layout.synthetic(Synthetic::ThreadPointers) + 8 * layout.needs.thread_pointers.index_of(referee);
         }
         Route::ThreadOffset => {
             operands.origin = layout.thread_data;
@@ -101,15 +102,15 @@ fn resolve(layout: &Layout, unit: u32, reference: &Reference, route: Route) -> R
     Resolution { route, kind, operands, has_thunk }
 }
 
-fn write_fde_pointers(layout: &Layout, run: &Run, bytes: &mut [u8]) -> Result<()> {
+fn write_fde_pointers(layout: &MachOLayout, run: &Run, bytes: &mut [u8]) -> Result<()> {
     let (unit, addrs) = (&layout.link.units[run.unit as usize], &layout.atoms[run.unit as usize]);
-    let is_here = |atom: u32| unit.pieces[run.section].atoms.contains(&(atom as usize));
+    let is_here = |atom: u32| unit.input_sections[run.section].atoms.contains(&(atom as usize));
     for fde in
         unit.frames.fdes.iter().filter(|fde| is_here(fde.atom) && unit.atoms[fde.atom as usize].fate == Fate::Kept)
     {
         let (start, atom) = (addrs[fde.atom as usize], &unit.atoms[fde.atom as usize]);
         let own = &mut bytes[(start - run.range.start) as usize..][..atom.size as usize];
-        // The CIE pointer is the distance back from itself.
+        // An FDE's CIE pointer holds the distance from that field back to the CIE.
         let cie = (4, 4, (start + 4) - addrs[fde.cie_atom as usize]);
         let pointers = [fde.function].into_iter().chain(fde.lsda).map(|pointer| {
             (pointer.offset, pointer.size, layout.spot(run.unit, pointer.target) - (start + pointer.offset.into()))

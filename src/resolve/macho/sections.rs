@@ -4,23 +4,21 @@ use foldhash::HashMap;
 use goblin::mach::constants::*;
 
 use super::globals::{Boundary, Definition};
-use super::link::Link;
+use super::link::MachOLink;
 use super::needs::Needs;
-use super::stubs::Sizes;
+use super::segments::{DATA, DATA_CONST, TEXT, output_segment};
+use super::templates::Sizes;
 use super::unit::{Fate, MAX_SECTIONS, Role};
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
 use crate::read::Section;
 
-pub const TEXT: &[u8] = b"__TEXT";
-pub const DATA_CONST: &[u8] = b"__DATA_CONST";
-pub const DATA: &[u8] = b"__DATA";
 const S_INIT_FUNC_OFFSETS: u32 = 0x16;
 const CODE: u32 = S_ATTR_PURE_INSTRUCTIONS | S_ATTR_SOME_INSTRUCTIONS;
 
-/// Content that the linker makes.
+/// Content that the linker synthesises.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Made {
+pub enum Synthetic {
     Stubs,
     StubHelper,
     InitOffsets,
@@ -33,14 +31,14 @@ pub enum Made {
     Tentatives,
 }
 
-impl Made {
+impl Synthetic {
     pub const COUNT: usize = Self::Tentatives as usize + 1;
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Part {
     Input { unit: u32, section: u8 },
-    Made { what: Made, size: u64, align: u32 },
+    Synthetic { what: Synthetic, size: u64, align: u32 },
 }
 
 pub struct OutputSection<'a> {
@@ -68,13 +66,14 @@ impl OutputSection<'_> {
         is_zerofill(self.flags)
     }
 
-    /// Part of the template that each thread copies.
+    /// Whether the section is part of the thread-local template that each thread copies.
     pub fn is_thread_data(&self) -> bool {
         matches!(self.kind(), S_THREAD_LOCAL_REGULAR | S_THREAD_LOCAL_ZEROFILL)
     }
 
-    /// The order within a segment. dyld takes the thread-local template to be one range, and
-    /// only the end of a segment can be left out of the file, so the two meet.
+    /// The section's order within its segment. dyld takes the thread-local template to be one range, and
+    /// zero-filled sections must come last to be left out of the file. So the template lies just where
+    /// those begin.
     fn rank(&self) -> u8 {
         match (self.name, self.kind()) {
             (_, S_THREAD_LOCAL_REGULAR) => 7,
@@ -93,17 +92,6 @@ impl OutputSection<'_> {
 
 fn is_zerofill(flags: u32) -> bool {
     matches!(flags & SECTION_TYPE, S_ZEROFILL | S_GB_ZEROFILL | S_THREAD_LOCAL_ZEROFILL)
-}
-
-/// A segment of the user's own naming is executable if it holds code, and otherwise writable.
-pub fn is_writable(segment: &[u8], has_code: bool) -> bool {
-    segment.starts_with(DATA) || segment != TEXT && !has_code
-}
-
-/// What only dyld writes moves to a segment that dyld then makes read-only.
-pub fn output_segment<'a>(segment: &'a [u8], name: &[u8]) -> &'a [u8] {
-    let is_constant = matches!(name, b"__const" | b"__cfstring" | b"__got" | b"__mod_init_func" | b"__mod_term_func");
-    if segment == DATA && is_constant { DATA_CONST } else { segment }
 }
 
 #[derive(Default)]
@@ -153,7 +141,7 @@ impl<'a> Sections<'a> {
         Ok(())
     }
 
-    fn add_made(&mut self, link: &Link, needs: &Needs) -> Result<()> {
+    fn add_synthetic(&mut self, link: &MachOLink, needs: &Needs) -> Result<()> {
         let sizes = Sizes::of(link.settings.target.arch);
         let (stubs, lazy) = (needs.stubs.count(), needs.lazy.count());
         let has_frames = link.units.iter().any(|unit| !unit.frames.all.is_empty());
@@ -161,33 +149,40 @@ impl<'a> Sections<'a> {
         let helper = lazy.min(1) * sizes.helper_header + lazy * sizes.helper_entry;
         let (tentative_size, tentative_align) = place_tentatives(link, |_, _| {})?;
         let tables: [(_, _, &[u8], _, _, _); _] = [
-            (Made::Stubs, TEXT, b"__stubs", S_SYMBOL_STUBS | CODE, 2, stubs * sizes.stub),
-            (Made::StubHelper, TEXT, b"__stub_helper", CODE, 2, helper),
-            (Made::InitOffsets, TEXT, b"__init_offsets", S_INIT_FUNC_OFFSETS, 2, 4 * needs.initializers.len() as u64),
-            // Its real size is known only once the functions have addresses.
-            (Made::UnwindInfo, TEXT, b"__unwind_info", S_REGULAR, 2, 4 * u64::from(has_frames)),
-            (Made::Got, DATA, b"__got", S_NON_LAZY_SYMBOL_POINTERS, 3, 8 * needs.got.count()),
-            (Made::LazyPointers, DATA, b"__la_symbol_ptr", S_LAZY_SYMBOL_POINTERS, 3, 8 * lazy_pointers),
+            (Synthetic::Stubs, TEXT, b"__stubs", S_SYMBOL_STUBS | CODE, 2, stubs * sizes.stub),
+            (Synthetic::StubHelper, TEXT, b"__stub_helper", CODE, 2, helper),
             (
-                Made::ThreadPointers,
+                Synthetic::InitOffsets,
+                TEXT,
+                b"__init_offsets",
+                S_INIT_FUNC_OFFSETS,
+                2,
+                4 * needs.initializers.len() as u64,
+            ),
+            // The real size of this table is known only once the functions have addresses.
+            (Synthetic::UnwindInfo, TEXT, b"__unwind_info", S_REGULAR, 2, 4 * u64::from(has_frames)),
+            (Synthetic::Got, DATA, b"__got", S_NON_LAZY_SYMBOL_POINTERS, 3, 8 * needs.got.count()),
+            (Synthetic::LazyPointers, DATA, b"__la_symbol_ptr", S_LAZY_SYMBOL_POINTERS, 3, 8 * lazy_pointers),
+            (
+                Synthetic::ThreadPointers,
                 DATA,
                 b"__thread_ptrs",
                 S_THREAD_LOCAL_VARIABLE_POINTERS,
                 3,
                 8 * needs.thread_pointers.count(),
             ),
-            (Made::BinderCache, DATA, b"__data", S_REGULAR, 3, 8 * lazy.min(1)),
-            (Made::Tentatives, DATA, b"__common", S_ZEROFILL, tentative_align, tentative_size),
+            (Synthetic::BinderCache, DATA, b"__data", S_REGULAR, 3, 8 * lazy.min(1)),
+            (Synthetic::Tentatives, DATA, b"__common", S_ZEROFILL, tentative_align, tentative_size),
         ];
         for (what, segment, name, flags, align, size) in tables.into_iter().filter(|table| table.5 > 0) {
-            self.add(segment, name, flags, align, Part::Made { what, size, align })?;
+            self.add(segment, name, flags, align, Part::Synthetic { what, size, align })?;
         }
         Ok(())
     }
 }
 
 /// Gives each tentative definition its offset, and returns their total size and alignment.
-pub fn place_tentatives(link: &Link, mut place: impl FnMut(usize, u64)) -> Result<(u64, u32)> {
+pub fn place_tentatives(link: &MachOLink, mut place: impl FnMut(usize, u64)) -> Result<(u64, u32)> {
     let (mut end, mut most) = (0u64, 0);
     for (id, global) in link.globals.all.iter().enumerate().filter(|(_, global)| global.is_used) {
         if let Definition::Tentative { size, align } = global.definition {
@@ -209,19 +204,19 @@ fn lasting_flags(section: &Section) -> u32 {
 }
 
 /// The output sections in address order, not yet placed.
-pub fn plan<'a>(link: &Link<'a>, needs: &Needs) -> Result<Vec<OutputSection<'a>>> {
+pub fn plan<'a>(link: &MachOLink<'a>, needs: &Needs) -> Result<Vec<OutputSection<'a>>> {
     let mut sections = Sections::default();
     for (index, unit) in (0..).zip(&link.units) {
-        for ((section, piece), number) in unit.object.image.sections.iter().zip(&unit.pieces).zip(0..=u8::MAX) {
-            if piece.role != Role::Initializers
-                && unit.atoms[piece.atoms.clone()].iter().any(|atom| atom.fate != Fate::Dropped)
+        for ((section, input), number) in unit.object.image.sections.iter().zip(&unit.input_sections).zip(0..=u8::MAX) {
+            if input.role != Role::Initializers
+                && unit.atoms[input.atoms.clone()].iter().any(|atom| atom.fate != Fate::Dropped)
             {
                 let (flags, part) = (lasting_flags(section), Part::Input { unit: index, section: number });
-                sections.add(section.segment_name, section.name, flags, piece.align, part).context(|| unit.origin)?;
+                sections.add(section.segment_name, section.name, flags, input.align, part).context(|| unit.origin)?;
             }
         }
     }
-    sections.add_made(link, needs)?;
+    sections.add_synthetic(link, needs)?;
     for global in link.globals.all.iter().filter(|global| global.is_used) {
         if let Definition::Boundary(Boundary::Section { segment, name, .. }) = global.definition {
             sections.get(segment, name, S_REGULAR);
@@ -231,7 +226,7 @@ pub fn plan<'a>(link: &Link<'a>, needs: &Needs) -> Result<Vec<OutputSection<'a>>
     if all.len() > MAX_SECTIONS {
         bail!(Refused, "the inputs make {} sections, and Mach-O allows {MAX_SECTIONS}", all.len());
     }
-    // Each thread's copy starts at an address aligned for the whole, so offsets must be too.
+    // Each thread's copy is aligned for the whole template, so offsets within the template must be too.
     let thread_align = all.iter().filter(|section| section.is_thread_data()).map(|section| section.align).max();
     for section in all.iter_mut().filter(|section| section.is_thread_data()) {
         (section.segment, section.align) = (DATA, thread_align.unwrap_or(0));

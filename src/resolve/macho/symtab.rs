@@ -7,11 +7,10 @@ use rayon::prelude::*;
 use super::debug_map::{DebugMap, Source};
 use super::fixups::Dependencies;
 use super::globals::{Boundary, Definition, Global};
-use super::layout::Layout;
-use super::link::Link;
+use super::layout::MachOLayout;
+use super::link::{MachOLink, Reach, Referee};
 use super::needs::Slots;
-use super::reference::{Reach, Referee};
-use super::sections::Made;
+use super::sections::Synthetic;
 use super::unit::{Meaning, N_ALT_ENTRY, Spot, Unit, is_temporary};
 use crate::emit::{self, SymbolTable, Table};
 use crate::error::Result;
@@ -36,7 +35,7 @@ struct Label<'a> {
 }
 
 /// A unit's symbols that go in the symbol table, in the unit's order.
-fn labels<'a>(layout: &Layout<'_, 'a>, index: u32) -> impl Iterator<Item = Label<'a>> {
+fn labels<'a>(layout: &MachOLayout<'_, 'a>, index: u32) -> impl Iterator<Item = Label<'a>> {
     let (link, unit) = (layout.link, &layout.link.units[index as usize]);
     (0..).zip(&unit.meanings).filter_map(move |(number, meaning)| {
         let (spot, global) = match *meaning {
@@ -49,7 +48,7 @@ fn labels<'a>(layout: &Layout<'_, 'a>, index: u32) -> impl Iterator<Item = Label
         };
         let symbol = unit.symbol(number);
         let is_exported = global.is_some_and(|id| link.globals.all[id as usize].is_exported());
-        // Most symbols are temporary, and the first byte tells.
+        // Most symbols are temporary, and a name's first byte shows that without finding its end.
         let first = unit.object.symbols.strings.get(symbol.name_offset as usize..).unwrap_or_default();
         (unit.is_placed(spot.atom) && (is_exported || !is_temporary(first))).then(|| Label {
             name: unit.object.symbols.name(&symbol),
@@ -61,7 +60,7 @@ fn labels<'a>(layout: &Layout<'_, 'a>, index: u32) -> impl Iterator<Item = Label
 }
 
 /// Whether a definition is in the image.
-fn is_present(layout: &Layout, global: &Global) -> bool {
+fn is_present(layout: &MachOLayout, global: &Global) -> bool {
     match global.definition {
         Definition::Undefined | Definition::Import { .. } => false,
         Definition::Atom { unit, spot, .. } => layout.link.units[unit as usize].is_placed(spot.atom),
@@ -70,18 +69,18 @@ fn is_present(layout: &Layout, global: &Global) -> bool {
 }
 
 /// The globals that other images can see, by name.
-pub fn exported(layout: &Layout) -> Vec<u32> {
+pub fn exported(layout: &MachOLayout) -> Vec<u32> {
     by_name(layout, |global| global.is_exported() && is_present(layout, global))
 }
 
-fn by_name(layout: &Layout, is_wanted: impl Fn(&Global) -> bool) -> Vec<u32> {
+fn by_name(layout: &MachOLayout, is_wanted: impl Fn(&Global) -> bool) -> Vec<u32> {
     let wanted = (0..).zip(&layout.link.globals.all).filter(|(_, global)| is_wanted(global));
     let mut named: Vec<_> = wanted.map(|(id, global)| (global.name, id)).collect();
     named.par_sort_unstable();
     named.into_iter().map(|(_, id)| id).collect()
 }
 
-pub fn export_trie(layout: &Layout, exported: &[u32]) -> Result<Vec<u8>> {
+pub fn export_trie(layout: &MachOLayout, exported: &[u32]) -> Result<Vec<u8>> {
     let export = |&id: &u32| {
         let (global, addr) = (&layout.link.globals.all[id as usize], layout.address(Referee::Global(id)));
         let (flags, target) = match global.definition {
@@ -96,14 +95,18 @@ pub fn export_trie(layout: &Layout, exported: &[u32]) -> Result<Vec<u8>> {
 }
 
 /// The tables that the indirect symbol table describes, in its order.
-pub fn indirect_tables<'n>(layout: &Layout<'n, '_>) -> impl Iterator<Item = (Made, &'n Slots)> {
+pub fn indirect_tables<'n>(layout: &MachOLayout<'n, '_>) -> impl Iterator<Item = (Synthetic, &'n Slots)> {
     let needs = layout.needs;
-    let always = [(Made::Stubs, &needs.stubs), (Made::Got, &needs.got), (Made::ThreadPointers, &needs.thread_pointers)];
-    always.into_iter().chain((!layout.link.settings.is_chained).then_some((Made::LazyPointers, &needs.stubs)))
+    let always = [
+        (Synthetic::Stubs, &needs.stubs),
+        (Synthetic::Got, &needs.got),
+        (Synthetic::ThreadPointers, &needs.thread_pointers),
+    ];
+    always.into_iter().chain((!layout.link.settings.is_chained).then_some((Synthetic::LazyPointers, &needs.stubs)))
 }
 
 struct Builder<'b, 'l, 'a> {
-    layout: &'b Layout<'l, 'a>,
+    layout: &'b MachOLayout<'l, 'a>,
     table: SymbolTable,
     /// For each global that an object defines, its entry, whose name is already stored.
     entries: Vec<Option<Symbol>>,
@@ -113,7 +116,7 @@ impl Builder<'_, '_, '_> {
     /// Adds each unit's local and hidden symbols, then the debug map.
     fn add_units(&mut self, sources: &[Option<Source>]) {
         let (layout, link) = (self.layout, self.layout.link);
-        let mut numbers: Vec<_> = link.units.iter().map(|unit| vec![0; unit.pieces.len()]).collect();
+        let mut numbers: Vec<_> = link.units.iter().map(|unit| vec![0; unit.input_sections.len()]).collect();
         layout.runs.iter().for_each(|run| numbers[run.unit as usize][run.section] = run.output as u8 + 1);
         let (mut debug_map, mut described) = (DebugMap::default(), Vec::new());
         for (index, unit) in (0..).zip(&link.units) {
@@ -160,7 +163,7 @@ impl Builder<'_, '_, '_> {
             self.table.push(&layout.thunk_name(index), local(thunk.addr));
         }
         if layout.needs.lazy.count() > 0 {
-            self.table.push(b"__dyld_private", local(layout.made(Made::BinderCache)));
+            self.table.push(b"__dyld_private", local(layout.synthetic(Synthetic::BinderCache)));
         }
         for (id, global) in (0..).zip(&link.globals.all).filter(|(_, global)| global.is_hidden && global.is_used) {
             if matches!(global.definition, Definition::Absolute(_) | Definition::Tentative { .. }) {
@@ -184,7 +187,7 @@ impl Builder<'_, '_, '_> {
 }
 
 /// The names that a unit defines tentatively, and that nothing defines otherwise.
-fn tentatives<'a>(link: &Link<'a>, unit: &Unit) -> Vec<&'a [u8]> {
+fn tentatives<'a>(link: &MachOLink<'a>, unit: &Unit) -> Vec<&'a [u8]> {
     let own = unit.object.symbols.iter().zip(&unit.meanings).filter_map(|(symbol, meaning)| match *meaning {
         Meaning::Global(id) if symbol.value != 0 => Some(&link.globals.all[id as usize]),
         _ => None,
@@ -198,9 +201,9 @@ fn with_scope(symbol: Symbol, global: &Global) -> Symbol {
     Symbol { kind, desc: symbol.desc | if global.is_coalesced() { N_WEAK_DEF.0 } else { 0 }, ..symbol }
 }
 
-/// `sources` has, for each unit with debug information, what the debug map says of it.
+/// Builds the symbol table. `sources` has, for each unit with debug information, what the debug map says of it.
 pub fn build<'a>(
-    layout: &Layout<'_, 'a>,
+    layout: &MachOLayout<'_, 'a>,
     dependencies: &Dependencies<'a>,
     exported: &[u32],
     sources: &[Option<Source>],
@@ -218,7 +221,7 @@ pub fn build<'a>(
     for &id in &imported {
         let global = &link.globals.all[id as usize];
         let import = dependencies.import(global);
-        // On an undefined symbol the weak-definition bit means that the dylib's is one.
+        // On an undefined symbol, the weak-definition bit means that the dylib's definition is weak.
         let weak = (u16::from(import.weak_import) * N_WEAK_REF.0) | (u16::from(global.is_coalesced()) * N_WEAK_DEF.0);
         let desc = u16::from(import.library as u8) << 8 | weak;
         let symbol = Symbol { name_offset: 0, kind: N_UNDF | N_EXT, section: 0, desc, value: 0 };

@@ -15,6 +15,12 @@ use crate::error::{Context, Result, bail};
 use crate::read::Image;
 use crate::resolve::Arch;
 
+/// The `cputype` and `cpusubtype` of a Mach-O header.
+pub struct Cpu {
+    pub kind: u32,
+    pub subtype: u32,
+}
+
 impl Arch {
     pub(super) fn of(cpu_type: u32, cpu_subtype: u32) -> Result<Self> {
         match (cpu_type, cpu_subtype & !CPU_SUBTYPE_MASK) {
@@ -27,11 +33,11 @@ impl Arch {
         }
     }
 
-    /// The header's type and subtype.
-    pub(super) fn cpu(self) -> (u32, u32) {
+    /// The CPU type and subtype for the Mach-O header.
+    pub(super) fn cpu(self) -> Cpu {
         match self {
-            Self::Arm64 => (CPU_TYPE_ARM64, CPU_SUBTYPE_ARM64_ALL),
-            Self::X86_64 => (CPU_TYPE_X86_64, CPU_SUBTYPE_X86_64_ALL),
+            Self::Arm64 => Cpu { kind: CPU_TYPE_ARM64, subtype: CPU_SUBTYPE_ARM64_ALL },
+            Self::X86_64 => Cpu { kind: CPU_TYPE_X86_64, subtype: CPU_SUBTYPE_X86_64_ALL },
         }
     }
 
@@ -59,7 +65,7 @@ impl Version {
         Self(number << 16)
     }
 
-    /// A part too large for its bits is clamped, as Apple's tools do.
+    /// Parses `X.Y.Z`. A part that is too large for its bits is clamped, as in Apple's tools.
     pub fn parse(text: &str) -> Option<Self> {
         let mut packed = 0;
         for (part, (shift, max)) in text.split('.').zip([(16, 0xffff), (8, 0xff), (0, 0xff)]) {
@@ -75,7 +81,7 @@ pub struct Platform(pub u32);
 
 impl Platform {
     pub const MACOS: Self = Self(1);
-    /// As `.tbd` files spell them, from number 1 up.
+    /// The platforms' names as `.tbd` files spell them, starting from number 1.
     const NAMES: [&str; 12] = [
         "macos",
         "ios",
@@ -110,7 +116,7 @@ pub struct Deployment {
 }
 
 impl Deployment {
-    /// For objects that name none: the first macOS to run both architectures.
+    /// The system assumed for objects that name none: the first macOS to run on both architectures.
     pub const DEFAULT: Self = Self { platform: Platform::MACOS, min_os: Version::major(11), sdk: Version::major(11) };
 
     /// Every system that a file names. A dylib may serve both macOS and Catalyst.
@@ -133,7 +139,8 @@ impl Deployment {
         Ok(found)
     }
 
-    /// Whether the oldest system is at least the one released in the same year as a version of macOS.
+    /// Whether the oldest supported system is at least as new as the one released in the same year as macOS
+    /// `major`.
     pub fn is_as_new_as_macos(&self, major: u32) -> bool {
         let own_major = match self.platform.0 {
             1 => major,

@@ -136,11 +136,11 @@ fn not_a_stub(cause: impl std::fmt::Display) -> Error {
     error!(Malformed, "not a valid text stub: {cause}")
 }
 
-/// The library's own loader is no use here: it would read the version `1.10` as a number, and
-/// follow aliases and nesting without limit.
+/// Parses YAML into JSON values. The YAML crate's own loader does not suit: it would read the version
+/// `1.10` as a number, and follow aliases and nesting without limit.
 fn yaml_documents(text: &str) -> Result<Vec<Value>> {
     let mut parser = Parser::new_from_str(text);
-    // The nodes of each collection that is still open, below them the documents.
+    // `open` has the earlier nodes at each level that is still open. The outermost level holds the documents.
     let mut open: Vec<Vec<Value>> = Vec::new();
     let mut nodes = Vec::new();
     loop {

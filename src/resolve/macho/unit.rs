@@ -9,16 +9,15 @@ use std::ops::Range;
 use goblin::mach::constants::*;
 use goblin::mach::symbols::{N_ABS, N_TYPE};
 
-use super::frames::{self, Frames};
 use super::inputs::Origin;
-use super::link::Settings;
-use super::objc::IMAGE_INFO;
+use super::settings::Settings;
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail, error};
 use crate::read::link_inputs::{Object, Referent};
 use crate::read::{Section, Symbol};
 use crate::resolve::Arch;
 
+pub const IMAGE_INFO: &[u8] = b"__objc_imageinfo";
 /// A label inside an atom, such as a second entry point.
 pub const N_ALT_ENTRY: u16 = 0x200;
 /// `n_sect` is one byte.
@@ -36,7 +35,7 @@ pub enum Fate {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Atom {
-    /// From the start of its section.
+    /// The atom's offset from the start of its section.
     pub offset: u32,
     pub size: u32,
     pub section: u8,
@@ -44,13 +43,14 @@ pub struct Atom {
 }
 
 impl Atom {
-    /// A literal's alignment, as a power of two: what it has in the object, or its fixed size if more.
+    /// A literal's alignment, as a power of two: its alignment in the object, or its fixed size if that is
+    /// greater.
     pub fn natural_align(&self, section: &Section) -> u32 {
         self.offset.trailing_zeros().min(section.header.align).max(fixed_literal_align(section))
     }
 }
 
-/// A place in a unit.
+/// A place in a unit: an atom, and an offset into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Spot {
     pub atom: u32,
@@ -82,20 +82,56 @@ pub enum Meaning {
     Nothing,
 }
 
-pub struct Piece {
+/// One section of a unit.
+pub struct InputSection {
     pub role: Role,
     /// A power of two.
     pub align: u32,
-    /// At least one, unless the section is omitted.
+    /// The section's atoms, as indices into [`Unit::atoms`]. There is at least one, unless the section is omitted.
     pub atoms: Range<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Frame {
+    pub function: Spot,
+    pub length: u32,
+    pub encoding: u32,
+    /// The index of the personality routine among the object's symbols.
+    pub personality: Option<u32>,
+    pub lsda: Option<Spot>,
+    /// An index into [`Frames::fdes`].
+    pub fde: Option<u32>,
+}
+
+/// A pointer in an FDE, stored as a distance from its own place.
+#[derive(Clone, Copy)]
+pub struct FdePointer {
+    pub offset: u32,
+    pub size: u32,
+    pub target: Spot,
+}
+
+#[derive(Clone, Copy)]
+pub struct Fde {
+    pub atom: u32,
+    pub cie_atom: u32,
+    pub function: FdePointer,
+    pub lsda: Option<FdePointer>,
+}
+
+#[derive(Default)]
+pub struct Frames {
+    /// One for each function, ascending.
+    pub all: Vec<Frame>,
+    pub fdes: Vec<Fde>,
 }
 
 pub struct Unit<'a> {
     pub origin: Origin<'a>,
     pub object: Object<'a>,
     /// One for each section.
-    pub pieces: Vec<Piece>,
-    /// By section, then by offset.
+    pub input_sections: Vec<InputSection>,
+    /// Sorted by section, and then by offset.
     pub atoms: Vec<Atom>,
     /// One for each symbol.
     pub meanings: Vec<Meaning>,
@@ -103,13 +139,14 @@ pub struct Unit<'a> {
     pub externals: Vec<(u32, &'a [u8])>,
     /// The symbols that do not start an atom, and where they are.
     pub inner_labels: Vec<(u32, Spot)>,
+    /// Empty until [`frames::read`](super::frames::read) has filled it in.
     pub frames: Frames,
 }
 
 impl<'a> Unit<'a> {
     pub fn new(origin: Origin<'a>, object: Object<'a>, settings: &Settings) -> Result<Self> {
-        let (pieces, atoms, meanings, externals, inner_labels, frames) = Default::default();
-        let mut unit = Self { origin, object, pieces, atoms, meanings, externals, inner_labels, frames };
+        let (input_sections, atoms, meanings, externals, inner_labels, frames) = Default::default();
+        let mut unit = Self { origin, object, input_sections, atoms, meanings, externals, inner_labels, frames };
         unit.read(settings).context(|| origin)?;
         Ok(unit)
     }
@@ -127,7 +164,11 @@ impl<'a> Unit<'a> {
             let own = own.iter().take_while(|label| usize::from(label.0) == index).map(|label| label.1);
             let first = self.atoms.len();
             cut(section, index as u8, role, own, &mut self.atoms).context(place)?;
-            self.pieces.push(Piece { role, align: alignment(section, settings), atoms: first..self.atoms.len() });
+            self.input_sections.push(InputSection {
+                role,
+                align: alignment(section, settings),
+                atoms: first..self.atoms.len(),
+            });
         }
         let mut near = 0;
         self.meanings = self.object.symbols.iter().map(|symbol| self.meaning(&symbol, &mut near)).collect();
@@ -138,9 +179,7 @@ impl<'a> Unit<'a> {
         self.inner_labels = inner.collect();
         let externals = (0..).zip(self.object.symbols.iter()).filter(|(_, symbol)| symbol.is_external());
         self.externals = externals.map(|(index, symbol)| (index, self.object.symbols.name(&symbol))).collect();
-        if settings.is_image() {
-            self.frames = frames::read(self, settings.target.arch)?;
-        }
+
         Ok(())
     }
 
@@ -179,12 +218,12 @@ impl<'a> Unit<'a> {
     /// The atom that holds an offset into a section; the nearest, if the offset is outside.
     #[inline]
     pub fn atom_at(&self, section: usize, offset: i64) -> Option<u32> {
-        let range = self.pieces[section].atoms.clone();
+        let range = self.input_sections[section].atoms.clone();
         let later = self.atoms[range.clone()].get(1..)?.partition_point(|atom| i64::from(atom.offset) <= offset);
         Some((range.start + later) as u32)
     }
 
-    /// `None` if the offset is outside the section, or the section is omitted.
+    /// The spot at `offset` in `section`. `None` if the offset is outside the section, or the section is omitted.
     #[inline]
     fn spot(&self, section: usize, offset: i64) -> Option<Spot> {
         let atom = self.atom_at(section, offset)?;
@@ -227,6 +266,8 @@ impl<'a> Unit<'a> {
         }
     }
 
+    /// The symbol at `index`.
+    ///
     /// # Panics
     /// If there is no such symbol. The reader has checked the indices in relocations.
     #[inline]
@@ -243,10 +284,10 @@ impl<'a> Unit<'a> {
     #[inline]
     pub fn is_placed(&self, atom: u32) -> bool {
         let atom = &self.atoms[atom as usize];
-        atom.fate != Fate::Dropped && self.pieces[usize::from(atom.section)].role != Role::Initializers
+        atom.fate != Fate::Dropped && self.input_sections[usize::from(atom.section)].role != Role::Initializers
     }
 
-    /// Empty if the atom is filled with zeros.
+    /// The atom's bytes in the object. They are empty if the atom is zero-filled.
     #[inline]
     pub fn bytes_of(&self, atom: &Atom) -> &'a [u8] {
         let data = self.object.image.sections[usize::from(atom.section)].data;
@@ -287,13 +328,13 @@ fn fixed_literal_align(section: &Section) -> u32 {
     }
 }
 
-/// Assembly source often states none where instructions or pointers need one.
+/// A section's alignment, raised where necessary. Assembly source often states none for instructions or pointers.
 fn alignment(section: &Section, settings: &Settings) -> u32 {
     section.header.align.max(match section.kind() {
         S_THREAD_LOCAL_VARIABLES | S_MOD_INIT_FUNC_POINTERS | S_MOD_TERM_FUNC_POINTERS => 3,
         S_4BYTE_LITERALS | S_8BYTE_LITERALS | S_16BYTE_LITERALS => fixed_literal_align(section),
         _ if section.is_code() && settings.target.arch == Arch::Arm64 => 2,
-        // A section of any other name may be one array across objects, which padding would break.
+        // Only these sections are raised. Any other may form one array across objects, which padding would break.
         _ if section.header.nreloc > 0
             && matches!((section.segment_name, section.name), (b"__DATA", b"__data" | b"__const")) =>
         {

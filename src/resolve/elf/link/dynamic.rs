@@ -8,7 +8,7 @@ use goblin::elf::symver::{VER_NDX_GLOBAL, VER_NDX_LOCAL};
 use goblin::elf32::sym::SIZEOF_SYM;
 
 use super::tables::Table;
-use super::{Link, Mode};
+use super::{ElfLink, Mode};
 use crate::resolve::Options;
 use crate::resolve::elf::program::{Definition, Program, SymbolId};
 use crate::resolve::elf::site::Access;
@@ -123,7 +123,7 @@ fn elf_hash(name: &[u8]) -> u32 {
     })
 }
 
-impl Link<'_> {
+impl ElfLink<'_> {
     /// The libraries say which floating-point convention, and so which loader, the system has.
     pub(super) fn interpreter(&self) -> &'static [u8] {
         let soft = self.program.libraries.iter().any(|library| library.flags & EF_ARM_ABI_FLOAT_SOFT != 0);

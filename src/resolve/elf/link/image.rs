@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::dynamic::Strings;
 use super::layout::{EXIDX, Output, PAGE, Piece, Segment};
-use super::{Link, bytes_of};
+use super::{ElfLink, bytes_of};
 use crate::addr::Addr;
 use crate::error::Result;
 use crate::reloc::{Operands, elf_arm};
@@ -18,7 +18,7 @@ use crate::resolve::elf::program::{Definition, SymbolId};
 const EF_ARM_EABI_VER5: u32 = 0x0500_0000;
 const EXIDX_CANTUNWIND: u32 = 1;
 
-impl Link<'_> {
+impl ElfLink<'_> {
     pub fn image(&self) -> Result<Vec<u8>> {
         let entry = self.entry_point()?;
         let mut image = vec![0; self.layout.file_size as usize];

@@ -76,7 +76,7 @@ pub(super) struct Placement {
 }
 
 #[derive(Default)]
-pub(super) struct Layout<'a> {
+pub(super) struct ElfLayout<'a> {
     pub base: Addr,
     pub outputs: Vec<Output<'a>>,
     /// By [`SectionId`].
@@ -119,8 +119,8 @@ impl Output<'_> {
     }
 }
 
-impl<'a> Layout<'a> {
-    /// Decides the order of everything. Addresses come from [`Layout::assign`].
+impl<'a> ElfLayout<'a> {
+    /// Decides the order of everything. Addresses come from [`ElfLayout::assign`].
     pub fn new(program: &Program<'a>, base: Addr, tables: &[Table]) -> Result<Self> {
         let mut layout =
             Self { base, placements: vec![Placement::default(); program.sections.len()], ..Self::default() };

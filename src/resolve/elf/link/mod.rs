@@ -14,7 +14,7 @@ use goblin::elf32::section_header::{SHF_ALLOC, SHF_WRITE};
 use goblin::elf32::sym::{STB_GLOBAL, STB_LOCAL, STV_DEFAULT, STV_HIDDEN, STV_PROTECTED};
 
 use self::dynamic::Dynamic;
-use self::layout::{EXIDX, Layout, PAGE};
+use self::layout::{EXIDX, ElfLayout, PAGE};
 use self::needs::Needs;
 use self::processor::Processor;
 use super::inputs::{self, Unit};
@@ -28,13 +28,13 @@ use crate::resolve::{Linked, Options};
 const PROGRAM_BASE: Addr = Addr(0x1_0000);
 const VENEER: &str = "veneer";
 
-pub(super) struct Link<'a> {
+pub(super) struct ElfLink<'a> {
     pub program: Program<'a>,
     mode: Mode<'a>,
     processor: Processor,
     needs: Needs,
     dynamic: Dynamic<'a>,
-    layout: Layout<'a>,
+    layout: ElfLayout<'a>,
 }
 
 /// The sort of image, which decides who resolves each symbol.
@@ -75,7 +75,7 @@ impl Mode<'_> {
     }
 }
 
-impl<'a> Link<'a> {
+impl<'a> ElfLink<'a> {
     pub fn new(units: Vec<Unit<'a>>, options: &'a Options, listing: bool) -> Result<Self> {
         let base = options.base.unwrap_or(if options.dylib { Addr(0) } else { PROGRAM_BASE });
         if !base.0.is_multiple_of(PAGE) || base.0 > u32::MAX.into() {
@@ -97,13 +97,13 @@ impl<'a> Link<'a> {
             processor,
             needs: Needs::default(),
             dynamic: Dynamic::default(),
-            layout: Layout::default(),
+            layout: ElfLayout::default(),
         };
         link.define_the_rest();
         link.needs = Needs::scan(&mut link.program, &link.mode)?;
         link.dynamic = Dynamic::new(&link.program, &link.mode, options);
         let tables = link.tables();
-        link.layout = Layout::new(&link.program, base, &tables)?;
+        link.layout = ElfLayout::new(&link.program, base, &tables)?;
         let sizes = tables.into_iter().map(|table| (table, link.table(table).len() as u64)).collect();
         loop {
             link.layout.assign(&link.program, &sizes)?;

@@ -3,7 +3,7 @@
 use goblin::elf::reloc as r;
 use goblin::elf32::section_header::{self as sh, SHF_ALLOC, SHF_EXECINSTR, SHF_WRITE};
 
-use super::{Link, bytes_of};
+use super::{ElfLink, bytes_of};
 use crate::addr::Addr;
 use crate::resolve::elf::program::{Definition, SymbolId};
 use crate::resolve::elf::site::Access;
@@ -53,7 +53,7 @@ impl Table {
 /// Work for the loader at one word: a relocation type, and a symbol if it is to be looked up.
 pub(super) type Fixup = (u32, Option<SymbolId>);
 
-impl Link<'_> {
+impl ElfLink<'_> {
     /// The tables that this image has.
     pub(super) fn tables(&self) -> Vec<Table> {
         let (dynamic, plt) = (self.mode.dynamic, !self.needs.plt.is_empty());

@@ -3,7 +3,7 @@
 
 use foldhash::HashMap;
 
-use super::Link;
+use super::ElfLink;
 use crate::addr::Addr;
 use crate::error::Result;
 use crate::reloc::{Misfit, elf_arm};
@@ -47,7 +47,7 @@ impl Pool {
     }
 }
 
-impl Link<'_> {
+impl ElfLink<'_> {
     /// Adds the veneers that the current addresses call for, and says whether there were any. None
     /// is ever taken away, so repeating this comes to an end.
     pub(super) fn add_veneers(&mut self) -> Result<bool> {

@@ -1,6 +1,7 @@
 //! Text stubs of each version, and libraries that re-export others.
 
-use super::super::dylib::{self, Dylib};
+use super::super::dylib::{Dylib, Export};
+use super::super::libraries;
 use super::super::target::{Deployment, Target, Version};
 use super::*;
 use crate::error::Result;
@@ -9,12 +10,12 @@ use crate::resolve::Arch;
 const TARGET: Target = Target { arch: Arch::Arm64, deployment: Deployment::DEFAULT };
 
 fn load(text: &str) -> Result<Vec<Dylib>> {
-    dylib::load(Path::new("/nowhere/lib.tbd"), text.as_bytes(), &TARGET)
+    libraries::load(Path::new("/nowhere/lib.tbd"), text.as_bytes(), &TARGET)
 }
 
 /// Weak names end in `?`, and thread-local ones in `@`.
 fn names(library: &Dylib) -> String {
-    let mark = |export: &dylib::Export| {
+    let mark = |export: &Export| {
         if export.is_weak {
             "?"
         } else if export.is_thread_local {
@@ -87,7 +88,7 @@ fn reexports_are_found_in_the_sdk_and_may_form_a_cycle() {
     let inner = version_4("/usr/lib/inner/b.dylib", "_inner", "/usr/lib/a.dylib, /usr/lib/gone.dylib");
     fs::write(sdk.path().join("usr/lib/inner/b.tbd"), inner).unwrap();
     let outer = version_4("/usr/lib/a.dylib", "_outer", "/usr/lib/inner/b.dylib");
-    let library = dylib::load(&sdk.path().join("usr/lib/a.tbd"), outer.as_bytes(), &TARGET).unwrap().remove(0);
+    let library = libraries::load(&sdk.path().join("usr/lib/a.tbd"), outer.as_bytes(), &TARGET).unwrap().remove(0);
     assert_eq!(names(&library), "_inner _outer");
     assert_eq!(library.reexports, [Box::from(*b"/usr/lib/gone.dylib")]);
 }

@@ -1,29 +1,38 @@
 //! Finds the piece that each of an object's rows in the map describes.
 
+use std::cmp::Reverse;
+
 use foldhash::{HashMap, HashMapExt};
 
-use super::{Label, NONE, Piece, Placed, Treatment};
+use super::layout::Rows;
+use super::pieces::{Label, NONE, Piece, Placed, Treatment};
 use crate::addr::Addr;
 use crate::arm64::Flow;
 use crate::error::{Result, bail};
-use crate::preserve::link::layout::Rows;
 use crate::read::Image;
 use crate::read::link_map::Row;
 
-/// How many pieces are weighed for a row whose name does not single one out.
-const MAX_RIVALS: usize = 32;
+/// The most pieces that are compared for a row whose name fits several.
+const MAX_CANDIDATES: usize = 32;
 
-/// The ways in which a label may not be the one that a row means, the gravest first.
+/// The ways in which a label may fail to fit a row, the most serious first.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Misfit {
-    /// Its piece is known to be elsewhere.
+    /// The label's piece is known to be somewhere else.
     place: bool,
-    /// Its piece is not yet known to be there.
+    /// The label's piece is not yet known to be at the row's address.
     unconfirmed: bool,
     section: bool,
     size: bool,
-    /// The share of its bytes that differ, in 65,536ths.
+    /// The share of the piece's bytes that differ from the image's, in 65,536ths.
     bytes: u64,
+}
+
+/// How much of an object disagrees with the map and the image. Rows count for more than bytes.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Mismatches {
+    rows: usize,
+    bytes: usize,
 }
 
 /// Takes `item` out of the chain that starts at `head`.
@@ -40,24 +49,41 @@ fn unlink(head: &mut u32, next: &mut [u32], item: u32) {
 }
 
 impl<'a> Placed<'a> {
-    /// How well the object fits its rows: more is better.
-    pub fn fit(&self, image: &Image) -> (isize, isize) {
-        let differences =
-            self.pieces.iter().filter_map(|piece| Some(self.differences(image, piece, piece.live_addr()?)));
-        (-(self.strangers.iter().count() as isize), -(differences.sum::<usize>() as isize))
+    /// Parses an object, cuts it into pieces, and gives each piece the address that `rows` show.
+    pub fn new(image: &Image, data: &'a [u8], rows: &Rows<'a>) -> Result<Self> {
+        let mut placed = Self::parse(image, data)?;
+        let labels = placed.labels()?;
+        placed.cut(&labels);
+        placed.place_named(image, &labels, rows)?;
+        placed.place_unnamed(image);
+        let subsections = placed.object.has_subsections();
+        for piece in &mut placed.pieces {
+            // lld lists the local labels of a weak definition that was not chosen, at the address of the
+            // one that was.
+            piece.is_live = piece.has_sized_row && (piece.has_external_row || !piece.is_weak || !subsections);
+        }
+        Ok(placed)
     }
 
-    pub(super) fn place_named(&mut self, image: &Image, labels: &[Label], rows: &Rows<'a>) -> Result<()> {
+    /// How well the object fits its rows. A greater result is a better fit.
+    pub fn fit(&self, image: &Image) -> Reverse<Mismatches> {
+        let differences =
+            self.pieces.iter().filter_map(|piece| Some(self.differences(image, piece, piece.live_addr()?)));
+        Reverse(Mismatches { rows: self.unmatched_rows.iter().count(), bytes: differences.sum() })
+    }
+
+    fn place_named(&mut self, image: &Image, labels: &[Label], rows: &Rows<'a>) -> Result<()> {
         // After `ld -r` several local symbols may share a name, so each name has a chain.
         let (mut first, mut next) = (HashMap::with_capacity(labels.len()), vec![NONE; labels.len()]);
         for (index, label) in labels.iter().enumerate().rev() {
             next[index] = first.insert(label.name, index as u32).unwrap_or(NONE);
         }
-        // Those wait until the other rows have placed what they can. Each keeps the label of the row before it.
+        // A row with a shared name waits until the other rows have placed what they can. It remembers the
+        // label of the row before it, to break ties.
         let (mut waiting, mut previous) = (Vec::new(), Some(0));
         for row in rows.iter() {
             match first.get_mut(row.name).filter(|head| **head != NONE) {
-                None => self.strangers.push(row),
+                None => self.unmatched_rows.push(row),
                 Some(head) if next[*head as usize] != NONE => waiting.push((row, previous.take())),
                 Some(head) => {
                     previous = Some(*head);
@@ -68,7 +94,7 @@ impl<'a> Placed<'a> {
         let mut chosen = 0;
         for (row, previous) in waiting {
             let Some(head) = first.get_mut(row.name).filter(|head| **head != NONE) else {
-                self.strangers.push(row);
+                self.unmatched_rows.push(row);
                 continue;
             };
             let chain = std::iter::successors(Some(*head), |&at| Some(next[at as usize]).filter(|&at| at != NONE));
@@ -79,31 +105,31 @@ impl<'a> Placed<'a> {
         Ok(())
     }
 
-    /// The best of several labels with a row's name. Among equals, a linker mostly keeps the
-    /// object's order, so it is the first after the label of the `previous` row.
+    /// Chooses the best of several labels that have a row's name. A linker mostly keeps the object's order,
+    /// so a tie goes to the first label after that of the `previous` row.
     fn choose(
         &mut self,
         image: &Image,
         labels: &[Label],
-        rivals: impl Iterator<Item = u32>,
+        candidates: impl Iterator<Item = u32>,
         row: &Row,
         previous: u32,
     ) -> u32 {
         let weigh = |at: u32| (self.misfit(image, &labels[at as usize..], row), at < previous, at);
-        let mut rivals: Vec<_> = rivals.take(MAX_RIVALS).map(weigh).collect();
-        rivals.sort_unstable();
-        let (least, _, chosen) = rivals[0];
+        let mut candidates: Vec<_> = candidates.take(MAX_CANDIDATES).map(weigh).collect();
+        candidates.sort_unstable();
+        let (least, _, chosen) = candidates[0];
         let piece_of = |at: u32| self.piece_of[labels[at as usize].index] as usize;
-        for &(.., equal) in rivals.iter().take_while(|rival| rival.0 == least) {
+        for &(.., equal) in candidates.iter().take_while(|candidate| candidate.0 == least) {
             if piece_of(equal) != piece_of(chosen) {
-                self.pieces[piece_of(equal)].has_rival = true;
-                self.pieces[piece_of(chosen)].has_rival = true;
+                self.pieces[piece_of(equal)].is_ambiguous = true;
+                self.pieces[piece_of(chosen)].is_ambiguous = true;
             }
         }
         chosen
     }
 
-    /// That of the first of `labels`.
+    /// How badly the first of `labels` fits `row`.
     fn misfit(&self, image: &Image, labels: &[Label], row: &Row) -> Misfit {
         let label = &labels[0];
         let piece = &self.pieces[self.piece_of[label.index] as usize];
@@ -112,7 +138,7 @@ impl<'a> Placed<'a> {
             return Misfit { place: known != start, ..Misfit::default() };
         }
         // A row ends with its piece or at a later label in it, and an alias has no size.
-        let later = labels.iter().take(MAX_RIVALS).take_while(|later| later.section == label.section);
+        let later = labels.iter().take(MAX_CANDIDATES).take_while(|later| later.section == label.section);
         let mut ends = later.map(|later| later.offset).filter(|&end| end <= piece.range.end).chain([piece.range.end]);
         let own_section = self.object.image.sections[label.section].name;
         Misfit {
@@ -154,9 +180,10 @@ impl<'a> Placed<'a> {
         Ok(())
     }
 
-    /// Apple's linkers list a piece with no name as `anon`, so it is known by its size and bytes.
-    pub(super) fn place_unnamed(&mut self, image: &Image) {
-        if !self.strangers.iter().any(|row| row.name.starts_with(b"anon")) {
+    /// Places the pieces that have no name. Apple's linkers list those as `anon`, so they are matched by
+    /// size and content.
+    fn place_unnamed(&mut self, image: &Image) {
+        if !self.unmatched_rows.iter().any(|row| row.name.starts_with(b"anon")) {
             return;
         }
         let mut unplaced: HashMap<_, Vec<usize>> = HashMap::new();
@@ -165,16 +192,16 @@ impl<'a> Placed<'a> {
                 unplaced.entry((self.object.image.sections[piece.section].name, piece.size())).or_default().push(index);
             }
         }
-        for row in std::mem::take(&mut self.strangers).iter() {
-            let rivals = image.section_at(row.addr).and_then(|section| unplaced.get_mut(&(section.name, row.size)));
-            let best = rivals.filter(|_| row.name.starts_with(b"anon")).and_then(|rivals| {
-                let misfit = |&at: &usize| self.differences(image, &self.pieces[rivals[at]], row.addr);
-                let best = (0..rivals.len()).rev().take(MAX_RIVALS).min_by_key(misfit)?;
-                Some(rivals.remove(best))
+        for row in std::mem::take(&mut self.unmatched_rows).iter() {
+            let candidates = image.section_at(row.addr).and_then(|section| unplaced.get_mut(&(section.name, row.size)));
+            let best = candidates.filter(|_| row.name.starts_with(b"anon")).and_then(|candidates| {
+                let misfit = |&at: &usize| self.differences(image, &self.pieces[candidates[at]], row.addr);
+                let best = (0..candidates.len()).rev().take(MAX_CANDIDATES).min_by_key(misfit)?;
+                Some(candidates.remove(best))
             });
             match best {
                 Some(index) => (self.pieces[index].addr, self.pieces[index].has_sized_row) = (Some(row.addr), true),
-                None => self.strangers.push(row),
+                None => self.unmatched_rows.push(row),
             }
         }
     }

@@ -1,7 +1,5 @@
 //! Cuts an object into pieces, as its linker did, and keeps each piece's address in the image.
 
-mod rows;
-
 use std::ops::Range;
 
 use goblin::mach::constants::{
@@ -14,26 +12,26 @@ use super::layout::Rows;
 use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::read::input::warm;
-use crate::read::link_inputs::{Object, Referent};
+use crate::read::link_inputs::{Object, Referent, Relocation};
 use crate::read::{Image, Section, Symbol};
 
 const N_ALT_ENTRY: u16 = 0x200;
-const NONE: u32 = u32::MAX;
+pub(super) const NONE: u32 = u32::MAX;
 
 /// What a linker does with an input section.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Treatment {
-    /// It copies the atoms and fills in their fields.
+    /// The linker copies the atoms and fills in their fields.
     Copied,
-    /// It places the atoms but may edit them: Objective-C metadata.
+    /// The linker places the atoms but may edit them, as it does Objective-C metadata.
     Edited,
-    /// It keeps one of each value, of this size; 0 for C strings.
+    /// The linker keeps one copy of each value. The values have this size, or are C strings if it is 0.
     Literals(usize),
-    /// It keeps one of each record, judged by what the record points to.
+    /// The linker keeps one copy of each record, comparing records by what they point to.
     Merged,
-    /// It builds tables of its own from it.
+    /// The linker builds its own unwind tables from the section.
     Unwind,
-    /// It leaves it out.
+    /// The linker leaves the section out.
     Dropped,
 }
 
@@ -64,20 +62,20 @@ pub(crate) struct Piece {
     pub section: usize,
     /// Offsets in that section.
     pub range: Range<u64>,
-    /// Where it is, or where the twin is that took its place. `None` if the map does not say.
+    /// The address of the piece, or of the copy that it was folded into. `None` if the map does not say.
     pub addr: Option<Addr>,
     /// Whether the bytes at `addr` are this piece's own.
     pub is_live: bool,
-    /// Whether it has any symbol.
+    /// Whether the piece has any symbol.
     pub is_labelled: bool,
-    /// Whether it has a symbol that every linker's map would list.
+    /// Whether the piece has a symbol that every linker's map would list.
     pub is_named: bool,
-    /// Whether another object's definition may replace it.
+    /// Whether another object's definition may replace the piece.
     pub is_weak: bool,
-    /// Whether a row of its name would fit another piece of the object as well.
-    pub has_rival: bool,
-    has_sized_row: bool,
-    has_external_row: bool,
+    /// Whether a row with this piece's name would fit another piece of the object equally well.
+    pub is_ambiguous: bool,
+    pub(super) has_sized_row: bool,
+    pub(super) has_external_row: bool,
 }
 
 impl Piece {
@@ -85,7 +83,7 @@ impl Piece {
         self.range.end - self.range.start
     }
 
-    /// The address of an offset in its section.
+    /// The address in the image of `offset` in the piece's section.
     pub fn addr_of(&self, offset: u64) -> Option<Addr> {
         Some(self.addr? + offset.wrapping_sub(self.range.start))
     }
@@ -99,22 +97,23 @@ impl Piece {
 pub(crate) struct Placed<'a> {
     pub object: Object<'a>,
     pub treatments: Vec<Treatment>,
-    /// By section and offset. Only copied and edited sections have any.
+    /// Sorted by section and offset. Only copied and edited sections have pieces.
     pub pieces: Vec<Piece>,
-    /// For each section, where its pieces start; then their count.
+    /// For each section, the index of its first piece. The last element is the number of pieces.
     first_pieces: Vec<u32>,
     /// For each symbol, an index into `pieces`.
-    piece_of: Vec<u32>,
+    pub(super) piece_of: Vec<u32>,
     /// For each symbol, whether the map lists it under this object.
-    listed: Vec<bool>,
+    pub(super) listed: Vec<bool>,
     /// The rows that name nothing in the object.
-    pub strangers: Rows<'a>,
-    /// Functions that the linker folded, leaving a branch to the twin.
+    pub unmatched_rows: Rows<'a>,
+    /// The functions that the linker folded, leaving only a branch to the surviving copy.
     pub thunks: Vec<Range<Addr>>,
 }
 
 impl<'a> Placed<'a> {
-    pub fn new(image: &Image, data: &'a [u8], rows: &Rows<'a>) -> Result<Self> {
+    /// Parses an object that is not yet cut into pieces.
+    pub(super) fn parse(image: &Image, data: &'a [u8]) -> Result<Self> {
         let object = Object::parse(data)?;
         if object.image.header.cputype != image.header.cputype || object.image.sections.len() > 255 {
             bail!(Mismatch, "it is for another architecture, or has too many sections");
@@ -122,26 +121,17 @@ impl<'a> Placed<'a> {
         let treatments = object.image.sections.iter().map(Treatment::of).collect();
         let piece_of = vec![NONE; object.symbols.entries.len()];
         let listed = vec![false; piece_of.len()];
-        let mut placed = Self {
+        let placed = Self {
             listed,
             object,
             treatments,
             piece_of,
             pieces: Vec::new(),
             first_pieces: Vec::new(),
-            strangers: Rows::default(),
+            unmatched_rows: Rows::default(),
             thunks: Vec::new(),
         };
         warm(placed.object.symbols.strings);
-        let labels = placed.labels()?;
-        placed.cut(&labels);
-        placed.place_named(image, &labels, rows)?;
-        placed.place_unnamed(image);
-        let subsections = placed.object.has_subsections();
-        for piece in &mut placed.pieces {
-            // lld lists the local labels of a weak definition that lost, at the winner's address.
-            piece.is_live = piece.has_sized_row && (piece.has_external_row || !piece.is_weak || !subsections);
-        }
         Ok(placed)
     }
 
@@ -158,7 +148,7 @@ impl<'a> Placed<'a> {
         self.listed[index] || symbol.desc & N_WEAK_DEF == 0 && is_live()
     }
 
-    /// Whether one of its live pieces holds an address.
+    /// Whether one of the object's live pieces holds `addr`.
     pub fn covers(&self, addr: Addr) -> bool {
         self.pieces
             .iter()
@@ -175,8 +165,8 @@ impl<'a> Placed<'a> {
         pieces.get(pieces.partition_point(|piece| piece.range.start as i64 <= offset).saturating_sub(1))
     }
 
-    /// The piece at one of the object's own addresses. It is quick if that follows the piece of index `near`,
-    /// which it updates.
+    /// The piece at `addr`, an address in the object file. The search is quick if the piece is at index
+    /// `near` or soon after, and it updates `near`.
     #[inline]
     pub fn piece_near(&self, addr: Addr, near: &mut usize) -> Option<&Piece> {
         let holds =
@@ -198,7 +188,7 @@ impl<'a> Placed<'a> {
         start + piece.range.start..start + piece.range.end
     }
 
-    /// Brings into the cache what relocations will read at random.
+    /// Brings into the processor's cache the tables that relocations will read in random order.
     pub(super) fn warm(&self) {
         let sections = self.object.image.sections.iter().zip(&self.treatments);
         let literals = sections.filter(|(_, treatment)| matches!(treatment, Treatment::Literals(_)));
@@ -221,21 +211,51 @@ impl<'a> Placed<'a> {
         self.piece_at(section, offset).filter(|piece| piece.is_live)?.addr_of(offset as u64)
     }
 
-    /// Empty if the piece is zero-filled.
+    /// The piece's bytes in the object. They are empty if the piece is zero-filled.
     pub fn bytes(&self, piece: &Piece) -> &'a [u8] {
         let data = self.object.image.sections[piece.section].data;
         data.get(piece.range.start as usize..piece.range.end as usize).unwrap_or_default()
     }
 
-    /// Gives each weak definition that lost the address of the one that won, unless the linker kept both.
-    pub fn follow_winners(&mut self, global: impl Fn(&[u8]) -> Option<Addr>) {
+    pub fn sorted_relocations(&self, section: &Section) -> Result<Vec<Relocation>> {
+        self.object.ascending_relocations(section)?.collect()
+    }
+
+    /// The name of a symbol or a section.
+    pub fn referent_name(&self, referent: Referent) -> &'a [u8] {
+        let symbols = self.object.symbols;
+        match referent {
+            Referent::Symbol(index) => symbols.get(index as usize).map_or(b"", |symbol| symbols.name(&symbol)),
+            Referent::Section(index) => self.object.image.sections[index as usize].name,
+        }
+    }
+
+    /// Names `offset` in a piece's section, as in `symbol+0x10`. The search is slow, so use it only for messages.
+    pub fn describe(&self, piece: &Piece, offset: u64) -> String {
+        let (symbols, section) = (self.object.symbols, &self.object.image.sections[piece.section]);
+        let nearest = symbols
+            .iter()
+            .filter(|symbol| usize::from(symbol.section) == piece.section + 1)
+            .filter_map(|symbol| Some((symbol.addr()?.0 - section.addr.0, symbols.name(&symbol))))
+            .filter(|&(start, _)| (piece.range.start..=offset).contains(&start))
+            .max_by_key(|&(start, name)| (start, !name.starts_with(b"ltmp")));
+        match nearest {
+            Some((start, name)) if start == offset => name.escape_ascii().to_string(),
+            Some((start, name)) => format!("{}+{:#x}", name.escape_ascii(), offset - start),
+            None => format!("{}+{offset:#x}", section.full_name()),
+        }
+    }
+
+    /// Gives each weak definition that was not chosen the address of the one that was, unless the linker
+    /// kept both.
+    pub fn resolve_weak_duplicates(&mut self, global: impl Fn(&[u8]) -> Option<Addr>) {
         for (index, symbol) in self.object.symbols.iter().enumerate().filter(|(_, symbol)| symbol.is_external()) {
             let is_open = |piece: &Piece| piece.addr.is_none() || piece.has_sized_row && !piece.is_live;
             if let Some((piece, offset)) = self.piece_of(index, &symbol).filter(|found| is_open(found.0)) {
                 let start =
                     global(self.object.symbols.name(&symbol)).map(|addr| addr + piece.range.start.wrapping_sub(offset));
                 let piece = &mut self.pieces[self.piece_of[index] as usize];
-                // lld keeps a loser whose symbol does not start it, as when data precedes a function.
+                // lld keeps an unchosen piece if its symbol is not at its start, as when data precedes a function.
                 piece.is_live =
                     piece.addr.is_some() && start.is_some() && piece.addr != start && offset > piece.range.start;
                 piece.addr = piece.addr.or(start);
@@ -244,7 +264,7 @@ impl<'a> Placed<'a> {
     }
 
     /// The symbols of the sections that have pieces, in order of section and offset.
-    fn labels(&self) -> Result<Vec<Label<'a>>> {
+    pub(super) fn labels(&self) -> Result<Vec<Label<'a>>> {
         let mut labels = Vec::with_capacity(self.object.symbols.entries.len());
         for (index, symbol) in self.object.symbols.iter().enumerate() {
             let Some(addr) = symbol.addr() else { continue };
@@ -266,7 +286,7 @@ impl<'a> Placed<'a> {
         Ok(labels)
     }
 
-    fn cut(&mut self, mut labels: &[Label]) {
+    pub(super) fn cut(&mut self, mut labels: &[Label]) {
         let subsections = self.object.has_subsections();
         self.pieces.reserve_exact(if subsections { labels.len() } else { 0 } + self.treatments.len());
         for (section, header) in self.object.image.sections.iter().enumerate() {
@@ -294,11 +314,11 @@ impl<'a> Placed<'a> {
     }
 }
 
-struct Label<'a> {
-    section: usize,
-    offset: u64,
+pub(super) struct Label<'a> {
+    pub section: usize,
+    pub offset: u64,
     /// Its position in the symbol table.
-    index: usize,
-    name: &'a [u8],
-    symbol: Symbol,
+    pub index: usize,
+    pub name: &'a [u8],
+    pub symbol: Symbol,
 }
