@@ -33,7 +33,7 @@ const VERSION: u32 = 1;
 pub struct Certificate {
     /// The UUIDs of the original and of the shrunk image, if they have any.
     pub(crate) uuids: Option<[u128; 2]>,
-    /// Ascending and disjoint in the original.
+    /// The rows ascend by their old addresses, and do not overlap there.
     pub(crate) rows: Vec<Row>,
     /// The outlined bodies, in the shrunk image.
     pub(crate) bodies: Range<Addr>,
@@ -52,13 +52,14 @@ pub(crate) struct Row {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fate {
-    /// They are at `new`, in order. The last instruction may have become two.
+    /// The bytes are at `new`, in order. The last instruction may have become two.
     Kept,
-    /// They are gone, and `new` is what comes next.
+    /// The instructions are gone, and `new` is what comes next.
     Deleted,
-    /// They run in a body, which the code at `new` enters.
+    /// The instructions run in an outlined body, which the code at `new` enters.
     Outlined,
-    /// They are a function that equals the original's at `survivor`. `new` is its thunk, or else the survivor.
+    /// The bytes are a function that equals the one at the old address `survivor`. `new` is its thunk, or else
+    /// the survivor's code.
     Folded { survivor: Addr },
 }
 
@@ -110,6 +111,7 @@ impl Certificate {
         bail!(Malformed, "the address map is truncated: its last line should be `end`")
     }
 
+    /// Adds one line of the file. `None` if the line is damaged or out of order.
     fn add_line(&mut self, line: &str) -> Option<()> {
         let mut words = line.split_ascii_whitespace();
         let kind = words.next()?;

@@ -1,7 +1,7 @@
 //! The map from an image's addresses before shrinking to those after it.
 //!
 //! Code is a list of runs, each of which is kept, deleted, replaced or folded. Atoms may change
-//! places, so the map is monotone only inside a *part*: atoms that are still side by side. There,
+//! places, so the map is monotone only inside a *part*: atoms that are still side by side. In a part,
 //! tables of ranges (line rows, call sites, frame rows, scopes) stay sorted and nested just by
 //! mapping their boundaries. Data is a list of blocks, each of which moves whole.
 //!
@@ -18,7 +18,7 @@ use crate::addr::Addr;
 /// Old bytes for each entry of the index that finds a run.
 const BUCKET: usize = 128;
 
-/// Old code, up to the next run, and what stands in its place. Offsets count from `__text`.
+/// Old code, up to the next run, and what stands in its place. Offsets count from the start of `__text`.
 #[derive(Clone, Copy, Debug)]
 struct Run {
     old: u32,
@@ -51,6 +51,7 @@ pub struct MapBuilder {
     runs: Vec<Run>,
     /// Where each part but the first starts in the old code.
     seams: Vec<Addr>,
+    /// The offsets that the walk has reached in the old and in the new `__text`.
     old: u32,
     new: u32,
 }
@@ -139,7 +140,8 @@ impl MapBuilder {
             buckets: buckets.collect(),
             runs: self.runs,
             seams: self.seams,
-            lsdas: (Range::default(), Vec::new()),
+            old_lsda_section: Range::default(),
+            moved_lsdas: Vec::new(),
             blocks: vec![(self.old_text.end, self.old_text.end.offset(shift))],
             old_text: self.old_text,
             new_text: new_text_start..new_text_start + self.new.into(),
@@ -158,8 +160,10 @@ pub struct AddressMap {
     seams: Vec<Addr>,
     /// The old and new start of each block after `__text`, ascending. A block runs up to the next.
     blocks: Vec<(Addr, Addr)>,
-    /// The old exception tables if they are written anew, and the old and new address of each in use.
-    lsdas: (Range<Addr>, Vec<(Addr, Addr)>),
+    /// The old `__gcc_except_tab` if it is written anew, and otherwise empty.
+    old_lsda_section: Range<Addr>,
+    /// The old and new address of each LSDA that is still in use, ascending.
+    moved_lsdas: Vec<(Addr, Addr)>,
 }
 
 impl AddressMap {
@@ -170,15 +174,15 @@ impl AddressMap {
 
     /// Lets the symbols of exception tables follow them. Any other address in `section` goes to its start.
     pub fn settle_lsdas(&mut self, section: Range<Addr>, lsdas: Vec<(Addr, Addr)>) {
-        self.lsdas = (section, lsdas);
+        (self.old_lsda_section, self.moved_lsdas) = (section, lsdas);
     }
 
-    /// `__text` before.
+    /// The range of the old `__text`.
     pub fn old_text(&self) -> Range<Addr> {
         self.old_text.clone()
     }
 
-    /// `__text` after, with what was inserted.
+    /// The range of the new `__text`, outlined bodies included.
     pub fn new_text(&self) -> Range<Addr> {
         self.new_text.clone()
     }
@@ -287,8 +291,9 @@ impl AddressMap {
         self.new_text.start + offset.into()
     }
 
+    /// The new address of anything outside `__text`.
     fn shifted(&self, mut old: Addr) -> Addr {
-        let (section, lsdas) = &self.lsdas;
+        let (section, lsdas) = (&self.old_lsda_section, &self.moved_lsdas);
         // The start of the section stays its start, since it may also be the end of the data before it.
         if section.start < old && old < section.end {
             match lsdas.binary_search_by_key(&old, |lsda| lsda.0) {

@@ -30,10 +30,14 @@ const PAIRS: [(Register, u32); 9] = [
 ];
 const STACK_SIZE_SHIFT: u32 = 12;
 
-/// Where a row starts, and its encoding if it has one.
-pub(super) type Row = (Addr, Option<u32>);
+/// One row of an FDE.
+pub(super) struct Row {
+    pub start: Addr,
+    /// The compact encoding that says the same, if there is one.
+    pub encoding: Option<u32>,
+}
 
-/// The rows of an FDE, ascending. One that cannot be run has a single row with no encoding.
+/// The rows of an FDE, ascending. An FDE whose program cannot be run has a single row with no encoding.
 pub(super) fn rows(frames: &EhFrame<'_>, fde: &Fde) -> Vec<Row> {
     let (section, bases) = frames.gimli();
     let cie = &frames.cies[fde.cie];
@@ -45,16 +49,16 @@ pub(super) fn rows(frames: &EhFrame<'_>, fde: &Fde) -> Vec<Row> {
         let mut rows = Vec::new();
         while let Some(row) = table.next_row()? {
             if row.start_address() < row.end_address().min(fde.function.end.0) {
-                rows.push((Addr(row.start_address()), encode(row).filter(|_| is_plain)));
+                rows.push(Row { start: Addr(row.start_address()), encoding: encode(row).filter(|_| is_plain) });
             }
         }
         Ok(rows)
     };
-    run().unwrap_or_else(|_| vec![(fde.function.start, None)])
+    run().unwrap_or_else(|_| vec![Row { start: fde.function.start, encoding: None }])
 }
 
 pub(super) fn encoding_at(rows: &[Row], addr: Addr) -> Option<u32> {
-    rows[..rows.partition_point(|&(start, _)| start <= addr)].last()?.1
+    rows[..rows.partition_point(|row| row.start <= addr)].last()?.encoding
 }
 
 fn encode(row: &UnwindTableRow<usize>) -> Option<u32> {
@@ -90,16 +94,16 @@ pub(super) fn function_encoding(image: &Image<'_>, function: Range<Addr>, rows: 
     let calls = words.filter(|(_, word)| is_call(u32::from_le_bytes(**word)));
     let mut at_calls = calls.map(|(offset, _)| encoding_at(rows, function.start + offset));
     let Some(first) = at_calls.next() else {
-        let fullest = rows.iter().filter_map(|&(_, word)| word).max()?;
+        let fullest = rows.iter().filter_map(|row| row.encoding).max()?;
         let has_frame = fullest & encoding::MODE_MASK == encoding::ARM64_FRAME;
-        // A row with no encoding is a step of a prologue only if a whole frame comes of it.
-        return (has_frame || rows.iter().all(|(_, word)| word.is_some())).then_some(fullest);
+        // A row with no encoding can pass for a step of the prologue only if a later row has a whole frame.
+        return (has_frame || rows.iter().all(|row| row.encoding.is_some())).then_some(fullest);
     };
-    // A call overwrites `x30`, so no unwinder is ever asked to restore a leaf's frame at one.
+    // A call overwrites `x30`, so the frameless encoding, which finds the return address there, cannot be right at one.
     first.filter(|word| word & encoding::MODE_MASK == encoding::ARM64_FRAME && at_calls.all(|other| other == first))
 }
 
-/// Data that looks like a call only adds a check.
+/// Whether a word may be a call. Data that is mistaken for one can only keep an FDE from being replaced.
 fn is_call(word: u32) -> bool {
     matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_) | Flow::Unknown)
 }

@@ -11,11 +11,20 @@ use crate::read::runtime::{Cie, EhFrame, Fde};
 /// The length and the CIE pointer that open every record.
 const RECORD_HEADER: usize = 8;
 
-/// A CIE, with the place of the one field that depends on where it is.
+/// A field of an unwind table that holds the distance from itself to an address.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(super) struct RelativeField {
+    /// The field's offset in the bytes that hold it.
+    pub offset: usize,
+    pub size: usize,
+    /// The old address that the field refers to.
+    pub target: Addr,
+}
+
+/// A CIE. Only its personality field depends on where the record lies.
 pub(super) struct CieRecord<'a> {
     bytes: &'a [u8],
-    /// The personality field's offset and size, and what it points to.
-    personality: Option<(usize, usize, Addr)>,
+    personality: Option<RelativeField>,
     pub program: &'a [u8],
     address_size: usize,
     /// Zero if its FDEs have no LSDA field.
@@ -23,7 +32,7 @@ pub(super) struct CieRecord<'a> {
     code_alignment: u64,
 }
 
-/// The size of a self-relative pointer. Others would need fixups, which `__TEXT` cannot have.
+/// The size of a self-relative pointer. Any other kind would need a fixup, which `__TEXT` cannot have.
 #[expect(non_upper_case_globals, reason = "the names are DWARF's")]
 pub(super) fn pointer_size(encoding: DwEhPe) -> Result<usize> {
     match (encoding.application(), encoding.format()) {
@@ -47,7 +56,7 @@ impl<'a> CieRecord<'a> {
         let mut rest = reader(bytes);
         rest.skip(RECORD_HEADER + 1)?;
         let augmentation = rest.read_null_terminated_slice()?;
-        // The two alignments, and the return address column: a byte or a number, the same below 128.
+        // Skips the two alignments and the return address column. That is a byte or a LEB128, which agree below 128.
         (0..3).try_for_each(|_| rest.skip_leb128())?;
         let size = rest.read_uleb128()?;
         let data_offset = bytes.len() - rest.len();
@@ -60,7 +69,7 @@ impl<'a> CieRecord<'a> {
             if offset + field_size > bytes.len() {
                 bail!(Malformed, "a CIE's personality passes its end");
             }
-            personality = Some((offset, field_size, Addr(pointer.pointer())));
+            personality = Some(RelativeField { offset, size: field_size, target: Addr(pointer.pointer()) });
         }
         let lsda_size = cie.lsda_encoding().map_or(Ok(0), pointer_size)?;
         let code_alignment = cie.code_alignment_factor();
@@ -69,13 +78,13 @@ impl<'a> CieRecord<'a> {
 
     /// Appends bytes that are equal for CIEs that mean the same.
     pub fn describe(&self, out: &mut Vec<u8>) {
-        let (offset, size, target) = self.personality.unwrap_or_default();
+        let RelativeField { offset, size, target } = self.personality.unwrap_or_default();
         out.extend_from_slice(&self.bytes[..offset]);
         out.extend_from_slice(&self.bytes[offset + size..]);
         out.extend(target.0.to_le_bytes());
     }
 
-    /// The program of one of its FDEs.
+    /// The call-frame program of an FDE that uses this CIE.
     pub fn program_of(&self, frames: &EhFrame<'a>, fde: &Fde) -> Result<&'a [u8]> {
         let mut rest = reader(record(frames, fde.offset)?);
         rest.skip(RECORD_HEADER + 2 * self.address_size)?;
@@ -126,7 +135,7 @@ impl<'r> Writer<'r> {
             return Ok(offset);
         }
         let start = self.out.len();
-        let (offset, size, target) = cie.personality.unwrap_or_default();
+        let RelativeField { offset, size, target } = cie.personality.unwrap_or_default();
         self.out.extend_from_slice(&cie.bytes[..offset]);
         if cie.personality.is_some() {
             self.push_pointer(self.map.address(target), size)?;

@@ -12,7 +12,7 @@ use crate::addr::Addr;
 use crate::error::{Result, bail};
 
 enum Step<'a> {
-    /// In units of the CIE's code alignment.
+    /// An advance through the function, in units of the CIE's code alignment.
     Advance(u64),
     Rule(&'a [u8]),
     /// A rule that runs an expression, which can read the program counter.

@@ -8,7 +8,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use gimli::{DW_EH_PE_omit, DW_EH_PE_udata4, DW_EH_PE_uleb128, DwEhPe, Reader as _};
 
-use super::eh_frame::pointer_size;
+use super::eh_frame::{RelativeField, pointer_size};
 use super::{AddressMap, reader};
 use crate::addr::Addr;
 use crate::emit::leb128::{push_padded, push_signed, push_unsigned, unsigned_size};
@@ -38,8 +38,17 @@ pub(super) struct Handlers<'a> {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Encoded {
     bytes: Vec<u8>,
-    /// The offset and size of each type's field, and the old address that it refers to.
-    types: Vec<(usize, usize, Addr)>,
+    /// The field of each type, but for those that catch everything.
+    types: Vec<RelativeField>,
+}
+
+/// A row of a new call-site table. Offsets count from the start of the function.
+struct SiteRow {
+    start: u64,
+    length: u64,
+    /// Zero if there is none.
+    landing_pad: u64,
+    action: u64,
 }
 
 impl<'a> Handlers<'a> {
@@ -103,7 +112,8 @@ impl<'a> Handlers<'a> {
         let mut encoded = Encoded { bytes: vec![DW_EH_PE_omit.0, self.type_encoding.0], types: Vec::new() };
         let size = if self.types.is_empty() { 0 } else { pointer_size(self.type_encoding)? };
         if self.type_encoding != DW_EH_PE_omit {
-            // Padding the distance to the end of the types aligns them, and does not change that distance.
+            // The types are aligned by padding the LEB128 that holds the distance to their end. That distance
+            // counts from after the LEB128, so the padding does not change it.
             let distance = (rest.len() + size * self.types.len()) as u64;
             let unpadded = encoded.bytes.len() + unsigned_size(distance) + rest.len();
             let padding = if size == 0 { 0 } else { unpadded.wrapping_neg() % TYPE_ALIGN };
@@ -111,7 +121,7 @@ impl<'a> Handlers<'a> {
         }
         encoded.bytes.extend(rest);
         for target in self.types.iter().rev() {
-            encoded.types.extend(target.map(|target| (encoded.bytes.len(), size, target)));
+            encoded.types.extend(target.map(|target| RelativeField { offset: encoded.bytes.len(), size, target }));
             encoded.bytes.resize(encoded.bytes.len() + size, 0);
         }
         encoded.bytes.extend(self.filters);
@@ -122,22 +132,26 @@ impl<'a> Handlers<'a> {
         let own = map.parts(self.function.clone()).next().unwrap_or_default();
         let new = map.range(own.clone());
         let offset = |old: Addr| (if old < own.end { map.start(old) } else { new.end } - new.start) as u64;
-        let mut rows = Vec::<[u64; 4]>::with_capacity(self.sites.len());
+        let mut rows = Vec::<SiteRow>::with_capacity(self.sites.len());
         for site in &self.sites {
             let (start, end, pad) = (offset(site.range.start), offset(site.range.end), site.landing_pad.map(offset));
             if pad == Some(0) {
                 bail!(Refused, "a landing pad would start its function, where it reads as none");
             }
-            let handler = [pad.unwrap_or(0), site.action];
+            let (landing_pad, action) = (pad.unwrap_or(0), site.action);
             match rows.last_mut() {
                 _ if start >= end => {}
-                Some(last) if last[0] + last[1] == start && last[2..] == handler => last[1] += end - start,
-                _ => rows.push([start, end - start, handler[0], handler[1]]),
+                Some(last)
+                    if (last.start + last.length, last.landing_pad, last.action) == (start, landing_pad, action) =>
+                {
+                    last.length += end - start;
+                }
+                _ => rows.push(SiteRow { start, length: end - start, landing_pad, action }),
             }
         }
         let mut table = Vec::with_capacity(6 * rows.len());
-        for [offsets @ .., action] in rows {
-            for value in offsets {
+        for SiteRow { start, length, landing_pad, action } in rows {
+            for value in [start, length, landing_pad] {
                 if self.uses_uleb {
                     push_unsigned(&mut table, value)
                 } else {
@@ -150,7 +164,7 @@ impl<'a> Handlers<'a> {
     }
 }
 
-/// How much of each table behind the call sites is in use. Nothing in an LSDA says where they end.
+/// How much of each table after the call sites is in use. Nothing in an LSDA says where those tables end.
 #[derive(Default)]
 struct Extent {
     actions: usize,
@@ -196,7 +210,7 @@ impl Extent {
 #[derive(Default)]
 pub struct ExceptionTables {
     bytes: Vec<u8>,
-    types: Vec<(usize, usize, Addr)>,
+    types: Vec<RelativeField>,
     /// For each use of an LSDA, where its table is. A function that is folded has none.
     pub(super) offsets: Vec<Option<u32>>,
 }
@@ -217,14 +231,14 @@ impl ExceptionTables {
         let start = self.bytes.len().next_multiple_of(if table.types.is_empty() { 1 } else { TYPE_ALIGN });
         self.bytes.resize(start, 0);
         self.bytes.extend(&table.bytes);
-        self.types.extend(table.types.iter().map(|&(offset, size, target)| (start + offset, size, target)));
+        self.types.extend(table.types.iter().map(|&field| RelativeField { offset: start + field.offset, ..field }));
         start as u32
     }
 
     /// The section's bytes at `addr`.
     pub fn bytes_at(&self, addr: Addr, map: &AddressMap) -> Result<Vec<u8>> {
         let mut bytes = self.bytes.clone();
-        for &(offset, size, target) in &self.types {
+        for &RelativeField { offset, size, target } in &self.types {
             let distance = map.address(target) - (addr + offset as u64);
             if size == 4 && i32::try_from(distance).is_err() {
                 bail!(Refused, "the type at {target} is out of an exception table's reach");

@@ -12,7 +12,8 @@ use crate::remap::reader;
 /// The forms of `DW_AT_high_pc` that have room for the offset of a list.
 pub(super) const WIDE_ENOUGH: [DwForm; 3] = [DW_FORM_data4, DW_FORM_data8, DW_FORM_addr];
 
-/// A copy of the table that starts `table`, in which `codes` have `DW_AT_ranges` for `DW_AT_high_pc`.
+/// A copy of the abbreviations at the start of `table`, in which those numbered `codes` have `DW_AT_ranges`
+/// in place of `DW_AT_high_pc`.
 pub(super) fn with_ranges(table: &[u8], codes: &BTreeSet<u64>, version: u16) -> Result<Vec<u8>> {
     let offset_form = if version >= 4 { DW_FORM_sec_offset } else { DW_FORM_data4 };
     let (mut rest, mut out) = (reader(table), Vec::new());

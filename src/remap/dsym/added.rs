@@ -21,12 +21,12 @@ const UNIT_CODE: u8 = 1;
 const FUNCTION_CODE: u8 = 2;
 
 pub struct AddedFunction {
-    /// As a symbol.
+    /// The name as a symbol spells it, with its leading underscore.
     pub name: Vec<u8>,
     pub code: Range<Addr>,
 }
 
-/// The function at each added symbol, and each new one that follows it, with that name and a number.
+/// The function at each added symbol, and the new functions that follow it. Those get its name and a number.
 pub fn added_functions(
     old: &Image<'_>,
     new: &Image<'_>,
@@ -71,7 +71,7 @@ pub(super) fn describe(functions: &[AddedFunction], sections: &mut [(SectionId, 
     }
 }
 
-/// Each of these numbers is below 128, and so is its own LEB128.
+/// The abbreviations of an added unit. Each number in them is below 128, so one byte is its LEB128.
 fn abbreviations() -> Vec<u8> {
     let attributes = [(DW_AT_name, DW_FORM_string), (DW_AT_low_pc, DW_FORM_addr), (DW_AT_high_pc, DW_FORM_data4)];
     let attributes = attributes.map(|(name, form)| [name.0 as u8, form.0 as u8]);

@@ -10,8 +10,8 @@ use crate::addr::Addr;
 use crate::error::{Result, bail, error};
 use crate::remap::{AddressMap, Reader, frame_program, reader};
 
-/// `__debug_addr`. An entry for code may serve as several things, and is mapped as a start; that
-/// differs from an end only where a function ends.
+/// Rewrites `__debug_addr`. An entry for code may serve as the start of one range and the end of another.
+/// It is mapped as a start, which differs from an end only where a function ends.
 pub(super) fn addresses(section: &[u8], map: &AddressMap) -> Result<Vec<u8>> {
     let (mut rest, mut out) = (reader(section), Vec::with_capacity(section.len()));
     while !rest.is_empty() {

@@ -40,8 +40,8 @@ pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[AddedFunction
     Ok((entries.into_flattened(), strings))
 }
 
-/// The whole file. `contents` has the bytes of each section of `dsym`, and counts for those of `__DWARF`.
-/// That segment gains the sections `added`.
+/// The whole file. `contents` has the new bytes of each section of `dsym`, but only those of `__DWARF` are
+/// read. That segment gains the sections `added`.
 pub(super) fn write(
     dsym: &Image<'_>,
     new: &Image<'_>,

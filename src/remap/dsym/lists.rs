@@ -16,6 +16,7 @@ pub(super) struct Lists<'m> {
     encoding: Encoding,
     /// The new `DW_AT_low_pc` of the unit, from which every list starts out counting.
     unit_base: Addr,
+    /// The address from which the open list counts now.
     base: Addr,
 }
 

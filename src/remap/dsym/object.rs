@@ -1,4 +1,4 @@
-//! The *debug object*: a dSYM's DWARF, dressed as the one object that its image was linked from.
+//! The *debug object*: a dSYM's DWARF, in the form of one object that its image could have been linked from.
 //!
 //! A debug map can only say where a function starts, so the objects of the link cannot describe a
 //! function that lost instructions. This object takes their place. Its sections and symbols have
@@ -24,8 +24,12 @@ use crate::remap::{Reader, reader};
 /// `r_length` for eight bytes, in an `ARM64_RELOC_UNSIGNED` that names a section.
 const POINTER_RELOCATION: u32 = 3 << 25;
 
-/// An address, and its offset in a DWARF section.
-type Held = (usize, Addr);
+/// An address that a DWARF section holds, and that needs a relocation.
+#[derive(Clone)]
+struct AddressField {
+    offset: usize,
+    addr: Addr,
+}
 
 /// The object that the debug map of `image` names, given the DWARF file of its dSYM.
 pub fn debug_object(dsym: &Image<'_>, image: &Image<'_>) -> Result<Vec<u8>> {
@@ -48,10 +52,12 @@ pub fn debug_object(dsym: &Image<'_>, image: &Image<'_>) -> Result<Vec<u8>> {
     }
     let filesize = (out.len() - start) as u64;
     out.resize(out.len().next_multiple_of(8), 0);
-    for (id, held) in [(SectionId::DebugInfo, held_by_entries(dsym)?), (SectionId::DebugAddr, held_by_tables(dsym)?)] {
+    for (id, fields) in
+        [(SectionId::DebugInfo, addresses_in_entries(dsym)?), (SectionId::DebugAddr, addresses_in_tables(dsym)?)]
+    {
         let Some(index) = dwarf.iter().position(|section| has_name(section, id)) else { continue };
         let first = out.len();
-        for (offset, addr) in held {
+        for AddressField { offset, addr } in fields {
             if let Some(target) = image.sections.iter().position(|section| section.range().contains(&addr)) {
                 out.extend(
                     [offset as u32, POINTER_RELOCATION | (target as u32 + 1)].map(u32::to_le_bytes).as_flattened(),
@@ -125,12 +131,12 @@ fn append_symbols(out: &mut Vec<u8>, image: &Image<'_>) -> Result<SymtabCommand>
 }
 
 /// The addresses of functions, labels and variables in `__debug_info`.
-fn held_by_entries(dsym: &Image<'_>) -> Result<Vec<Held>> {
+fn addresses_in_entries(dsym: &Image<'_>) -> Result<Vec<AddressField>> {
     let dwarf = Dwarf::load(|id| gimli::Result::Ok(reader(section_data(dsym, id))))?;
     let headers: Vec<_> = dwarf.units().collect::<Result<_, _>>()?;
     let in_unit = |header: &UnitHeader<Reader<'_>>| -> Result<_> {
         check_encoding(header.encoding())?;
-        let (abbreviations, mut held) = (header.abbreviations(&dwarf.debug_abbrev)?, Vec::new());
+        let (abbreviations, mut fields) = (header.abbreviations(&dwarf.debug_abbrev)?, Vec::new());
         let mut entries = header.entries_raw(&abbreviations, None)?;
         while !entries.is_empty() {
             let Some(abbreviation) = entries.read_abbreviation()? else { continue };
@@ -139,33 +145,35 @@ fn held_by_entries(dsym: &Image<'_>) -> Result<Vec<Held>> {
                 let attribute = entries.read_attribute(specification)?;
                 let end = header.offset().0 + entries.next_offset().0;
                 match attribute.value() {
-                    AttributeValue::Addr(addr) if is_code => held.push((end - 8, Addr(addr))),
+                    AttributeValue::Addr(addr) if is_code => {
+                        fields.push(AddressField { offset: end - 8, addr: Addr(addr) })
+                    }
                     AttributeValue::Exprloc(location) => {
                         let start = end - location.0.len();
                         expression::for_each_address(location, header.encoding(), |at, addr| {
-                            held.push((start + at, addr))
+                            fields.push(AddressField { offset: start + at, addr })
                         });
                     }
                     _ => {}
                 }
             }
         }
-        Ok(held)
+        Ok(fields)
     };
     Ok(headers.par_iter().map(in_unit).collect::<Result<Vec<_>>>()?.concat())
 }
 
 /// Every entry of `__debug_addr`.
-fn held_by_tables(dsym: &Image<'_>) -> Result<Vec<Held>> {
+fn addresses_in_tables(dsym: &Image<'_>) -> Result<Vec<AddressField>> {
     let section = reader(section_data(dsym, SectionId::DebugAddr));
-    let (mut rest, mut held) = (section, Vec::new());
+    let (mut rest, mut fields) = (section, Vec::new());
     while !rest.is_empty() {
         let length = rest.read_u32()?;
         let mut table = rest.split(length as usize)?;
         table.skip(4)?; // the version, and the sizes of an address and a segment
         while table.len() >= 8 {
-            held.push((table.offset_from(section), Addr(table.read_u64()?)));
+            fields.push(AddressField { offset: table.offset_from(section), addr: Addr(table.read_u64()?) });
         }
     }
-    Ok(held)
+    Ok(fields)
 }

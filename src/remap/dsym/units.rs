@@ -41,27 +41,36 @@ impl Table {
     }
 }
 
+/// A field of a unit that has to hold an offset into a table.
+struct TableReference {
+    /// The field's offset in the unit.
+    field: usize,
+    table: Table,
+    /// The offset within the unit's own part of the table.
+    offset: usize,
+}
+
 /// A rewritten unit, whose offsets count from its own parts of the tables.
 struct Rewritten {
     version: u16,
     info: Vec<u8>,
     /// In the order of [`Table`].
     parts: [Vec<u8>; 3],
-    /// Where `info` must hold an offset into a table, and that offset within the unit's part.
-    links: Vec<(usize, Table, usize)>,
-    /// Its header in `__debug_macro`, which repeats the offset of its line program.
+    table_references: Vec<TableReference>,
+    /// The offset of the unit's header in `__debug_macro`, which repeats the offset of its line program.
     macros: Option<usize>,
     /// The abbreviations that need a list of ranges in this unit.
     split: BTreeSet<u64>,
 }
 
+/// What the rewriting of every unit needs.
 struct Shared<'r, 'a> {
     dwarf: &'r Dwarf<Reader<'a>>,
     map: &'r AddressMap,
     functions: &'r [Addr],
     /// The old code of each unit that `__debug_aranges` lists, by the unit's offset.
     code: HashMap<usize, Vec<gimli::Range>>,
-    /// Bytes of tables that may still be read. Damaged units can all name the same long one.
+    /// Bytes of tables that may still be read. Without this limit, damaged units could all name one long table.
     allowance: AtomicUsize,
 }
 
@@ -108,7 +117,7 @@ pub(super) fn rewrite<'a>(
             section.extend_from_slice(&unit.parts[table as usize]);
             section.len() - unit.parts[table as usize].len()
         });
-        for &(field, table, offset) in &unit.links {
+        for &TableReference { field, table, offset } in &unit.table_references {
             unit.info.pwrite_with((starts[table as usize] + offset) as u32, field, LE)?;
         }
         if let Some(header) = unit.macros
@@ -136,12 +145,12 @@ impl<'a> Shared<'_, 'a> {
         if !patcher.found_split.is_empty() {
             patcher = Patcher::run(self, &unit, patcher.found_split)?;
         }
-        let Patcher { info, ranges, locations, links, macros, split, .. } = patcher;
+        let Patcher { info, ranges, locations, table_references, macros, split, .. } = patcher;
         Ok(Rewritten {
             version: header.version(),
             info,
             parts: [lines, ranges.finish(), locations.finish()],
-            links,
+            table_references,
             macros,
             split,
         })
@@ -153,6 +162,7 @@ impl<'a> Shared<'_, 'a> {
     }
 }
 
+/// Patches one unit, and writes its lists.
 struct Patcher<'r, 'a> {
     shared: &'r Shared<'r, 'a>,
     unit: &'r Unit<Reader<'a>>,
@@ -161,11 +171,11 @@ struct Patcher<'r, 'a> {
     locations: Lists<'r>,
     /// The new offset of each list, by its old one.
     written: HashMap<(Table, usize), usize>,
-    links: Vec<(usize, Table, usize)>,
+    table_references: Vec<TableReference>,
     macros: Option<usize>,
     /// The abbreviations whose `DW_AT_high_pc` is written as `DW_AT_ranges`.
     split: BTreeSet<u64>,
-    /// Those that turn out to need it.
+    /// The abbreviations that this run finds to need `DW_AT_ranges`, so that the unit has to be patched again.
     found_split: BTreeSet<u64>,
     /// The new `DW_AT_low_pc` of the unit.
     base: Addr,
@@ -191,8 +201,8 @@ impl<'r, 'a> Patcher<'r, 'a> {
         {
             split.insert(root.code());
         }
-        // Lists count from the unit's address. From zero they need no base of their own, which an
-        // older dsymutil could not read.
+        // Lists count from the unit's `DW_AT_low_pc`. If that is zero, they need no base-address entry, which
+        // an older dsymutil could not read.
         let has_list = has(DW_AT_ranges, &[]) || root.is_some_and(|root| split.contains(&root.code()));
         let base =
             if has_list && has(DW_AT_low_pc, &[DW_FORM_addr]) { Addr(0) } else { shared.map.start(Addr(unit.low_pc)) };
@@ -205,7 +215,7 @@ impl<'r, 'a> Patcher<'r, 'a> {
             ranges: lists(),
             locations: lists(),
             written: HashMap::default(),
-            links: Vec::new(),
+            table_references: Vec::new(),
             macros: None,
             split,
             found_split: BTreeSet::new(),
@@ -254,9 +264,9 @@ impl<'r, 'a> Patcher<'r, 'a> {
             AttributeValue::Exprloc(old) => {
                 expression::rewrite(old, self.unit.encoding(), map, &mut self.info[place.end - old.0.len()..place.end]);
             }
-            AttributeValue::DebugLineRef(_) => self.link(place, Table::Lines, 0)?,
-            AttributeValue::RangeListsRef(old) => self.link_list(place, Table::Ranges, old.0)?,
-            AttributeValue::LocationListsRef(old) => self.link_list(place, Table::Locations, old.0)?,
+            AttributeValue::DebugLineRef(_) => self.refer_to_table(place, Table::Lines, 0)?,
+            AttributeValue::RangeListsRef(old) => self.refer_to_list(place, Table::Ranges, old.0)?,
+            AttributeValue::LocationListsRef(old) => self.refer_to_list(place, Table::Locations, old.0)?,
             AttributeValue::DebugMacroRef(header) => self.macros = Some(header.0),
             AttributeValue::DebugRngListsIndex(_) | AttributeValue::DebugLocListsIndex(_) => {
                 bail!(Refused, "lists that are named by index are not supported")
@@ -297,7 +307,7 @@ impl<'r, 'a> Patcher<'r, 'a> {
             let list =
                 self.push_ranges(exact.cloned().unwrap_or_else(|| vec![gimli::Range { begin: low.0, end: high.0 }]));
             self.info[place.clone()].fill(0);
-            return self.link(&(place.start..place.start + 4), Table::Ranges, list);
+            return self.refer_to_table(&(place.start..place.start + 4), Table::Ranges, list);
         }
         let (start, mut moved) = (map.start(low), moved_ranges(map, low..high));
         let (first, is_split) = (moved.next().unwrap_or(start..start), moved.next().is_some());
@@ -333,21 +343,21 @@ impl<'r, 'a> Patcher<'r, 'a> {
         Ok(())
     }
 
-    fn link(&mut self, place: &Range<usize>, table: Table, offset: usize) -> Result<()> {
+    fn refer_to_table(&mut self, place: &Range<usize>, table: Table, offset: usize) -> Result<()> {
         if place.len() != 4 {
             bail!(Refused, "a section offset of {} bytes is not supported", place.len());
         }
-        self.links.push((place.start, table, offset));
+        self.table_references.push(TableReference { field: place.start, table, offset });
         Ok(())
     }
 
-    fn link_list(&mut self, place: &Range<usize>, table: Table, old: usize) -> Result<()> {
+    fn refer_to_list(&mut self, place: &Range<usize>, table: Table, old: usize) -> Result<()> {
         let new = match self.written.get(&(table, old)) {
             Some(&new) => new,
             None => self.copy_list(table, old)?,
         };
         self.written.insert((table, old), new);
-        self.link(place, table, new)
+        self.refer_to_table(place, table, new)
     }
 
     fn copy_list(&mut self, table: Table, old: usize) -> Result<usize> {

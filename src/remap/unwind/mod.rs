@@ -22,7 +22,7 @@ use crate::read::runtime::{EhFrame, Fde, LandingPads, LsdaUse, UnwindEntry, Unwi
 /// The bits of an encoding that describe the frame.
 const FRAME_BITS: u32 = !(encoding::PERSONALITY_MASK | encoding::HAS_LSDA);
 
-/// Bytes of code for each item of [`Unwind::passed`].
+/// Bytes of code for each item of [`Unwind::entries_before`].
 const STRIDE: u64 = 0x1000;
 
 /// Code that may move only as a whole, because a table about it cannot be rewritten.
@@ -32,7 +32,7 @@ pub struct Rigid {
     pub reason: &'static str,
 }
 
-/// An FDE.
+/// An FDE with its program, and its rows once they are asked for.
 struct Frame<'a> {
     fde: Fde,
     program: &'a [u8],
@@ -43,14 +43,14 @@ struct Frame<'a> {
 pub struct Unwind<'a> {
     image: &'a Image<'a>,
     info: UnwindInfo,
-    /// For each stride from the header on, how many entries start before it.
-    passed: Vec<u32>,
+    /// For each stride from the header on, how many entries of `info` start before it.
+    entries_before: Vec<u32>,
     eh_frame: EhFrame<'a>,
     cies: Vec<CieRecord<'a>>,
     /// Ascending and disjoint.
     frames: Vec<Frame<'a>>,
     lsdas: Vec<LsdaUse>,
-    /// What each of those means. `None` if the old `__gcc_except_tab` has to stay as it is.
+    /// What each of `lsdas` means. `None` if the old `__gcc_except_tab` has to stay as it is.
     handlers: Option<Vec<Handlers<'a>>>,
     rigid: Vec<Rigid>,
 }
@@ -63,7 +63,7 @@ impl<'a> Unwind<'a> {
         let mut unwind = Self {
             image,
             info,
-            passed: Vec::new(),
+            entries_before: Vec::new(),
             eh_frame,
             cies: Vec::new(),
             frames: Vec::new(),
@@ -107,7 +107,8 @@ impl<'a> Unwind<'a> {
         Ok(())
     }
 
-    /// One entry that sends the unwinder searching can serve several FDEs, whose fates may differ.
+    /// A linker may let one entry of `__unwind_info` cover several FDEs. Their functions may move apart, so each
+    /// gets an entry of its own.
     fn give_each_fde_an_entry(&mut self) {
         let lacking = self.frames.iter().map(|frame| frame.fde.function.start).filter_map(|start| {
             let entry = self.info.entry_at(start).filter(|entry| entry.start != start)?;
@@ -124,13 +125,13 @@ impl<'a> Unwind<'a> {
             passed += entries[passed..].iter().take_while(|entry| entry.start < base + stride * STRIDE).count();
             passed as u32
         });
-        self.passed = strides.collect();
+        self.entries_before = strides.collect();
     }
 
     /// As [`UnwindInfo::index_at`], with few reads of memory.
     fn index_at(&self, addr: Addr) -> Option<usize> {
         let stride = ((addr - self.image.base()) as u64 / STRIDE) as usize;
-        let Some(&[first, end]) = self.passed.get(stride..stride + 2) else { return self.info.index_at(addr) };
+        let Some(&[first, end]) = self.entries_before.get(stride..stride + 2) else { return self.info.index_at(addr) };
         let near = self.info.entries[first as usize..end as usize].partition_point(|entry| entry.start <= addr);
         (first as usize + near).checked_sub(1).filter(|_| addr < self.info.end)
     }
@@ -177,7 +178,7 @@ impl<'a> Unwind<'a> {
         self.lsdas.binary_search_by_key(&(function, lsda), |used| (used.function.start, used.lsda)).ok()
     }
 
-    /// An unwind entry runs up to the next function, so the padding is taken off.
+    /// Makes a function rigid. An unwind entry runs up to the next function, so the padding is taken off first.
     fn hold(&mut self, mut function: Range<Addr>, reason: &'static str) {
         function.end.0 &= !3;
         while !function.is_empty() && matches!(self.image.word_at(function.end.offset(-4)), Some(0 | NOP)) {
@@ -186,13 +187,13 @@ impl<'a> Unwind<'a> {
         self.rigid.push(Rigid { function, reason });
     }
 
-    /// Ascending.
+    /// The functions that may move only as a whole, ascending.
     pub fn rigid(&self) -> &[Rigid] {
         &self.rigid
     }
 
-    /// Appends a key to `out` that is equal for functions that unwind and catch alike. False if
-    /// that cannot be told, or if the function shares its FDE or LSDA with its neighbours.
+    /// Appends a key to `out` that is equal for functions that unwind and catch alike. Returns false if
+    /// that cannot be told, or if one FDE or LSDA covers the function together with its neighbours.
     pub fn describe(&self, function: Range<Addr>, out: &mut Vec<u8>) -> bool {
         self.try_describe(function, out).is_some()
     }
@@ -254,7 +255,7 @@ impl<'a> Unwind<'a> {
         before - self.frames.len()
     }
 
-    /// The entry that leads to an FDE, and the encoding that can replace it.
+    /// The index of the entry that leads to an FDE, and the compact encoding that can replace the FDE.
     fn compact_form(&self, frame: &Frame<'_>) -> Option<(usize, u32)> {
         let function = frame.fde.function.clone();
         let entry = self.info.index_at(function.start)?;
@@ -286,8 +287,8 @@ impl<'a> Unwind<'a> {
     /// The addresses inside a function at which its FDE starts a new row, ascending.
     pub fn frame_changes(&self, function: Range<Addr>) -> impl Iterator<Item = Addr> {
         let rows = self.frame_at(function.start).map_or(&[][..], |frame| self.rows(frame));
-        let inside = &rows[rows.partition_point(|&(start, _)| start <= function.start)..];
-        inside.iter().map(|&(start, _)| start).take_while(move |&start| start < function.end)
+        let inside = &rows[rows.partition_point(|row| row.start <= function.start)..];
+        inside.iter().map(|row| row.start).take_while(move |&start| start < function.end)
     }
 
     fn frame_index(&self, addr: Addr) -> Option<usize> {

@@ -56,8 +56,9 @@ impl Unwind<'_> {
         moved
     }
 
-    /// The other two tables after `map`, with `lsdas` and `__eh_frame` at the addresses given. Their sizes
-    /// depend on neither those addresses nor those of the data.
+    /// The new `__unwind_info` and `__eh_frame`, with the LSDAs and `__eh_frame` at the addresses given.
+    ///
+    /// Their sizes depend neither on those addresses nor on where the data goes.
     pub fn rewrite(
         &self,
         map: &AddressMap,
@@ -73,7 +74,7 @@ impl Unwind<'_> {
         Ok(UnwindTables { unwind_info: self.rewrite_unwind_info(map, &offsets, &new_lsda, added)?, eh_frame })
     }
 
-    /// The section, in the order of the new code, and the new offset of each frame that is left.
+    /// The new `__eh_frame`, in the order of the new code, and the new offset of each FDE that is left.
     fn rewrite_eh_frame(&self, map: &AddressMap, addr: Addr, lsda: NewLsda) -> Result<(Vec<u8>, Vec<Option<usize>>)> {
         let function = |index: usize| self.frames[index].fde.function.clone();
         let is_needed =
@@ -90,7 +91,8 @@ impl Unwind<'_> {
         Ok((writer.out, offsets))
     }
 
-    /// Each part of the code starts with an entry, since it cannot count on its old neighbour's any more.
+    /// The new `__unwind_info`. Code that has left its old neighbour cannot share that neighbour's entry any
+    /// more, so each part of the address map starts with an entry.
     fn rewrite_unwind_info(
         &self,
         map: &AddressMap,
@@ -109,6 +111,7 @@ impl Unwind<'_> {
         let mut end = added.iter().map(|function| function.range.end).fold(map.new_text().start, Addr::max);
         for (index, entry) in self.info.entries.iter().enumerate() {
             for (old, new) in surviving(entry.start..self.info.end_of(index).min(old_end)) {
+                // An FDE or an LSDA is for the first function of its entry, and says nothing of a later part.
                 let is_orphan = old != entry.start && self.is_for_one_function(entry);
                 all.push(if is_orphan {
                     plain(new.start, 0)
