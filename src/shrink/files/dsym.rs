@@ -25,12 +25,12 @@ pub struct Dwarf {
     pub input: Input,
     slice: usize,
     bundle: Option<PathBuf>,
-    /// Whether it is the image's alone, and so is replaced along with it.
+    /// Whether the file belongs to this image alone, and so is replaced along with the image.
     pub is_own: bool,
 }
 
 impl Dwarf {
-    /// The file for `image` in the bundle at `path`, or else that file itself.
+    /// Opens the DWARF file for `image`. `path` is a dSYM bundle, or that file itself.
     pub fn open(path: &Path, image: &Image<'_>) -> Result<Self> {
         let bundle = path.is_dir().then(|| path.to_owned());
         let mut files = vec![path.to_owned()];
@@ -53,7 +53,7 @@ impl Dwarf {
         Err(error!(Mismatch, "it is not the dSYM of this image: the UUIDs differ")).in_file(path)
     }
 
-    /// The image's own dSYMs, or failing those, one that a copy of it has.
+    /// The image's own dSYMs. If it has none, one that belongs to a copy of the image.
     pub fn find(path: &Path, image: &Image<'_>) -> Result<Vec<Self>> {
         let mut candidates = Places::of(path)?.candidates();
         if path.is_symlink() {
@@ -68,14 +68,14 @@ impl Dwarf {
             match Self::open(&candidate.path, image) {
                 Ok(dwarf) if found.iter().any(|other| other.real_path() == dwarf.real_path()) => {}
                 Ok(dwarf) => found.push(Self { is_own: candidate.is_own, ..dwarf }),
-                // It is another image's, or of no use to any.
+                // The candidate belongs to another image, or is damaged.
                 Err(_) => {}
             }
         }
         Ok(found)
     }
 
-    /// The bundle, or else the file.
+    /// The path of the bundle, or of the DWARF file if it is in none.
     pub fn path(&self) -> &Path {
         self.bundle.as_deref().unwrap_or(self.input.path())
     }
@@ -92,12 +92,12 @@ impl Dwarf {
         self.input.path().canonicalize().ok()
     }
 
-    /// The whole file for the new image.
+    /// The bytes of this file, rewritten for the new image.
     pub fn rewrite(&self, old: &Image<'_>, shrunk: &Shrunk) -> Result<Vec<u8>> {
         self.input.unless_changed(rewrite_dwarf(&self.input, old, shrunk))
     }
 
-    /// The object for the debug map of `image`, from `bytes`, the form of this file that matches it.
+    /// The object that the debug map of `image` names. `bytes` are this file as rewritten for `image`.
     pub fn debug_object(&self, bytes: &[u8], image: &Image<'_>) -> Result<Vec<u8>> {
         let dsym = Image::parse(fat::slices(bytes)?[self.slice].data)?;
         remap::debug_object(&dsym, image).in_file(self.input.path())
@@ -181,9 +181,9 @@ pub fn make_dsym(dsymutil: &Path, input: &Input) -> Result<()> {
     run_dsymutil(dsymutil, path, &objects, &Places::of(path)?.dsym())
 }
 
-/// `dsym` is an absolute path, so that it cannot be taken for a flag.
+/// Makes the bundle `dsym` for an image. That path has to be absolute, so that it cannot be taken for a flag.
 pub fn run_dsymutil(dsymutil: &Path, image: &Path, objects: &[DebugObject<'_>], dsym: &Path) -> Result<()> {
-    // dsymutil would succeed, and leave the dSYM empty.
+    // With none of the objects, dsymutil would succeed and leave the dSYM empty.
     if let Some(first) = objects.first().filter(|_| !objects.iter().any(|object| object.file().exists())) {
         let remedy = "give --dsym, or --no-dsym if debugging information is not wanted";
         let cause = error!(

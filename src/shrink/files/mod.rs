@@ -28,14 +28,14 @@ use crate::write::{Like, is_same_file};
 
 /// What becomes of an image's debugging information.
 ///
-/// Where it is rewritten, an image that has a debug map gets a new one. That names a new file, which
-/// takes the place of the link's objects.
+/// If the information is rewritten, an image that has a debug map gets a new one. The new map names one new
+/// file, which takes the place of the link's objects.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Dsym {
-    /// There should be none: refuse an image that has a debug map or a dSYM.
+    /// Expect no debugging information: refuse an image that has a debug map or a dSYM.
     #[default]
     Unexpected,
-    /// It is not wanted.
+    /// Drop the debug map, and leave any dSYM as it is.
     Discard,
     /// Rewrite this bundle or DWARF file. If the image goes to another path, the dSYM goes beside it.
     Rewrite(PathBuf),
@@ -51,7 +51,7 @@ pub enum Dsym {
 pub struct Job {
     /// How to shrink.
     pub options: Options,
-    /// Where to write; by default the input is replaced, if a page is saved.
+    /// Where to write. By default the input is replaced, if the result [is a gain](Report::is_gain).
     pub output: Option<PathBuf>,
     /// What becomes of the debugging information.
     pub dsym: Dsym,
@@ -74,7 +74,7 @@ pub struct Outcome {
 
 /// Shrinks `input`. If the image or its debugging information cannot be written, neither is.
 ///
-/// A kill can still come between them. The image goes last, so the same job can then be run again.
+/// A kill can still come between the two. The image is replaced last, so the same job can then be run again.
 pub fn shrink_file(input: &Input, job: &Job) -> Result<Outcome> {
     let files = Files::new(input, job)?;
     let object_name = files.writes_object().then(|| files.object_name());
@@ -100,11 +100,12 @@ pub fn remove_debug_object(image: &Path) -> Result<()> {
 /// Where the DWARF comes from.
 enum Source<'a> {
     Nowhere,
-    /// At least one file.
+    /// These DWARF files, of which there is at least one.
     Dsyms(Vec<Dwarf>),
-    /// This dSYM is not the input's, for that reason. An interrupted run may have rewritten it already.
+    /// A dSYM that does not match the input, with the error that says so. An interrupted run may have rewritten
+    /// it already, and it then matches the output.
     Mismatched(&'a Path, Error),
-    /// The objects of the debug map, which this program links.
+    /// The objects of the debug map, from which the `dsymutil` at this path makes a dSYM.
     Objects(&'a Path),
 }
 
@@ -113,7 +114,7 @@ struct Files<'a> {
     job: &'a Job,
     input: &'a Input,
     old: Image<'a>,
-    /// Those of the old debug map.
+    /// The objects that the old debug map names.
     objects: Vec<DebugObject<'a>>,
     source: Source<'a>,
     output: &'a Path,
@@ -159,14 +160,17 @@ impl<'a> Files<'a> {
         !self.objects.is_empty() && !self.job.options.strip && !matches!(self.source, Source::Nowhere)
     }
 
-    /// A link that left the current folder out of its debug map, for the sake of reproducibility, still does.
+    /// The path by which the new debug map names its object. If the link named objects relative to the current
+    /// folder, as reproducible builds do, this path is relative too.
     fn object_name(&self) -> PathBuf {
         let path = self.places.debug_object();
         let root = env::current_dir().ok().filter(|_| self.objects.iter().any(|object| object.file().is_relative()));
         root.and_then(|root| path.strip_prefix(root).ok()).unwrap_or(&path).to_owned()
     }
 
-    /// `None` if nothing is to be written. `made` holds a dSYM that had to be made first.
+    /// Writes every output under a temporary name. `None` if nothing is to be written.
+    ///
+    /// `made` keeps the dSYM alive if one had to be made first.
     fn stage<'s>(&'s self, shrunk: &Shrunk, made: &'s OnceLock<(TempDir, Dwarf)>) -> Result<Option<Outputs<'s>>> {
         let (_, new) = arm64_slice(&shrunk.bytes)?;
         let is_wanted = !self.job.dry_run && (self.job.output.is_some() || shrunk.report.is_gain());
@@ -235,7 +239,8 @@ impl<'a> Files<'a> {
         dwarf.stage_in_place(bytes, &shrunk.map, outputs)
     }
 
-    /// An archive may lack its folder of dSYMs. The output's own folder has to exist.
+    /// Makes the folder for the debugging information, which an `.xcarchive` may lack. The output's own folder
+    /// has to exist already.
     fn create_folder(&self, outputs: &mut Outputs<'_>) -> Result<()> {
         fs::metadata(std::path::absolute(self.output)?.with_file_name("")).in_file(self.output)?;
         outputs.create_folder(&self.places.folder())

@@ -8,13 +8,13 @@ use std::time::SystemTime;
 use crate::error::{Context, Result};
 use crate::write::{Like, Staged, commit_all};
 
-/// They are put in place in the order that they were added. Dropping them leaves no trace.
+/// Staged files, which are put in place in the order that they were added. Dropping them leaves no trace.
 #[derive(Default)]
 pub struct Outputs<'a> {
     staged: Vec<Staged<'a>>,
     /// Declared after `staged`, so that it is dropped after the files in its folders.
     folders: NewFolders,
-    /// Those that the user is told of.
+    /// The paths that the report lists.
     listed: Vec<String>,
 }
 
@@ -46,7 +46,7 @@ impl<'a> Outputs<'a> {
         fs::create_dir_all(folder).in_file(folder)
     }
 
-    /// Gives the listed files, from the last one.
+    /// Puts every file in place, and returns the listed paths from the last to the first.
     pub fn commit(self) -> Result<Vec<String>> {
         commit_all(self.staged)?;
         Ok(self.listed.into_iter().rev().collect())
@@ -60,7 +60,7 @@ struct NewFolders(Vec<PathBuf>);
 impl Drop for NewFolders {
     fn drop(&mut self) {
         for folder in self.0.iter().rev() {
-            // It fails exactly where the folder is in use.
+            // Removal fails if the folder holds a file, and then the folder should stay.
             let _ = fs::remove_dir(folder);
         }
     }

@@ -12,7 +12,7 @@ use crate::error::{Context, Result};
 /// The extensions of bundles that may hold their files directly, as on iOS.
 const FLAT_BUNDLES: [&str; 9] =
     ["app", "appex", "bundle", "dext", "framework", "kext", "systemextension", "xctest", "xpc"];
-/// The folders in which those keep other code.
+/// The folders in which such bundles keep other code.
 const CODE_FOLDERS: [&str; 8] =
     ["AppClips", "Extensions", "Frameworks", "Helpers", "PlugIns", "SystemExtensions", "Watch", "XPCServices"];
 /// The extensions of bundles that hold a folder for each platform, with images of the same names.
@@ -20,23 +20,23 @@ const SLICED_BUNDLES: [&str; 2] = ["artifactbundle", "xcframework"];
 /// Xcode copies all that is in this folder into an archive, which must hold nothing but the app.
 const INSTALL_ROOT: &str = "InstallationBuildProductsLocation";
 const DSYMS_FOLDER: &str = "dSYMs";
-/// It does not end in `.o`, so that no wildcard takes it into the next link.
+/// The extension of the debug object. It is not `o`, so that no wildcard takes the file into the next link.
 const OBJECT_EXTENSION: &str = "macho-opt-debug";
 
 /// The places for one image, which need not exist yet.
 pub struct Places {
-    /// As the user named it.
+    /// The image's path as the user gave it.
     given: PathBuf,
-    /// Absolute.
+    /// The image's absolute path.
     image: PathBuf,
-    /// The bundles around it, from the innermost.
+    /// The bundles around the image, from the innermost.
     bundles: Vec<PathBuf>,
 }
 
 /// A dSYM that may be an image's.
 pub struct Candidate {
     pub path: PathBuf,
-    /// Whether its name or folder says so. Otherwise it may belong to a copy of the image.
+    /// Whether the dSYM's name or folder says that it is the image's. Otherwise it may belong to a copy.
     pub is_own: bool,
 }
 
@@ -60,7 +60,7 @@ impl Places {
         self.folder().join(self.name()).with_added_extension(OBJECT_EXTENSION)
     }
 
-    /// One of these places, spelled as the image was if it lies beside it.
+    /// Spells a path that lies beside the image as the user spelled the image's, so that reports are short.
     pub fn as_given(&self, path: &Path) -> PathBuf {
         let name = path.file_name().filter(|_| path.parent() == self.image.parent());
         name.map_or_else(|| path.to_owned(), |name| self.given.with_file_name(name))
@@ -85,7 +85,8 @@ impl Places {
         shipped.unwrap_or(outermost).with_file_name("")
     }
 
-    /// A bundle's main image goes by the bundle's name, as in Xcode. Any other adds its own.
+    /// The name of the debugging files, less their extension. A bundle's main image takes the bundle's name, as
+    /// in Xcode. Any other image in a bundle adds its own name to that.
     fn name(&self) -> OsString {
         let own = self.image.file_name().unwrap_or_default();
         match self.bundles.first().and_then(|bundle| bundle.file_name().zip(bundle.file_stem())) {

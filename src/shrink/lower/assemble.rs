@@ -16,17 +16,18 @@ use crate::shrink::lower::encode;
 use crate::shrink::model::data::Role;
 use crate::shrink::model::fields::Fields;
 use crate::shrink::model::module::Module;
-use crate::shrink::place::layout::Layout;
+use crate::shrink::place::layout::Placement;
 use crate::sign::{Fresh, uuid_from_hash};
 
-/// The one symbol over all the outlined bodies. A symbol for each would cost more than most save.
+/// The one symbol over all the outlined bodies. A symbol for each would cost more bytes than most bodies save.
 const OUTLINED_SYMBOL: &[u8] = b"_OUTLINED_CODE";
 
+/// All that the new file is made from.
 pub struct Parts<'a> {
     pub image: &'a Image<'a>,
     pub module: &'a Module<'a>,
     pub fields: &'a Fields<'a>,
-    pub layout: &'a Layout,
+    pub layout: &'a Placement,
     pub signature: Option<&'a Fresh>,
 }
 
@@ -64,8 +65,8 @@ impl Parts<'_> {
 
     /// The symbols at their new addresses, after the added ones.
     ///
-    /// `dsymutil` would take the debug map's addresses and the objects' offsets, succeed, and give
-    /// wrong lines. So that map goes, and `debug_map` may add another to the finished image.
+    /// The old debug map is dropped: `dsymutil` would combine it with the objects' old offsets, succeed, and
+    /// give wrong lines. `debug_map` may add a new one to the finished image.
     fn symbols(&self) -> Result<EditedSymbols> {
         let in_text = |addr: Addr| Symbol { name_offset: 0, kind: N_SECT, section: 1, desc: 0, value: addr.0 };
         let added: Vec<_> = self.added_symbols().into_iter().map(|(name, addr)| (name, in_text(addr))).collect();
@@ -79,7 +80,7 @@ impl Parts<'_> {
         self.image.segments.last().expect("an admitted image ends with __LINKEDIT")
     }
 
-    /// Writes all but `__LINKEDIT` and the load commands' changes. Gives the new tables of pointers.
+    /// Writes all but `__LINKEDIT` and the changes to the load commands. Returns the new tables of fixups.
     fn write_segments(&self, out: &mut [u8]) -> Result<Vec<(Table, Vec<u8>)>> {
         let Self { image, module, layout, .. } = *self;
         let text = layout.map.new_text();
@@ -157,7 +158,7 @@ impl Parts<'_> {
         }
     }
 
-    /// A hash of the new `__TEXT`, which still holds the old UUID and so stands for the rest too.
+    /// Sets the UUID to a hash of the new `__TEXT`. That still holds the old UUID, which stands for the other segments.
     fn renew_uuid(&self, out: &mut [u8]) {
         let Some(command) = self.image.command(LC_UUID).filter(|_| self.image.uuid().is_some()) else { return };
         let size = self.layout.sections.segments[self.image.sections[0].segment].file_size;

@@ -10,10 +10,10 @@ use crate::shrink::model::atoms::Atom;
 use crate::shrink::model::code::{Marks, within};
 use crate::shrink::model::data::Role;
 use crate::shrink::model::module::Module;
-use crate::shrink::place::layout::Layout;
+use crate::shrink::place::layout::Placement;
 
-/// All but the UUIDs and the restored instructions, which the caller knows.
-pub fn certify(image: &Image, module: &Module, layout: &Layout) -> Certificate {
+/// The certificate of a layout. The caller adds the UUIDs and the restored instructions.
+pub fn certify(image: &Image, module: &Module, layout: &Placement) -> Certificate {
     let (map, atoms) = (&layout.map, &module.atoms);
     let of_atoms = |(number, some): (usize, &[Atom])| {
         let mut rows = Vec::new();

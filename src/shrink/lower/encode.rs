@@ -14,7 +14,7 @@ use crate::remap::AddressMap;
 use crate::shrink::model::code::{Code, Marks};
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::{Link, Op};
-use crate::shrink::place::layout::Layout;
+use crate::shrink::place::layout::Placement;
 
 /// Writes instructions one after another.
 struct Encoder<'a> {
@@ -22,14 +22,14 @@ struct Encoder<'a> {
     map: &'a AddressMap,
     /// Where the outlined bodies start.
     bodies: Addr,
-    /// The address of `out`.
+    /// The new address of the first word of `out`.
     start: Addr,
     out: &'a mut [[u8; 4]],
     pc: Addr,
 }
 
 /// Fills `out`, the zeroed bytes of the new `__text`.
-pub fn text(module: &Module, layout: &Layout, out: &mut [u8]) -> Result<()> {
+pub fn text(module: &Module, layout: &Placement, out: &mut [u8]) -> Result<()> {
     let (map, start) = (&layout.map, layout.bodies);
     let standing = module.atoms.iter().filter(|atom| module.size_of(atom) > 0);
     let mut places: Vec<_> = standing.map(|atom| (map.start(atom.range.start), Some(atom))).collect();
@@ -57,8 +57,8 @@ pub fn text(module: &Module, layout: &Layout, out: &mut [u8]) -> Result<()> {
     failure.map_or(bodies, Err)
 }
 
-/// Fills `out` with a code section of the block.
-pub fn section(module: &Module, code: &Code, layout: &Layout, out: &mut [u8]) -> Result<()> {
+/// Fills `out` with a code section other than `__text`, such as the stubs.
+pub fn section(module: &Module, code: &Code, layout: &Placement, out: &mut [u8]) -> Result<()> {
     Encoder::new(module, layout, layout.map.start(code.range().start), out).put_code(code, &code.range(), true)
 }
 
@@ -68,7 +68,7 @@ fn out_of_reach(at: Addr, misfit: &Misfit) -> crate::Error {
 }
 
 impl<'a> Encoder<'a> {
-    fn new(module: &'a Module<'a>, layout: &'a Layout, pc: Addr, out: &'a mut [u8]) -> Self {
+    fn new(module: &'a Module<'a>, layout: &'a Placement, pc: Addr, out: &'a mut [u8]) -> Self {
         Self { module, map: &layout.map, bodies: layout.bodies, start: pc, out: out.as_chunks_mut().0, pc }
     }
 
@@ -84,8 +84,8 @@ impl<'a> Encoder<'a> {
         self.put_stretch(code, &(done..range.end), is_rigid || done > range.start)
     }
 
-    /// Copies words whose distances all stay, and re-aims those that refer elsewhere. `may_leave` if
-    /// conditional branches are among them.
+    /// Copies words whose distances all stay, and re-aims those that refer out of the stretch. Conditional
+    /// branches are looked at only if `may_leave`: none leaves a whole function that is not rigid.
     #[inline]
     fn put_stretch(&mut self, code: &Code, stretch: &Range<Addr>, may_leave: bool) -> Result<()> {
         let (words, first) = (code.words(stretch), self.pc);
@@ -102,7 +102,7 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    /// `at` is its old place.
+    /// Writes an operation. `at` is its old address, which an error names.
     #[inline(always)]
     fn op_from(&mut self, at: Addr, op: Op) -> Result<()> {
         self.op(op).map_err(|misfit| out_of_reach(at, &misfit))

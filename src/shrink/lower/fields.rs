@@ -10,11 +10,11 @@ use crate::remap::AddressMap;
 use crate::shrink::model::data::{Data, Role};
 use crate::shrink::model::fields::{Difference, Fields};
 use crate::shrink::model::jump_table::JumpTable;
-use crate::shrink::place::layout::Layout;
+use crate::shrink::place::layout::Placement;
 
 impl Fields<'_> {
     /// Rewrites the fields in `out`, which holds the new file's segments.
-    pub fn rewrite_fields(&self, image: &Image<'_>, layout: &Layout, out: &mut [u8]) -> Result<()> {
+    pub fn rewrite_fields(&self, image: &Image<'_>, layout: &Placement, out: &mut [u8]) -> Result<()> {
         let map = &layout.map;
         for &Difference { place, size, referent, subtrahend, .. } in &self.differences {
             let change = (map.address(referent) - referent) - (map.address(subtrahend) - subtrahend);
@@ -37,12 +37,12 @@ impl Fields<'_> {
         Ok(())
     }
 
-    /// Rewrites the pointers in `out`, and gives the tables that list them if those change.
+    /// Rewrites the pointers in `out`, and returns those of dyld's tables of fixups that change.
     pub fn rewrite_pointers(
         &self,
         image: &Image,
         data: &Data,
-        layout: &Layout,
+        layout: &Placement,
         out: &mut [u8],
     ) -> Result<Vec<(Table, Vec<u8>)>> {
         let map = &layout.map;
@@ -65,7 +65,7 @@ impl Fields<'_> {
             return Ok(vec![(Table::ChainedFixups, emit::chained_fixups(&fixups, &chains, store)?)]);
         }
         fixups.rebases.iter().for_each(|rebase| store(rebase.place, rebase.pointer()));
-        // Opcodes count from their segment's start, so they stay as they are unless something moves within one.
+        // Fixup opcodes count from their segment's start, so they stay as they are unless data moves within a segment.
         let moves_within = |(section, role): (&Section, &Role)| {
             let (old, new) = (image.segments[section.segment].addr, segments[section.segment].start);
             old != image.base()
@@ -122,7 +122,7 @@ fn moved_export<'a>(export: &'a Export<'_>, map: &AddressMap) -> Export<'a> {
 }
 
 /// Rewrites each entry of a jump table for its target's new distance from the base.
-pub fn rewrite_jump_table(table: &JumpTable, layout: &Layout, out: &mut [u8]) -> Result<()> {
+pub fn rewrite_jump_table(table: &JumpTable, layout: &Placement, out: &mut [u8]) -> Result<()> {
     let (entries, base) = (table.dispatch.entries, layout.map.address(table.dispatch.base));
     let (field, start) = (entries.field(), layout.offset_of(table.place));
     for (index, &target) in table.targets.iter().enumerate() {

@@ -19,20 +19,21 @@ const BUCKET: u64 = 256;
 #[derive(Clone, Debug)]
 pub struct Atom {
     pub range: Range<Addr>,
-    /// It moves by a multiple of this many bytes.
+    /// The atom moves by a multiple of this many bytes.
     pub align: u64,
-    /// What `align` becomes if it is rigid, since data inside may rely on the section's alignment.
+    /// What `align` becomes if the atom is rigid, since data inside may rely on the section's alignment.
     section_align: u64,
+    /// Why no pass may change the atom's inside, if none may.
     pub rigid: Option<Reason>,
-    /// Whether one of its reasons for being rigid is that it may be data.
+    /// Whether one reason for holding the atom rigid is that it may be data.
     may_be_data: bool,
-    /// Whether anything but a branch refers to its start.
+    /// Whether the atom's address is taken: something other than a branch refers to its start.
     pub taken: bool,
     /// Whether the next atom has to start at the same distance as before.
     pub glued: bool,
-    /// Whether it may not be folded, though it is not rigid.
+    /// Whether the atom may not be folded, even if it is not rigid.
     pub pinned: bool,
-    /// The atom that it was folded into.
+    /// The index of the atom that this one was folded into.
     pub survivor: Option<usize>,
 }
 
@@ -56,7 +57,7 @@ impl Atom {
         (self.range.end - self.range.start) as u64
     }
 
-    /// Makes it rigid. The first reason stays.
+    /// Makes the atom rigid. If it has several reasons, the first is reported.
     pub fn hold(&mut self, reason: Reason) {
         self.rigid.get_or_insert(reason);
         self.may_be_data |= matches!(reason, Reason::Assembly | Reason::DataInCode);
@@ -68,6 +69,7 @@ impl Atom {
         self.rigid.is_none() && self.survivor.is_none()
     }
 
+    /// Extends the atom over the next one, which it overlaps or whose section of assembly it shares.
     fn absorb(&mut self, next: &Self) {
         self.range.end = self.range.end.max(next.range.end);
         self.section_align = self.section_align.max(next.section_align);
@@ -86,7 +88,8 @@ pub struct Atoms {
 }
 
 impl Atoms {
-    /// A section that has no atoms and no function starts, such as the stubs, is one atom.
+    /// Cuts a section at the objects' atoms, or without them at the function starts. A section that has neither,
+    /// such as the stubs, is one atom.
     pub fn cut(section: &Section, code: &Code, starts: &[Addr], preserved: Option<&Preserved>) -> Result<Self> {
         let range = code.range();
         let (starts, align) = (within(starts, &range, |&start| start), 1 << section.header.align.min(31));
@@ -174,7 +177,7 @@ impl Atoms {
         }
     }
 
-    /// Settles what ties neighbours together, once every atom is known to be rigid or not.
+    /// Decides which neighbours keep their distance. Call it once every atom is known to be rigid or not.
     pub fn settle(&mut self) {
         for index in 1..self.len() {
             let [atom, next] = &mut self.list[index - 1..=index] else { continue };
@@ -285,7 +288,8 @@ pub fn last_word(code: &Code, range: &Range<Addr>) -> Option<u32> {
     addresses(range).rev().map(|at| code.word(at)).find(|&word| word != NOP)
 }
 
-/// Whether control runs off the end. Compilers end a function with a call only if it never returns.
+/// Whether control runs off the end of a range. A last call does not count: compilers end a function with a
+/// call only if the callee never returns.
 fn falls_out(code: &Code, range: &Range<Addr>) -> bool {
     last_word(code, range)
         .is_none_or(|word| !is_table_entry(word) && matches!(Flow::of(word), Flow::Next | Flow::Branch(_)))

@@ -22,8 +22,9 @@ pub struct Marks {
     pub conditionals: u64,
     /// `adr`, `adrp` and literal loads.
     pub addresses: u64,
-    /// The rest of the branch group but for `ret`, and words that are no instruction.
+    /// The other words of the branch and system group but for `ret`, and words that are no instruction.
     pub oddities: u64,
+    /// The words that are deleted, or that have moved to an outlined body.
     gone: u64,
     /// The words that now run in an outlined body.
     outlined: u64,
@@ -125,7 +126,7 @@ impl<'a> Code<'a> {
         &self.words[self.index(range.start)..self.index(range.end)]
     }
 
-    /// The control flow that a function has in the input, through these of its tables too.
+    /// The control-flow graph that a function has in the input, with edges to the cases of `tables`.
     #[inline]
     pub fn graph(&self, function: &Range<Addr>, tables: &[JumpTable]) -> Graph<'a> {
         let mut graph = Graph::new(self.words, self.index(function.start)..self.index(function.end), function.start);
@@ -146,7 +147,7 @@ impl<'a> Code<'a> {
         }
     }
 
-    /// The words of a range that `choose` gives bits for, ascending.
+    /// The addresses of the words in a range whose bits `choose` selects, ascending.
     #[inline]
     pub fn marked(&self, range: &Range<Addr>, choose: impl Fn(&Marks) -> u64) -> impl Iterator<Item = Addr> {
         let (mut blocks, mut first, mut rest) = (self.bits(range), 0, 0u64);
@@ -173,7 +174,7 @@ impl<'a> Code<'a> {
         self.marked_ops(range, |marks| !marks.gone)
     }
 
-    /// How many they are.
+    /// How many operations of a range are not gone.
     pub fn count(&self, range: &Range<Addr>) -> usize {
         self.bits(range).map(|(block, bits)| (bits & !self.marks[block].gone).count_ones() as usize).sum()
     }
@@ -214,8 +215,9 @@ impl<'a> Code<'a> {
         self.marks[block].outlined & bit != 0
     }
 
-    /// Of several changes to one word, the last counts. This goes over the whole section, so a
-    /// pass gathers its changes first.
+    /// Replaces operations. Of several changes to one word, the last counts.
+    ///
+    /// One call goes over the whole section, so a pass gathers its changes first.
     pub fn replace(&mut self, mut changes: Vec<(Addr, Op)>) {
         if changes.is_empty() {
             return;

@@ -63,7 +63,7 @@ impl<'a> Fields<'a> {
         self.preserved.map_or(0, |preserved| preserved.addend_at(place))
     }
 
-    /// The addresses that pointers and differences belong to.
+    /// The addresses of the symbols that pointers and differences belong to: their targets less their addends.
     pub fn anchors(&self) -> impl Iterator<Item = Addr> {
         let pointers = self.fixups.rebases.iter().map(|rebase| rebase.target.offset(-self.addend_at(rebase.place)));
         pointers.chain(self.differences.iter().flat_map(|one| [one.referent, one.subtrahend]))

@@ -11,5 +11,6 @@ pub mod op;
 pub mod order;
 pub mod reason;
 
-/// The most by which slack and tables can lengthen a distance from code to data, in practice.
+/// The margin that a pass leaves when it predicts whether a target will be in reach. In practice, the slack of
+/// a page and the new unwind tables lengthen no distance from code to data by more.
 pub const REACH_MARGIN: i64 = 24 << 10;

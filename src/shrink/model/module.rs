@@ -15,11 +15,11 @@ pub struct Module<'a> {
     /// `__text`.
     pub code: Code<'a>,
     pub atoms: Atoms,
-    /// The other code sections, which move with the block.
+    /// The other code sections, such as the stubs. They move as data does.
     pub others: Vec<Code<'a>>,
     /// The landing pads, ascending.
     pub pads: Vec<Addr>,
-    /// Ascending by dispatch.
+    /// The jump tables that are rewritten, ascending by dispatch.
     pub tables: Vec<JumpTable>,
     pub outlined: Area,
     /// The old ranges that a branch to an outlined body stands for, ascending.

@@ -10,8 +10,8 @@ use crate::shrink::model::code::Marks;
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
 
-/// Each chain is a range of atoms that keep their distances from each other, and so move as one.
 pub struct Order {
+    /// In their new order. A chain is a range of atoms that keep their distances, and so move as one.
     pub chains: Vec<Range<usize>>,
     /// How many chains come first, because they are named or start `__text`. The outlined bodies follow those.
     pub named: usize,
@@ -27,8 +27,9 @@ impl Order {
         Self { chains: chains.collect(), named: module.start_is_bound.into() }
     }
 
-    /// Moves the chains of some atoms to the front, after any there. Those that `must_stay` are passed over,
-    /// and counted.
+    /// Moves the chains that hold `atoms` to the front, in that order, after any chain that is named already.
+    ///
+    /// A chain with an atom that `must_stay` is not moved. Returns how many of `atoms` that affects.
     pub fn put_first(&mut self, atoms: &[usize], must_stay: &[bool]) -> usize {
         let mut ranks = vec![usize::MAX; self.chains.len()];
         ranks[..self.named].fill(0);
@@ -60,7 +61,7 @@ impl Order {
     }
 }
 
-/// Marks the last atom if the program takes an address after it.
+/// For each atom, whether it marks an edge of `__text`. Only the last can, if the program takes an address after it.
 pub fn at_edges(module: &Module) -> Vec<bool> {
     let mut stays = vec![false; module.atoms.len()];
     stays[module.atoms.len() - 1] |= module.atoms[module.atoms.len() - 1].glued;

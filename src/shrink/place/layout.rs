@@ -28,7 +28,8 @@ use crate::shrink::place::sections::{Rules, Sections, congruent};
 /// Each round of joining brings fewer new pairs into reach.
 const JOIN_ROUNDS: usize = 2;
 
-pub struct Layout {
+/// The new address of everything, and the unwind tables for those addresses.
+pub struct Placement {
     pub map: AddressMap,
     pub sections: Sections,
     /// Where the outlined bodies start.
@@ -37,7 +38,7 @@ pub struct Layout {
     pub tables: Vec<(usize, Vec<u8>)>,
 }
 
-/// `__text` alone, counted from its start.
+/// The layout of `__text` alone. Offsets count from its start, which is not known yet.
 struct Text {
     map: AddressMap,
     size: u64,
@@ -57,7 +58,7 @@ pub struct Placer<'a> {
 }
 
 impl Placer<'_> {
-    pub fn lay_out(&self, module: &mut Module) -> Result<Layout> {
+    pub fn lay_out(&self, module: &mut Module) -> Result<Placement> {
         let mut sizes: Vec<_> = (self.image.sections.iter().zip(&module.data.roles))
             .map(|(section, role)| if let Role::Constants(constants) = role { constants.size } else { section.size })
             .collect();
@@ -70,7 +71,7 @@ impl Placer<'_> {
                 layout = self.place(module, self.text(module), &mut sizes)?;
             }
         }
-        // From here on sites are only split, and none twice, so this ends.
+        // From here on sites are only split, and each at most once, so the loop ends.
         loop {
             layout = self.add_tables(module, layout, &mut sizes)?;
             if !reform(module, &mut sites, &layout.map, false) {
@@ -117,17 +118,17 @@ impl Placer<'_> {
         Text { map: builder.finish(old.start, 0), size, bodies }
     }
 
-    fn place(&self, module: &Module, text: Text, sizes: &mut [u64]) -> Result<Layout> {
+    fn place(&self, module: &Module, text: Text, sizes: &mut [u64]) -> Result<Placement> {
         let Text { mut map, size, bodies } = text;
         sizes[0] = size;
         let sections = Rules::new(self.image, &module.data, self.header_pad, self.close_to_data)?.place(sizes)?;
         let start = sections.ranges[0].start;
         map.settle(start..start + size, sections.blocks(self.image, &module.data));
-        Ok(Layout { map, sections, bodies: start + bodies, tables: Vec::new() })
+        Ok(Placement { map, sections, bodies: start + bodies, tables: Vec::new() })
     }
 
     /// Writes the tables once to learn their sizes, places everything again, and writes them for those places.
-    fn add_tables(&self, module: &Module, layout: Layout, sizes: &mut [u64]) -> Result<Layout> {
+    fn add_tables(&self, module: &Module, layout: Placement, sizes: &mut [u64]) -> Result<Placement> {
         let lsdas = self.unwind.exception_tables(&layout.map)?;
         for (index, bytes) in self.tables(module, &layout, &lsdas)? {
             sizes[index] = bytes.len() as u64;
@@ -141,10 +142,10 @@ impl Placer<'_> {
             let moved = self.unwind.moved_lsdas(&lsdas, layout.map.start(section.addr));
             layout.map.settle_lsdas(section.range(), moved);
         }
-        Ok(Layout { tables: self.tables(module, &layout, &lsdas)?, ..layout })
+        Ok(Placement { tables: self.tables(module, &layout, &lsdas)?, ..layout })
     }
 
-    fn tables(&self, module: &Module, layout: &Layout, lsdas: &ExceptionTables) -> Result<Vec<(usize, Vec<u8>)>> {
+    fn tables(&self, module: &Module, layout: &Placement, lsdas: &ExceptionTables) -> Result<Vec<(usize, Vec<u8>)>> {
         let is_table = |index: &usize| matches!(module.data.roles[*index], Role::Table);
         let find = |name: &[u8]| {
             (0..self.image.sections.len()).filter(is_table).find(|&at| self.image.sections[at].name == name)
@@ -164,7 +165,7 @@ impl Placer<'_> {
     }
 }
 
-impl Layout {
+impl Placement {
     /// Where the byte at an old address is in the new file.
     #[inline]
     pub fn offset_of(&self, old: Addr) -> usize {
@@ -183,12 +184,14 @@ fn describe(module: &Module, atom: &Atom, builder: &mut MapBuilder) {
 
 /// A place that builds or loads from an address, in one instruction or in two.
 struct Site {
-    /// The place of the short form, which is that of a pair's second instruction.
+    /// The old address of the short form, which is that of a pair's second instruction.
     at: Addr,
     target: Addr,
     short: Op,
-    /// The `adrp` before it, if it began as a pair, and what stands in its own place in the long form.
-    long: (Option<Op>, Op),
+    /// The `adrp` in the word before `at`, if the site began as a pair.
+    page: Option<Op>,
+    /// What stands at `at` in the long form.
+    long: Op,
     state: State,
 }
 
@@ -196,14 +199,15 @@ struct Site {
 enum State {
     Long,
     Short,
-    /// It has been out of reach, and stays long.
+    /// The target has been out of reach once, so the site stays long.
     Split,
 }
 
-/// Joins the pairs that have come into reach if `join`, and splits what has left it. False if nothing changed.
+/// Splits each short form whose target is out of reach and, if `join`, joins each pair whose target is in reach.
+/// Returns whether anything changed.
 fn reform(module: &mut Module, sites: &mut [Site], map: &AddressMap, join: bool) -> bool {
     let changes = sites.par_iter_mut().with_min_len(1 << 10).flat_map_iter(|site| {
-        let Site { at, short, long: (page, long), .. } = *site;
+        let Site { at, short, page, long, .. } = *site;
         let in_reach = ADR21.range().contains(&(map.address(site.target) - map.start(at)));
         let (state, page, op) = match site.state {
             State::Long if in_reach && join => (State::Short, page.map(|_| Op::Gone), short),
@@ -224,7 +228,7 @@ fn sites_of(module: &Module, atom: &Atom, map: &AddressMap) -> Vec<Site> {
     let (mut sites, mut graph) = (Vec::new(), None);
     for (at, op) in module.code.marked_ops(&atom.range, Marks::builders) {
         if let Some((rd, target)) = op.as_adr() {
-            sites.push(Site { at, target, short: op, long: (None, Op::Far { rd, target }), state: State::Short });
+            sites.push(Site { at, target, short: op, page: None, long: Op::Far { rd, target }, state: State::Short });
         } else if let Op::Relative { word, target } = op
             && is_adrp(word)
             && (map.address(target) - map.start(at)).abs() <= ADR21.range().end() + 2 * REACH_MARGIN
@@ -240,7 +244,7 @@ fn sites_of(module: &Module, atom: &Atom, map: &AddressMap) -> Vec<Site> {
     sites
 }
 
-/// The `adrp xd` at `at`, if the next instruction adds an offset to `xd` and overwrites it.
+/// The site of the `adrp xd` at `at`, if the next instruction adds an offset to `xd` and overwrites it.
 fn pair_at(module: &Module, atom: &Atom, at: Addr) -> Option<Site> {
     let (first, data, text_end) = (module.code.op(at), &module.data, module.code.range().end);
     let Op::Relative { word, target: anchor } = first else { return None };
@@ -262,5 +266,5 @@ fn pair_at(module: &Module, atom: &Atom, at: Addr) -> Option<Site> {
         }
         _ => None,
     };
-    Some(Site { at: at + 4, target, short: short?, long: (Some(first), second), state: State::Long })
+    Some(Site { at: at + 4, target, short: short?, page: Some(first), long: second, state: State::Long })
 }

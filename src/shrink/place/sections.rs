@@ -1,6 +1,6 @@
 //! Gives each section and segment its address, once the sizes are known.
 //!
-//! The result has to look like a linker's, since it cannot be launched here: sections ascend, no gap
+//! No test launches the result on a Mac, so it has to look like a linker's: sections ascend, no gap
 //! is wider than alignment asks for, and file offsets stay distances from the header. The slack of
 //! the last page goes where the input had it: before `__text` for Apple's linkers, and last for lld.
 
@@ -20,7 +20,7 @@ const MAX_PATH: u64 = 1024;
 /// Apple's linkers end `__TEXT` this close to a page boundary, or closer.
 const FLUSH: i64 = 64;
 
-/// The new places.
+/// The new place of each section and segment.
 pub struct Sections {
     pub ranges: Vec<Range<Addr>>,
     pub segments: Vec<SegmentPlace>,
@@ -35,7 +35,7 @@ pub struct SegmentPlace {
     pub file_size: usize,
 }
 
-/// What stays the same however the sizes turn out.
+/// The rules for placing sections, which do not depend on their new sizes.
 pub struct Rules<'a> {
     image: &'a Image<'a>,
     data: &'a Data<'a>,
@@ -70,7 +70,7 @@ impl<'a> Rules<'a> {
         let last = in_text().take(unencrypted.unwrap_or(usize::MAX)).last().unwrap_or(text);
         let has_slack_first = encrypted.end - last.range().end < FLUSH;
 
-        // Where the slack comes first, nothing tells it from the room that was asked for.
+        // Where the slack comes first, nothing tells it apart from the room that `-headerpad` asked for.
         let commands_end = image.base() + (SIZEOF_HEADER_64 as u64 + u64::from(image.header.sizeofcmds));
         let kinds = [LC_ID_DYLIB, LC_LOAD_DYLIB, LC_LOAD_WEAK_DYLIB, LC_REEXPORT_DYLIB, LC_LOAD_UPWARD_DYLIB];
         let paths = image.commands.iter().filter(|command| kinds.contains(&command.kind)).count().max(1) as u64;
@@ -80,14 +80,14 @@ impl<'a> Rules<'a> {
         Ok(Self { image, data, floor, slack_goes_first: has_slack_first || close_to_data, unencrypted })
     }
 
-    /// Whether a section moves just as the one before it does.
+    /// Whether a section keeps its distance from the one before it.
     fn follows(&self, index: usize) -> bool {
         let is_block = self.data.mobility == Mobility::Block;
         let is_tied = self.data.is_copied(index - 1) && Some(index) != self.unencrypted;
         !self.data.starts_afresh(index) && (is_tied || is_block && index > 1)
     }
 
-    /// The bytes by a multiple of which a section has to move, with all that follows it.
+    /// A section, with those that keep their distance from it, has to move by a multiple of this many bytes.
     fn modulus(&self, index: usize) -> u64 {
         let (sections, text_align) = (&self.image.sections, align_of(&self.image.sections[0]));
         let followers = (index + 1..sections.len()).take_while(|&next| self.follows(next));
@@ -100,7 +100,7 @@ impl<'a> Rules<'a> {
         }
     }
 
-    /// `sizes` has the least size of each section. One that is resized is padded if a gap would follow it.
+    /// Places every section, given its least size. A section that is written anew is padded if a gap would follow it.
     pub fn place(&self, sizes: &[u64]) -> Result<Sections> {
         let (image, text) = (self.image, &self.image.sections[0]);
         let mut placed = Sections { ranges: Vec::new(), segments: Vec::new(), encrypted_end: Addr(0) };
@@ -182,7 +182,7 @@ impl<'a> Rules<'a> {
         }
     }
 
-    /// An `adrp` of a page that two runs share can follow only one of them.
+    /// Refuses to move apart two runs that share a page, since an `adrp` of that page can follow only one of them.
     fn require_own_pages(&self, index: usize, start: Addr, ranges: &[Range<Addr>]) -> Result<()> {
         let (sections, section) = (&self.image.sections, &self.image.sections[index]);
         let parts = |earlier: usize| {
@@ -196,6 +196,7 @@ impl<'a> Rules<'a> {
         Ok(())
     }
 
+    /// Moves the sections of `__TEXT` up towards the end of their last page, as far as their alignments allow.
     fn move_slack_first(&self, ranges: &mut [Range<Addr>]) {
         let starts = (1..ranges.len()).filter(|&index| !self.follows(index));
         let unit = starts.map(|index| self.modulus(index)).fold(align_of(&self.image.sections[0]).max(4), u64::max);
@@ -227,7 +228,7 @@ impl Sections {
                 blocks.extend(all.units.iter().map(|unit| (unit.range.start, new.start + unit.offset)));
             }
         }
-        // Of the blocks at one address the last counts, and one that only continues the last is left out.
+        // Of several blocks at one address the last counts. A block with the shift of the one before it is dropped.
         blocks.sort_by_key(|block| block.0);
         blocks.reverse();
         blocks.dedup_by_key(|block| block.0);

@@ -15,7 +15,8 @@ use crate::read::{Image, Symbols};
 /// The farthest that an address is suspected of lying before its object: what one `sub` can take off.
 pub const MAX_BIAS: i64 = 0x1000;
 
-/// Whether a pointer leads to just before one of the `gaps` between runs, and to no symbol or string there.
+/// Whether any pointer may have been biased across one of the `gaps` between runs: it leads to just before a
+/// gap, and to the start of no symbol or string.
 pub fn may_cross(image: &Image, rebases: &[Rebase], gaps: &[Range<Addr>]) -> Result<bool> {
     let is_near_next_run = |at: Addr| gaps.iter().any(|gap| at + 1 < gap.start && gap.end - at <= MAX_BIAS);
     let is_slot = |place| {
@@ -23,14 +24,14 @@ pub fn may_cross(image: &Image, rebases: &[Rebase], gaps: &[Range<Addr>]) -> Res
             .section_at(place)
             .is_some_and(|one| matches!(one.kind(), S_LAZY_SYMBOL_POINTERS | S_NON_LAZY_SYMBOL_POINTERS))
     };
-    let may_be_stray = |at: Addr| {
+    let may_be_biased = |at: Addr| {
         image.section_at(at).filter(|section| section.addr > image.sections[0].addr).is_some_and(|section| {
             let before = section.data.get(..(at - section.addr) as usize).unwrap_or_default();
             section.kind() != S_CSTRING_LITERALS || before.last().is_some_and(|&byte| byte != 0)
         })
     };
     let near = rebases.iter().filter(|rebase| is_near_next_run(rebase.target) && !is_slot(rebase.place));
-    let suspects: Vec<_> = near.map(|rebase| rebase.target).filter(|&target| may_be_stray(target)).collect();
+    let suspects: Vec<_> = near.map(|rebase| rebase.target).filter(|&target| may_be_biased(target)).collect();
     if suspects.is_empty() {
         return Ok(false);
     }

@@ -37,13 +37,14 @@ pub struct Constants {
 
 #[derive(Clone)]
 pub struct Unit {
-    /// Without the linker's padding after it.
+    /// The unit's old bytes, without the linker's padding after them.
     pub range: Range<Addr>,
-    /// Where its bytes are in the new section.
+    /// The offset of the unit's bytes in the new section.
     pub offset: u64,
-    /// The old address of its bytes in the unit that stays.
+    /// If the unit is folded, the old address of the same bytes in the unit that stays.
     pub survivor: Option<Addr>,
-    /// It moves by a multiple of this or, once it has taken in others, to a multiple of it.
+    /// A unit that `may_fold` goes to a multiple of this, which covers the units that were folded into it too.
+    /// Any other moves by a multiple of it.
     align: u64,
     may_fold: bool,
 }
@@ -57,12 +58,12 @@ impl Unit {
 /// A reference to data.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Reference {
-    /// The address of its symbol.
+    /// The address of the symbol that is referred to.
     anchor: Addr,
     addend: i64,
-    /// Whether the image alone shows it.
+    /// Whether the image alone shows the reference, as it does a pointer or an `adrp` pair.
     is_plain: bool,
-    /// Whether it may tell its target from an equal one: an export, a bound, an end of a difference or a jump table.
+    /// Whether the target may not be folded: it is an export, a bound, an end of a difference or a jump table.
     pins: bool,
 }
 
@@ -176,6 +177,7 @@ fn strings(section: &Section, references: &[Reference]) -> Vec<DataAtom> {
 }
 
 impl Constants {
+    /// Cuts a section into units. None is folded yet.
     fn cut(section: &Section, facts: &DataFacts, fields: &Fields, references: &[Reference]) -> Self {
         let range = section.range();
         let own = within(references, &range, |one| one.anchor);
@@ -200,7 +202,7 @@ impl Constants {
             while let Some((span, rest)) = spans.split_first().filter(|(span, _)| *span.start() < start) {
                 (tied_to, spans) = (tied_to.max(*span.end()), rest);
             }
-            // What no atom covers is a linker's literal, unless it is zeros that nothing refers to.
+            // Bytes that no atom covers are a linker's literals, unless they are zeros that nothing refers to.
             let gap = units[last].range.end.min(start)..start;
             let bytes = &section.data[(gap.start - range.start) as usize..(gap.end - range.start) as usize];
             let is_tied = !gap.is_empty() && tied_to >= gap.start;
@@ -242,6 +244,7 @@ impl Constants {
         &section.data[(unit.range.start - self.range.start) as usize..][..unit.len() as usize]
     }
 
+    /// The indices of the units that may be folded, and have not been yet.
     fn standing(&self) -> impl Iterator<Item = usize> {
         (0..self.units.len()).filter(|&index| self.units[index].may_fold && self.units[index].survivor.is_none())
     }
@@ -326,7 +329,7 @@ impl Constants {
     }
 }
 
-/// Each unit with pointers that equals another once the pointers are followed, with that other.
+/// The units that hold pointers and equal another unit once those are followed, as (unit, host) by index.
 fn equal_with_pointers(all: &[Constants], own: &Constants, section: &Section, fields: &Fields) -> Vec<(usize, usize)> {
     let survivor = |at: Addr| all.iter().find(|one| one.range.contains(&at)).map_or(at, |one| one.survivor(at));
     let key = |index: usize| {
@@ -337,7 +340,7 @@ fn equal_with_pointers(all: &[Constants], own: &Constants, section: &Section, fi
             bytes.get_mut(offset..offset + 8)?.fill(0);
             pointers.push((offset, survivor(rebase.target.offset(-addend)), addend, rebase.tag));
         }
-        // Zeros at the end may be padding. The longest copy stays, so it does not matter.
+        // Zeros at the end may be padding, so they are not compared. The longest copy stays, and has them all.
         bytes.truncate(bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
         (!pointers.is_empty()).then_some(((bytes, pointers), index))
     };

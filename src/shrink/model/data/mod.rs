@@ -23,7 +23,7 @@ use crate::shrink::model::fields::Fields;
 /// How much is known of the references to data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mobility {
-    /// Each has a relocation, so a run may go to any address that keeps its alignment.
+    /// Every reference has a relocation, so a run may go to any address that keeps its alignment.
     Free,
     /// Page offsets cannot all be found, so a run moves by whole pages of `adrp`.
     Pages,
@@ -34,8 +34,11 @@ pub enum Mobility {
 /// The most that may be done to data, if the objects allow it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Freedom {
+    /// Runs move freely, and equal constants are folded.
     Fold,
+    /// Runs move freely.
     Move,
+    /// Runs move only by whole pages of `adrp`.
     Pages,
 }
 
@@ -51,7 +54,7 @@ pub enum Role {
 pub struct Data<'a> {
     image: &'a Image<'a>,
     pub mobility: Mobility,
-    /// One for each section.
+    /// The role of each section.
     pub roles: Vec<Role>,
     /// The ranges of data in which every distance stays, ascending.
     pub blocks: Vec<Range<Addr>>,
@@ -62,7 +65,8 @@ pub struct Data<'a> {
 }
 
 impl<'a> Data<'a> {
-    /// Sorts the sections, and folds the constants if that is allowed.
+    /// Gives each section its role, and folds the constants if that is allowed.
+    ///
     /// `possible_distances` are the numbers that may count from their own place, each with where it would lead.
     pub fn new(
         image: &'a Image<'a>,
@@ -119,7 +123,9 @@ impl<'a> Data<'a> {
         section.segment != previous.segment || self.mobility != Mobility::Block && section.header.align > PAGE.ilog2()
     }
 
-    /// The end of `__text` does not count, since bodies or padding may come between the last function and it.
+    /// Whether an address lies in `__text`, or in or at the end of a copied section.
+    ///
+    /// The end of `__text` does not count, since bodies or padding may come to lie after the last function.
     fn is_in_or_ends_a_section(&self, at: Addr) -> bool {
         let text = self.image.sections[0].range();
         let segment_ends = || self.image.segments.iter().map(|segment| segment.range().end);
@@ -179,8 +185,8 @@ impl<'a> Data<'a> {
         (self.blocks, self.whole_pages) = (blocks, pages);
     }
 
-    /// Takes in the addresses between runs that the program holds. Each may belong to the data on
-    /// either side, as `table - 640` does, so the two sides then keep their distance.
+    /// Makes all data move as one block if the program has `taken` any address between two runs. Such an address
+    /// may belong to the data on either side, as `table - 640` does.
     ///
     /// No object can refer to the inside of an unwind table, so with `has_objects` such an address is biased.
     pub fn keep_distances_around(&mut self, taken: &[Addr], unwind: &mut Unwind, has_objects: bool) -> Result<()> {
