@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,6 +23,10 @@ Case = TypeVar("Case")
 
 class Failure(Exception):
     """Ends one case. The others go on."""
+
+
+class Unusable(Exception):
+    """Ends a case whose input cannot show anything, such as a program that fails before it is rewritten."""
 
 
 def require(condition: bool, otherwise: str) -> None:
@@ -65,25 +70,30 @@ def selected(name: str, filters: Iterable[str]) -> bool:
     return any(word in name for word in list(filters) or [""])
 
 
-def check_all(cases: Iterable[Case], check: Callable[[Case, Path], str]) -> None:
+def check_all(cases: Iterable[Case], check: Callable[[Case, Path], str], most_unusable: float = 0) -> None:
     """Checks the cases in parallel, prints a line for each, and exits with 1 if any failed.
 
-    `check` gets an empty folder, which is kept if it fails, and returns a note for the line.
+    `check` gets an empty folder, which is kept if it fails, and returns a note for the line. An unusable case
+    has not passed, and the run fails if more than the share `most_unusable` are.
     """
 
-    def attempt(case: Case) -> tuple[bool, str]:
+    def attempt(case: Case) -> tuple[str, str]:
         with tempfile.TemporaryDirectory(prefix="macho-opt-") as scratch:
             try:
-                return True, f"ok    {case!s:48} {check(case, Path(scratch))}"
+                return "ok", f"{case!s:48} {check(case, Path(scratch))}"
+            except Unusable as reason:
+                return "skip", f"{case!s:48} {reason}"
             except Failure as failure:
                 kept = Path(scratch).rename(f"{scratch}-failed")
-                return False, f"FAIL  {case}: {str(failure).replace(scratch, str(kept))}\n      files: {kept}"
+                return "FAIL", f"{case}: {str(failure).replace(scratch, str(kept))}\n      files: {kept}"
 
-    outcomes = []
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for passed, line in pool.map(attempt, cases):
-            print(line, flush=True)
-            outcomes.append(passed)
-    print(f"{sum(outcomes)} of {len(outcomes)} passed")
-    if not (outcomes and all(outcomes)):
+    outcomes: Counter[str] = Counter()
+    with ThreadPoolExecutor(int(os.environ.get("MACHO_OPT_JOBS", "0")) or os.cpu_count()) as pool:
+        for outcome, line in pool.map(attempt, cases):
+            print(f"{outcome:5} {line}", flush=True)
+            outcomes[outcome] += 1
+    allowed = int(most_unusable * outcomes.total())
+    skipped = f"; {outcomes['skip']} skipped, and at most {allowed} may be" if outcomes["skip"] else ""
+    print(f"{outcomes['ok']} of {outcomes.total()} passed{skipped}")
+    if outcomes["FAIL"] or not outcomes["ok"] or outcomes["skip"] > allowed:
         sys.exit(1)
