@@ -46,3 +46,9 @@ def code(path: Path) -> "array[int]":
 def removed(before: Path, after: Path) -> int:
     """How many more NOPs `after` has."""
     return code(after).count(NOP) - code(before).count(NOP)
+
+
+def header_address(image: bytes) -> int:
+    """Where `__TEXT` starts."""
+    segments = (struct.unpack_from("<8x16sQ", image, at.start) for at in commands(image, LC_SEGMENT_64))
+    return int(next(address for name, address in segments if name.rstrip(b"\0") == b"__TEXT"))
