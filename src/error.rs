@@ -54,7 +54,7 @@ pub enum Refusal {
     Download,
     /// It is past one of the limits on size.
     Limit,
-    /// Only the message tells.
+    /// Any other cause, which only the message gives.
     Other,
 }
 
@@ -106,7 +106,7 @@ impl From<std::io::Error> for Error {
     }
 }
 
-/// The parsers that the library builds on are no part of its API.
+/// Converts the errors of the parsers that the library builds on, so that they stay out of its API.
 macro_rules! malformed_from {
     ($($source:ty),*) => {$(
         #[doc(hidden)]

@@ -70,7 +70,7 @@ impl<'a> Patched<'a> {
         self.patches_in(0..self.base.len())
     }
 
-    /// The replacements that overlap `range`, whole.
+    /// The replacements that overlap `range`. They are not clipped to it.
     pub(crate) fn patches_in(&self, range: Range<usize>) -> impl Iterator<Item = (usize, &[u8])> {
         self.runs[self.first_run_past(range.start)..]
             .iter()

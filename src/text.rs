@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 
-/// A mangled name can refer back to its own parts, and so double its length with every few bytes.
+/// The longest demangled name. A mangled name can refer back to its own parts, and so double its length
+/// with every few bytes.
 const MAX_DEMANGLED_LEN: usize = 64 << 10;
 
-/// The `version` of every JSON document. It rises only if a field changes its meaning or goes.
+/// The `version` of every JSON document. It rises only if a field changes its meaning or is removed.
 pub const JSON_VERSION: u32 = 1;
 pub(crate) const HEX_DIGITS: &[u8; 16] = b"0123456789abcdef";
 
@@ -37,7 +38,8 @@ pub(crate) fn push_hex(out: &mut Vec<u8>, number: u64) {
     out.extend((0..=(number | 1).ilog2() / 4).rev().map(|digit| HEX_DIGITS[(number >> (4 * digit) & 15) as usize]));
 }
 
-/// The source-level form of a Rust or C++ symbol; any other name, or too long a one, comes back as it is.
+/// The source-level form of a Rust or C++ symbol. Any other name, or one that would be too long, is
+/// returned as it is.
 pub(crate) fn demangle(symbol: &[u8]) -> Cow<'_, str> {
     let name = String::from_utf8_lossy(symbol);
     let mut demangled = Bounded(String::new());

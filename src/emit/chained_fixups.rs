@@ -19,12 +19,12 @@ const STARTS_HEADER_SIZE: usize = 22;
 const NEXT_SHIFT: u32 = 51;
 const IS_BIND: u64 = 1 << 63;
 
-/// What a rebase holds.
+/// How a rebase stores its target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PointerFormat {
-    /// `DYLD_CHAINED_PTR_64`: its target's address.
+    /// `DYLD_CHAINED_PTR_64`: as an address.
     Address = 2,
-    /// `DYLD_CHAINED_PTR_64_OFFSET`: its target's distance from the header.
+    /// `DYLD_CHAINED_PTR_64_OFFSET`: as a distance from the header.
     Offset = 6,
 }
 
@@ -37,7 +37,7 @@ pub struct ChainLayout<'s> {
 }
 
 impl ChainLayout<'_> {
-    /// The page size and format of an image's chains, unless it has opcodes instead.
+    /// The page size and pointer format of an image's chains. `None` if the image uses opcodes instead.
     pub fn style_of(image: &Image<'_>) -> Option<(u64, PointerFormat)> {
         let table = DyldChainedFixups::parse(LE, image.linkedit_data(LC_DYLD_CHAINED_FIXUPS).ok()?).ok()?;
         let Some(starts) = table.segments(LE).ok()?.next().ok()? else { return Some((0x4000, PointerFormat::Address)) };
@@ -56,8 +56,8 @@ impl ChainLayout<'_> {
     }
 }
 
-/// Builds the table, and calls `write` with the word that each place must hold, in ascending order.
-/// A place has one fixup, and none is lazy.
+/// Builds the table, and calls `write` with the word that each place must hold, in ascending order. Each
+/// place must have only one fixup, and no bind may be lazy.
 pub fn chained_fixups(
     fixups: &Fixups<'_>,
     layout: &ChainLayout<'_>,
@@ -93,7 +93,7 @@ pub fn chained_fixups(
     }
 
     let starts = starts_in_image(&page_starts, layout)?;
-    let (import_format, entries, names) = imports.finish();
+    let EncodedImports { format: import_format, entries, names } = imports.finish();
     let (imports_at, names_at) = (HEADER_SIZE + starts.len(), HEADER_SIZE + starts.len() + entries.len());
     let header = [0, HEADER_SIZE, imports_at, names_at, imports.list.len(), import_format, 0, 0];
     let header = header.map(|field| (field as u32).to_le_bytes());
@@ -122,6 +122,13 @@ fn starts_in_image(page_starts: &[Vec<u16>], layout: &ChainLayout<'_>) -> Result
     Ok(out)
 }
 
+struct EncodedImports {
+    /// A `DYLD_CHAINED_IMPORT*` number.
+    format: usize,
+    entries: Vec<u8>,
+    names: Vec<u8>,
+}
+
 /// Each distinct import, with any addend that is too large for the pointer itself.
 #[derive(Default)]
 struct Imports<'a> {
@@ -147,8 +154,8 @@ impl<'a> Imports<'a> {
         Ok(IS_BIND | ordinal as u64 | u64::from(inline) << 24)
     }
 
-    /// The smallest `DYLD_CHAINED_IMPORT*` format that holds them all, the entries and the names.
-    fn finish(&self) -> (usize, Vec<u8>, Vec<u8>) {
+    /// Encodes the imports in the smallest format that holds them all.
+    fn finish(&self) -> EncodedImports {
         let name_bytes: usize = self.list.iter().map(|(import, _)| import.name.len() + 1).sum();
         // The top 15 values of the library field are the negative, special ones.
         let is_large = |&(import, addend): &(Import, i64)| import.library > 0xf0 || i32::try_from(addend).is_err();
@@ -170,6 +177,6 @@ impl<'a> Imports<'a> {
             names.extend_from_slice(name);
             names.push(0);
         }
-        (if wide { 3 } else { 1 + usize::from(has_addends) }, entries, names)
+        EncodedImports { format: if wide { 3 } else { 1 + usize::from(has_addends) }, entries, names }
     }
 }

@@ -13,7 +13,7 @@ use crate::read::runtime::{Bind, BindKind, Import, Rebase};
 
 const MAX_IMMEDIATE: u64 = 15;
 
-/// Encodes the places of `rebases`, which ascend. The targets belong in the places themselves.
+/// Encodes the places of `rebases`, which must be ascending. The caller writes each target at its place.
 pub fn rebase_opcodes(rebases: &[Rebase], segments: &[Range<Addr>]) -> Result<Vec<u8>> {
     let mut out = vec![macho::REBASE_OPCODE_SET_TYPE_IMM.0 | macho::REBASE_TYPE_POINTER.0];
     let mut rest = rebases;
@@ -30,7 +30,7 @@ pub fn rebase_opcodes(rebases: &[Rebase], segments: &[Range<Addr>]) -> Result<Ve
     Ok(finish(out, rebases.is_empty()))
 }
 
-/// Encodes evenly spaced runs, starting at the first place.
+/// Encodes the rebases of one segment as evenly spaced runs. dyld's position must be at the first place.
 fn rebase_segment(out: &mut Vec<u8>, mut rest: &[Rebase]) {
     let step = |pair: &[Rebase]| (pair[1].place - pair[0].place) as u64;
     while !rest.is_empty() {
@@ -52,7 +52,7 @@ fn rebase_segment(out: &mut Vec<u8>, mut rest: &[Rebase]) {
             }
             rest = &rest[steps + 1..];
         } else {
-            // These stop on the run's last place, which may begin a better run.
+            // These opcodes stop at the run's last place without rebasing it, since it may begin a better run.
             if steps == 1 {
                 with_operands(out, macho::REBASE_OPCODE_DO_REBASE_ADD_ADDR_ULEB.0, &[stride - 8]);
             } else {
@@ -92,9 +92,14 @@ pub fn weak_bind_opcodes(binds: &[Bind<'_>], overrides: &[&[u8]], segments: &[Ra
     Ok(finish(stream.out, entries.is_empty()))
 }
 
-/// Encodes those of `binds` that are [`BindKind::Lazy`], in the order given. Each is a program of
-/// its own, and the stub helper passes its offset, the second result, to dyld.
-pub fn lazy_bind_opcodes(binds: &[Bind<'_>], segments: &[Range<Addr>]) -> Result<(Vec<u8>, Vec<u32>)> {
+pub struct LazyBinds {
+    pub opcodes: Vec<u8>,
+    /// Where each bind starts in `opcodes`. Each is a program of its own, whose offset the stub helper passes to dyld.
+    pub offsets: Vec<u32>,
+}
+
+/// Encodes those of `binds` that are [`BindKind::Lazy`], in the order given.
+pub fn lazy_bind_opcodes(binds: &[Bind<'_>], segments: &[Range<Addr>]) -> Result<LazyBinds> {
     let (mut out, mut offsets) = (Vec::new(), Vec::new());
     for bind in binds.iter().filter(|bind| bind.kind == BindKind::Lazy) {
         if bind.addend != 0 {
@@ -108,7 +113,7 @@ pub fn lazy_bind_opcodes(binds: &[Bind<'_>], segments: &[Range<Addr>]) -> Result
         out = stream.out;
         out.extend([BIND_OPCODE_DO_BIND, BIND_OPCODE_DONE]);
     }
-    Ok((padded(out), offsets))
+    Ok(LazyBinds { opcodes: padded(out), offsets })
 }
 
 /// A bind program, with the state that dyld will be in at its end.
@@ -146,7 +151,7 @@ impl<'s> BindStream<'s> {
         self.out.push(0);
     }
 
-    /// Goes to a place, which the next opcode must bind.
+    /// Moves dyld's position to `place`, which the next opcode must bind.
     fn move_to(&mut self, place: Addr) -> Result<()> {
         let (segment, offset) = locate(self.segments, place)?;
         match self.position.replace((segment, offset + 8)) {

@@ -6,7 +6,7 @@ use goblin::mach::symbols::SIZEOF_NLIST_64;
 use object::macho::{INDIRECT_SYMBOL_ABS, INDIRECT_SYMBOL_LOCAL};
 use scroll::{LE, Pwrite};
 
-use super::{Linkedit, SymbolTable, Table};
+use super::{EncodedSymbols, Linkedit, SymbolTable, Table};
 use crate::arm64::PAGE;
 use crate::error::{Result, bail, error};
 use crate::read::{Image, Symbol, Symbols, indirect_symbols};
@@ -16,12 +16,13 @@ pub struct EditedSymbols {
     entries: Vec<u8>,
     strings: Vec<u8>,
     indirect: Vec<u8>,
-    /// For each old index and the end, the new index of the first symbol that stays from there on.
+    /// For each old index, and one past the last: the new index of the first symbol from there on that is kept.
     indices: Vec<u32>,
 }
 
 impl EditedSymbols {
-    /// `added`, which are local, and then what `edit` leaves of each old symbol, given its index.
+    /// Builds a table of the local symbols `added`, followed by the old symbols as `edit` returns them.
+    /// `edit` gets each symbol with its index, and drops it by returning `None`.
     pub fn new(
         image: &Image<'_>,
         added: &[(&[u8], Symbol)],
@@ -55,7 +56,7 @@ impl EditedSymbols {
             indirect
                 .extend(new.ok_or_else(|| error!(Malformed, "indirect symbol {index} does not exist"))?.to_le_bytes());
         }
-        let (entries, strings) = table.finish();
+        let EncodedSymbols { entries, strings } = table.finish();
         Ok(Self { entries, strings, indirect, indices })
     }
 
@@ -63,7 +64,8 @@ impl EditedSymbols {
         self.entries.len() / SIZEOF_NLIST_64
     }
 
-    /// An arm64 `image` with these symbols in place of its own. The UUID stays, as it does under `strip`.
+    /// The bytes of the arm64 `image`, with these symbols in place of its own. The UUID stays, as it does
+    /// under `strip`.
     pub fn replace_in(self, image: &Image<'_>, signature: Option<&Fresh>) -> Result<Vec<u8>> {
         let segment = image.segments.last().expect("a linked image ends with __LINKEDIT");
         let (mut out, mut linkedit) = (image.data[..segment.offset].to_vec(), Linkedit::of(image)?);

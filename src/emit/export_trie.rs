@@ -16,7 +16,7 @@ use crate::read::runtime::{Export, ExportTarget};
 
 #[derive(Default)]
 struct Trie<'e> {
-    /// Parents before their children.
+    /// The nodes, with each parent before its children.
     nodes: Vec<Node>,
     edges: Vec<Edge<'e>>,
     /// The encoded exports.
@@ -26,7 +26,7 @@ struct Trie<'e> {
 struct Node {
     terminal: Range<usize>,
     edges: Range<usize>,
-    /// All but the children's offsets.
+    /// The node's size, apart from the offsets of its children.
     fixed_size: usize,
     offset: usize,
 }
@@ -54,7 +54,7 @@ pub fn export_trie(exports: &[Export<'_>], base: Addr) -> Result<Vec<u8>> {
 impl<'e> Trie<'e> {
     fn build(sorted: &[(&'e [u8], &Export<'_>)], base: Addr) -> Self {
         let mut trie = Self::default();
-        // Names that share their first `depth` bytes, and the edge that leads to them.
+        // Each item is a group of names that share their first `depth` bytes, and the edge to their node.
         let mut pending = vec![(sorted, 0, None::<usize>)];
         while let Some((mut names, depth, edge)) = pending.pop() {
             if let Some(edge) = edge {
@@ -90,7 +90,7 @@ impl<'e> Trie<'e> {
             for index in 0..self.nodes.len() {
                 self.nodes[index].offset = end;
                 let node = &self.nodes[index];
-                // A child comes after its parent, which is a good first guess at its offset.
+                // A child comes after its parent, so the parent's offset is a good first guess at the child's.
                 let offset_size = |edge: &Edge| unsigned_size(self.nodes[edge.child].offset.max(end) as u64);
                 end += node.fixed_size + self.edges[node.edges.clone()].iter().map(offset_size).sum::<usize>();
             }

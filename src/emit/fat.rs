@@ -5,10 +5,10 @@ use scroll::{BE, Pread, Pwrite};
 use crate::error::{Result, bail};
 use crate::read::fat;
 
-/// `lipo` aligns no slice to more.
+/// The greatest alignment that `lipo` gives a slice, as a power of two.
 const MAX_ALIGN: u32 = 15;
 
-/// A file like `data`, with `replacement` for one slice.
+/// A copy of the file `data` in which slice number `replaced` is `replacement`.
 pub fn with_slice(data: &[u8], replaced: usize, replacement: Vec<u8>) -> Result<Vec<u8>> {
     if !fat::is_fat(data) {
         return Ok(replacement);

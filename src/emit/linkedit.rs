@@ -42,7 +42,7 @@ pub enum Table {
 const TABLES: usize = Table::Strings as usize + 1;
 
 impl Table {
-    /// The size of what its load command counts.
+    /// The size of the unit in which the table's load command counts it.
     fn unit(self) -> usize {
         match self {
             Self::Symbols => SIZEOF_NLIST_64,
@@ -51,7 +51,8 @@ impl Table {
         }
     }
 
-    /// The tables that a load command points to, with the position of each offset. A count follows it.
+    /// The tables that a load command points to, each with the position of its offset field. A count
+    /// follows that field.
     fn in_command(kind: u32) -> &'static [(Self, usize)] {
         match kind {
             LC_DYLD_INFO | LC_DYLD_INFO_ONLY => {
@@ -109,7 +110,7 @@ impl<'a> Linkedit<'a> {
         &self.tables[table as usize]
     }
 
-    /// A multiple of eight.
+    /// The size of all the tables, which is a multiple of eight.
     pub fn size(&self) -> usize {
         self.extent(Table::Strings).end
     }
@@ -121,7 +122,8 @@ impl<'a> Linkedit<'a> {
         start..start + room(self.get(table))
     }
 
-    /// Where the tables and a signature lie, if the segment starts at `offset` in its slice and is mapped in whole pages.
+    /// Lays out the tables and the signature, for a segment that starts at `offset` in its slice and is
+    /// mapped in pages of `page` bytes.
     pub fn place(&self, offset: usize, signature: Option<&Fresh>, page: u64) -> Result<LinkeditPlace> {
         let tables_end = offset + self.size();
         let signature = signature.map_or(tables_end..tables_end, |signature| {
@@ -134,7 +136,7 @@ impl<'a> Linkedit<'a> {
         Ok(LinkeditPlace { offset, signature, page })
     }
 
-    /// Writes the tables into `slice`, and points its load commands at them. The signature is left to be made.
+    /// Writes the tables into `slice`, and points its load commands at them. The caller still has to sign it.
     pub fn write(&self, slice: &mut [u8], place: &LinkeditPlace) -> Result<()> {
         let mut at = place.offset;
         for table in &self.tables {
@@ -174,10 +176,10 @@ impl<'a> Linkedit<'a> {
     }
 }
 
-/// Where `__LINKEDIT` lies in its slice, which it ends.
+/// Where `__LINKEDIT` lies in its slice. It is the last thing in the slice.
 pub struct LinkeditPlace {
     offset: usize,
-    /// Empty, at the end of the tables, if there is no signature.
+    /// The space for the signature. If there is none, this is an empty range at the end of the tables.
     signature: Range<usize>,
     page: u64,
 }
@@ -187,7 +189,7 @@ impl LinkeditPlace {
         self.signature.end
     }
 
-    /// Resizes the segment whose command is at `at`, if it is this one. Its address stays.
+    /// Resizes the segment whose command is at `at`, if that segment is `__LINKEDIT`. Its address does not change.
     fn update_segment(&self, header: &mut [u8], at: usize) -> Result<()> {
         let segment: SegmentCommand64 = header.pread_with(at, LE)?;
         if !segment.segname.starts_with(b"__LINKEDIT\0") || segment.fileoff != self.offset as u64 {

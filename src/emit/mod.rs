@@ -18,12 +18,12 @@ mod unwind_info;
 pub use chained_fixups::{ChainLayout, PointerFormat, chained_fixups};
 pub use code_tables::{data_in_code, function_starts};
 pub use commands::{Commands, Extent, Identity, blank_section, move_section, move_segment, set_uuid};
-pub use dyld_opcodes::{bind_opcodes, lazy_bind_opcodes, rebase_opcodes, weak_bind_opcodes};
+pub use dyld_opcodes::{LazyBinds, bind_opcodes, lazy_bind_opcodes, rebase_opcodes, weak_bind_opcodes};
 pub use edited_symbols::EditedSymbols;
 pub use export_trie::export_trie;
 pub use fat::with_slice;
 pub use linkedit::{Linkedit, Table};
-pub use symbols::SymbolTable;
+pub use symbols::{EncodedSymbols, SymbolTable};
 pub use unwind_info::{FunctionUnwind, unwind_info};
 
 use std::ops::Range;

@@ -12,6 +12,12 @@ pub struct SymbolTable {
     strings: Vec<u8>,
 }
 
+/// The bytes of a finished symbol table and of its string table.
+pub struct EncodedSymbols {
+    pub entries: Vec<u8>,
+    pub strings: Vec<u8>,
+}
+
 impl SymbolTable {
     /// Offset 0 means "no name" to some tools, so linkers keep the empty name at offset 1.
     const FIRST_STRINGS: &[u8] = b" \0";
@@ -40,7 +46,7 @@ impl SymbolTable {
         offset
     }
 
-    /// Adds a symbol under `name`, whatever its `name_offset`, and gives its index.
+    /// Adds `symbol` under `name`, ignoring its `name_offset`, and returns its index.
     #[inline]
     pub fn push(&mut self, name: &[u8], symbol: Symbol) -> u32 {
         let name_offset = self.add_name(name);
@@ -65,8 +71,7 @@ impl SymbolTable {
         (u128::from(head) | u128::from(symbol.value) << 64).to_le_bytes()
     }
 
-    /// The entries and the strings.
-    pub fn finish(self) -> (Vec<u8>, Vec<u8>) {
-        (self.entries, padded(self.strings))
+    pub fn finish(self) -> EncodedSymbols {
+        EncodedSymbols { entries: self.entries, strings: padded(self.strings) }
     }
 }

@@ -1,4 +1,4 @@
-//! `__unwind_info`.
+//! Writes `__unwind_info`.
 //!
 //! The header lists the commonest encodings, the personalities, an index of pages and an index of
 //! LSDAs. In a page each entry is one word: a 24-bit offset from the page's first function, and an
@@ -24,23 +24,23 @@ const MAX_COMMON_ENCODINGS: usize = 127;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FunctionUnwind {
     pub start: Addr,
-    /// 0 if it cannot be unwound. The personality and LSDA bits are ignored.
+    /// The compact encoding, or 0 if the code cannot be unwound. Its personality and LSDA bits are ignored.
     pub encoding: u32,
     /// The slot that points to the personality function.
     pub personality: Option<Addr>,
     pub lsda: Option<Addr>,
 }
 
-/// Encodes `functions`, which ascend and stop at `end`. Of several at one address the last counts.
-/// The size depends on neither the personalities' addresses nor the LSDAs'.
+/// Encodes `functions`, which must be ascending and stop at `end`. Of several at one address, the last
+/// counts. The result's size does not depend on the addresses of the personalities or the LSDAs.
 pub fn unwind_info(functions: &[FunctionUnwind], end: Addr, base: Addr, cpu_type: u32) -> Result<Vec<u8>> {
     merge(functions, end, cpu_type).and_then(|info| write(&info, base)).context(|| "__unwind_info")
 }
 
-/// Numbers the personalities, and lets one entry serve neighbours that unwind alike.
+/// Numbers the personalities, and merges neighbouring functions that unwind alike into one entry.
 fn merge(functions: &[FunctionUnwind], end: Addr, cpu_type: u32) -> Result<UnwindInfo> {
     let mut info = UnwindInfo { end, ..UnwindInfo::default() };
-    // For these the unwinder uses the entry's start, so it must be the function's own.
+    // For these encodings the unwinder uses the entry's start address, so that must be the function's own.
     let needs_own_entry = |word: u32| {
         word & encoding::HAS_LSDA != 0
             || encoding::fde_offset(word, cpu_type).is_some()

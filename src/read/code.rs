@@ -8,20 +8,20 @@ use super::{Image, Section, function_starts};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
 
-/// The place of an instruction: its file offset in words.
+/// The position of an instruction: its offset in the slice, divided by four.
 pub type Pos = usize;
 
-/// The code sections, but for the linker's stubs, which count as outside the image.
+/// The code sections of an image. By default the linker's stubs are left out, and so count as code outside it.
 pub struct Code<'a> {
     words: &'a [[u8; 4]],
-    /// Ascending and disjoint.
+    /// The positions and the start address of each section, ascending and disjoint.
     sections: Vec<(Range<Pos>, Addr)>,
     /// The largest section, in which nearly every branch starts and lands.
     main: (Range<Pos>, Addr),
-    /// Every function start and both ends of every section, ascending. Function `i` runs from
-    /// bound `i` to bound `i + 1`; those between sections hold no position that is code.
+    /// Every function start and both ends of every section, ascending. Function `i` runs from bound `i` to
+    /// bound `i + 1`. A gap between two sections gets a number too, but holds no code.
     bounds: Vec<u32>,
-    /// For each 64 positions, how many bounds come before them and which of them are bounds.
+    /// For each block of 64 positions: how many bounds come before the block, and a bit for each bound in it.
     ranks: Vec<(u32, u64)>,
 }
 
@@ -34,12 +34,13 @@ impl<'a> Code<'a> {
         Self::of_sections(image, |section| !is_stubs(section), &[])
     }
 
-    /// With the stubs counted as code, for checking a tool that rewrites them, as ld64 does.
+    /// As [`Code::new`], but the stubs count as code. The verifier needs that to check a tool that rewrites
+    /// them, as ld64 does.
     pub fn with_stubs(image: &Image<'a>) -> Result<Self> {
         Self::with_stubs_and_cuts(image, &[])
     }
 
-    /// The same, with a function starting at each of `cuts` too.
+    /// As [`Code::with_stubs`], with a function also starting at each of `cuts`.
     pub fn with_stubs_and_cuts(image: &Image<'a>, cuts: &[Addr]) -> Result<Self> {
         Self::of_sections(image, |_| true, cuts)
     }
@@ -95,7 +96,7 @@ impl<'a> Code<'a> {
         &self.words[range]
     }
 
-    /// The section that holds `pos`, unless it is not code.
+    /// The code section that holds `pos`, if there is one.
     #[inline]
     pub fn section_of(&self, pos: Pos) -> Option<Range<Pos>> {
         self.sections().find(|range| range.contains(&pos))
@@ -115,7 +116,7 @@ impl<'a> Code<'a> {
         start..start + range.len() as u64 * 4
     }
 
-    /// The word that holds the byte at `addr`, unless it is not code.
+    /// The position of the word that holds `addr`. `None` if that is not code.
     #[inline]
     pub fn pos_of(&self, addr: Addr) -> Option<Pos> {
         self.sections.iter().find_map(|(range, start)| {
@@ -124,7 +125,7 @@ impl<'a> Code<'a> {
         })
     }
 
-    /// Where a branch at `from` lands, unless that is not code.
+    /// Where a branch at `from` lands. `None` if that is not code.
     #[inline]
     pub fn target(&self, from: Pos, distance: i64) -> Option<Pos> {
         let near = from.wrapping_add_signed(distance as isize >> 2);
@@ -151,7 +152,7 @@ impl<'a> Code<'a> {
         self.bounds[number] as Pos..self.bounds[number + 1] as Pos
     }
 
-    /// The number of the function that holds an address, unless it is not code.
+    /// The number of the function that holds `addr`. `None` if that is not code.
     pub fn function_at(&self, addr: Addr) -> Option<usize> {
         self.pos_of(addr).map(|pos| self.function_of(pos))
     }
@@ -173,7 +174,7 @@ impl<'a> Code<'a> {
         self.ranks.iter().map(|&(_, bits)| bits)
     }
 
-    /// All the code, cut between functions into pieces of a size to share among threads.
+    /// Cuts all the code, at function boundaries, into pieces of a good size to share among threads.
     pub fn pieces(&self) -> Vec<Range<Pos>> {
         const WORDS: usize = 1 << 14;
         let mut pieces = Vec::new();
@@ -237,7 +238,8 @@ pub fn for_each_word(words: &[[u8; 4]], wanted: impl Fn(u32) -> bool, mut visit:
     }
 }
 
-/// One bit for each of up to 64 words. With no branch on each word, the compiler vectorises it.
+/// Tests up to 64 words, and returns one bit for each. There is no branch on any word, so the compiler
+/// vectorises it.
 #[inline]
 pub fn test_block(block: &[[u8; 4]], wanted: impl Fn(u32) -> bool) -> u64 {
     const BITS: [u32; 32] = {

@@ -17,7 +17,8 @@ pub struct DataInCode {
     pub kind: u16,
 }
 
-/// The marked data in code. Entries count from the header in an image, and from zero in an object.
+/// The ranges of code that are marked as data. In the table, they count from the header in an image and
+/// from zero in an object.
 pub fn data_in_code(image: &Image<'_>) -> Result<Vec<DataInCode>> {
     let base = image.base();
     let entries = image.linkedit_data(LC_DATA_IN_CODE)?.chunks_exact(8).map(|entry| {

@@ -27,19 +27,19 @@ pub struct DebugMap<'a> {
 pub struct DebugObject<'a> {
     /// A path, or `archive(member)`.
     pub name: &'a [u8],
-    /// When the file was last changed, in seconds; zero if that is not to be checked.
+    /// When the file was last changed, in seconds. Zero tells a debugger not to check.
     pub time: u64,
 }
 
 /// A function or a variable.
 pub struct DebugEntry<'a> {
-    /// Unique in the map: where objects have namesakes, all but the first get a suffix.
+    /// The name is unique in the map. If several objects use one name, all but the first get a suffix.
     pub name: Cow<'a, [u8]>,
     /// `N_FUN`, `N_STSYM`, or `N_GSYM` if readers can find the address in the symbol table by the name.
     pub kind: u8,
     pub section: u8,
     pub addr: Addr,
-    /// Zero for a variable.
+    /// The size of a function, or zero for a variable.
     pub size: u64,
 }
 
@@ -52,7 +52,7 @@ impl<'a> DebugObject<'a> {
 }
 
 impl<'a> DebugMap<'a> {
-    /// Only the objects, which takes much less time.
+    /// Reads only the list of objects, which is much quicker than [`DebugMap::parse`].
     pub fn objects(image: &Image<'a>) -> Result<Vec<DebugObject<'a>>> {
         let symbols = Symbols::parse(image)?;
         let objects = symbols.iter().filter(|symbol| symbol.kind == N_OSO);

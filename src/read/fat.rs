@@ -9,7 +9,8 @@ use super::image::bytes_at;
 use crate::error::{Context, Result, bail};
 
 const FAT_MAGIC_64: u32 = 0xcafe_babf;
-/// Java class files share the fat magic, and hold their version, 45 or more, where the count is.
+/// The most slices that a fat file may have. Java class files share the fat magic number, and hold a
+/// version of 45 or more in the place of the count.
 const MAX_SLICES: u32 = 44;
 
 /// One architecture's part of a file.
@@ -18,7 +19,7 @@ pub struct Slice<'a> {
     pub cpu_type: u32,
     pub cpu_subtype: u32,
     pub offset: usize,
-    /// The power of two that `offset` must be a multiple of; 0 in a thin file.
+    /// The alignment of `offset`, as a power of two. It is 0 in a thin file.
     pub align: u32,
     pub data: &'a [u8],
 }

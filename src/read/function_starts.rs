@@ -1,4 +1,4 @@
-//! Where functions start. Every phase and the verifier ask here, so that all cut the code alike.
+//! Where functions start. Every phase and the verifier use this module, so that they all cut the code alike.
 
 use goblin::mach::load_command::LC_FUNCTION_STARTS;
 use object::macho::N_ALT_ENTRY;
@@ -11,8 +11,8 @@ use crate::error::{Context, Result, error};
 
 /// The starts of the functions, ascending. Some may be data that has a label.
 ///
-/// They are those of `LC_FUNCTION_STARTS`. Zig's linker leaves that empty, and `-no_function_starts`
-/// omits it; the symbols and the unwind tables then tell.
+/// They come from `LC_FUNCTION_STARTS`. Zig's linker leaves that table empty and `-no_function_starts`
+/// omits it, and then they are inferred from the symbols and the unwind tables.
 pub fn function_starts(image: &Image<'_>) -> Result<Vec<Addr>> {
     let listed = listed(image).context(|| "LC_FUNCTION_STARTS")?;
     if listed.is_empty() && image.is_linked() { inferred(image) } else { Ok(listed) }
@@ -33,7 +33,8 @@ fn listed(image: &Image<'_>) -> Result<Vec<Addr>> {
     Ok(starts)
 }
 
-/// Without its symbol, a function that unwinds as the one before it does is taken for a part of that one.
+/// Infers the starts without the table. A function that has no symbol, and unwinds in the same way as the
+/// one before it, is taken for a part of that one.
 fn inferred(image: &Image<'_>) -> Result<Vec<Addr>> {
     let (symbols, info) = (Symbols::parse(image)?, UnwindInfo::parse(image)?);
     let mut described: Vec<_> = EhFrame::parse(image)?.fdes.into_iter().map(|fde| fde.function).collect();

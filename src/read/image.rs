@@ -19,8 +19,8 @@ use super::{limits, structure};
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail, error};
 
-/// A parsed Mach-O file: a linked image, an object or a dSYM. Every segment and section that
-/// it lists lies inside [`Image::data`], and apart from the others.
+/// A parsed Mach-O file: a linked image, an object or a dSYM. Every segment and section that it lists lies
+/// inside [`Image::data`], and no two sections overlap.
 pub struct Image<'a> {
     /// The whole slice; file offsets count from its start.
     pub data: &'a [u8],
@@ -60,7 +60,7 @@ pub struct Section<'a> {
     pub addr: Addr,
     pub size: u64,
     pub offset: usize,
-    /// Empty if the file holds no bytes for it.
+    /// The section's bytes. They are empty if the file holds none for it.
     pub data: &'a [u8],
     /// The header as stored, for its alignment, flags, relocations and reserved fields.
     pub header: Section64,
@@ -94,7 +94,7 @@ impl Section<'_> {
         self.header.flags & (S_ATTR_PURE_INSTRUCTIONS | S_ATTR_SOME_INSTRUCTIONS) != 0
     }
 
-    /// Whether it holds the stubs or helpers that initialise a library on its first use.
+    /// Whether the section holds the stubs or helpers that initialise a library on its first use.
     pub fn is_delay_init(&self) -> bool {
         matches!(self.name, b"__delay_stubs" | b"__delay_helper")
     }
@@ -103,7 +103,7 @@ impl Section<'_> {
         matches!(self.kind(), S_ZEROFILL | S_GB_ZEROFILL | S_THREAD_LOCAL_ZEROFILL)
     }
 
-    /// Whether only the unwinder reads it.
+    /// Whether the section is one that only the unwinder reads.
     pub fn is_unwind_table(&self) -> bool {
         self.segment_name == b"__TEXT" && matches!(self.name, b"__unwind_info" | b"__eh_frame" | b"__gcc_except_tab")
     }
@@ -190,12 +190,12 @@ impl<'a> Image<'a> {
         Ok(())
     }
 
-    /// Plain arm64, and not arm64e.
+    /// Whether the image is for plain arm64, and not arm64e.
     pub fn is_arm64(&self) -> bool {
         self.header.cputype == CPU_TYPE_ARM64 && self.header.cpusubtype & !CPU_SUBTYPE_MASK != CPU_SUBTYPE_ARM64_E
     }
 
-    /// Whether it is an executable, a dylib or a bundle, unlike an object or a dSYM.
+    /// Whether the image is an executable, a dylib or a bundle, as opposed to an object or a dSYM.
     pub fn is_linked(&self) -> bool {
         matches!(self.header.filetype, MH_EXECUTE | MH_DYLIB | MH_BUNDLE)
     }
@@ -217,7 +217,7 @@ impl<'a> Image<'a> {
         self.bytes(table.dataoff.into(), table.datasize.into(), cmd_to_str(kind))
     }
 
-    /// A range of the file; `what` names it if it is not all there.
+    /// A range of the file. If the range passes the end, the error calls it `what`.
     pub fn bytes(&self, offset: u64, size: u64, what: &str) -> Result<&'a [u8]> {
         bytes_at(self.data, offset, size, what)
     }

@@ -12,7 +12,7 @@ use rustix::fs::OFlags;
 use super::limits;
 use crate::error::{Context, Result, bail};
 
-/// Below this, one `read` costs less than mapping, faulting and unmapping.
+/// For a file smaller than this, one `read` costs less than mapping, faulting and unmapping.
 const MIN_MAPPED_SIZE: u64 = 32 << 10;
 
 /// macOS may kill a process that touches a mapped page of a file whose signature has gone stale.
@@ -20,7 +20,8 @@ const MAY_MAP: bool = !cfg!(target_vendor = "apple");
 
 /// The bytes of a regular file. No descriptor stays open, so thousands can be held at once.
 ///
-/// Except on macOS, a large file is mapped, so the process gets `SIGBUS` if another truncates it meanwhile.
+/// Except on macOS, a large file is mapped into memory. If another process truncates it meanwhile, this one
+/// gets `SIGBUS`.
 pub struct Input {
     bytes: Bytes,
     path: PathBuf,
@@ -39,7 +40,7 @@ impl Input {
     }
 
     fn load(path: &Path) -> Result<Self> {
-        // Opening a pipe would otherwise wait for a writer.
+        // Without `O_NONBLOCK`, opening a pipe would wait for a writer.
         let file = File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?;
         let metadata = file.metadata()?;
         let len = metadata.len();
@@ -62,7 +63,7 @@ impl Input {
         Ok(Self { bytes, path: path.into(), metadata })
     }
 
-    /// A member of this archive, whose path is that of a file in a folder.
+    /// An input for a member of this archive. Its path is formed as if the archive were a folder.
     pub(crate) fn member(&self, name: &Path, contents: Vec<u8>) -> Self {
         Self { bytes: Bytes::Read(contents), path: self.path.join(name), metadata: self.metadata.clone() }
     }
@@ -86,8 +87,8 @@ impl Input {
         Ok(())
     }
 
-    /// Passes on the outcome of work on these bytes. A file that changes under its reader looks
-    /// damaged, or fails verification, so a change is reported in place of any other error.
+    /// Returns `outcome`, unless the file has changed since it was opened. A file that changes while it is
+    /// read looks damaged or fails verification, so the change is reported in place of any other error.
     pub(crate) fn unless_changed<T>(&self, outcome: Result<T>) -> Result<T> {
         self.check_unchanged().and(outcome.in_file(&self.path))
     }
@@ -104,8 +105,8 @@ impl Deref for Input {
     }
 }
 
-/// Brings `items` into the processor's cache. Reading them in order is several times as quick as
-/// the reads at random that are to follow.
+/// Brings `items` into the processor's cache before they are read in random order. Reading them once in
+/// order is several times as quick as missing the cache on each.
 pub(crate) fn warm<T: Copy>(items: &[T]) {
     const CACHE_LINE: usize = 64;
     items.iter().step_by((CACHE_LINE / size_of::<T>()).max(1)).for_each(|&item| _ = std::hint::black_box(item));

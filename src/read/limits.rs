@@ -9,7 +9,7 @@ pub struct Limit {
 }
 
 pub const FILE: Limit = Limit { max: 8 << 30, unit: "bytes" };
-/// Its offsets have 32 bits.
+/// A slice's file offsets have 32 bits.
 pub const SLICE: Limit = Limit { max: u32::MAX as u64, unit: "bytes" };
 pub const LOAD_COMMANDS: Limit = Limit { max: 65_536, unit: "load commands" };
 pub const SEGMENTS: Limit = Limit { max: 255, unit: "segments" };
@@ -34,19 +34,20 @@ impl Limit {
     }
 }
 
-/// Keeps work in proportion to the file, where a few bytes of a table can ask for any amount.
+/// A budget that keeps work in proportion to the file's size, where a few bytes of a table could ask for
+/// any amount.
 pub struct Allowance {
     left: usize,
     excess: &'static str,
 }
 
 impl Allowance {
-    /// Opcodes can repeat one slot 2^64 times, and damaged chains can run into each other.
+    /// A budget of fixups. Opcodes can repeat one slot 2^64 times, and damaged chains can run into each other.
     pub fn of_pointers(file: &[u8]) -> Self {
         Self { left: file.len() / 8, excess: "more fixups than the file has pointers" }
     }
 
-    /// Any number of names can share one long piece of text.
+    /// A budget of bytes in names. Any number of names can share one long string.
     pub fn of_name_bytes(file: &[u8]) -> Self {
         Self { left: file.len() * 64, excess: "the names add up to more than 64 times the size of the file" }
     }

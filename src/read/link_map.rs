@@ -29,7 +29,8 @@ pub struct LinkMap<'a> {
     /// The inputs, by the number that rows give them.
     pub files: Vec<&'a [u8]>,
     pub sections: Vec<MapSection<'a>>,
-    /// The live atoms and symbols, but for C strings, in order and cut into parts anywhere.
+    /// The rows of the live atoms and symbols, except C strings. They are in order, in the parts that
+    /// threads parsed.
     pub rows: Vec<Vec<Row<'a>>>,
     /// Whether the link dropped unused atoms. If not, every symbol has a row.
     pub dead_stripped: bool,
@@ -46,7 +47,7 @@ pub struct MapSection<'a> {
 #[derive(Clone, Copy)]
 pub struct Row<'a> {
     pub addr: Addr,
-    /// Zero for an alias, and for code that was folded into its twin.
+    /// The size is zero for an alias, and for a function that was folded into an equal one.
     pub size: u64,
     /// An index into [`LinkMap::files`].
     pub file: usize,
@@ -117,7 +118,7 @@ fn entries(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     lines(text).filter(|line| is_entry(line))
 }
 
-/// Cuts the symbol list before rows.
+/// Cuts the symbol list into chunks, each of which starts at a row.
 fn row_chunks(mut rest: &[u8]) -> Vec<&[u8]> {
     let mut chunks = Vec::new();
     while let Some(at) = rest.get(CHUNK_SIZE..).and_then(|tail| memmem::find(tail, b"\n0x")) {
@@ -130,12 +131,12 @@ fn row_chunks(mut rest: &[u8]) -> Vec<&[u8]> {
 /// The rows of one chunk.
 struct Part<'a> {
     rows: Vec<Row<'a>>,
-    /// Whether the list of dead symbols starts in it.
+    /// Whether the list of dead symbols starts in this chunk.
     is_last: bool,
 }
 
 impl<'a> Part<'a> {
-    /// Fails with the line that is no row.
+    /// Parses one chunk. The error is the first line that is not a row.
     fn parse(text: &'a [u8], files: usize) -> Result<Self, &'a [u8]> {
         let mut rows = Vec::with_capacity(text.len().min(2 * CHUNK_SIZE) / 40);
         let mut in_string = false;
@@ -174,7 +175,7 @@ fn address_and_size(line: &mut &[u8]) -> Option<(Addr, u64)> {
     addr.checked_add(size).map(|_| (Addr(addr), size))
 }
 
-/// `[ 12] text`.
+/// Parses a line of the form `[ 12] text`.
 #[inline]
 fn numbered(line: &[u8]) -> Option<(usize, &[u8])> {
     let mut rest = line.strip_prefix(b"[")?.trim_ascii_start();
@@ -191,7 +192,7 @@ fn hexadecimal(line: &mut &[u8]) -> Option<u64> {
 /// Takes a number, and the space after it, from the front of `line`.
 #[inline]
 fn digits<const RADIX: u8>(line: &mut &[u8]) -> Option<u64> {
-    // A table, since a branch between digits and letters would be mispredicted in most addresses.
+    // A table is used because a branch between digits and letters would be mispredicted in most addresses.
     const VALUES: [u8; 256] = {
         let (mut values, mut byte) = ([u8::MAX; 256], 0);
         while byte < values.len() {
@@ -209,7 +210,7 @@ fn digits<const RADIX: u8>(line: &mut &[u8]) -> Option<u64> {
     (count > 0).then_some(value)
 }
 
-/// `line` is a part of `text`.
+/// The error for `line`, which must be a subslice of `text`.
 fn damaged_line(text: &[u8], line: &[u8]) -> Error {
     let number = memchr::memchr_iter(b'\n', &text[..line.as_ptr().addr() - text.as_ptr().addr()]).count() + 1;
     error!(Malformed, "line {number} is damaged: {}", line[..line.len().min(80)].escape_ascii())

@@ -1,4 +1,5 @@
-//! Phase 1: input files, parsed on demand and borrowed from their bytes. Nothing here judges.
+//! Phase 1: reads input files. They are parsed on demand and borrowed from their bytes. Whether a change to
+//! them is safe is decided elsewhere.
 
 mod code;
 mod data_in_code;

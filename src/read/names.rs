@@ -10,7 +10,7 @@ use crate::text::demangle;
 /// The image's defined symbols, sorted by address.
 pub struct Names<'a> {
     image: &'a Image<'a>,
-    /// One name for each address: the least, so that link order does not decide among aliases.
+    /// One name for each address. Among aliases it is the first in byte order, so that link order does not matter.
     sorted: Vec<(Addr, &'a [u8])>,
 }
 
@@ -29,7 +29,7 @@ impl<'a> Names<'a> {
         (start >= self.image.section_at(addr)?.addr).then_some((start, name))
     }
 
-    /// `symbol+0x10`, demangled; or the bare address if no symbol covers it.
+    /// Describes `addr` as `symbol+0x10`, demangled, or as the bare address if no symbol covers it.
     pub fn describe(&self, addr: Addr) -> String {
         match self.covering(addr) {
             Some((start, name)) if start == addr => demangle(name).into_owned(),

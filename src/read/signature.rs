@@ -1,10 +1,12 @@
 //! The code signature at the end of an image.
 //!
-//! `LC_CODE_SIGNATURE` names a space that holds a big-endian *superblob*, often with slack after
-//! it. The superblob lists blobs by slot number. The main one is the *code directory*: a hash of
-//! each page of the file up to the signature, preceded by hashes of the other blobs and of a
-//! bundle's files (the *special slots*). An image may hold several directories, one for each hash
-//! function. An identity adds a CMS blob that signs them; an ad-hoc signature has nothing to forge.
+//! `LC_CODE_SIGNATURE` names a space that holds a big-endian *superblob*, often with slack after it. The
+//! superblob lists blobs by slot number. The main one is the *code directory*, which has a hash of each
+//! page of the file up to the signature. Before those come its *special slots*: hashes of the other blobs
+//! and of a bundle's files. An image may hold several directories, one for each hash function.
+//!
+//! Signing with an identity adds a CMS blob that signs the directories. An ad-hoc signature has none, so
+//! anyone can make it again.
 
 use std::ops::Range;
 
@@ -37,26 +39,26 @@ pub enum Signer {
     Linker,
     /// `codesign --sign -`.
     AdHoc,
-    /// The holder of a certificate, who alone can sign again.
+    /// The owner of a certificate, who alone can sign again.
     Identity,
 }
 
 /// A signature whose structure is sound. Its hashes have not been checked.
 pub struct Signature<'a> {
-    /// The space that the image reserves for it, slack included.
+    /// The space that the image reserves for the signature, including any slack.
     pub space: Range<usize>,
     /// Every blob, the directories among them, in file order.
     pub blobs: Vec<Blob<'a>>,
-    /// At least one, in slot order: the primary, then its alternates.
+    /// The code directories in slot order: the primary, then its alternates. There is at least one.
     pub directories: Vec<Directory<'a>>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Blob<'a> {
     pub slot: CsSlot,
-    /// Where it starts in the slice.
+    /// Where the blob starts in the slice.
     pub offset: usize,
-    /// With its header.
+    /// The blob's bytes, including its header.
     pub bytes: &'a [u8],
 }
 
@@ -78,7 +80,7 @@ pub struct Directory<'a> {
     pub executable_segment_flags: u64,
     /// The version of the hardened runtime, or 0.
     pub runtime: u32,
-    /// Whether it also lists the hashes that the pages had before App Store encryption.
+    /// Whether the directory also lists the hashes that the pages had before App Store encryption.
     pub has_pre_encryption_hashes: bool,
 }
 

@@ -1,7 +1,7 @@
 //! The rules by which a file's segments and sections must fit together, checked once for all readers.
 //!
-//! No byte of a file belongs to two sections. In a linked image, no address does either, and a
-//! section's bytes are the ones that its segment maps there. Otherwise we could rewrite one thing
+//! No byte of a file belongs to two sections. In a linked image no address does either, and a section's
+//! bytes are the ones that its segment maps at its address. Without these rules we could rewrite one thing
 //! while dyld runs another.
 
 use std::ops::Range;
@@ -32,8 +32,8 @@ pub(super) fn check(image: &Image<'_>) -> Result<()> {
         bail!(Malformed, "{} is larger in the file than in memory", segment_name(segment));
     }
     let is_loaded = |section: &Section| image.segments[section.segment].size > 0;
-    let is_astray = |section: &&Section| is_loaded(section) && !maps(&image.segments[section.segment], section);
-    if let Some(section) = image.sections.iter().find(is_astray) {
+    let is_misplaced = |section: &&Section| is_loaded(section) && !maps(&image.segments[section.segment], section);
+    if let Some(section) = image.sections.iter().find(is_misplaced) {
         bail!(Malformed, "{} is not where its segment maps it", section_name(section));
     }
     let in_memory = |section: &Section| if is_loaded(section) { section.addr.0..section.range().end.0 } else { 0..0 };

@@ -4,7 +4,7 @@ use super::{Image, Symbols};
 use crate::addr::Addr;
 use crate::error::Result;
 
-/// The starts of Swift's mangled names, and of the names of the helpers that its compiler adds.
+/// The prefixes of Swift's mangled names, and of the names of the helpers that its compiler adds.
 const PREFIXES: [&[u8]; 3] = [b"_$s", b"_$S", b"___swift_"];
 
 /// Whether an image holds any of Swift's metadata.
@@ -14,8 +14,9 @@ pub fn has_swift(image: &Image<'_>) -> bool {
 
 /// The addresses of the symbols with such names, ascending. An image without Swift's metadata has none.
 ///
-/// The language has no assembly and no naked functions, so each of these is an ordinary function even
-/// if it has no unwind data. Without `-g`, Swift gives none to a function that cannot throw a C++ exception.
+/// Swift has no assembly and no naked functions, so each of these is an ordinary function even if it has no
+/// unwind data. That case is common: without `-g`, Swift omits unwind data if a function cannot throw a C++
+/// exception.
 pub fn swift_symbols(image: &Image<'_>) -> Result<Vec<Addr>> {
     if !has_swift(image) {
         return Ok(Vec::new());

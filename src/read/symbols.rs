@@ -8,7 +8,7 @@ use super::limits::Allowance;
 use crate::addr::Addr;
 use crate::error::{Context, Result};
 
-/// A string table with a zero in each piece of this size holds only short names.
+/// If every piece of this size in a string table holds a zero byte, all its names are short and need no budget.
 const PROBED_SIZE: usize = 16 << 10;
 
 #[derive(Clone, Copy, Default)]
@@ -17,13 +17,13 @@ pub struct Symbols<'a> {
     pub strings: &'a [u8],
 }
 
-/// An `nlist_64`. Its name is looked up apart, since most passes never need it.
+/// An `nlist_64`. Its name is looked up separately, since most passes never need it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Symbol {
     pub name_offset: u32,
     /// `n_type`.
     pub kind: u8,
-    /// Counted from 1; 0 for none.
+    /// The section's number, counted from 1, or 0 for none.
     pub section: u8,
     pub desc: u16,
     pub value: u64,
@@ -41,7 +41,7 @@ impl Symbol {
         }
     }
 
-    /// Whether it belongs to the debug map.
+    /// Whether the symbol belongs to the debug map.
     pub fn is_stab(&self) -> bool {
         self.kind & N_STAB != 0
     }
@@ -57,7 +57,7 @@ impl Symbol {
 }
 
 impl<'a> Symbols<'a> {
-    /// Empty if the image has no symbol table.
+    /// Reads the symbol table. The result is empty if the image has none.
     pub fn parse(image: &Image<'a>) -> Result<Self> {
         let Some(command) = image.command(LC_SYMTAB) else { return Ok(Self::default()) };
         let table: SymtabCommand = command.parse()?;
@@ -84,12 +84,12 @@ impl<'a> Symbols<'a> {
         self.entries.iter().map(Symbol::decode)
     }
 
-    /// The address and name of a defined symbol that people know it by, unlike an assembler's `ltmp0`.
+    /// The address and name of a defined symbol, unless the name is empty or an assembler's label such as `ltmp0`.
     pub fn label(&self, symbol: &Symbol) -> Option<(Addr, &'a [u8])> {
         Some((symbol.addr()?, self.name(symbol))).filter(|(_, name)| !name.is_empty() && !name.starts_with(b"ltmp"))
     }
 
-    /// Empty if the name lies outside the string table.
+    /// The symbol's name. It is empty if it lies outside the string table.
     pub fn name(&self, symbol: &Symbol) -> &'a [u8] {
         let rest = self.strings.get(symbol.name_offset as usize..).unwrap_or_default();
         &rest[..memchr::memchr(0, rest).unwrap_or(rest.len())]

@@ -55,7 +55,7 @@ const fn branch(name: &'static str, field: Field) -> Kind {
     row(name, Symbol, P, field).via(Via::Branch)
 }
 
-/// An `_NC` kind: the bits that do not fit are for the `movt` that follows.
+/// A `movw` row. It is an `_NC` (no check) kind, since the bits that do not fit are for the `movt` that follows.
 const fn movw(name: &'static str, origin: Origin, bits: &'static [Bits]) -> Kind {
     row(name, Interworking, origin, Field::new(4, bits, Truncate, 1))
 }

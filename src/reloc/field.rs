@@ -31,7 +31,7 @@ pub enum Check {
     Unsigned,
     /// `-2^(n-1) <= value < 2^n`; reads back as unsigned.
     Either,
-    /// Any: the higher bits are dropped on purpose. Reads back as unsigned.
+    /// Any value: the higher bits are dropped on purpose. Reads back as unsigned.
     Truncate,
 }
 
@@ -127,7 +127,7 @@ impl Field {
         Self { big_endian: true, ..self }
     }
 
-    /// The values that fit, alignment aside.
+    /// The range of values that fit, ignoring alignment.
     #[inline]
     pub fn range(&self) -> RangeInclusive<i64> {
         let unsigned_max = (u64::MAX >> self.spare).min(i64::MAX as u64) as i64;

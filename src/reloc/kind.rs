@@ -30,10 +30,10 @@ pub struct Kind {
     relaxation: Option<(&'static Kind, Option<&'static Rewrite>)>,
 }
 
-/// How an object's field holds `A`.
+/// How the field in an object file holds the addend `A`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Addend {
-    /// It does not.
+    /// The field does not hold the addend.
     Elsewhere,
     /// As a signed value, less `bias`.
     Signed { bias: i8 },
@@ -64,7 +64,7 @@ impl Kind {
         Self { via, ..self }
     }
 
-    /// Objects keep this kind's addend, less `bias`, in the field.
+    /// Marks that objects keep this kind's addend, less `bias`, in the field.
     pub(super) const fn implicit(self, bias: i8) -> Self {
         self.with_addend(Addend::Signed { bias })
     }

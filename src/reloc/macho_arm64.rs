@@ -59,7 +59,7 @@ rows! {
     TLVP_PAGEOFF_RELAXED = low("ARM64_RELOC_TLVP_LOAD_PAGEOFF12", Symbol, 0);
 }
 
-/// Indexed by the instruction's scale, as are the next two.
+/// The rows of a page offset, indexed by the instruction's scale. The next two tables are indexed likewise.
 pub static PAGEOFF12: [Kind; 5] = scales(low("ARM64_RELOC_PAGEOFF12", Symbol, 0));
 pub static GOT_LOAD_PAGEOFF12: [Kind; 5] =
     scales(low(GOT_PAGEOFF_RELAXED.name, Slot, 0).relaxes_to(&GOT_PAGEOFF_RELAXED, Some(&LDR_TO_ADD)));
@@ -109,7 +109,8 @@ pub const fn explicit_addend(r_symbolnum: u32) -> i64 {
     ((r_symbolnum << 8) as i32 >> 8) as i64
 }
 
-/// A load, store or prefetch counts its offset in units of `2^scale` bytes; an `add` in bytes.
+/// The scale of an instruction's offset. A load, store or prefetch counts in units of `2^scale` bytes, and
+/// an `add` in bytes.
 #[inline]
 const fn scale(word: u32) -> usize {
     match word {

@@ -24,7 +24,7 @@ pub struct Comparison {
     pub kinds: BTreeMap<&'static str, u64>,
     /// `uncompared`, by reason.
     pub reasons: BTreeMap<&'static str, u64>,
-    /// In the order of the inputs.
+    /// The mismatches, in the order of the inputs.
     pub mismatches: Vec<Mismatch>,
 }
 
@@ -62,7 +62,7 @@ impl Mismatch {
         }
     }
 
-    /// The image holds `found` where we have `entry.after`.
+    /// A mismatch in which the image holds `found` and we expected `entry.after`.
     pub(crate) fn of_bytes(entry: &Entry, found: &[u8]) -> Self {
         Self::new(entry, format_args!("expected bytes {}, found {}", dump(entry.after), dump(found)))
     }

@@ -103,7 +103,7 @@ impl<'a> Listing<'a> {
 
     fn write_rows(&self, out: &mut dyn Write, style: Style) -> io::Result<()> {
         let mut batch: Vec<_> = (0..8 * rayon::current_num_threads()).map(|_| Rows::new(style)).collect();
-        // Every JSON row opens with a comma, which the first must lose.
+        // Every JSON row starts with a comma, which must be dropped from the first.
         let mut skip = usize::from(style == Style::Json);
         for first in (0..self.parts).step_by(batch.len()) {
             let render = |(rows, part): (&mut Rows, usize)| (self.resolve)(part, &mut |entry| rows.push(entry));

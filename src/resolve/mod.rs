@@ -49,7 +49,7 @@ pub struct Linked {
     pub stubs: usize,
     /// Thunks or veneers.
     pub thunks: usize,
-    /// Instructions that the objects' hints let it remove.
+    /// Instructions that the objects' hints allowed the link to remove.
     pub removed: usize,
     /// The size of the file.
     pub bytes: u64,

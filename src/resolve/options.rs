@@ -41,9 +41,9 @@ pub struct Options {
     pub rpaths: Vec<String>,
     /// Symbols that may stay undefined, for the loader to look up.
     pub allow_undefined: Vec<String>,
-    /// Mach-O only; chained unless given, if the target system loads them.
+    /// The format of a Mach-O image's fixups. By default they are chained if the target system can load that.
     pub fixups: Option<Fixups>,
-    /// Mach-O only.
+    /// The architecture to link for. Mach-O only.
     pub arch: Option<Arch>,
     /// Leave out what nothing refers to. Mach-O only.
     pub dead_strip: bool,

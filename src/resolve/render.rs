@@ -118,7 +118,7 @@ impl Text {
     /// A name from an input, escaped for the style.
     fn name(&mut self, name: &[u8]) -> &mut Self {
         match self.style {
-            // Not `all`, whose early exit would keep the loop from being vectorised.
+            // This avoids `all`, whose early exit would keep the loop from being vectorised.
             Style::Text if name.iter().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~')) => {
                 self.bytes.extend_from_slice(name);
             }

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use super::report::Report;
 use super::slices::arm64_slice;
-use crate::emit::SymbolTable;
+use crate::emit::{EncodedSymbols, SymbolTable};
 use crate::error::Result;
 use crate::read::{Image, Symbol, Symbols};
 
@@ -154,7 +154,7 @@ fn less_debug_map<'a>(file: &'a [u8], image: &Image<'a>) -> Result<Vec<Cow<'a, [
         let name_offset = *names.entry(symbol.name_offset).or_insert_with(|| table.add_name(symbols.name(&symbol)));
         table.push_named(Symbol { name_offset, ..symbol });
     }
-    let (entries, strings) = table.finish();
+    let EncodedSymbols { entries, strings } = table.finish();
     let (old_entries, signature) = (symbols.entries.as_flattened(), image.linkedit_data(LC_CODE_SIGNATURE)?);
     let removed = (old_entries.len() + symbols.strings.len()).saturating_sub(entries.len() + strings.len());
     // A signature is mostly a hash for each page.

@@ -20,7 +20,7 @@ use crate::read::signature::{Directory, HashKind, Signature, Signer};
 /// Slots below this are hashed into each directory.
 const SPECIAL_SLOT_LIMIT: u32 = 64;
 
-/// The first 16 bytes of a hash, with version 3 and the RFC 4122 variant, as linkers mark such a UUID.
+/// Makes a UUID from the first 16 bytes of a hash. Like linkers, it sets version 3 and the RFC 4122 variant.
 pub fn uuid_from_hash<const N: usize>(hash: [u8; N]) -> [u8; 16] {
     let mut uuid: [u8; 16] = std::array::from_fn(|index| hash[index]);
     (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x30, uuid[8] & 0x3f | 0x80);
@@ -29,8 +29,8 @@ pub fn uuid_from_hash<const N: usize>(hash: [u8; N]) -> [u8; 16] {
 
 /// All that an ad-hoc signature holds, apart from the page hashes.
 ///
-/// Lay the image out with [`size`](Self::size) bytes for it at the end of `__LINKEDIT`, at a
-/// multiple of 16, and name them in `LC_CODE_SIGNATURE`. Once all else is final, [`sign`](Self::sign).
+/// To use it, reserve [`size`](Self::size) bytes at the end of `__LINKEDIT`, starting at a multiple of 16,
+/// and name them in `LC_CODE_SIGNATURE`. Once the rest of the image is final, call [`sign`](Self::sign).
 pub struct Fresh {
     identifier: Vec<u8>,
     flags: u32,
@@ -38,7 +38,7 @@ pub struct Fresh {
     /// What the entitlements allow, such as JIT compilation.
     executable_segment_flags: u64,
     directories: Vec<Recipe>,
-    /// All but the directories.
+    /// Every blob except the directories.
     blobs: Vec<(CsSlot, Vec<u8>)>,
 }
 
@@ -47,7 +47,7 @@ struct Recipe {
     slot: CsSlot,
     hash: HashKind,
     page_size: usize,
-    /// Highest slot first, as stored.
+    /// The hashes of the special slots, highest slot first, as they are stored.
     special_hashes: Vec<u8>,
 }
 
@@ -68,8 +68,9 @@ impl Fresh {
 
     /// A signature with the identifier, flags, entitlements and hash functions of an old one.
     ///
-    /// An identity is subject to [`admit`]. What depends on its certificate is then dropped: the
-    /// team, requirements and launch constraints, and each flag but the hardened runtime's.
+    /// A signature made with an identity must pass [`admit`]. Whatever depends on its certificate is then
+    /// dropped: the team, the requirements, the launch constraints, and every flag except the hardened
+    /// runtime's.
     pub fn replacing(old: &Signature, resign: bool) -> Result<Self> {
         admit(old, resign)?;
         let primary = &old.directories[0];
@@ -106,8 +107,8 @@ impl Fresh {
         Ok(())
     }
 
-    /// `slice` signed, and with a value in `LC_UUID` that depends on all that was signed. The page
-    /// hashes stand for the contents, so the file is read only once.
+    /// Signs `slice`, and gives it a UUID that depends on everything that was signed. The UUID is made from
+    /// the page hashes, so the file is read only once.
     pub fn sign_with_new_uuid<'a>(&self, slice: &'a [u8]) -> Result<Patched<'a>> {
         let image = Image::parse(slice)?;
         let (start, first) = self.build_for(&image)?;
@@ -165,13 +166,18 @@ impl Fresh {
         Ok(superblob)
     }
 
-    /// The directories' version, and the size of their fixed part.
-    fn version(&self) -> (u32, usize) {
-        if self.runtime == 0 { (CS_SUPPORTSEXECSEG.0, 88) } else { (CS_SUPPORTSRUNTIME.0, 96) }
+    /// The version of the code directories.
+    fn version(&self) -> u32 {
+        if self.runtime == 0 { CS_SUPPORTSEXECSEG.0 } else { CS_SUPPORTSRUNTIME.0 }
+    }
+
+    /// The size of the fixed part of a code directory of that version.
+    fn fixed_size(&self) -> usize {
+        if self.runtime == 0 { 88 } else { 96 }
     }
 
     fn page_hashes_offset(&self, recipe: &Recipe) -> usize {
-        self.version().1 + self.identifier.len() + 1 + recipe.special_hashes.len()
+        self.fixed_size() + self.identifier.len() + 1 + recipe.special_hashes.len()
     }
 
     fn directory_size(&self, recipe: &Recipe, code_limit: usize) -> usize {
@@ -180,7 +186,7 @@ impl Fresh {
 
     fn directory(&self, recipe: &Recipe, image: &Image, hashes: &[u8], code_limit: usize) -> Vec<u8> {
         let &Recipe { hash, page_size, .. } = recipe;
-        let (version, fixed_size) = self.version();
+        let (version, fixed_size) = (self.version(), self.fixed_size());
         let (size, page_hashes) = (self.directory_size(recipe, code_limit), self.page_hashes_offset(recipe));
         let text = image.segment("__TEXT").map_or([0, 0], |text| [text.offset as u64, text.data.len() as u64]);
         let main_binary = if image.header.filetype == MH_EXECUTE { CS_EXECSEG_MAIN_BINARY.0 } else { 0 };
@@ -202,7 +208,8 @@ impl Fresh {
 }
 
 impl Recipe {
-    /// Hashes `blobs` anew, and keeps the old hashes of what lies outside the signature.
+    /// A recipe like that of `old`. It hashes `blobs` anew, and keeps the old hashes of files outside the
+    /// signature.
     fn like(old: &Directory, blobs: &[(CsSlot, Vec<u8>)]) -> Self {
         let mut special_hashes = Vec::new();
         for slot in (1..SPECIAL_SLOT_LIMIT).rev().map(CsSlot) {
@@ -220,7 +227,7 @@ impl Recipe {
     }
 }
 
-/// Each page of the bytes before `limit`, by its number.
+/// A function from a page's number to its range of bytes, for the bytes before `limit`.
 fn pages(page_size: usize, limit: usize) -> impl Fn(usize) -> Option<Range<usize>> + Sync {
     move |index| Some(index * page_size..limit.min((index + 1) * page_size))
 }

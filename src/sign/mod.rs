@@ -17,10 +17,10 @@ use crate::patched::Patched;
 use crate::read::Image;
 use crate::read::signature::{Directory, HashKind, Signature, Signer};
 
-/// Fewer pages than this are hashed sooner than another thread wakes.
+/// Hashing fewer pages than this takes less time than waking another thread.
 const PAGES_PER_TASK: usize = 32;
 
-/// Fails unless every hash that the signature holds of `data`, its slice, is right.
+/// Fails unless every hash in `signature` matches `data`, the slice that it signs.
 pub fn check(data: &[u8], signature: &Signature) -> Result<()> {
     const ADVICE: &str = "the file is damaged, or was changed after it was signed";
     for directory in &signature.directories {
@@ -39,7 +39,7 @@ pub fn check(data: &[u8], signature: &Signature) -> Result<()> {
     Ok(())
 }
 
-/// Refuses a signature that a change would void, unless `resign` accepts an ad-hoc one instead.
+/// Refuses a signature that a change would void, unless `resign` allows an ad-hoc one to replace it.
 pub fn admit(signature: &Signature, resign: bool) -> Result<()> {
     if needs_replacing(signature) && !resign {
         bail!(
@@ -58,7 +58,7 @@ fn needs_replacing(signature: &Signature) -> bool {
 
 /// Brings the signature of `result`, a view of `image`, up to date within its old space.
 ///
-/// An unsigned or unchanged image is left as it is. An identity is subject to [`admit`].
+/// An unsigned or unchanged image is left as it is. A signature made with an identity must pass [`admit`].
 pub fn update(image: &Image, result: &mut Patched, resign: bool) -> Result<()> {
     let Some(signature) = Signature::read(image)?.filter(|_| !result.is_unchanged()) else { return Ok(()) };
     admit(&signature, resign)?;
@@ -85,7 +85,7 @@ fn updated_hashes(directory: &Directory, result: &Patched) -> Vec<u8> {
     hashes
 }
 
-/// Fills `hashes` with those of `page(0)`, `page(1)` and so on, where there is one.
+/// Writes the hash of `page(i)` as element `i` of `hashes`. Where `page` gives `None`, the old hash stays.
 fn hash_pages(
     contents: &Patched,
     kind: HashKind,

@@ -10,7 +10,8 @@ use xattr::FileExt;
 const SET_USER_ID: u32 = 0o4000;
 const SET_GROUP_ID: u32 = 0o2000;
 
-/// The order matters: a change of owner clears set-ID bits, and a read-only mode bars attributes.
+/// Copies the attributes of `model` to `file`. The order matters: a change of owner clears set-ID bits, and
+/// a read-only mode prevents setting extended attributes.
 pub(super) fn copy(model: &Path, metadata: &Metadata, file: &File) -> io::Result<()> {
     let mut mode = metadata.mode() & 0o7777;
     // Only root may give a file away. A set-ID bit must not pass to another owner.
@@ -28,7 +29,7 @@ pub(super) fn copy(model: &Path, metadata: &Metadata, file: &File) -> io::Result
     where_allowed(file.set_permissions(Permissions::from_mode(mode)))
 }
 
-/// The system reserves some attributes for itself, and some file systems hold none.
+/// Ignores a refusal to set an attribute. The system reserves some for itself, and some file systems hold none.
 fn where_allowed(outcome: io::Result<()>) -> io::Result<()> {
     let unsupported = |error: &io::Error| error.raw_os_error() == Some(rustix::io::Errno::NOTSUP.raw_os_error());
     match outcome {

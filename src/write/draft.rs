@@ -1,7 +1,8 @@
 //! A file being written, kept out of sight so that even `kill -9` leaves nothing to be shipped.
 //!
-//! On Linux a draft has no name until it is complete. A rename needs one, as does any draft on
-//! macOS; that name is in the system's temporary folder, unless the target is on another volume.
+//! On Linux a draft has no name until it is complete. It gets a temporary name just before the rename, and
+//! on macOS it has one from the start. That name is in the system's temporary folder, unless the target is
+//! on another volume.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -24,7 +25,8 @@ impl Draft {
         if let Some(file) = unnamed_file(folder, mode) {
             return Ok(Self { file, name: None });
         }
-        // Linux cannot rename between two mounts of one volume, and they look alike from here.
+        // Linux cannot rename between two mounts of one volume, which look alike from here. So there a
+        // named draft always goes beside its target.
         let scratch = std::env::temp_dir();
         let same_volume = fs::metadata(folder)?.dev() == fs::metadata(&scratch).map_or(u64::MAX, |found| found.dev());
         let place = if same_volume && !cfg!(target_os = "linux") { &scratch } else { folder };
@@ -58,7 +60,8 @@ impl Previous {
         Self { target: target.into(), link: temporary_link(target, |name| fs::hard_link(target, name)) }
     }
 
-    /// Does what it can: the failure that led here is the one to report.
+    /// Puts the old contents back if it can. Errors are ignored, because the failure that led here is the
+    /// one to report.
     pub fn restore(self) {
         match self.link {
             Ok(link) => drop(link.persist(&self.target)),
@@ -68,7 +71,7 @@ impl Previous {
     }
 }
 
-/// Has `link` make a hard link that can later be renamed to `target`.
+/// Calls `link` to make a hard link under a temporary name, which can later be renamed to `target`.
 fn temporary_link(target: &Path, link: impl Fn(&Path) -> io::Result<()>) -> io::Result<TempPath> {
     let link_in = |folder: &Path| Builder::new().prefix(PREFIX).make_in(folder, &link);
     let named = link_in(&std::env::temp_dir()).or_else(|_| link_in(target.parent().unwrap_or(target)))?;
@@ -93,8 +96,8 @@ fn unnamed_file(_: &Path, _: u32) -> Option<File> {
     None
 }
 
-/// Allocates a file's blocks at once, which makes writing and renaming it faster. A failure that
-/// matters will come again when the file is written.
+/// Allocates a file's blocks at once, which makes writing and renaming it faster. Errors are ignored, since
+/// any that matters will recur when the file is written.
 pub(super) fn reserve(file: &File, len: usize) {
     let _ = rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, len as u64);
 }

@@ -17,7 +17,7 @@ use crate::error::{Context, Result, bail};
 use crate::patched::Patched;
 use crate::read::input::Input;
 
-/// Small enough to stay in the processor's cache between patching and writing.
+/// The size of each write. It is small enough to stay in the processor's cache between patching and writing.
 const CHUNK_SIZE: usize = 256 << 10;
 /// As many symbolic links as Linux follows.
 const MAX_LINKS: usize = 40;
@@ -25,11 +25,11 @@ const MAX_LINKS: usize = 40;
 /// Where an output's mode, owner and extended attributes come from.
 #[derive(Clone, Copy)]
 pub enum Like<'a> {
-    /// The input that it is a new version of. If that changes meanwhile, nothing is committed.
+    /// From the input that the output is a new version of. If that input changes meanwhile, nothing is committed.
     Input(&'a Input),
-    /// The file that it replaces; if there is none, an ordinary new file.
+    /// From the file that the output replaces. If there is none, the output is an ordinary new file.
     Data,
-    /// A new executable file.
+    /// From nowhere: the output is a new executable file.
     Program,
 }
 
@@ -37,9 +37,9 @@ pub enum Like<'a> {
 #[must_use = "nothing is written until it is committed"]
 pub struct Staged<'a> {
     draft: Draft,
-    /// As the user gave it.
+    /// The path as the user gave it.
     path: PathBuf,
-    /// With symbolic links followed.
+    /// The path with symbolic links followed.
     target: PathBuf,
     like: Like<'a>,
 }
@@ -77,7 +77,8 @@ impl<'a> Staged<'a> {
         })
     }
 
-    /// Stages `bytes` with the changes that `finish` makes to them, which it works out while they are written.
+    /// Stages `bytes` with the patches that `finish` returns. `finish` runs while the unpatched bytes are
+    /// being written.
     pub fn while_finishing<'b>(
         path: &Path,
         like: Like<'a>,
@@ -124,7 +125,7 @@ pub fn is_same_file(one: &Path, other: &Path) -> bool {
     identity(one).is_ok_and(|one| identity(other).is_ok_and(|other| one == other))
 }
 
-/// Hands over the whole of a patched file, piece by piece.
+/// Passes the whole of a patched file to `take`, chunk by chunk.
 pub(crate) fn in_chunks(contents: &Patched, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
     let (len, mut buffer) = (contents.base().len(), Vec::new());
     (0..len).step_by(CHUNK_SIZE).try_for_each(|at| take(contents.read(at..len.min(at + CHUNK_SIZE), &mut buffer)))

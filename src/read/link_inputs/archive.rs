@@ -1,7 +1,7 @@
 //! Static libraries, in the BSD and GNU forms of `ar`.
 //!
-//! goblin's reader wants every name to be UTF-8 and builds a map of all symbols first; link maps
-//! need members by position and by the bytes of their names.
+//! goblin's reader is not used: it needs every name to be UTF-8, and builds a map of all symbols first.
+//! Link maps need members by position and by the bytes of their names.
 
 use crate::error::{Context, Result, bail, error};
 use crate::read::image::bytes_at;
@@ -56,7 +56,7 @@ fn stored_member(data: &[u8], offset: u64) -> Result<Member<'_>> {
     })
 }
 
-/// A long name comes before the content (BSD, `#1/LENGTH`) or lies in a table (GNU, `/OFFSET`).
+/// Resolves a long name, which comes before the content (BSD, `#1/LENGTH`) or lies in a table (GNU, `/OFFSET`).
 fn with_full_name<'a>(stored: Member<'a>, long_names: &'a [u8]) -> Result<Member<'a>> {
     let damaged = || error!(Malformed, "its name is damaged");
     let until = |end, text: &'a [u8]| &text[..memchr::memchr(end, text).unwrap_or(text.len())];

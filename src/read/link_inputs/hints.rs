@@ -33,7 +33,7 @@ impl HintKind {
         Self::ALL.get(number.wrapping_sub(1) as usize).copied()
     }
 
-    /// How many instructions it names.
+    /// How many instructions a hint of this kind names.
     pub fn arity(self) -> usize {
         match self {
             Self::AdrpAdrp | Self::AdrpLdr | Self::AdrpAdd | Self::AdrpLdrGot => 2,
@@ -44,16 +44,18 @@ impl HintKind {
 
 /// A claim that some instructions form a sequence. It may be false.
 ///
-/// A large program has hundreds of thousands, so it is packed. They sort by their places.
+/// A large program has hundreds of thousands of hints, so they are packed into 16 bytes. They sort by address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Hint {
     first: Addr,
-    /// For each other place, its distance from the first in words, above three bits that hold the kind.
+    /// For the second and third places: the distance from the first in words, shifted above three bits that
+    /// hold the kind.
     others: [i32; 2],
 }
 
 impl Hint {
-    /// `None` unless the places are whole words apart, and within 1 GiB. A hint of two repeats its last.
+    /// `None` unless the places are whole words apart and within 1 GiB. For a hint of two places, repeat
+    /// the second.
     #[inline]
     pub fn new(kind: HintKind, [first, second, third]: [Addr; 3]) -> Option<Self> {
         let pack = |place: Addr| {

@@ -1,8 +1,8 @@
-//! An object's relocations, each folded into one value.
+//! An object's relocations, with the records of each combined into one value.
 //!
-//! On disk an addend may lie in the bytes at the place, or in an `ADDEND` record before the real
-//! one, and a difference takes a `SUBTRACTOR` record and an `UNSIGNED` one. A record that names a
-//! section instead of a symbol leaves the target's old address in the bytes.
+//! On disk, an addend may lie in the bytes at the place, or in an `ADDEND` record before the real one. A
+//! difference takes a `SUBTRACTOR` record and an `UNSIGNED` one. A record that names a section instead of a
+//! symbol leaves the target's address within the object in the bytes at the place.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;
@@ -34,7 +34,7 @@ pub enum Referent {
 /// A field that must refer to `referent + addend`, less `subtrahend` if there is one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Relocation {
-    /// From the start of the section. The whole field lies inside it.
+    /// The field's offset from the start of the section. The whole field lies inside the section.
     pub offset: u32,
     /// `ARM64_RELOC_*` or `X86_64_RELOC_*`. A folded difference has the `SUBTRACTOR` type.
     pub r_type: u8,
@@ -43,13 +43,13 @@ pub struct Relocation {
     pub pcrel: bool,
     pub referent: Referent,
     pub subtrahend: Option<Referent>,
-    /// For `SIGNED_1`, `_2` and `_4` too, `referent + addend` is the address that is meant: the
-    /// field holds its distance from the end of the instruction.
+    /// `referent + addend` is always the address that is meant. That holds for `SIGNED_1`, `_2` and `_4`
+    /// too, whose fields store a distance from the end of the instruction.
     pub addend: i64,
 }
 
-/// A relocation of the kinds that make up nine tenths of an arm64 link: a call, an `adrp` or its
-/// partner, to a symbol and with no addend. Passes that care for speed take these by a shorter way.
+/// A relocation of the kinds that make up nine tenths of an arm64 link: a call, an `adrp` or its partner,
+/// which refers to a symbol and has no addend. Passes that care for speed have a fast path for these.
 #[derive(Clone, Copy)]
 pub struct Common {
     /// The whole instruction lies inside the section.
@@ -102,7 +102,7 @@ impl Record {
     }
 }
 
-/// Why a record cannot be read. It is small, so that the usual case need not make room for a message.
+/// Why a record cannot be read. This is much smaller than an [`Error`], which keeps the usual case fast.
 #[derive(Clone, Copy)]
 enum Fault {
     Unpaired,
@@ -128,13 +128,13 @@ impl Fault {
 pub struct Ascending<'s> {
     object: &'s Object<'s>,
     section: &'s Section<'s>,
-    /// Descending, as assemblers write them, so they are taken from the end.
+    /// The records in descending order, as assemblers write them. They are taken from the end.
     records: Cow<'s, [[u8; 8]]>,
     left: usize,
 }
 
 impl Ascending<'_> {
-    /// The next one, if its offset is less than `end`.
+    /// Takes the next relocation, if its offset is less than `end`.
     #[inline(always)]
     pub fn next_before(&mut self, end: u64) -> Option<Result<Relocation>> {
         let (last, before) = self.records[..self.left].split_last()?;
@@ -146,7 +146,7 @@ impl Ascending<'_> {
         Some(folded.map_err(|fault| fault.at(self.section, first)))
     }
 
-    /// The same, but only if it is a common one.
+    /// As [`Ascending::next_before`], but only if the next relocation is a [`Common`] one.
     #[inline(always)]
     pub fn next_common_before(&mut self, end: u64) -> Option<Common> {
         let (last, before) = self.records[..self.left].split_last()?;
@@ -160,7 +160,7 @@ impl Ascending<'_> {
         Some(common)
     }
 
-    /// Passes over those whose offsets are less than `start`.
+    /// Skips the relocations whose offsets are less than `start`.
     #[inline]
     pub fn skip_to(&mut self, start: u64) {
         let is_before = |record: &&[u8; 8]| u64::from(Record::decode(record).offset) < start;
@@ -185,7 +185,7 @@ pub struct Relocations<'s> {
 }
 
 impl Relocations<'_> {
-    /// Passes over common ones for as long as `take` accepts them.
+    /// Consumes [`Common`] relocations for as long as `take` accepts them.
     #[inline(always)]
     pub fn take_common(&mut self, mut take: impl FnMut(Common) -> bool) {
         while let [record, rest @ ..] = self.records.as_slice()
@@ -213,7 +213,7 @@ impl Object<'_> {
         Ok(Relocations { object: self, section, records: self.records(section)?.iter() })
     }
 
-    /// The same, by offset.
+    /// As [`Object::relocations`], in the order of their offsets.
     pub fn ascending_relocations<'s>(&'s self, section: &'s Section) -> Result<Ascending<'s>> {
         let (mut records, key) =
             (Cow::from(self.records(section)?), |record: &_| Reverse(Record::decode(record).offset));

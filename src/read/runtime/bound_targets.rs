@@ -7,8 +7,8 @@ use crate::addr::Addr;
 use crate::error::Result;
 use crate::read::Image;
 
-/// Visits each export's address with an addend of 0, and again with each addend that the image's
-/// own binds give it. That is how a weak or flat-namespace function points at its own labels.
+/// Visits each export's address with an addend of 0, and again with each addend that the image's own binds
+/// give it. A weak or flat-namespace function points at its own labels through such binds.
 pub fn for_each_bound_target(image: &Image<'_>, fixups: &Fixups<'_>, mut visit: impl FnMut(Addr, i64)) -> Result<()> {
     let mut addends: HashMap<&[u8], Vec<i64>> = HashMap::default();
     for bind in fixups.binds.iter().filter(|bind| bind.addend != 0) {

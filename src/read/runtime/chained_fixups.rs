@@ -3,7 +3,7 @@
 use goblin::mach::load_command::LC_DYLD_CHAINED_FIXUPS;
 use object::LittleEndian as LE;
 use object::macho::{BIND_SPECIAL_DYLIB_WEAK_LOOKUP, DYLD_CHAINED_PTR_64, DYLD_CHAINED_PTR_64_OFFSET};
-use object::read::macho::{DyldChainedFixups, DyldChainedImport, Fixup as Link};
+use object::read::macho::{DyldChainedFixups, DyldChainedImport, Fixup as ChainedPointer};
 
 use super::{Bind, BindKind, Fixup, Import, Rebase};
 use crate::addr::Addr;
@@ -35,18 +35,20 @@ pub(super) fn read<'a>(image: &Image<'a>, visit: &mut impl FnMut(Fixup<'a>)) -> 
             DYLD_CHAINED_PTR_64_OFFSET => base.0,
             format => bail!(Refused, "pointer format {} is not supported", format.0),
         };
-        for link in starts.fixups(LE, 0, segment.data) {
-            let (offset, link) = link?;
+        for pointer in starts.fixups(LE, 0, segment.data) {
+            let (offset, pointer) = pointer?;
             let place = segment.addr + offset;
             pointers.spend(1)?;
-            visit(match link {
-                Link::Rebase(rebase) => Fixup::Rebase(Rebase::new(place, rebase.target_offset.wrapping_add(origin))),
-                Link::Bind(link) => match imports.get(link.ordinal as usize) {
+            visit(match pointer {
+                ChainedPointer::Rebase(rebase) => {
+                    Fixup::Rebase(Rebase::new(place, rebase.target_offset.wrapping_add(origin)))
+                }
+                ChainedPointer::Bind(pointer) => match imports.get(pointer.ordinal as usize) {
                     Some(import) => {
                         names.spend(import.name.len())?;
-                        Fixup::Bind(bind(place, import, link.addend))
+                        Fixup::Bind(bind(place, import, pointer.addend))
                     }
-                    None => bail!(Malformed, "the pointer at {place} names import {}, past the last", link.ordinal),
+                    None => bail!(Malformed, "the pointer at {place} names import {}, past the last", pointer.ordinal),
                 },
                 _ => bail!(Refused, "the pointer at {place} is of a kind that only kernels use"),
             });

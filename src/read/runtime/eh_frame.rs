@@ -16,7 +16,7 @@ pub type Cie<'a> = gimli::CommonInformationEntry<Reader<'a>>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fde {
-    /// Where it starts in the section.
+    /// The FDE's offset in the section.
     pub offset: usize,
     /// An index into [`EhFrame::cies`].
     pub cie: usize,
@@ -35,7 +35,7 @@ pub struct EhFrame<'a> {
 }
 
 impl<'a> EhFrame<'a> {
-    /// Empty if the image has no such section.
+    /// Reads the image's `__eh_frame`. The result is empty if there is no such section.
     pub fn parse(image: &Image<'a>) -> Result<Self> {
         match image.section("__TEXT", "__eh_frame") {
             Some(section) => Self::from_bytes(section.data, section.addr),
@@ -58,7 +58,7 @@ impl<'a> EhFrame<'a> {
         (section, BaseAddresses::default().set_eh_frame(self.addr.0))
     }
 
-    /// Whether an FDE or a CIE starts at an offset. The unwinder searches on from there.
+    /// Whether an FDE or a CIE starts at `offset`. Either is a valid place for the unwinder to start searching.
     pub fn has_entry_at(&self, offset: usize) -> bool {
         self.fdes.binary_search_by_key(&offset, |fde| fde.offset).is_ok()
             || self.cies.binary_search_by_key(&offset, Cie::offset).is_ok()
@@ -89,7 +89,8 @@ impl<'a> EhFrame<'a> {
             };
             let fde = partial.parse(|_, _, _| Ok(self.cies[cie].clone()))?;
             let lsda = fde.lsda().map(Pointer::direct).transpose()?.map(Addr);
-            // A field of zero means "none", and a relative one then reads as its own address.
+            // A field of zero means "no LSDA". If the field is pc-relative, that decodes as the field's own
+            // address.
             let own_bytes = self.addr + offset as u64..self.addr + (offset + 4 + fde.entry_len()) as u64;
             let lsda = lsda.filter(|lsda| lsda.0 != 0 && !own_bytes.contains(lsda));
             self.fdes.push(Fde { offset, cie, function: Addr(fde.initial_address())..Addr(fde.end_address()), lsda });

@@ -15,7 +15,7 @@ const X86_THREAD_STATE64: u32 = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EntryPoint {
     pub addr: Addr,
-    /// Where the file stores it.
+    /// The file offset at which the entry point is stored.
     pub offset: usize,
     pub field: EntryField,
 }
@@ -31,7 +31,7 @@ pub enum EntryField {
     Offset32,
 }
 
-/// The main entry point and the initialisers. Those in `__mod_init_func` are rebases instead.
+/// The main entry point and the initialisers. Those in `__mod_init_func` are not included, as they are rebases.
 pub fn entry_points(image: &Image<'_>) -> Result<Vec<EntryPoint>> {
     let base = image.base();
     let mut entries = Vec::new();

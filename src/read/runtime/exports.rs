@@ -27,7 +27,7 @@ pub enum ExportTarget<'a> {
     Address(Addr),
     /// A number that does not slide.
     Absolute(u64),
-    /// Another library's symbol; `name` is empty if it is the same there.
+    /// Another library's symbol. `name` is empty if the symbol has the same name there.
     Reexport { library: u64, name: &'a [u8] },
     /// A function that `resolver` chooses at run time.
     Resolver { stub: Addr, resolver: Addr },
@@ -40,7 +40,7 @@ impl Export<'_> {
     const KIND_MASK: u64 = 0x03;
     const FUNCTION_VARIANT: u64 = 0x20;
 
-    /// The addresses in the image that it gives out.
+    /// The addresses in the image that the export gives out.
     pub fn addresses(&self) -> impl Iterator<Item = Addr> + use<> {
         let addresses = match self.target {
             ExportTarget::Address(addr) => [Some(addr), None],

@@ -13,7 +13,7 @@ use crate::read::Image;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rebase {
     pub place: Addr,
-    /// Without its top byte.
+    /// The address that the pointer holds, without its top byte.
     pub target: Addr,
     /// The pointer's top byte, which the processor ignores; C++ type information keeps a flag there.
     pub tag: u8,
@@ -38,7 +38,7 @@ pub struct Import<'a> {
     /// 0 for this image, -1 the executable, -2 a flat look-up, -3 a weak look-up.
     pub library: i32,
     pub name: &'a [u8],
-    /// Whether it may be missing at run time.
+    /// Whether the symbol may be missing at run time.
     pub weak_import: bool,
 }
 

@@ -12,12 +12,12 @@ use crate::read::Image;
 /// A function and its LSDA.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LsdaUse {
-    /// Exact if an FDE gives it. Otherwise it runs to the next unwind entry.
+    /// The function's extent. It is exact if an FDE gives it, and otherwise runs to the next unwind entry.
     pub function: Range<Addr>,
     pub lsda: Addr,
 }
 
-/// Every function that either table gives an LSDA, ascending, each pair once.
+/// Every function that `__unwind_info` or `__eh_frame` gives an LSDA, ascending and without repeats.
 pub fn lsda_uses(info: &UnwindInfo, frames: &EhFrame<'_>) -> Vec<LsdaUse> {
     let from_fdes =
         frames.fdes.iter().filter_map(|fde| Some(LsdaUse { function: fde.function.clone(), lsda: fde.lsda? }));
@@ -33,7 +33,7 @@ pub fn lsda_uses(info: &UnwindInfo, frames: &EhFrame<'_>) -> Vec<LsdaUse> {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LandingPads {
-    /// Ascending, each once.
+    /// The addresses of the pads, ascending and without repeats.
     pub pads: Vec<Addr>,
     /// Functions whose LSDA could not be understood, ascending: a pad may be anywhere in them.
     pub unknown: Vec<Range<Addr>>,
@@ -49,7 +49,8 @@ impl LandingPads {
     /// As [`landing_pads`], for a caller that has read the two tables already.
     pub fn from_tables(image: &Image<'_>, info: &UnwindInfo, frames: &EhFrame<'_>) -> Result<Self> {
         let uses = lsda_uses(info, frames);
-        // Many functions can name one long table, which would take time in proportion to both.
+        // In a damaged file, many functions can name one long table. Reading it for each would take
+        // quadratic time.
         let size = |used: &LsdaUse| Lsda::parse(image, used.lsda).map_or(0, |lsda| lsda.table.len());
         if uses.par_iter().with_min_len(1024).map(size).sum::<usize>() / 4 > image.data.len() {
             bail!(Malformed, "the LSDAs' call-site tables add up to far more than the file");

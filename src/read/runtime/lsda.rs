@@ -15,7 +15,7 @@ use crate::read::Image;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CallSite {
     pub range: Range<Addr>,
-    /// None if the exception only passes on to the caller.
+    /// `None` if the exception just passes on to the caller.
     pub landing_pad: Option<Addr>,
     /// An offset into the action table, plus one; 0 for clean-up only.
     pub action: u64,
@@ -63,8 +63,8 @@ impl<'a> Lsda<'a> {
         Ok(Self { type_encoding, types_end, uses_uleb: site_encoding == DW_EH_PE_uleb128, table, table_addr })
     }
 
-    /// The call sites, given the function that they count from. They must lie inside it, in order;
-    /// the first that does not is an error, and the last item.
+    /// The call sites of `function`, from whose start they count. They must lie inside it and be in order.
+    /// The first that does not is yielded as an error, and ends the iteration.
     pub fn call_sites(&self, function: Range<Addr>) -> impl Iterator<Item = Result<CallSite>> + use<'a> {
         let (mut rest, uses_uleb) = (EndianSlice::new(self.table, LittleEndian), self.uses_uleb);
         let size = function.end.0.saturating_sub(function.start.0);

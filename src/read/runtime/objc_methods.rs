@@ -13,7 +13,7 @@ const ENTRY_SIZE_MASK: u32 = 0xfffc;
 const ENTRY_SIZE: u64 = 12;
 const HEADER_SIZE: u64 = 8;
 
-/// The place of each field that is not null, ascending.
+/// The addresses of the non-null fields of all relative method lists, ascending.
 pub fn relative_methods(image: &Image<'_>, fixups: &Fixups<'_>) -> Result<Vec<Addr>> {
     let mut lists = lists_in_use(image, fixups);
     for section in image.sections.iter().filter(|section| section.name == b"__objc_methlist") {
@@ -58,7 +58,7 @@ fn list_end(image: &Image<'_>, list: Addr) -> Result<Option<Addr>> {
 /// The method lists, of either kind, of every class, metaclass and category.
 fn lists_in_use(image: &Image<'_>, fixups: &Fixups<'_>) -> Vec<Addr> {
     let field = |object: Addr, offset| fixups.rebase_at(object + offset).map(|rebase| rebase.target);
-    // `class_t::data` keeps flags in its low bits, and leads to `class_ro_t::baseMethods`.
+    // `class_t::data` keeps flags in its low bits, and points to the `class_ro_t` that has `baseMethods`.
     let methods_of = |class: Addr| field(Addr(field(class, 32)?.0 & !7), 32);
     let mut lists = Vec::new();
     for section in &image.sections {

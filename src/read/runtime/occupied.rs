@@ -1,4 +1,5 @@
-//! Which bytes of dyld's and the unwinder's tables mean something. The size that a table is given may take in more.
+//! Finds which bytes of dyld's and the unwinder's tables are in use. A table's declared size may cover
+//! other bytes too.
 
 use std::ops::Range;
 
@@ -16,11 +17,11 @@ use crate::error::{Result, error};
 pub enum Stream {
     Rebases,
     Binds,
-    /// Each entry ends with `DONE`, and so nothing ends the stream.
+    /// Each entry ends with `DONE`, so no opcode marks the end of the stream.
     LazyBinds,
 }
 
-/// How many bytes of a stream count: up to its `DONE`, or else to the last opcode that has an effect.
+/// How many bytes of a stream are in use: up to its `DONE`, or else up to the last opcode that has an effect.
 pub fn opcodes(table: &[u8], stream: Stream) -> Result<usize> {
     let (mut at, mut end) = (0, 0);
     while let Some(&byte) = table.get(at) {
@@ -80,7 +81,7 @@ fn skip_string(table: &[u8], at: &mut usize) -> Result<()> {
     Ok(())
 }
 
-/// The nodes of an export trie that its root leads to.
+/// The nodes of an export trie that can be reached from its root.
 pub fn trie_nodes(table: &[u8]) -> Result<Vec<Range<usize>>> {
     let (mut nodes, mut seen) = (Vec::new(), HashSet::default());
     let mut pending = Vec::from_iter((!table.is_empty()).then_some(0));
@@ -145,7 +146,7 @@ pub fn unwind_info(table: &[u8]) -> Result<Vec<Range<usize>>> {
     let list = |start: usize, count: usize, size: usize| start..start + count * size;
     let index = list(word(20)?, word(24)?, INDEX_ENTRY_SIZE);
     let mut parts = vec![0..HEADER_SIZE, list(word(4)?, word(8)?, 4), list(word(12)?, word(16)?, 4), index.clone()];
-    // The last entry only ends the one before it.
+    // The last entry of the index only marks where the one before it ends.
     for entry in index.step_by(INDEX_ENTRY_SIZE).rev().skip(1) {
         parts.push(word(entry + 8)?..word(entry + INDEX_ENTRY_SIZE + 8)?);
         let page = word(entry + 4)?;

@@ -35,7 +35,7 @@ pub mod encoding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UnwindEntry {
     pub start: Addr,
-    /// 0 where the code cannot be unwound.
+    /// The compact encoding, or 0 if the code cannot be unwound.
     pub encoding: u32,
     pub lsda: Option<Addr>,
 }
@@ -54,7 +54,7 @@ impl UnwindInfo {
     pub const REGULAR_PAGE: u32 = 2;
     pub const COMPRESSED_PAGE: u32 = 3;
 
-    /// Empty if the image has no such section.
+    /// Reads the image's `__unwind_info`. The result is empty if there is no such section.
     pub fn parse(image: &Image<'_>) -> Result<Self> {
         Self::from_bytes(image.section("__TEXT", "__unwind_info").map_or(&[], |section| section.data), image.base())
     }
@@ -78,7 +78,7 @@ impl UnwindInfo {
         self.index_at(addr).map(|index| &self.entries[index])
     }
 
-    /// Where the entry at a position stops.
+    /// The address at which the entry at `index` stops.
     pub fn end_of(&self, index: usize) -> Addr {
         self.entries.get(index + 1).map_or(self.end, |next| next.start)
     }
@@ -89,8 +89,8 @@ impl UnwindInfo {
         self.personalities.get(number.checked_sub(1)? as usize).copied()
     }
 
-    /// The bits of an encoding that name the personality at `slot`, which is added if it is new.
-    /// None if the three that an encoding can name are taken.
+    /// The bits of an encoding that name the personality at `slot`, which is added to the list if it is
+    /// new. `None` if the list already has three others, the most that an encoding can name.
     pub fn name_personality(&mut self, slot: Addr) -> Option<u32> {
         let index = self.personalities.iter().position(|&known| known == slot).unwrap_or(self.personalities.len());
         let bits = (index < 3).then(|| (index as u32 + 1) << encoding::PERSONALITY_SHIFT)?;
@@ -148,8 +148,9 @@ impl UnwindInfo {
         Ok(())
     }
 
-    /// The unwinder looks an LSDA up by its entry's exact start, so one that matches none is unused.
-    /// So is that of an entry without the bit for it, which lld lists for FDEs, and gets wrong with `--icf`.
+    /// Gives each entry its LSDA. The unwinder looks an LSDA up by the entry's exact start, so one that
+    /// matches no entry is unused. So is the LSDA of an entry that lacks `HAS_LSDA`. lld lists those for
+    /// FDEs, and gets them wrong under `--icf`.
     fn attach_lsdas(&mut self, lsdas: &[[Word; 2]], base: Addr) -> Result<()> {
         if !lsdas.is_sorted_by_key(|&[function, _]| word(function)) {
             bail!(Malformed, "its LSDA index is out of order");

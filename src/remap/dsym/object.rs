@@ -16,7 +16,7 @@ use scroll::{LE, Pwrite};
 
 use super::{DWARF_SEGMENT, check_encoding, expression, has_name, section_data};
 use crate::addr::Addr;
-use crate::emit::SymbolTable;
+use crate::emit::{EncodedSymbols, SymbolTable};
 use crate::error::{Result, bail};
 use crate::read::{DebugMap, Image, Section, Symbol};
 use crate::remap::{Reader, reader};
@@ -123,7 +123,8 @@ fn append_symbols(out: &mut Vec<u8>, image: &Image<'_>) -> Result<SymtabCommand>
             Symbol { name_offset: 0, kind: N_SECT, section: entry.section, desc: 0, value: entry.addr.0 },
         );
     }
-    let (nsyms, (symbols, strings)) = (table.count(), table.finish());
+    let nsyms = table.count();
+    let EncodedSymbols { entries: symbols, strings } = table.finish();
     let (symoff, stroff) = (out.len() as u32, (out.len() + symbols.len()) as u32);
     out.extend(symbols);
     out.extend_from_slice(&strings);

@@ -8,16 +8,16 @@ use crate::error::{Result, bail};
 use crate::preserve::link::{Files, MapLayout, beside_map};
 use crate::resolve::InputFile;
 
-/// Opens the map's files, and says for each whether it is an input. An input that the map does not
-/// name, because it was moved or copied, stands for the file of the same name. The others are
-/// read if they are at hand, for the symbols that they define.
+/// Opens the map's files, and returns for each whether it is one of `inputs`. An input that the map does
+/// not name, because it was moved or copied, stands for the file of the same name. The map's other files
+/// are read if they are available, for the symbols that they define.
 pub(super) fn open<'a>(inputs: &[InputFile], layout: &MapLayout<'a>, map: &Path) -> Result<(Files<'a>, Vec<bool>)> {
     let real = |path: &Path| path.canonicalize().ok();
-    let held_in = |files: &Files| (0..layout.rows.len()).map(|file| real(files.path(file)?)).collect::<Vec<_>>();
+    let real_paths_of = |files: &Files| (0..layout.rows.len()).map(|file| real(files.path(file)?)).collect::<Vec<_>>();
     let given: Vec<PathBuf> = inputs.iter().filter_map(|input| real(input.path)).collect();
     let mut files = Files::open(layout, |path| beside_map(map, path), false)?;
-    let mut holders = held_in(&files);
-    let named: HashSet<_> = holders.iter().flatten().collect();
+    let mut real_paths = real_paths_of(&files);
+    let named: HashSet<_> = real_paths.iter().flatten().collect();
     let (claimed, moved): (Vec<_>, Vec<_>) = given.iter().partition(|path| named.contains(path));
     if !moved.is_empty() {
         let claimed: HashSet<_> = claimed.into_iter().collect();
@@ -27,18 +27,18 @@ pub(super) fn open<'a>(inputs: &[InputFile], layout: &MapLayout<'a>, map: &Path)
             namesake(path, &moved).filter(|_| !is_claimed).or(found)
         };
         files = Files::open(layout, locate, false)?;
-        holders = held_in(&files);
+        real_paths = real_paths_of(&files);
     }
     let given: HashSet<_> = given.iter().collect();
     let chosen: Vec<_> =
-        holders.iter().map(|holder| holder.as_ref().is_some_and(|path| given.contains(path))).collect();
+        real_paths.iter().map(|real_path| real_path.as_ref().is_some_and(|path| given.contains(path))).collect();
     if !chosen.contains(&true) {
         bail!(Mismatch, "{}: names none of the inputs", map.display());
     }
     Ok((files, chosen))
 }
 
-/// The candidate with the file name of `path`, and as many of its folders as possible.
+/// The candidate that has the file name of `path`, and shares the most folder names with it.
 fn namesake(path: &Path, candidates: &[&PathBuf]) -> Option<PathBuf> {
     let shared = |candidate: &Path| candidate.iter().rev().zip(path.iter().rev()).take_while(|(a, b)| a == b).count();
     let best = candidates.iter().max_by_key(|candidate| shared(candidate))?;

@@ -1,7 +1,7 @@
 //! Compares our value for each Mach-O relocation with what a real linker wrote.
 //!
-//! The placing and relocating are those that `preserve` rests on. Here a difference is recorded
-//! and the comparison goes on.
+//! It places and relocates objects with the same code as `preserve`. But where `preserve` stops at a
+//! difference, this records it and goes on.
 
 mod inputs;
 mod unwind;

@@ -14,7 +14,7 @@ use crate::read::link_inputs::{Referent, Relocation};
 use crate::read::runtime::{EhFrame, Fde, UnwindEntry, UnwindInfo, encoding};
 use crate::read::{Image, Section};
 
-/// The fields of a `__compact_unwind` record, after the function's address.
+/// The offsets of the fields of a `__compact_unwind` record. The function's address is at 0.
 const LENGTH: usize = 8;
 const ENCODING: usize = 12;
 const PERSONALITY: u32 = 16;
@@ -109,7 +109,8 @@ impl Tally<'_, '_> {
     }
 
     fn take_frames(&mut self, section: &Section, mut rest: &[Relocation], tables: &Tables) -> Result<()> {
-        // The personality of each CIE that has one, until a live FDE shows what became of it.
+        // The personality of each CIE that has one. It waits here until a live FDE shows what the linker
+        // made of it.
         let mut personalities = std::collections::BTreeMap::new();
         let mut start = 0u32;
         while !rest.is_empty() {
@@ -129,7 +130,7 @@ impl Tally<'_, '_> {
         Ok(())
     }
 
-    /// Returns the FDE that the image has for the same function.
+    /// Compares the relocations of one FDE. Returns the FDE that the image has for the same function.
     fn take_fde<'t>(
         &mut self,
         section: &Section,
@@ -157,7 +158,8 @@ impl Tally<'_, '_> {
         Ok(fde)
     }
 
-    /// On x86-64 the assembler works out an FDE's distance to its function.
+    /// The function of an FDE that has no relocation for it. On x86-64 the assembler works out that
+    /// distance itself.
     fn unrelocated_function(&self, section: &Section, offset: u32) -> Option<Addr> {
         let old = (section.addr + offset.into()).offset(section.data.pread_with(offset as usize, LE).ok()?);
         let mut sections = self.placed.object.image.sections.iter().enumerate();

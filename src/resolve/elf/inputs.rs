@@ -44,7 +44,7 @@ impl<'a> Unit<'a> {
         self.symbols.iter().filter(|symbol| symbol.is_global() && symbol.is_defined()).map(|symbol| symbol.name)
     }
 
-    /// A weak reference takes nothing out of an archive.
+    /// The names that the unit needs. Weak references do not count, as they take nothing out of an archive.
     fn wants(&self) -> impl Iterator<Item = &'a [u8]> {
         let strong = |symbol: &&Named| symbol.is_global() && symbol.binding() != STB_WEAK;
         self.symbols.iter().filter(strong).filter(|symbol| !symbol.is_defined()).map(|symbol| symbol.name)
@@ -66,8 +66,8 @@ pub(super) fn units<'a>(files: &'a [InputFile]) -> Result<Vec<Unit<'a>>> {
     units.into_iter().collect()
 }
 
-/// Drops the archive members that neither `roots` nor the other units need. A symbol comes from
-/// the first library that has it, wherever its user stands, so archives need no groups.
+/// Drops the archive members that neither `roots` nor the other units need. A symbol comes from the first
+/// library that has it, wherever the reference is on the command line, so archives need no groups.
 pub(super) fn needed<'a>(units: Vec<Unit<'a>>, roots: &[&'a [u8]], given: &[&'a [u8]]) -> Vec<Unit<'a>> {
     let mut providers = HashMap::default();
     for (index, unit) in units.iter().enumerate().rev() {

@@ -16,7 +16,7 @@ pub(super) struct Library<'a> {
     pub soname: &'a [u8],
     pub flags: u32,
     pub exports: Vec<Export<'a>>,
-    /// The names that it expects some other module to define.
+    /// The names that the library expects some other module to define.
     pub imports: Vec<&'a [u8]>,
 }
 

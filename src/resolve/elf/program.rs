@@ -63,9 +63,9 @@ pub(super) struct Symbol<'a> {
     /// `STV_*`: the strictest that any object asks for.
     pub visibility: u8,
     pub size: u32,
-    /// The library that defines it, with what that says of it.
+    /// The index of the library that defines the symbol, and its export there.
     pub import: Option<(usize, Export<'a>)>,
-    /// Whether some library names it, and so must be able to find a definition of ours.
+    /// Whether some library names the symbol, and so must be able to find our definition of it.
     pub known_to_libraries: bool,
 }
 
@@ -149,13 +149,13 @@ impl<'a> Program<'a> {
         Ok(())
     }
 
-    /// Makes live what is loaded at run time and the debugging information, with one copy of each
-    /// COMDAT group.
+    /// Marks as live the sections that are loaded at run time and those with debugging information. Only
+    /// one copy of each COMDAT group is kept.
     pub fn keep_for_link(&mut self) -> Result<()> {
         let mut signatures = HashSet::default();
         for Object { unit, sections, .. } in &self.objects {
             let sections = &mut self.sections[sections.clone()];
-            // Debugging sections refer to one another, so one that we cannot read takes all with it.
+            // Debugging sections refer to one another, so if one cannot be read, all must be dropped.
             let debug = !sections.iter().any(|section| section.has(sh::SHF_COMPRESSED));
             for section in &mut *sections {
                 section.live = section.has(sh::SHF_ALLOC) || debug && section.name.starts_with(b".debug_");
@@ -216,7 +216,7 @@ impl<'a> Program<'a> {
             }
             _ => {}
         }
-        // The lowest visibility is the strictest, but for the default, which is 0.
+        // A lower visibility is stricter, except that 0 is the default.
         winner.visibility = [old.visibility, new.visibility].into_iter().filter(|&v| v != 0).min().unwrap_or(0);
         self.symbols[id] = winner;
         Ok(id)
@@ -288,14 +288,14 @@ impl<'a> Program<'a> {
         self.sections.iter().enumerate().filter(|(_, section)| section.live)
     }
 
-    /// `a.o:(.text+0x10)`.
+    /// Describes a place for a message, as in `a.o:(.text+0x10)`.
     pub fn place(&self, section: SectionId, offset: usize) -> String {
         let section = &self.sections[section];
         format!("{}:({}+{offset:#x})", self.objects[section.object].unit.name, String::from_utf8_lossy(section.name))
     }
 }
 
-/// A section's symbol has no name of its own.
+/// A symbol's name. A section's symbol has none of its own, so it takes the section's.
 fn name_of<'a>(unit: &Unit<'a>, symbol: &Named<'a>) -> &'a [u8] {
     let section = unit.elf.sections.get(usize::from(symbol.sym.st_shndx));
     section.filter(|_| symbol.kind() == sym::STT_SECTION).map_or(symbol.name, |section| section.name)

@@ -27,7 +27,7 @@ pub(super) struct Site {
     pub word: u32,
 }
 
-/// An address, with the instruction set of the function there. `None` for data and plain labels.
+/// An address, with whether the function there is Thumb. `thumb` is `None` for data and plain labels.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Destination {
     pub addr: Addr,
@@ -65,7 +65,7 @@ pub(super) struct Patch {
 }
 
 impl Destination {
-    /// For a symbol of this value and `STT_*` kind.
+    /// The destination of a symbol with this value and `STT_*` kind.
     pub fn of_symbol(value: Addr, kind: u8) -> Self {
         if matches!(kind, STT_FUNC | STT_GNU_IFUNC) { Self::code(value) } else { Self { addr: value, thumb: None } }
     }
@@ -144,8 +144,8 @@ impl Site {
         Self { addend: -self.pc_bias(), ..*self }
     }
 
-    /// What stands for an undefined weak symbol: for a branch the next instruction, for a distance
-    /// the place, and otherwise 0.
+    /// The destination that stands for an undefined weak symbol. It is the next instruction for a branch,
+    /// the place itself for a distance, and otherwise 0.
     pub fn nowhere(&self, p: Addr, origins: &Origins) -> Destination {
         let data = |addr| Destination { addr, thumb: None };
         match self.kind.formula.origin {

@@ -28,7 +28,7 @@ pub struct CodeBlock {
     pub code: Vec<u8>,
     /// Packed entries, as [`Relocation::pack`] makes them.
     pub relocation: Vec<u8>,
-    /// What the entries' arguments index.
+    /// The literal table, which the entries' arguments index.
     pub literals: Vec<Literal>,
 }
 
@@ -69,8 +69,10 @@ impl CodeBlock {
             let place = || format!("code+{:#x}", entry.offset);
             let (name, s, a) =
                 self.referent(entry, start, symbols).context(|| format!("{}: {}", place(), entry.target.name()))?;
-            let (operands, field) =
-                (Operands { s, a, p, ..Operands::default() }, (entry.offset as usize).wrapping_sub(entry.class.lead()));
+            let (operands, field) = (
+                Operands { s, a, p, ..Operands::default() },
+                (entry.offset as usize).wrapping_sub(entry.class.bytes_before_place()),
+            );
             kind.apply(&mut code, field, &operands).map_err(|misfit| kind.error(place(), &name, misfit))?;
             emit(&Entry {
                 file,
@@ -88,7 +90,7 @@ impl CodeBlock {
         Ok(code)
     }
 
-    /// An entry's referent by name, with its `S` and `A`.
+    /// The name of an entry's referent, with the `S` and `A` of its formula.
     fn referent(&self, entry: Relocation, start: Addr, symbols: &Symbols) -> Result<(String, Addr, i64)> {
         let (argument, index) = (entry.argument, usize::from(entry.argument));
         let name = match entry.target {

@@ -89,7 +89,7 @@ pub struct Relocation {
     pub target: Type,
     /// How the address is stored.
     pub class: Class,
-    /// Its meaning depends on the type.
+    /// A number whose meaning depends on the type.
     pub argument: u16,
     /// The place, from the start of the code.
     pub offset: u32,
@@ -119,7 +119,7 @@ impl Relocation {
     }
 }
 
-/// Converts both words of an entry, in either direction.
+/// Converts both words of an entry between the processor's byte order and little-endian, in either direction.
 fn little_endian(mut packed: [u8; Relocation::SIZE], cpu: Cpu) -> [u8; Relocation::SIZE] {
     if cpu == Cpu::PowerPc {
         packed.chunks_mut(4).for_each(<[u8]>::reverse);
@@ -147,7 +147,7 @@ impl Class {
     }
 
     /// How many bytes before the place the field starts.
-    pub(super) fn lead(self) -> usize {
+    pub(super) fn bytes_before_place(self) -> usize {
         if self == Self::AbsolutePpc22 { 4 } else { 0 }
     }
 }

@@ -74,7 +74,8 @@ impl BlockFile {
     }
 }
 
-/// Factor's names may hold `#`, so a comment starts only at a `#` that stands alone or opens the line.
+/// The words of a line, without its comment. Factor's names may hold `#`, so a comment starts only at a `#`
+/// that stands alone or opens the line.
 fn words(line: &str) -> Vec<&str> {
     let is_comment = line.trim_start().starts_with('#');
     line.split_whitespace().take_while(|&word| !is_comment && word != "#").collect()
@@ -88,7 +89,7 @@ fn named<T: Copy>(all: &[T], name_of: fn(T) -> &'static str, word: &str) -> Resu
         .ok_or_else(|| error!(Malformed, "`{word}` is not one of {}", names()))
 }
 
-/// A negative number comes back in two's complement.
+/// Parses a number. A negative one is returned in two's complement.
 fn number(word: &str) -> Result<u64> {
     let magnitude = word.strip_prefix('-');
     let Addr(value) =

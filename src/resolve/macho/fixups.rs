@@ -199,7 +199,7 @@ pub fn encode<'a>(
     }
     let overriding = layout.link.globals.all.iter().filter(|global| global.overrides);
     let overrides: Vec<_> = overriding.map(|global| global.name).collect();
-    let (lazy, lazy_programs) = emit::lazy_bind_opcodes(&fixups.binds, segments)?;
+    let emit::LazyBinds { opcodes: lazy, offsets: lazy_programs } = emit::lazy_bind_opcodes(&fixups.binds, segments)?;
     let tables = vec![
         (Table::Rebase, emit::rebase_opcodes(&fixups.rebases, segments)?),
         (Table::Bind, emit::bind_opcodes(&fixups.binds, segments)?),

@@ -232,7 +232,7 @@ pub fn build<'a>(
         _ => INDIRECT_LOCAL,
     });
     let indirect = indirect.flat_map(u32::to_le_bytes).collect();
-    let (entries, strings) = builder.table.finish();
+    let emit::EncodedSymbols { entries, strings } = builder.table.finish();
     Symtab {
         tables: [(Table::Symbols, entries), (Table::IndirectSymbols, indirect), (Table::Strings, strings)],
         counts: [local_count, exported.len() as u32, imported.len() as u32],

@@ -73,7 +73,7 @@ fn opcodes_read_back() {
     for seed in 0..50 {
         let kinds = [BindKind::Eager, BindKind::Lazy, BindKind::Weak];
         let fixups = random_fixups(&image, &kinds, &mut Rng::with_seed(seed));
-        let (lazy, offsets) = emit::lazy_bind_opcodes(&fixups.binds, &segments).unwrap();
+        let emit::LazyBinds { opcodes: lazy, offsets } = emit::lazy_bind_opcodes(&fixups.binds, &segments).unwrap();
         assert!(offsets[1..].iter().all(|&offset| lazy[offset as usize - 2..].starts_with(&[0x90, 0])));
         let tables = vec![
             (Table::Rebase, emit::rebase_opcodes(&fixups.rebases, &segments).unwrap()),
@@ -152,7 +152,7 @@ fn symbols_and_code_tables_read_back() {
     let (base, old) = (image.base(), Symbols::parse(&image).unwrap());
     let mut table = SymbolTable::with_capacity(0, 0);
     old.iter().for_each(|symbol| _ = table.push(old.name(&symbol), symbol));
-    let (entries, strings) = table.finish();
+    let emit::EncodedSymbols { entries, strings } = table.finish();
     let marked = [DataInCode { range: base + 0x800..base + 0x810, kind: 4 }];
     let tables = vec![
         (Table::Symbols, entries),

@@ -36,7 +36,7 @@ enum Referent {
     },
     /// In a section whose pieces the linker merged.
     Merged(SectionId, u32),
-    /// Weak, or for the loader to find.
+    /// A weak undefined symbol, or one that the loader must find.
     Undefined,
 }
 
@@ -116,7 +116,7 @@ impl Check<'_> {
         })
     }
 
-    /// The `S` for a piece of a merged section. With a section's own symbol, the addend picks the piece.
+    /// The `S` for a piece of a merged section. If the symbol is the section's own, the addend picks the piece.
     fn merged(&self, section: SectionId, offset: u32) -> Checked<Destination> {
         let Linked { program, merged, .. } = self.linked;
         let picks = if program.symbols[self.site.symbol].kind == STT_SECTION { self.site.addend } else { 0 };
@@ -156,7 +156,7 @@ impl Check<'_> {
         matching.map_or(self.site.kind, |(kind, _)| kind)
     }
 
-    /// Whether a word that points at the referent gets what it needs from the loader.
+    /// Whether a word that points at the referent has the dynamic relocation that it needs, if it needs one.
     fn is_fixed_up(&self, fixup: Option<Fixup>, referent: Referent) -> bool {
         let moves = !matches!(referent, Referent::Undefined | Referent::At { moves_with_image: false, .. });
         match fixup {
@@ -213,7 +213,7 @@ impl Check<'_> {
         }
     }
 
-    /// Follows a branch through veneers and the PLT. `None` if it does not go to any.
+    /// Follows a branch through veneers and the PLT, and checks where it ends. `None` if it goes through neither.
     fn check_detour(&self, referent: Referent) -> Option<Checked> {
         const MOST_HOPS: usize = 4;
         let (image, site) = (&self.linked.image, &self.site);
@@ -223,10 +223,10 @@ impl Check<'_> {
         if !image.is_synthetic_code(at.addr) || !self.holds(&Site { addend: -bias, ..*site }, at, Addr(0)) {
             return None;
         }
-        let astray = |at: Addr| {
+        let goes_elsewhere = |at: Addr| {
             Some(Err(self.differs(format_args!("the veneer or PLT entry at {at} does not lead to the referent"))))
         };
-        // A label that is not a function says nothing of its instruction set, but for its own low bit.
+        // A label that is not a function shows its instruction set only by its own low bit.
         let arrives = |next: Destination, to: Destination| {
             next == site.arrival(to) || to.thumb.is_none() && next == Destination::code(site.arrival(to).addr)
         };
@@ -240,7 +240,7 @@ impl Check<'_> {
                         Some((r::R_ARM_IRELATIVE, _)) => self.points_at(word, referent),
                         _ => false,
                     };
-                    return if image.slot(slot).is_some_and(serves) { Some(Ok(())) } else { astray(at.addr) };
+                    return if image.slot(slot).is_some_and(serves) { Some(Ok(())) } else { goes_elsewhere(at.addr) };
                 }
                 (None, _)
                     if image.starts.contains(&at.addr)
@@ -251,7 +251,7 @@ impl Check<'_> {
                 _ => break,
             }
         }
-        astray(at.addr)
+        goes_elsewhere(at.addr)
     }
 
     fn patch(&self, site: &Site, to: Destination, g: Addr) -> Result<Patch, Misfit> {

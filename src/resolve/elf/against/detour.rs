@@ -1,7 +1,7 @@
-//! Where a veneer or a PLT entry leads.
+//! Finds where a veneer or a PLT entry goes.
 //!
-//! Linkers have many forms of each, but all build one address in `ip` from a handful of
-//! instructions. So we run those instructions and do not match whole sequences.
+//! Linkers have many forms of each, but all build one address in `ip` from a handful of instructions. So we
+//! emulate those instructions instead of matching whole sequences.
 
 use super::image::Image;
 use crate::addr::Addr;
@@ -12,17 +12,17 @@ const MOST_INSTRUCTIONS: usize = 6;
 
 pub(super) enum Exit {
     To(Destination),
-    /// Wherever the word at this address says.
+    /// To the address in the word at this address.
     Through(Addr),
 }
 
 enum Step {
-    /// Sets `ip`, in an instruction of this size.
+    /// The instruction sets `ip` to the first value. The second is the instruction's size.
     Set(u32, u32),
     Leave(Exit),
 }
 
-/// `None` if the code at `entry` is nothing that we know.
+/// Emulates the code at `entry` until it jumps. `None` if it has an instruction that we do not know.
 pub(super) fn follow(image: &Image, entry: Destination) -> Option<Exit> {
     let (mut pc, mut ip) = (entry.addr.0 as u32, None);
     for _ in 0..MOST_INSTRUCTIONS {

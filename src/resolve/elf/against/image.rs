@@ -29,7 +29,7 @@ pub(super) struct Image<'a> {
     pub has_symbols: bool,
     /// The symbols that all objects could see.
     pub globals: HashMap<&'a [u8], Named<'a>>,
-    /// By place.
+    /// The dynamic relocations, by place.
     fixups: HashMap<Addr, Fixup<'a>>,
     /// The code that the linker wrote, by address: veneers and the PLT.
     synthetic_code: Vec<Range<Addr>>,
@@ -48,7 +48,7 @@ impl<'a> Image<'a> {
         loaded.sort_by_key(|section| section.header.sh_addr);
 
         let (dynamic, all) = (elf.symbols(sh::SHT_DYNSYM)?, elf.symbols(sh::SHT_SYMTAB)?);
-        // The linker turns hidden globals into locals, which only their visibility gives away.
+        // The linker turns hidden globals into locals, and only their visibility shows that they were global.
         let was_global = |symbol: &&Named| symbol.is_global() || symbol.visibility() != sym::STV_DEFAULT;
         let globals = all.iter().chain(&dynamic).filter(was_global).map(|&symbol| (symbol.name, symbol)).collect();
         let mut fixups = HashMap::default();
@@ -115,7 +115,7 @@ pub(super) fn start(section: &Section) -> Addr {
     Addr(section.header.sh_addr.into())
 }
 
-/// An unloaded section that `strip` took away has no bytes.
+/// The image's section for each output in the map. An unloaded section that `strip` removed gets an empty one.
 fn outputs<'a>(elf: &Elf<'a>, map: &Map) -> Result<Vec<Section<'a>>> {
     let sections: HashMap<_, _> =
         elf.sections.iter().map(|&section| ((section.name, start(&section)), section)).collect();

@@ -24,7 +24,7 @@ pub(super) struct Map<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct Row<'a> {
     pub name: &'a [u8],
-    /// In a section that is not loaded, an offset.
+    /// The address or, in a section that is not loaded, the offset.
     pub addr: Addr,
     pub size: u64,
     pub align: u64,

@@ -13,7 +13,8 @@ use crate::resolve::elf::program::Program;
 /// What input sections must share for their pieces to be merged.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Class<'a> {
-    /// Loaded sections are renamed on the way, so only the others can be told apart by name.
+    /// The name, if the section is not loaded. The linker renames loaded sections, so their names cannot be
+    /// compared.
     unloaded: Option<&'a [u8]>,
     strings: bool,
     unit: usize,

@@ -48,13 +48,13 @@ pub(in crate::resolve) fn compare(files: &[InputFile], image_path: &Path, map_pa
     let image = Image::parse(&image, &map).in_file(image_path)?;
     let (rows, mut units) = (Rows::new(&map, files), inputs::units(files)?);
     units.retain(|unit| unit.elf.is_object() && (unit.member.is_none() || rows.mention(unit)));
-    let (units, strangers): (Vec<_>, Vec<_>) = units.into_iter().partition(|unit| rows.mention(unit));
+    let (units, unnamed_objects): (Vec<_>, Vec<_>) = units.into_iter().partition(|unit| rows.mention(unit));
     if units.is_empty() {
         bail!(Mismatch, "{}: names no object of the inputs", map_path.display());
     }
-    // The linker may have dropped such an object whole, or never have seen it.
+    // The linker may have dropped an object that the map does not name, or may never have seen it.
     let mut unknown = Comparison::default();
-    for table in strangers.iter().flat_map(|unit| unit.elf.of_type(SHT_REL)) {
+    for table in unnamed_objects.iter().flat_map(|unit| unit.elf.of_type(SHT_REL)) {
         unknown.skip("the map does not name the object", rels(table.data).len() as u64);
     }
     let mut program = Program::new(units)?;

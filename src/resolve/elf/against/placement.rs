@@ -1,4 +1,4 @@
-//! Which row of the map is which input section.
+//! Matches the rows of the map to the input sections.
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
@@ -24,8 +24,9 @@ pub(super) struct Rows<'a> {
     sources: HashSet<Source<'a>>,
 }
 
-/// The map spells paths as the linker was given them, perhaps from another folder or machine. An
-/// input is the file of the same identity, or else the only one with its file name.
+/// Finds the input that a path in the map stands for. The map spells paths as the linker was given them,
+/// perhaps from another folder or machine. The match is the same file, or else the only input with that
+/// file name.
 struct Inputs<'a> {
     by_identity: HashMap<PathBuf, &'a Path>,
     by_name: HashMap<&'a OsStr, Option<&'a Path>>,

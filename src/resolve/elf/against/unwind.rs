@@ -1,7 +1,7 @@
 //! Where the linker put each object's unwind entries.
 //!
-//! It sorts all entries into one table, and drops a section's when they only repeat the entry before
-//! them. The map shows none of that, so we look a section's first function up in the table.
+//! The linker sorts all entries into one table, and drops a section's entries if they only repeat the one
+//! before them. The map shows none of that, so we look up a section's first function in the table.
 
 use super::Linked;
 use super::check::Verdict;

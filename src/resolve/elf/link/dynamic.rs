@@ -34,7 +34,7 @@ impl Strings {
     }
 }
 
-/// The parts that do not depend on the layout.
+/// The parts of the dynamic tables that do not depend on the layout.
 #[derive(Default)]
 pub(super) struct Dynamic<'a> {
     pub strings: Strings,
@@ -124,7 +124,7 @@ fn elf_hash(name: &[u8]) -> u32 {
 }
 
 impl ElfLink<'_> {
-    /// The libraries say which floating-point convention, and so which loader, the system has.
+    /// The path of the dynamic loader. It depends on the floating-point convention, which the libraries show.
     pub(super) fn interpreter(&self) -> &'static [u8] {
         let soft = self.program.libraries.iter().any(|library| library.flags & EF_ARM_ABI_FLOAT_SOFT != 0);
         if soft { b"/lib/ld-linux.so.3\0" } else { b"/lib/ld-linux-armhf.so.3\0" }
@@ -139,14 +139,14 @@ impl ElfLink<'_> {
     pub(super) fn dynamic_entries(&self) -> impl Iterator<Item = u32> {
         let mut entries = self.dynamic.named.clone();
         let sections = [
-            (Table::Symbols.section().0, dt::DT_SYMTAB, None),
-            (Table::Strings.section().0, dt::DT_STRTAB, Some(dt::DT_STRSZ)),
-            (Table::Hash.section().0, dt::DT_HASH, None),
-            (Table::Versions.section().0, dt::DT_VERSYM, None),
-            (Table::NeededVersions.section().0, dt::DT_VERNEED, None),
-            (Table::Relocations.section().0, dt::DT_REL, Some(dt::DT_RELSZ)),
-            (Table::PltRelocations.section().0, dt::DT_JMPREL, Some(dt::DT_PLTRELSZ)),
-            (Table::PltGot.section().0, dt::DT_PLTGOT, None),
+            (Table::Symbols.section().name, dt::DT_SYMTAB, None),
+            (Table::Strings.section().name, dt::DT_STRTAB, Some(dt::DT_STRSZ)),
+            (Table::Hash.section().name, dt::DT_HASH, None),
+            (Table::Versions.section().name, dt::DT_VERSYM, None),
+            (Table::NeededVersions.section().name, dt::DT_VERNEED, None),
+            (Table::Relocations.section().name, dt::DT_REL, Some(dt::DT_RELSZ)),
+            (Table::PltRelocations.section().name, dt::DT_JMPREL, Some(dt::DT_PLTRELSZ)),
+            (Table::PltGot.section().name, dt::DT_PLTGOT, None),
             (".preinit_array", dt::DT_PREINIT_ARRAY, Some(dt::DT_PREINIT_ARRAYSZ)),
             (".init_array", dt::DT_INIT_ARRAY, Some(dt::DT_INIT_ARRAYSZ)),
             (".fini_array", dt::DT_FINI_ARRAY, Some(dt::DT_FINI_ARRAYSZ)),

@@ -137,7 +137,7 @@ impl ElfLink<'_> {
         headers
     }
 
-    /// Appends the symbols and the section table, and returns where that is and how many entries it has.
+    /// Appends the symbols and the section table. Returns the table's offset and its number of entries.
     fn append_section_table(&self, image: &mut Vec<u8>) -> (u32, usize) {
         let mut names = Strings::default();
         let mut headers = vec![[0; 10]];
@@ -176,7 +176,7 @@ impl ElfLink<'_> {
         [name, output.sh_type, output.flags, addr, offset, size, link, info, align, entry_size]
     }
 
-    /// `.symtab`, its strings, and how many local symbols it opens with.
+    /// The bytes of `.symtab`, its strings, and the number of local symbols at its start.
     fn symbol_table(&self) -> (Vec<u8>, Strings, u32) {
         let symbols = self.program.symbols.iter().enumerate().filter(|(_, symbol)| {
             let unnamed = symbol.name.is_empty() || symbol.name.starts_with(b".L");

@@ -7,7 +7,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use goblin::elf32::section_header::{self as sh, SHF_ALLOC, SHF_EXECINSTR, SHF_TLS, SHF_WRITE};
 
-use super::tables::Table;
+use super::tables::{Table, TableSection};
 use super::veneers::{Pool, RUN_SIZE};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
@@ -48,7 +48,7 @@ pub(super) enum Segment {
 pub(super) enum Piece {
     Input(SectionId),
     Veneers(usize),
-    /// An unwind entry that says no frame can be unwound from this offset in this section on.
+    /// An unwind entry that marks the code from this offset in this section on as impossible to unwind.
     CannotUnwind(SectionId, u64),
     Table(Table),
 }
@@ -113,7 +113,8 @@ impl Output<'_> {
         self.addr..self.addr + self.size
     }
 
-    /// `.text`, `.data` and `.bss` come last of their sorts, so `_etext`, `_edata` and `_end` are their ends.
+    /// The sort key of an output section. `.text`, `.data` and `.bss` each come last of their kind, so that
+    /// `_etext`, `_edata` and `_end` are their ends.
     fn order(&self) -> impl Ord + use<> {
         (self.segment(), !self.is_thread_local(), !self.is_stored(), matches!(self.name, b".text" | b".data" | b".bss"))
     }
@@ -125,7 +126,7 @@ impl<'a> ElfLayout<'a> {
         let mut layout =
             Self { base, placements: vec![Placement::default(); program.sections.len()], ..Self::default() };
         for &table in tables {
-            let (name, sh_type, flags) = table.section();
+            let TableSection { name, sh_type, flags } = table.section();
             layout.output(name.as_bytes(), sh_type, flags).pieces.push((Piece::Table(table), 0));
         }
         layout.output(b".data", sh::SHT_PROGBITS, SHF_ALLOC | SHF_WRITE);
@@ -171,8 +172,8 @@ impl<'a> ElfLayout<'a> {
         output
     }
 
-    /// The unwinder searches the table by address, and an entry holds until the next. So it follows
-    /// the order of the code, and code without an entry needs one that says so.
+    /// Puts the unwind entries in the order of the code, since the unwinder searches them by address. An
+    /// entry holds until the next one, so code without an entry gets one that says it cannot be unwound.
     fn order_unwind_table(&mut self, program: &Program) {
         let Some(index) = self.index_of(EXIDX) else { return };
         let described = program.live_sections().filter(|(_, table)| table.size() > 0);
@@ -292,7 +293,7 @@ impl<'a> ElfLayout<'a> {
         self.by_name.get(name).copied()
     }
 
-    /// Empty, and at the base, if there is no such section.
+    /// The addresses of an output section. If there is no such section, the range is empty and at the base.
     pub fn range_of(&self, name: &[u8]) -> Range<Addr> {
         self.index_of(name).map_or(self.base..self.base, |index| self.outputs[index].range())
     }

@@ -42,7 +42,7 @@ struct Mode<'a> {
     shared: bool,
     /// Whether a dynamic loader will see the image.
     dynamic: bool,
-    /// No image will be written, so undefined symbols do no harm.
+    /// Whether only a listing is wanted. No image is then written, so undefined symbols do no harm.
     listing: bool,
     entry: &'a str,
     may_be_undefined: HashSet<&'a [u8]>,
@@ -113,7 +113,8 @@ impl<'a> ElfLink<'a> {
         }
     }
 
-    /// Gives space to common symbols, defines those that mark parts of the image, and imports.
+    /// Allocates the common symbols, defines those that mark parts of the image, and imports the rest from
+    /// libraries.
     fn define_the_rest(&mut self) {
         let program = &mut self.program;
         let sections: HashSet<_> = program.live_sections().map(|(_, section)| section.name).collect();
@@ -134,7 +135,7 @@ impl<'a> ElfLink<'a> {
         self.mode.is_preemptible(&self.program.symbols[symbol])
     }
 
-    /// Where the symbol is defined in this image; 0 if it is not.
+    /// Where the symbol is defined in this image, or 0 if it is not defined here.
     fn definition(&self, symbol: SymbolId) -> Destination {
         let symbol = &self.program.symbols[symbol];
         let value = match symbol.definition {
@@ -147,7 +148,7 @@ impl<'a> ElfLink<'a> {
         Destination::of_symbol(value, symbol.kind)
     }
 
-    /// What code in this image takes for the symbol's address.
+    /// The address that code in this image uses for the symbol: its PLT entry, if it has one.
     fn address(&self, symbol: SymbolId) -> Destination {
         self.plt_entry(symbol).map_or_else(|| self.definition(symbol), Destination::code)
     }
@@ -156,7 +157,7 @@ impl<'a> ElfLink<'a> {
         self.layout.placements[site.section].addr + site.offset as u64
     }
 
-    /// A relocation's `S`, and a word on why if that is not the symbol's own address.
+    /// A relocation's `S`. If that is not the symbol's own address, a short note says why.
     fn destination(&self, site: &Site) -> (Destination, Option<&'static str>) {
         let (symbol, section) = (&self.program.symbols[site.symbol], &self.program.sections[site.section]);
         let looked_up = || self.pointer_fixup(site.symbol).is_some_and(|fixup| fixup.0 == R_ARM_ABS32);
@@ -232,7 +233,7 @@ impl<'a> ElfLink<'a> {
 fn load<'a>(units: Vec<Unit<'a>>, options: &'a Options, entry: &'a str) -> Result<Program<'a>> {
     let given: Vec<_> = options.defines.iter().map(|(name, _)| name.as_bytes()).collect();
     let roots = Vec::from_iter((!options.dylib).then_some(entry.as_bytes()));
-    // With no object to say what is needed, the archives themselves are what is meant.
+    // If there are only archives, nothing says which members are needed, so all of them are linked.
     let has_objects = units.iter().any(|unit| unit.member.is_none() && unit.elf.is_object());
     let mut program = Program::new(if has_objects { inputs::needed(units, &roots, &given) } else { units })?;
     program.keep_for_link()?;

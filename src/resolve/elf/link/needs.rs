@@ -19,10 +19,10 @@ pub(super) struct Needs {
     /// Each entry's first word in the GOT.
     got_words: HashMap<(Access, Option<SymbolId>), u64>,
     pub got_size: u64,
-    /// Functions that the loader binds, then those of ours that a resolver picks (`STT_GNU_IFUNC`).
+    /// The functions that the loader binds, followed by our own that a resolver picks (`STT_GNU_IFUNC`).
     pub plt: Vec<SymbolId>,
     pub plt_indices: HashMap<SymbolId, usize>,
-    /// Libraries' functions whose address, for the whole process, is our PLT entry.
+    /// The libraries' functions whose address, throughout the process, is our PLT entry.
     pub canonical: HashSet<SymbolId>,
     /// Libraries' variables that now live in our image.
     pub copies: Vec<SymbolId>,
@@ -111,12 +111,13 @@ impl Needs {
     }
 }
 
-/// All of a module's variables share its one local-dynamic entry.
+/// The key of a GOT entry. All of a module's variables share its one local-dynamic entry.
 fn got_key(access: Access, symbol: SymbolId) -> (Access, Option<SymbolId>) {
     (access, (access != Access::LocalDynamic).then_some(symbol))
 }
 
-/// Moves a library's variable into the program, under all of its names, unless that is done.
+/// Moves a library's variable into the program, under all of its names. Returns false if it has been moved
+/// already.
 fn copy(program: &mut Program, id: SymbolId) -> bool {
     let symbol = program.symbols[id];
     let (Definition::Shared, Some((library, export))) = (symbol.definition, symbol.import) else { return false };

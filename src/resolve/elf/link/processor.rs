@@ -19,7 +19,7 @@ const TAG_COMPATIBILITY: u64 = 32;
 /// How far a Thumb call reaches without Thumb-2.
 const THUMB1_REACH: i64 = 4 << 20;
 
-/// All objects run on one processor, so what any of them uses is there.
+/// The features of the processor. All the objects run on it, so it has whatever any of them uses.
 #[derive(Default)]
 pub(super) struct Processor {
     /// Each object's `Tag_CPU_arch`. With none, we take the processor to be ARMv7.

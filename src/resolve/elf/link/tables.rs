@@ -29,11 +29,18 @@ pub(super) enum Table {
     PltGot,
 }
 
+/// The output section that holds a [`Table`].
+pub(super) struct TableSection {
+    pub name: &'static str,
+    pub sh_type: u32,
+    pub flags: u32,
+}
+
 impl Table {
     /// The section's name, type and flags.
-    pub fn section(self) -> (&'static str, u32, u32) {
+    pub fn section(self) -> TableSection {
         const DATA: u32 = SHF_ALLOC | SHF_WRITE;
-        match self {
+        let (name, sh_type, flags) = match self {
             Self::Interpreter => (".interp", sh::SHT_PROGBITS, SHF_ALLOC),
             Self::Symbols => (".dynsym", sh::SHT_DYNSYM, SHF_ALLOC),
             Self::Strings => (".dynstr", sh::SHT_STRTAB, SHF_ALLOC),
@@ -46,7 +53,8 @@ impl Table {
             Self::Dynamic => (".dynamic", sh::SHT_DYNAMIC, DATA),
             Self::Got => (".got", sh::SHT_PROGBITS, DATA),
             Self::PltGot => (".got.plt", sh::SHT_PROGBITS, DATA),
-        }
+        };
+        TableSection { name, sh_type, flags }
     }
 }
 
@@ -75,7 +83,7 @@ impl ElfLink<'_> {
         wanted.into_iter().filter_map(|(table, wanted)| wanted.then_some(table)).collect()
     }
 
-    /// A table's bytes. Their number does not depend on any address.
+    /// A table's bytes. Their length does not depend on any address.
     pub(super) fn table(&self, table: Table) -> Vec<u8> {
         match table {
             Table::Interpreter => self.interpreter().into(),
@@ -94,7 +102,7 @@ impl ElfLink<'_> {
     }
 
     pub(super) fn start_of(&self, table: Table) -> Addr {
-        self.layout.range_of(table.section().0.as_bytes()).start
+        self.layout.range_of(table.section().name.as_bytes()).start
     }
 
     pub(super) fn plt_entry(&self, symbol: SymbolId) -> Option<Addr> {
@@ -127,7 +135,8 @@ impl ElfLink<'_> {
         header.into_iter().chain([0; 3]).chain((0..self.needs.plt.len() as u64).flat_map(entry))
     }
 
-    /// A lazy slot leads to the PLT's header until its first call. The others hold their resolvers.
+    /// The words of `.got.plt`. A lazy slot points to the PLT's header until its first call, and each other
+    /// slot holds its resolver.
     fn plt_got(&self) -> impl Iterator<Item = u32> {
         let slot = |&symbol| match self.is_preemptible(symbol) {
             true => self.start_of(Table::Plt).0 as u32,
@@ -177,7 +186,7 @@ impl ElfLink<'_> {
         }
     }
 
-    /// Resolvers run last, since they may use what the others fill in.
+    /// The dynamic relocations. Resolvers come last, since they may use what the others fill in.
     fn fixups(&self) -> impl Iterator<Item = (Addr, Fixup)> {
         let got =
             (0..).zip(self.got()).filter_map(|(index, (_, fixup))| Some((self.layout.origins.got + 4 * index, fixup?)));

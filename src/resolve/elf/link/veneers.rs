@@ -10,7 +10,7 @@ use crate::reloc::{Misfit, elf_arm};
 use crate::resolve::elf::program::SymbolId;
 use crate::resolve::elf::site::{Destination, Site};
 
-/// How much code shares a pool. Half of what a conditional Thumb branch reaches.
+/// How many bytes of code share a pool: half of what a conditional Thumb branch reaches.
 pub(super) const RUN_SIZE: u64 = 512 << 10;
 const VENEER_SIZE: u64 = 16;
 
@@ -23,14 +23,26 @@ pub(super) struct Pool {
     indices: HashMap<Key, usize>,
 }
 
-/// The symbol and addend, whether the branch is Thumb, and whether it expects to arrive in Thumb.
-type Key = (SymbolId, i64, bool, bool);
-
-fn key(site: &Site) -> Key {
-    (site.symbol, site.addend, elf_arm::leaves_thumb(site.kind), elf_arm::enters_thumb(site.kind))
+/// The branches that can share a veneer agree in all of these.
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    symbol: SymbolId,
+    addend: i64,
+    from_thumb: bool,
+    to_thumb: bool,
 }
 
-/// Whether a veneer is the cure. The 16-bit branches are for use within a function, where `ip` may be live.
+fn key(site: &Site) -> Key {
+    Key {
+        symbol: site.symbol,
+        addend: site.addend,
+        from_thumb: elf_arm::leaves_thumb(site.kind),
+        to_thumb: elf_arm::enters_thumb(site.kind),
+    }
+}
+
+/// Whether a veneer would cure `misfit`. A 16-bit branch never gets one: it stays within a function, where
+/// `ip` may be live.
 pub(super) fn would_help(site: &Site, misfit: &Misfit) -> bool {
     site.is_branch() && site.kind.field.size == 4 && !matches!(misfit, Misfit::Misaligned { .. })
 }
@@ -48,8 +60,8 @@ impl Pool {
 }
 
 impl ElfLink<'_> {
-    /// Adds the veneers that the current addresses call for, and says whether there were any. None
-    /// is ever taken away, so repeating this comes to an end.
+    /// Adds the veneers that the current addresses call for, and returns whether it added any. Veneers are
+    /// never removed, so repeating this comes to an end.
     pub(super) fn add_veneers(&mut self) -> Result<bool> {
         let mut added = false;
         for (section, _) in self.program.live_sections() {
