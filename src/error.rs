@@ -3,6 +3,8 @@
 use std::fmt::{self, Display};
 use std::path::Path;
 
+use rayon::iter::ParallelIterator;
+
 /// The result of anything in this library that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -139,6 +141,12 @@ macro_rules! bail {
 }
 
 pub(crate) use {bail, error};
+
+/// Collects the results of parallel work, or returns the error that comes first in their order. rayon's own
+/// `collect` returns whichever error a thread meets first, so the message would vary from run to run.
+pub(crate) fn in_order<T: Send>(results: impl ParallelIterator<Item = Result<T>>) -> Result<Vec<T>> {
+    results.collect::<Vec<_>>().into_iter().collect()
+}
 
 /// Adds the place of a failure on its way out.
 pub(crate) trait Context<T>: Sized {

@@ -90,13 +90,21 @@ impl Transfer {
     }
 }
 
-/// The offset and greatest size of an access. `None` if the access has an index or changes its base.
-pub fn extent(word: u32) -> Option<(i64, u64)> {
+/// At most `size` bytes, at `offset` from a base register.
+pub struct Extent {
+    pub offset: i64,
+    pub size: u64,
+}
+
+/// The bytes that an access may touch. `None` if the access has an index or changes its base.
+pub fn extent(word: u32) -> Option<Extent> {
     match Insn::decode(word, Addr(0)) {
-        Insn::Access { op, offset, .. } => Some((offset, 1 << op.scale())),
-        _ if word & 0xbe9f_0000 == 0x0c00_0000 => Some((0, 64)), // ld1 to ld4
-        _ if word & 0x3f00_0000 == 0x0800_0000 => Some((0, 16)), // ldar, ldxr, cas
-        _ => Pair::decode(word).filter(|pair| !pair.writes_back()).map(|pair| (pair.offset, pair.size as u64)),
+        Insn::Access { op, offset, .. } => Some(Extent { offset, size: 1 << op.scale() }),
+        _ if word & 0xbe9f_0000 == 0x0c00_0000 => Some(Extent { offset: 0, size: 64 }), // ld1 to ld4
+        _ if word & 0x3f00_0000 == 0x0800_0000 => Some(Extent { offset: 0, size: 16 }), // ldar, ldxr, cas
+        _ => Pair::decode(word)
+            .filter(|pair| !pair.writes_back())
+            .map(|pair| Extent { offset: pair.offset, size: pair.size as u64 }),
     }
 }
 

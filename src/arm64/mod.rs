@@ -33,7 +33,7 @@ pub use flow::{Flow, with_link, without_link};
 pub use insn::{Insn, MemOp, page_offset_field, pc_relative};
 pub use integer::{Condition, Flags, Integer, Test, may_set_flags, width_mask};
 pub use jump_table::Entries;
-pub use memory::{Pair, Transfer, extent, steps_through_memory};
+pub use memory::{Extent, Pair, Transfer, extent, steps_through_memory};
 pub use opcode::{NOP, RET};
 pub use prologue::{LINK_STASH, stores_link, with_stashed_link, without_stashed_link};
 pub use reg::{Reg, RegSet};

@@ -8,7 +8,7 @@ use object::LittleEndian as LE;
 use object::macho::{self, BIND_SPECIAL_DYLIB_WEAK_LOOKUP, DYLD_CHAINED_PTR_START_NONE};
 use object::read::macho::DyldChainedFixups;
 
-use super::{locate, padded};
+use super::{SegmentOffset, locate, padded};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::read::Image;
@@ -78,7 +78,7 @@ pub fn chained_fixups(
 
     let mut page_starts = vec![Vec::new(); layout.segments.len()];
     for (index, &(place, word)) in links.iter().enumerate() {
-        let (segment, offset) = locate(layout.segments, place)?;
+        let SegmentOffset { segment, offset } = locate(layout.segments, place)?;
         let (page, within) = ((offset / layout.page_size) as usize, offset % layout.page_size);
         let step = links.get(index + 1).map_or(u64::MAX, |&(next, _)| (next - place) as u64);
         let step_in_page = if step < layout.page_size - within { step } else { 0 };

@@ -6,7 +6,7 @@ use goblin::mach::bind_opcodes::*;
 use object::macho;
 
 use super::leb128::{push_signed, push_unsigned};
-use super::{locate, padded};
+use super::{SegmentOffset, locate, padded};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::read::runtime::{Bind, BindKind, Import, Rebase};
@@ -18,7 +18,7 @@ pub fn rebase_opcodes(rebases: &[Rebase], segments: &[Range<Addr>]) -> Result<Ve
     let mut out = vec![macho::REBASE_OPCODE_SET_TYPE_IMM.0 | macho::REBASE_TYPE_POINTER.0];
     let mut rest = rebases;
     while let Some(first) = rest.first() {
-        let (segment, offset) = locate(segments, first.place)?;
+        let SegmentOffset { segment, offset } = locate(segments, first.place)?;
         set_segment(&mut out, macho::REBASE_OPCODE_SET_SEGMENT_AND_OFFSET_ULEB.0, segment, offset)?;
         let (inside, after) = rest.split_at(rest.iter().take_while(|r| segments[segment].contains(&r.place)).count());
         if let Some(pair) = inside.windows(2).find(|pair| pair[1].place - pair[0].place < 8) {
@@ -153,7 +153,7 @@ impl<'s> BindStream<'s> {
 
     /// Moves dyld's position to `place`, which the next opcode must bind.
     fn move_to(&mut self, place: Addr) -> Result<()> {
-        let (segment, offset) = locate(self.segments, place)?;
+        let SegmentOffset { segment, offset } = locate(self.segments, place)?;
         match self.position.replace((segment, offset + 8)) {
             Some(current) if current == (segment, offset) => {}
             Some((current, at)) if current == segment && at < offset => {

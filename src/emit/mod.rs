@@ -36,11 +36,19 @@ fn padded(mut table: Vec<u8>) -> Vec<u8> {
     table
 }
 
-/// The index of the segment that holds a pointer, and the pointer's offset in it.
-fn locate(segments: &[Range<Addr>], place: Addr) -> Result<(usize, u64)> {
+/// A place as dyld's tables give it.
+#[derive(Clone, Copy, PartialEq)]
+struct SegmentOffset {
+    /// An index into the segments.
+    segment: usize,
+    offset: u64,
+}
+
+/// Finds the segment that holds the pointer at `place`.
+fn locate(segments: &[Range<Addr>], place: Addr) -> Result<SegmentOffset> {
     let index = segments.iter().position(|segment| segment.contains(&place));
     let index = index.ok_or_else(|| error!(Malformed, "the pointer at {place} is in no segment"))?;
-    Ok((index, (place - segments[index].start) as u64))
+    Ok(SegmentOffset { segment: index, offset: (place - segments[index].start) as u64 })
 }
 
 /// An address as the 32-bit offset from the header that several tables store.

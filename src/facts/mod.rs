@@ -240,7 +240,7 @@ impl<'a> Facts<'a> {
         self.callers.of(function).len() > 0 || protected::ends_like_code(self.code, self.code.function(function))
     }
 
-    /// Whether some known path leads to `pos`. None leads to data that follows a `ret` or a `b`.
+    /// Whether some known path reaches `pos`. None reaches data that follows a `ret` or a `b`.
     pub fn is_reachable(&self, body: &Body<'_>, pos: Pos) -> bool {
         const LIMIT: usize = 1 << 14;
         let known = |pos| body.reached.get().filter(|&(first, last)| (first..=last).contains(&pos));

@@ -10,7 +10,9 @@ use std::ops::ControlFlow;
 use super::{Graph, Step};
 use crate::addr::Addr;
 use crate::arm64::convention::RESULT;
-use crate::arm64::{Computed, Effects, Entries, Flow, Insn, Reg, is_sum_or_difference, loads_signed_word};
+use crate::arm64::{
+    Computed, Effects, Entries, Flow, Insn, Reg, accesses_memory, is_sum_or_difference, loads_signed_word,
+};
 use crate::read::{Code, Pos};
 
 /// The most instructions that are searched for the definitions behind one branch.
@@ -106,7 +108,7 @@ impl<'a> Recogniser<'a> {
                 (_, Computed::Select { rn, rm }) => {
                     [rn, rm].into_iter().find_map(|source| self.first_computation(source, def, depth + 1))
                 }
-                _ => (!is_load(word)).then_some(def),
+                _ => (!accesses_memory(word)).then_some(def),
             }
         });
         computation.or((!is_complete).then_some(pos))
@@ -118,7 +120,7 @@ impl<'a> Recogniser<'a> {
         self.fuel.set(LIMIT);
         let Computed::Sum { rn, rm, shift, signed_bits } = Computed::decode(self.graph.word(sum)) else { return None };
         [(rm, rn), (rn, rm)].into_iter().find_map(|(distance, anchor)| {
-            let load = self.nearest_definition(distance, sum).filter(|&load| is_load(self.graph.word(load)))?;
+            let load = self.nearest_definition(distance, sum).filter(|&load| accesses_memory(self.graph.word(load)))?;
             Some(TableRead { load, anchor, shift, signed_bits })
         })
     }
@@ -170,10 +172,6 @@ impl<'a> Recogniser<'a> {
     }
 }
 
-fn is_load(word: u32) -> bool {
-    Effects::memory_base(word).is_some() || Insn::is_literal(word)
-}
-
 /// Whether `pos` calls a short straight-line function, such as an outliner makes, that leaves a loaded
 /// value in `reg`.
 fn callee_loads(code: &Code<'_>, pos: Pos, reg: Reg) -> bool {
@@ -182,7 +180,7 @@ fn callee_loads(code: &Code<'_>, pos: Pos, reg: Reg) -> bool {
     let mut is_loaded = false;
     for word in (entry..code.function_around(entry).end).take(32).map(|pos| code.word(pos)) {
         match Flow::of(word) {
-            Flow::Next if Effects::of(word).clobbers.contains(reg) => is_loaded = is_load(word),
+            Flow::Next if Effects::of(word).clobbers.contains(reg) => is_loaded = accesses_memory(word),
             Flow::Next => {}
             flow => return flow == Flow::Return && is_loaded,
         }

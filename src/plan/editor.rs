@@ -70,6 +70,12 @@ pub struct Rewritten {
     pub users: Vec<(Pos, Addr)>,
 }
 
+/// The replacement for a reader, and the base that it computes its address from.
+struct Restated {
+    word: u32,
+    base: Base,
+}
+
 /// Edits one function.
 pub struct Editor<'a> {
     pub facts: &'a Facts<'a>,
@@ -160,7 +166,7 @@ impl<'a> Editor<'a> {
             }
         }
         for (&(pos, word), &(_, target)) in before.iter().zip(&done.users) {
-            let Some((restated, needed)) = self.restate(pos, word, target, allowed) else {
+            let Some(Restated { word: restated, base: needed }) = self.restate(pos, word, target, allowed) else {
                 before.iter().chain([&(def.pos, removed)]).for_each(|&(pos, word)| self.body.set(pos, word));
                 return Err(self.why_not_pc_relative(pos, target));
             };
@@ -259,8 +265,8 @@ impl<'a> Editor<'a> {
     }
 
     /// A replacement for `word` at `pos` that builds or accesses `target` as `word` did. It uses the least
-    /// permissive base that works, and returns that base too.
-    fn restate(&self, pos: Pos, word: u32, target: Addr, allowed: Base) -> Option<(u32, Base)> {
+    /// permissive base that works.
+    fn restate(&self, pos: Pos, word: u32, target: Addr, allowed: Base) -> Option<Restated> {
         let pc = self.body.addr(pos);
         let user = Insn::decode(word, pc);
         let bypass = match user {
@@ -279,13 +285,13 @@ impl<'a> Editor<'a> {
             _ => None,
         });
         match from_pc {
-            Some(word) => Some((word, Base::Pc)),
+            Some(word) => Some(Restated { word, base: Base::Pc }),
             None if allowed == Base::Pc => None,
             None => forms.find_map(|(form, target)| self.restate_from_register(pos, form, target, allowed)),
         }
     }
 
-    fn restate_from_register(&self, pos: Pos, form: Insn, target: Addr, allowed: Base) -> Option<(u32, Base)> {
+    fn restate_from_register(&self, pos: Pos, form: Insn, target: Addr, allowed: Base) -> Option<Restated> {
         let encode = |(rn, base): (Reg, Known)| {
             let is_own_page = base.is_page && base.addr == target.page();
             let (geometry, needed) = (&self.facts.geometry, if is_own_page { Base::Page } else { Base::Neighbour });
@@ -307,7 +313,7 @@ impl<'a> Editor<'a> {
         let mut options: Vec<_> = self.values().likely_near(pos, target).filter_map(encode).collect();
         options.sort_by_key(|option| option.0);
         let proved = options.into_iter().find(|&(_, _, reg, base)| self.values().before(reg, pos) == Ok(base));
-        proved.map(|(needed, word, ..)| (word, needed))
+        proved.map(|(needed, word, ..)| Restated { word, base: needed })
     }
 
     fn why_not_pc_relative(&self, pos: Pos, target: Addr) -> Reason {

@@ -165,6 +165,12 @@ impl Passes<'_> {
     }
 
     /// The first pass, which shortens a sequence without help from any other.
+    ///
+    /// ```text
+    /// Before                        After
+    /// adrp x8, s@PAGE               nop
+    /// add  x0, x8, s@PAGEOFF        adr  x0, s
+    /// ```
     #[inline]
     fn shorten(&mut self, candidate: &mut Candidate) {
         let Some((page, shape)) = Self::page_of(candidate) else { return };
@@ -192,6 +198,14 @@ impl Passes<'_> {
     }
 
     /// The second pass, which lets a sequence use the register of an earlier one.
+    ///
+    /// ```text
+    /// Before                        After
+    /// adrp x8, s@PAGE               adrp x8, s@PAGE
+    /// add  x0, x8, s@PAGEOFF        add  x0, x8, s@PAGEOFF
+    /// adrp x9, t@PAGE               nop                        ; t is on the same page as s
+    /// ldr  x1, [x9, t@PAGEOFF]      ldr  x1, [x8, t@PAGEOFF]
+    /// ```
     #[inline]
     fn share(&mut self, candidate: &mut Candidate) {
         if candidate.no_neighbour.is_some() {

@@ -16,7 +16,7 @@ use super::unnamed;
 use super::{Atom, DataTarget, Hint, InstructionField, InstructionTarget, Owner, Preserved, Purpose, Rewrite};
 use crate::addr::Addr;
 use crate::arm64::NOP;
-use crate::error::{Context, Result, bail};
+use crate::error::{Context, Result, bail, in_order};
 use crate::read::Image;
 use crate::read::input::Input;
 use crate::read::link_map::LinkMap;
@@ -55,14 +55,14 @@ pub(super) fn load(image: &Image, fixups: &Fixups, path: &Path, purpose: Purpose
 fn replay(link: &FinishedLink, map: &Path, purpose: Purpose) -> Result<(Preserved, Vec<Share>)> {
     let objects: Vec<_> = link.placed().collect();
     let share = |(owner, &(file, placed))| Share::of(link, placed, owner as u32, purpose).context(|| link.name(file));
-    let shares = || objects.par_iter().with_max_len(4).enumerate().map(share).collect::<Vec<_>>();
+    let shares = || in_order(objects.par_iter().with_max_len(4).enumerate().map(share));
     let owner = |&(file, placed): &(usize, &Placed)| Owner {
         name: link.name(file),
         subsections: placed.object.has_subsections(),
     };
     let (shares, (owners, folded_data)) =
         rayon::join(shares, || (objects.iter().map(owner).collect(), check_folded_data(link)));
-    let shares = shares.into_iter().collect::<Result<Vec<_>>>()?;
+    let shares = shares?;
     folded_data.in_file(map)?;
     let unnamed_data = unnamed::unshared(link, merge(&shares, |share| &share.unnamed_data, |range| range.start));
     Ok((Preserved { owners, synthesized: link.synthesized.clone(), unnamed_data, ..Preserved::default() }, shares))

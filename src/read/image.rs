@@ -9,8 +9,8 @@ use goblin::mach::constants::{
 };
 use goblin::mach::header::{Header64, MH_BUNDLE, MH_DSYM, MH_DYLIB, MH_EXECUTE, MH_MAGIC_64, SIZEOF_HEADER_64};
 use goblin::mach::load_command::{
-    LC_SEGMENT_64, LC_UUID, LinkeditDataCommand, SIZEOF_SECTION_64, SIZEOF_SEGMENT_COMMAND_64, Section64,
-    SegmentCommand64, cmd_to_str,
+    LC_DYLD_INFO, LC_DYLD_INFO_ONLY, LC_SEGMENT_64, LC_UUID, LinkeditDataCommand, SIZEOF_SECTION_64,
+    SIZEOF_SEGMENT_COMMAND_64, Section64, SegmentCommand64, cmd_to_str,
 };
 use scroll::ctx::TryFromCtx;
 use scroll::{Endian, LE, Pread};
@@ -208,6 +208,11 @@ impl<'a> Image<'a> {
     /// The first load command of a kind.
     pub fn command(&self, kind: u32) -> Option<Command<'a>> {
         self.commands.iter().find(|command| command.kind == kind).copied()
+    }
+
+    /// The command that lists dyld's opcode streams, in either of its two spellings.
+    pub fn dyld_info(&self) -> Option<Command<'a>> {
+        self.command(LC_DYLD_INFO_ONLY).or_else(|| self.command(LC_DYLD_INFO))
     }
 
     /// The bytes that a `linkedit_data_command` of this kind points at; empty if there is none.

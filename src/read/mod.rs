@@ -29,3 +29,5 @@ pub use symbols::{Symbol, Symbols, indirect_symbols};
 
 /// The load command of a mergeable library's atoms.
 pub const LC_ATOM_INFO: u32 = 0x36;
+/// The type of a section that lists initialisers as 32-bit offsets from the header.
+pub const S_INIT_FUNC_OFFSETS: u32 = 0x16;

@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use goblin::mach::header::{MH_BUNDLE, MH_DYLIB, MH_EXECUTE, SIZEOF_HEADER_64};
+use goblin::mach::header::SIZEOF_HEADER_64;
 
 use super::{Image, Section, Segment};
 use crate::error::{Result, bail};
@@ -21,7 +21,7 @@ pub(super) fn check(image: &Image<'_>) -> Result<()> {
     if let Some(section) = image.sections.iter().find(|found| !found.data.is_empty() && found.offset < commands_end) {
         bail!(Malformed, "{} overlaps the load commands", section_name(section));
     }
-    if !matches!(image.header.filetype, MH_EXECUTE | MH_DYLIB | MH_BUNDLE) {
+    if !image.is_linked() {
         return Ok(());
     }
 

@@ -30,7 +30,7 @@ pub use comparison::{Comparison, Mismatch};
 pub use listing::{Entry, Listing};
 pub use options::{Arch, Fixups, Options, parse_address};
 
-use crate::error::{Context, Result, bail};
+use crate::error::{Context, Result, bail, in_order};
 use crate::read::input::Input;
 use crate::read::link_inputs;
 use crate::write::is_same_file;
@@ -96,9 +96,7 @@ pub(crate) struct InputFile<'a> {
 }
 
 fn open(inputs: &[PathBuf]) -> Result<Vec<InputFile<'_>>> {
-    // Collected twice so that the error is that of the first bad input, at any thread count.
-    let files: Vec<_> = inputs.par_iter().map(|path| Ok(InputFile { path, data: Input::open(path)? })).collect();
-    files.into_iter().collect()
+    in_order(inputs.par_iter().map(|path| Ok(InputFile { path, data: Input::open(path)? })))
 }
 
 fn refuse_to_replace(files: &[InputFile], output: &Path) -> Result<()> {

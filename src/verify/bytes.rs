@@ -101,7 +101,7 @@ impl<'a> Allowance<'a> {
 pub fn faults(image: &Image<'_>, offsets: &[usize]) -> Vec<Fault> {
     let (mut faults, mut rest) = (Vec::new(), offsets);
     while let Some(&offset) = rest.first() {
-        let (name, end) = part_at(image, offset);
+        let Part { name, end } = part_at(image, offset);
         let count = rest.partition_point(|&offset| offset < end).max(1);
         let words = if count == 1 { "1 word differs".into() } else { format!("{count} words differ") };
         faults.push(Fault { offset: Some(offset), message: format!("{words} in {name}, from offset {offset:#x}") });
@@ -115,20 +115,27 @@ pub fn commands_end(image: &Image<'_>) -> usize {
     size_of_val(&image.header) + image.header.sizeofcmds as usize
 }
 
-/// The name of the part of the file that holds `offset`, and where that part ends.
-fn part_at(image: &Image<'_>, offset: usize) -> (String, usize) {
+/// A section or other part of the file, and the offset at which it ends.
+struct Part {
+    name: String,
+    end: usize,
+}
+
+/// The part of the file that holds `offset`.
+fn part_at(image: &Image<'_>, offset: usize) -> Part {
     if offset < commands_end(image) {
-        return ("the header and load commands".into(), commands_end(image));
+        return Part { name: "the header and load commands".into(), end: commands_end(image) };
     }
     if let Some(section) = image.sections.iter().find(|s| (s.offset..s.offset + s.data.len()).contains(&offset)) {
-        return (section.full_name(), section.offset + section.data.len());
+        return Part { name: section.full_name(), end: section.offset + section.data.len() };
     }
     let next_section = image.sections.iter().map(|section| section.offset).filter(|&start| start > offset).min();
     let next_section = next_section.unwrap_or(usize::MAX);
     match image.segments.iter().find(|s| (s.offset..s.offset + s.data.len()).contains(&offset)) {
-        Some(segment) => {
-            (segment.name.escape_ascii().to_string(), next_section.min(segment.offset + segment.data.len()))
-        }
-        None => ("no segment".into(), next_section),
+        Some(segment) => Part {
+            name: segment.name.escape_ascii().to_string(),
+            end: next_section.min(segment.offset + segment.data.len()),
+        },
+        None => Part { name: "no segment".into(), end: next_section },
     }
 }

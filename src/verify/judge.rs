@@ -35,20 +35,30 @@ pub fn judge(program: &Program<'_>, changes: &[Pos], wanted: Wanted) -> Vec<Regi
         share.iter().map(move |&pos| judge.word(pos))
     });
     let Wanted::Failures { strict } = wanted else { return regions(judged.collect(), changes) };
-    judged.filter(|(word, _)| !word.verdict.passes(strict)).map(|(word, _)| Region { words: vec![word] }).collect()
+    judged
+        .map(|judged| judged.word)
+        .filter(|word| !word.verdict.passes(strict))
+        .map(|word| Region { words: vec![word] })
+        .collect()
+}
+
+struct Judged {
+    word: Word,
+    /// The changed word, if any, whose address this one used.
+    source: Option<Pos>,
 }
 
 /// Groups the judged words into regions. A word joins the region of the changed word whose address it uses.
-fn regions(judged: Vec<(Word, Option<Pos>)>, changes: &[Pos]) -> Vec<Region> {
+fn regions(judged: Vec<Judged>, changes: &[Pos]) -> Vec<Region> {
     let mut groups = Groups((0..changes.len()).collect());
-    for (index, &(_, source)) in judged.iter().enumerate() {
+    for (index, &Judged { source, .. }) in judged.iter().enumerate() {
         if let Some(source) = source {
             let is_previous = index > 0 && changes[index - 1] == source;
             groups.merge(index, if is_previous { index - 1 } else { changes.partition_point(|&pos| pos < source) });
         }
     }
     let (mut regions, mut region_of) = (Vec::<Region>::new(), vec![0; judged.len()]);
-    for (index, (word, _)) in judged.into_iter().enumerate() {
+    for (index, Judged { word, .. }) in judged.into_iter().enumerate() {
         let first = groups.first(index);
         if first == index {
             region_of[first] = regions.len();
@@ -122,14 +132,14 @@ struct Judge<'a> {
 }
 
 impl Judge<'_> {
-    /// Judges the word at `pos`. Also returns the position of the changed word, if any, whose address it used.
-    fn word(&mut self, pos: Pos) -> (Word, Option<Pos>) {
+    /// Judges the word at `pos`.
+    fn word(&mut self, pos: Pos) -> Judged {
         let code = self.program.code;
         let (old, new) = (self.version(Side::Before, pos), self.version(Side::After, pos));
         let addr = code.addr(pos);
         let verdict = self.protection(pos, addr).map_or_else(|| self.compare(pos, &old, &new), wrong);
         let (before, after) = (code.word(Side::Before, pos), code.word(Side::After, pos));
-        (Word { addr, before, after, target: old.result.addr(), verdict }, old.address.source)
+        Judged { word: Word { addr, before, after, target: old.result.addr(), verdict }, source: old.address.source }
     }
 
     fn protection(&self, pos: Pos, addr: Addr) -> Option<Cause> {

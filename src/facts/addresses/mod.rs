@@ -16,7 +16,7 @@ use super::imports::{Behaviour, Imports};
 use crate::addr::Addr;
 use crate::arm64::convention::{ARGUMENTS, SWIFT_ERROR, TEMPORARIES};
 use crate::arm64::{
-    Computed, Effects, Flow, Insn, Reg, RegSet, Test, extent, ignores_register, is_64_bit, steps_through_memory,
+    Computed, Effects, Extent, Flow, Insn, Reg, RegSet, Test, extent, ignores_register, is_64_bit, steps_through_memory,
 };
 use crate::graph::{Marks, Seen};
 use crate::read::{Code, Pos, has_swift};
@@ -447,7 +447,7 @@ impl<'a> Tracer<'a> {
             self.note_scan(Tracked { addr: tracked.root, ..tracked }, None);
         }
         match extent(word) {
-            Some((offset, size)) if form != Form::Derived => {
+            Some(Extent { offset, size }) if form != Form::Derived => {
                 self.readers.extend((form == Form::Exact).then_some((pos, addr)));
                 self.note(tracked, Finding::Read { addr: addr.offset(offset), size });
                 if !matches!(Insn::decode(word, Addr(0)), Insn::Access { .. }) {

@@ -8,7 +8,7 @@
 use foldhash::HashMap;
 
 use super::derived::{Derived, is_half_of_pair};
-use super::finished::{Location, Pointee};
+use super::finished::{Located, Location, Pointee};
 use super::locator::Locator;
 use super::pieces::Piece;
 use crate::addr::Addr;
@@ -197,7 +197,7 @@ impl<'a> ChoiceReader<'_, '_, 'a> {
     /// Whether the linker had a choice for this key, so that the map alone does not give the address.
     #[inline]
     fn is_open(&mut self, (referent, addend, via_slot): Key) -> bool {
-        match self.locator.locate(referent, addend).0 {
+        match self.locator.locate(referent, addend).location {
             Location::Known(_) if !via_slot => false,
             Location::Known(pointee @ Pointee::Local(_)) => !self.locator.link.slots_for(pointee).is_empty(),
             Location::Known(pointee) => self.locator.link.slots_for(pointee).len() > 1,
@@ -208,15 +208,16 @@ impl<'a> ChoiceReader<'_, '_, 'a> {
 
     /// Whether the linker can have chosen `addr`, which includes the addend.
     fn is_possible(&mut self, (referent, addend, via_slot): Key, addr: Addr) -> bool {
-        match self.locator.locate(referent, addend) {
-            (Location::Known(pointee), _) => self.locator.link.slots_for(pointee).contains(&addr),
-            (_, _) if via_slot => self.locator.link.admits(Location::Unlisted, addr),
-            (location, addend) => self.locator.link.admits(location, addr.offset(addend.wrapping_neg())),
+        let Located { location, addend } = self.locator.locate(referent, addend);
+        match location {
+            Location::Known(pointee) => self.locator.link.slots_for(pointee).contains(&addr),
+            _ if via_slot => self.locator.link.admits(Location::Unlisted, addr),
+            _ => self.locator.link.admits(location, addr.offset(addend.wrapping_neg())),
         }
     }
 
     fn conclude(&mut self, key: Key, seen: &Evidence) -> Option<Addr> {
-        let (location, addend) = self.locator.locate(key.0, key.1);
+        let Located { location, addend } = self.locator.locate(key.0, key.1);
         let page = seen.page.map(|(_, page)| page);
         let joined = || page.zip(seen.low).map(|(page, low)| page + low).filter(|&addr| self.is_possible(key, addr));
         let shown = seen.whole.or(seen.early).or_else(joined).map(|addr| addr.offset(addend.wrapping_neg()));

@@ -6,7 +6,7 @@ use goblin::mach::relocation::ARM64_RELOC_BRANCH26;
 
 use super::choices::Choices;
 use super::derived::{Derived, Verdict, is_half_of_pair};
-use super::finished::{FinishedLink, Location, Pointee};
+use super::finished::{FinishedLink, Located, Location, Pointee};
 use super::indirect::holds_slots;
 use super::locator::Locator;
 use super::pieces::Placed;
@@ -53,7 +53,7 @@ impl<'a> Replay<'_, 'a> {
     /// A pointer or an assumed field is given the image's bytes, so that only its verdict can report a difference.
     #[inline]
     pub(super) fn derive(&mut self, field: &mut Derived, section: &Section, ours: &mut [u8], linked: &[u8], at: usize) {
-        let (location, addend) = self.locator.locate(field.relocation.referent, field.relocation.addend);
+        let Located { location, addend } = self.locator.locate(field.relocation.referent, field.relocation.addend);
         field.addend = addend;
         let mut kind = field.kind;
         if let (Location::Known(import @ Pointee::Import(..)), Origin::Page) = (location, kind.formula.origin)
@@ -155,7 +155,7 @@ impl<'a> Replay<'_, 'a> {
     }
 
     fn derive_subtrahend(&mut self, field: &mut Derived, subtrahend: Referent) {
-        match self.locator.locate(subtrahend, 0).0 {
+        match self.locator.locate(subtrahend, 0).location {
             Location::Known(Pointee::Local(addr)) => field.origin = Some(addr),
             Location::Known(Pointee::Absolute(value)) => field.origin = Some(Addr(value)),
             Location::Known(Pointee::Import(..)) | Location::Namesake(_) | Location::Missing => {

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use rayon::prelude::*;
 
 use super::layout::MapLayout;
-use crate::error::{Context, Error, Result, error};
+use crate::error::{Context, Error, Result, error, in_order};
 use crate::read::input::Input;
 use crate::read::link_inputs::{is_archive, members, slice_for};
 
@@ -45,8 +45,7 @@ impl<'a> Files<'a> {
             let found = readings(name).find_map(|(path, member)| Some((locate(path)?, member)));
             if found.is_none() && all_needed { Err(missing(name)) } else { Ok(found) }
         };
-        let found: Vec<_> = layout.map.files.par_iter().enumerate().map(find).collect();
-        let found = found.into_iter().collect::<Result<Vec<_>>>()?;
+        let found = in_order(layout.map.files.par_iter().enumerate().map(find))?;
         let (mut paths, mut numbers) = (Vec::new(), HashMap::default());
         let entries = found.iter().map(|found| {
             let (path, member) = found.as_ref()?;
@@ -57,8 +56,7 @@ impl<'a> Files<'a> {
             Some(Entry { input, member: *member })
         });
         let entries = entries.collect();
-        let inputs: Vec<_> = paths.par_iter().map(|path| Input::open(path)).collect();
-        Ok(Self { inputs: inputs.into_iter().collect::<Result<_>>()?, entries })
+        Ok(Self { inputs: in_order(paths.par_iter().map(|path| Input::open(path)))?, entries })
     }
 
     /// The file that holds one of the map's objects.
@@ -69,9 +67,7 @@ impl<'a> Files<'a> {
     /// For each of the map's files, the objects that it may be: an archive can have several
     /// members of one name.
     pub fn candidates(&self, cpu_type: u32) -> Result<Vec<Vec<&[u8]>>> {
-        let contents: Vec<_> =
-            self.inputs.par_iter().map(|input| contents(input, cpu_type).in_file(input.path())).collect();
-        let contents = contents.into_iter().collect::<Result<Vec<_>>>()?;
+        let contents = in_order(self.inputs.par_iter().map(|input| contents(input, cpu_type).in_file(input.path())))?;
         let of_entry = |Entry { input, member }| {
             let (whole, members) = &contents[input];
             let Some(member) = member else { return Ok(vec![*whole]) };

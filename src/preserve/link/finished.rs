@@ -47,6 +47,12 @@ pub(super) struct Indirections<'a> {
 /// The addresses of the map's rows and of the segments' ends, ascending, by name.
 pub(super) type NameIndex<'a> = HashMap<Cow<'a, [u8]>, Vec<Addr>>;
 
+/// Where a referent is, and the part of the addend that still has to be added.
+pub(crate) struct Located<'a> {
+    pub location: Location<'a>,
+    pub addend: i64,
+}
+
 /// A link that has already been done, as its map, its objects and its image show it.
 pub(crate) struct FinishedLink<'a> {
     pub image: &'a Image<'a>,

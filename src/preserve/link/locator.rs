@@ -1,6 +1,6 @@
 //! Finds where one object's pieces and referents went.
 
-use super::finished::{FinishedLink, Location};
+use super::finished::{FinishedLink, Located, Location};
 use super::pieces::{Piece, Placed, Treatment};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
@@ -20,9 +20,9 @@ impl<'l, 'a> Locator<'l, 'a> {
     }
 
     #[inline]
-    pub fn locate(&mut self, referent: Referent, addend: i64) -> (Location<'a>, i64) {
+    pub fn locate(&mut self, referent: Referent, addend: i64) -> Located<'a> {
         match referent {
-            Referent::Symbol(index) => (*self.locate_symbol(index), addend),
+            Referent::Symbol(index) => Located { location: *self.locate_symbol(index), addend },
             Referent::Section(_) => self.link.locate(self.placed, referent, addend),
         }
     }

@@ -33,7 +33,7 @@ mod rows;
 
 pub(crate) use self::derived::{Derived, Verdict};
 pub(crate) use self::files::{Files, beside_map};
-pub(crate) use self::finished::{FinishedLink, Location, Pointee};
+pub(crate) use self::finished::{FinishedLink, Located, Location, Pointee};
 pub(crate) use self::layout::{MapLayout, is_made_by_linker};
 pub(crate) use self::objects::STALE;
 pub(crate) use self::pieces::{Piece, Placed, Treatment};

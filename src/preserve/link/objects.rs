@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::files::Files;
 use super::layout::{MapLayout, Rows};
 use super::pieces::Placed;
-use crate::error::{Context, ErrorKind, Result, bail, error};
+use crate::error::{Context, ErrorKind, Result, bail, error, in_order};
 use crate::read::Image;
 use crate::read::link_inputs::{Object, is_bitcode};
 
@@ -28,8 +28,7 @@ pub(super) fn place_all<'a>(layout: &'a MapLayout<'a>, files: &'a Files) -> Resu
         };
         placed.context(|| String::from_utf8_lossy(layout.map.files[file]))
     };
-    let placed: Vec<_> = candidates.par_iter().with_max_len(8).enumerate().map(place).collect();
-    placed.into_iter().collect()
+    in_order(candidates.par_iter().with_max_len(8).enumerate().map(place))
 }
 
 /// Places the candidate that fits `rows` best. There are several if archive members share a name.

@@ -7,6 +7,7 @@ use goblin::mach::constants::{
     S_NON_LAZY_SYMBOL_POINTERS,
 };
 use goblin::mach::symbols::N_WEAK_DEF;
+use object::macho::N_ALT_ENTRY;
 
 use super::layout::Rows;
 use crate::addr::Addr;
@@ -15,7 +16,6 @@ use crate::read::input::warm;
 use crate::read::link_inputs::{Object, Referent, Relocation};
 use crate::read::{Image, Section, Symbol};
 
-const N_ALT_ENTRY: u16 = 0x200;
 pub(super) const NONE: u32 = u32::MAX;
 
 /// What a linker does with an input section.
@@ -297,7 +297,7 @@ impl<'a> Placed<'a> {
             let mut piece = Piece { section, range: 0..header.size, ..Piece::default() };
             let count = labels.partition_point(|label| label.section == section);
             for label in labels.split_off(..count).unwrap_or_default() {
-                let cuts = subsections && label.symbol.desc & N_ALT_ENTRY == 0 && !label.name.starts_with(b"L");
+                let cuts = subsections && label.symbol.desc & N_ALT_ENTRY.0 == 0 && !label.name.starts_with(b"L");
                 if cuts && label.offset > piece.range.start {
                     let next = Piece { section, range: label.offset..header.size, ..Piece::default() };
                     piece.range.end = label.offset;

@@ -2,7 +2,7 @@
 
 use goblin::mach::symbols::{N_ABS, N_TYPE};
 
-use super::finished::{FinishedLink, Location, Pointee};
+use super::finished::{FinishedLink, Located, Location, Pointee};
 use super::literals::{FirstCopy, Literal};
 use super::namesakes::SEGMENT_END;
 use super::pieces::{Piece, Placed, Treatment};
@@ -11,13 +11,13 @@ use crate::read::Symbol;
 use crate::read::link_inputs::Referent;
 
 impl<'a> FinishedLink<'a> {
-    /// Where a referent is, and the part of the addend that still has to be added.
-    pub fn locate(&self, placed: &Placed<'a>, referent: Referent, addend: i64) -> (Location<'a>, i64) {
+    /// Finds where one of an object's referents went.
+    pub fn locate(&self, placed: &Placed<'a>, referent: Referent, addend: i64) -> Located<'a> {
         match referent {
-            Referent::Symbol(index) => (self.locate_symbol(placed, index as usize), addend),
+            Referent::Symbol(index) => Located { location: self.locate_symbol(placed, index as usize), addend },
             Referent::Section(index) => {
                 let piece = placed.piece_at(index as usize, addend);
-                (self.locate_offset(placed, index as usize, piece, addend), 0)
+                Located { location: self.locate_offset(placed, index as usize, piece, addend), addend: 0 }
             }
         }
     }

@@ -17,7 +17,7 @@ use rayon::prelude::*;
 
 use super::{Digest, digest};
 use crate::addr::Addr;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, error, in_order};
 use crate::preserve::codec::{Reader, Writer, deflate, inflate};
 use crate::preserve::rewrites::{explain, rewritable};
 use crate::preserve::trace::{FixedSlots, fixed_slots};
@@ -58,6 +58,12 @@ struct Run<'a> {
     addr: Addr,
     bytes: &'a [u8],
     atoms: &'a [Atom],
+}
+
+/// An atom, or a gap between atoms, as offsets into its [`Run`].
+struct Part {
+    range: Range<usize>,
+    is_atom: bool,
 }
 
 pub(super) fn write(out: &mut Writer, image: &Image, preserved: &Preserved) -> Result<()> {
@@ -103,8 +109,7 @@ impl<'a> Binding<'a> {
                 .get_or_init(|| Fixups::parse(image).map(|fixups| fixed_slots(image, &fixups)).unwrap_or_default());
             run.find_rewrites(stored, words, slots)
         };
-        let found: Vec<_> = runs.par_iter().zip(&self.runs).map(check).collect();
-        Ok(found.into_iter().collect::<Result<Vec<_>>>()?.concat())
+        Ok(in_order(runs.par_iter().zip(&self.runs).map(check))?.concat())
     }
 }
 
@@ -113,7 +118,7 @@ impl Run<'_> {
         let from = |addr| rewrites.partition_point(|rewrite| rewrite.place < addr);
         let original = self.restored(&rewrites[from(self.addr)..from(self.addr + self.bytes.len() as u64)]);
         let mut words = Vec::new();
-        for (part, _) in self.parts() {
+        for Part { range: part, .. } in self.parts() {
             rewritable(self.addr + part.start as u64, &original[part], slots, &mut words);
         }
         // Similar bytes compress better together, so all the first bytes are stored, then all the second,
@@ -143,8 +148,8 @@ impl Run<'_> {
             return Err(another_image(format_args!("the code between {start} and {end} differs")));
         }
         let (mut in_atoms, mut outside) = (Vec::new(), Vec::new());
-        for (part, is_atom) in
-            self.parts().into_iter().filter(|(part, _)| original[part.clone()] != self.bytes[part.clone()])
+        for Part { range: part, is_atom } in
+            self.parts().into_iter().filter(|part| original[part.range.clone()] != self.bytes[part.range.clone()])
         {
             let (addr, rewrites) = (self.addr + part.start as u64, if is_atom { &mut in_atoms } else { &mut outside });
             if let Some(place) = explain(addr, &original[part.clone()], &self.bytes[part], slots, rewrites).first() {
@@ -166,16 +171,16 @@ impl Run<'_> {
         bytes
     }
 
-    /// The atoms and the gaps between them, as ranges of offsets, each with whether it is an atom.
-    fn parts(&self) -> Vec<(Range<usize>, bool)> {
+    /// The atoms and the gaps between them, in order.
+    fn parts(&self) -> Vec<Part> {
         let (mut parts, mut covered) = (Vec::new(), 0);
         for atom in self.atoms {
             let start = (atom.addr - self.addr) as usize;
             let gap = std::mem::replace(&mut covered, start + atom.size as usize)..start;
-            parts.extend([(gap, false), (start..covered, true)]);
+            parts.extend([Part { range: gap, is_atom: false }, Part { range: start..covered, is_atom: true }]);
         }
-        parts.push((covered..self.bytes.len(), false));
-        parts.retain(|part| !part.0.is_empty());
+        parts.push(Part { range: covered..self.bytes.len(), is_atom: false });
+        parts.retain(|part| !part.range.is_empty());
         parts
     }
 }
@@ -231,7 +236,7 @@ fn digests(image: &Image) -> Result<[(&'static str, Digest); 3]> {
 
 fn fixup_tables<'a>(image: &Image<'a>) -> Result<Vec<&'a [u8]>> {
     let mut tables = vec![image.linkedit_data(lc::LC_DYLD_CHAINED_FIXUPS)?];
-    if let Some(command) = image.command(lc::LC_DYLD_INFO_ONLY).or_else(|| image.command(lc::LC_DYLD_INFO)) {
+    if let Some(command) = image.dyld_info() {
         let info: lc::DyldInfoCommand = command.parse()?;
         for (offset, size) in [
             (info.rebase_off, info.rebase_size),

@@ -35,7 +35,7 @@ impl SidecarKey {
         if !file.starts_with(MAGIC) {
             return Ok(None);
         }
-        let digests = Reader(body(file)?.1).list(Reader::bytes).context(|| "the sidecar is damaged")?;
+        let digests = Reader(body(file)?.bytes).list(Reader::bytes).context(|| "the sidecar is damaged")?;
         Ok(digests.first().map(|digest| Self(digest.to_vec())))
     }
 }
@@ -50,8 +50,8 @@ pub(super) fn write(image: &Image, preserved: &Preserved) -> Result<Vec<u8>> {
 }
 
 pub(super) fn read(image: &Image, file: &[u8], purpose: Purpose) -> Result<Preserved> {
-    let (version, body) = body(file)?;
-    let mut reader = Reader(body);
+    let Body { version, bytes } = body(file)?;
+    let mut reader = Reader(bytes);
     let binding = Binding::read(&mut reader).context(|| "the sidecar is damaged")?;
     let (preserved, same_image) =
         rayon::join(|| lists::read(&mut reader, version, purpose), || binding.check_all_but_code(image));
@@ -61,8 +61,14 @@ pub(super) fn read(image: &Image, file: &[u8], purpose: Purpose) -> Result<Prese
     Ok(preserved)
 }
 
-/// Checks a sidecar's header and checksum. Returns its version, and the bytes between the two.
-fn body(file: &[u8]) -> Result<(u32, &[u8])> {
+struct Body<'a> {
+    version: u32,
+    /// Everything between the version and the checksum.
+    bytes: &'a [u8],
+}
+
+/// Checks a sidecar's header and checksum.
+fn body(file: &[u8]) -> Result<Body<'_>> {
     let Some((version, rest)) = file.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk) else {
         bail!(Malformed, "not a sidecar: `macho-opt preserve` writes one");
     };
@@ -72,7 +78,9 @@ fn body(file: &[u8]) -> Result<(u32, &[u8])> {
         bail!(Refused, "the sidecar has version {version}, and this program reads versions 1 to {VERSION}");
     }
     match rest.split_last_chunk() {
-        Some((body, checksum)) if digest(&file[..file.len() - checksum.len()]) == *checksum => Ok((version, body)),
+        Some((body, checksum)) if digest(&file[..file.len() - checksum.len()]) == *checksum => {
+            Ok(Body { version, bytes: body })
+        }
         _ => bail!(Malformed, "the sidecar's checksum is wrong: it is truncated or damaged"),
     }
 }

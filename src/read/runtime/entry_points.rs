@@ -6,9 +6,8 @@ use scroll::{LE, Pread};
 
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
-use crate::read::{Command, Image};
+use crate::read::{Command, Image, S_INIT_FUNC_OFFSETS};
 
-const S_INIT_FUNC_OFFSETS: u32 = 0x16;
 const ARM_THREAD_STATE64: u32 = 6;
 const X86_THREAD_STATE64: u32 = 4;
 

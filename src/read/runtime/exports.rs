@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use goblin::mach::load_command::{LC_DYLD_EXPORTS_TRIE, LC_DYLD_INFO, LC_DYLD_INFO_ONLY};
+use goblin::mach::load_command::LC_DYLD_EXPORTS_TRIE;
 use object::LittleEndian as LE;
 use object::macho::{DyldInfoCommand, LinkeditDataCommand};
 use object::read::macho::ExportData;
@@ -66,7 +66,7 @@ pub fn for_each_export<'a>(image: &Image<'a>, visit: impl FnMut(Export<'a>)) -> 
 fn walk<'a>(image: &Image<'a>, mut visit: impl FnMut(Export<'a>)) -> Result<()> {
     let trie = if let Some(command) = image.command(LC_DYLD_EXPORTS_TRIE) {
         as_struct::<LinkeditDataCommand<LE>>(command)?.exports_trie(LE, image.data)?
-    } else if let Some(command) = image.command(LC_DYLD_INFO_ONLY).or_else(|| image.command(LC_DYLD_INFO)) {
+    } else if let Some(command) = image.dyld_info() {
         as_struct::<DyldInfoCommand<LE>>(command)?.exports_trie(LE, image.data)?
     } else {
         return Ok(());

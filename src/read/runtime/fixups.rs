@@ -1,8 +1,6 @@
 //! The pointers that dyld fills in, whichever of the two formats lists them.
 
-use goblin::mach::load_command::{
-    DysymtabCommand, LC_DYLD_CHAINED_FIXUPS, LC_DYLD_INFO, LC_DYLD_INFO_ONLY, LC_DYSYMTAB,
-};
+use goblin::mach::load_command::{DysymtabCommand, LC_DYLD_CHAINED_FIXUPS, LC_DYSYMTAB};
 
 use super::{chained_fixups, dyld_opcodes};
 use crate::addr::Addr;
@@ -82,7 +80,7 @@ pub fn for_each_fixup<'a>(image: &Image<'a>, mut visit: impl FnMut(Fixup<'a>)) -
     if image.command(LC_DYLD_CHAINED_FIXUPS).is_some() {
         chained_fixups::read(image, &mut visit).context(|| "chained fixups")?;
     }
-    if let Some(command) = image.command(LC_DYLD_INFO_ONLY).or_else(|| image.command(LC_DYLD_INFO)) {
+    if let Some(command) = image.dyld_info() {
         dyld_opcodes::read(image, command, &mut visit).context(|| "dyld opcodes")?;
     }
     Ok(())

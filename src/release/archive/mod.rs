@@ -22,7 +22,7 @@ use super::place::{Place, path_of};
 use super::step::{Member, Packing, Progress, Reworked, Step, Walk};
 use super::summary::{ArchiveSize, Entry, Summary};
 use super::{glob, seal};
-use crate::error::{Context, Error, Refusal, Result, bail, error};
+use crate::error::{Context, Error, Refusal, Result, bail, error, in_order};
 use crate::read::fat;
 use crate::read::input::Input;
 use crate::shrink::Change;
@@ -120,10 +120,9 @@ impl<'a> Archive<'a> {
             start.map(|start| fat::is_macho(&start).then_some(index)).transpose()
         };
         let is_open = |&index: &usize| !self.is_sealed(self.names[index]) && is_wanted(self.names[index]);
-        let binaries: Vec<usize> =
-            first_error((0..self.names.len()).into_par_iter().filter(is_open).filter_map(sniff))?;
+        let binaries: Vec<usize> = in_order((0..self.names.len()).into_par_iter().filter(is_open).filter_map(sniff))?;
         (walk.progress)(Progress::Found(binaries.len()));
-        first_error(binaries.into_par_iter().with_max_len(1).filter_map(|index| {
+        in_order(binaries.into_par_iter().with_max_len(1).filter_map(|index| {
             let outcome = self.rework_member(index, step).context(|| text(self.names[index]));
             (walk.progress)(Progress::Done);
             outcome.transpose()
@@ -236,11 +235,6 @@ fn read_record(members: &Members, names: &[&[u8]]) -> Result<(usize, Record)> {
     };
     let record = members.clone().contents(index).and_then(Record::parse).context(|| text(names[index]))?;
     Ok((index, record))
-}
-
-/// Collects the values, or returns the error that comes first in order, regardless of which thread failed first.
-fn first_error<T: Send>(outcomes: impl ParallelIterator<Item = Result<T>>) -> Result<Vec<T>> {
-    outcomes.collect::<Vec<_>>().into_iter().collect()
 }
 
 fn depth(name: &[u8]) -> usize {

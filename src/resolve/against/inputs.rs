@@ -8,10 +8,16 @@ use crate::error::{Result, bail};
 use crate::preserve::link::{Files, MapLayout, beside_map};
 use crate::resolve::InputFile;
 
-/// Opens the map's files, and returns for each whether it is one of `inputs`. An input that the map does
+pub(super) struct Opened<'a> {
+    pub files: Files<'a>,
+    /// For each of the map's files, whether the user gave it as an input.
+    pub is_input: Vec<bool>,
+}
+
+/// Opens the map's files, and finds which of them are among the user's `inputs`. An input that the map does
 /// not name, because it was moved or copied, stands for the file of the same name. The map's other files
 /// are read if they are available, for the symbols that they define.
-pub(super) fn open<'a>(inputs: &[InputFile], layout: &MapLayout<'a>, map: &Path) -> Result<(Files<'a>, Vec<bool>)> {
+pub(super) fn open<'a>(inputs: &[InputFile], layout: &MapLayout<'a>, map: &Path) -> Result<Opened<'a>> {
     let real = |path: &Path| path.canonicalize().ok();
     let real_paths_of = |files: &Files| (0..layout.rows.len()).map(|file| real(files.path(file)?)).collect::<Vec<_>>();
     let given: Vec<PathBuf> = inputs.iter().filter_map(|input| real(input.path)).collect();
@@ -30,12 +36,12 @@ pub(super) fn open<'a>(inputs: &[InputFile], layout: &MapLayout<'a>, map: &Path)
         real_paths = real_paths_of(&files);
     }
     let given: HashSet<_> = given.iter().collect();
-    let chosen: Vec<_> =
+    let is_input: Vec<_> =
         real_paths.iter().map(|real_path| real_path.as_ref().is_some_and(|path| given.contains(path))).collect();
-    if !chosen.contains(&true) {
+    if !is_input.contains(&true) {
         bail!(Mismatch, "{}: names none of the inputs", map.display());
     }
-    Ok((files, chosen))
+    Ok(Opened { files, is_input })
 }
 
 /// The candidate that has the file name of `path`, and shares the most folder names with it.

@@ -17,7 +17,7 @@ use super::{Comparison, InputFile, Mismatch};
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
 use crate::preserve::link::{
-    Derived, FinishedLink, Location, MapLayout, Placed, Pointee, Replayed, Treatment, Verdict,
+    Derived, FinishedLink, Located, Location, MapLayout, Placed, Pointee, Replayed, Treatment, Verdict,
 };
 use crate::read::input::Input;
 use crate::read::link_inputs::Relocation;
@@ -35,11 +35,11 @@ pub(super) fn compare(inputs: &[InputFile], image_path: &Path, map_path: &Path) 
     }
     let image = Image::parse(slice.data).in_file(image_path)?;
     let layout = MapLayout::new(&image, &map).in_file(map_path)?;
-    let (files, chosen) = inputs::open(inputs, &layout, map_path)?;
+    let inputs::Opened { files, is_input } = inputs::open(inputs, &layout, map_path)?;
     let fixups = Fixups::parse(&image).in_file(image_path)?;
     let link = FinishedLink::new(&layout, &files, &fixups)?;
     let tables = Tables::new(&image).in_file(image_path)?;
-    let objects: Vec<_> = link.placed().filter(|&(file, _)| chosen[file]).collect();
+    let objects: Vec<_> = link.placed().filter(|&(file, _)| is_input[file]).collect();
     let of_object = |&(file, placed): &(usize, _)| {
         let tally = Tally { link: &link, placed, name: link.name(file), comparison: Comparison::default() };
         tally.finish(&tables).context(|| link.name(file))
@@ -105,9 +105,11 @@ impl Tally<'_, '_> {
         if ours != linked {
             return format!("expected bytes {}, found {}", dump(ours), dump(linked));
         }
-        let wanted = match self.link.locate(self.placed, field.relocation.referent, field.relocation.addend) {
-            (Location::Known(Pointee::Local(addr)), addend) => format!("expected {}", addr.offset(addend)),
-            (Location::Missing, _) => "the link has no such referent".into(),
+        let Located { location, addend } =
+            self.link.locate(self.placed, field.relocation.referent, field.relocation.addend);
+        let wanted = match location {
+            Location::Known(Pointee::Local(addr)) => format!("expected {}", addr.offset(addend)),
+            Location::Missing => "the link has no such referent".into(),
             _ => "the field does not lead there".into(),
         };
         format!("{wanted}; found bytes {}", dump(linked))

@@ -9,7 +9,7 @@ use scroll::{LE, Pread};
 use super::Tally;
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
-use crate::preserve::link::{Location, Pointee};
+use crate::preserve::link::{Located, Location, Pointee};
 use crate::read::link_inputs::{Referent, Relocation};
 use crate::read::runtime::{EhFrame, Fde, UnwindEntry, UnwindInfo, encoding};
 use crate::read::{Image, Section};
@@ -188,15 +188,16 @@ impl Tally<'_, '_> {
         slot: Option<Addr>,
     ) -> Result<()> {
         let offset = if matches!(field.referent, Referent::Section(_)) { field.addend } else { 0 };
-        let wanted = self.link.locate(self.placed, field.referent, offset).0;
+        let wanted = self.link.locate(self.placed, field.referent, offset).location;
         let agrees = slot.and_then(|slot| self.link.pointee(slot)).map(Location::Known) == Some(wanted);
         self.judge(section, field, function, agrees, "the image gives the function another personality")
     }
 
     fn judge_lsda(&mut self, section: &Section, field: &Relocation, function: Addr, found: Option<Addr>) -> Result<()> {
-        let agrees = match self.link.locate(self.placed, field.referent, field.addend) {
-            (Location::Known(Pointee::Local(addr)), addend) => found == Some(addr.offset(addend)),
-            (Location::Unlisted, _) if found.is_some() => {
+        let Located { location, addend } = self.link.locate(self.placed, field.referent, field.addend);
+        let agrees = match location {
+            Location::Known(Pointee::Local(addr)) => found == Some(addr.offset(addend)),
+            Location::Unlisted if found.is_some() => {
                 self.comparison.skip("the map does not place the referent", 1);
                 return Ok(());
             }

@@ -10,7 +10,7 @@ use goblin::elf32::sym::STB_WEAK;
 use rayon::prelude::*;
 
 use super::file::{Elf, Named};
-use crate::error::{Context, Result, bail};
+use crate::error::{Context, Result, bail, in_order};
 use crate::read::link_inputs;
 use crate::resolve::InputFile;
 
@@ -62,8 +62,7 @@ pub(super) fn units<'a>(files: &'a [InputFile]) -> Result<Vec<Unit<'a>>> {
             stored.push((*path, None, &data[..]));
         }
     }
-    let units: Vec<_> = stored.into_par_iter().map(|(path, member, data)| Unit::parse(path, member, data)).collect();
-    units.into_iter().collect()
+    in_order(stored.into_par_iter().map(|(path, member, data)| Unit::parse(path, member, data)))
 }
 
 /// Drops the archive members that neither `roots` nor the other units need. A symbol comes from the first

@@ -43,6 +43,13 @@ pub struct CodeBlock {
 /// | [`Type::StackChain`] | `stack_chain` |
 pub type Symbols = HashMap<String, Addr>;
 
+/// What an entry refers to: its name, and the `S` and `A` of its formula.
+struct Referent {
+    name: String,
+    s: Addr,
+    a: i64,
+}
+
 impl CodeBlock {
     /// Fixes the code up to run at `start`. No field's old content is read, so a block that has
     /// moved, or whose referents have, is simply relocated again. On failure nothing changes.
@@ -67,7 +74,7 @@ impl CodeBlock {
             let entry = Relocation::unpack(packed, self.cpu).context(|| format!("entry {index}"))?;
             let (kind, p) = (entry.class.row(self.cpu), start + entry.offset.into());
             let place = || format!("code+{:#x}", entry.offset);
-            let (name, s, a) =
+            let Referent { name, s, a } =
                 self.referent(entry, start, symbols).context(|| format!("{}: {}", place(), entry.target.name()))?;
             let (operands, field) = (
                 Operands { s, a, p, ..Operands::default() },
@@ -90,17 +97,22 @@ impl CodeBlock {
         Ok(code)
     }
 
-    /// The name of an entry's referent, with the `S` and `A` of its formula.
-    fn referent(&self, entry: Relocation, start: Addr, symbols: &Symbols) -> Result<(String, Addr, i64)> {
+    fn referent(&self, entry: Relocation, start: Addr, symbols: &Symbols) -> Result<Referent> {
         let (argument, index) = (entry.argument, usize::from(entry.argument));
         let name = match entry.target {
-            Type::Here => return Ok(("here".into(), start + entry.offset.into(), argument.cast_signed().into())),
-            Type::Label => return Ok(("code".into(), start, argument.into())),
+            Type::Here => {
+                return Ok(Referent {
+                    name: "here".into(),
+                    s: start + entry.offset.into(),
+                    a: argument.cast_signed().into(),
+                });
+            }
+            Type::Label => return Ok(Referent { name: "code".into(), s: start, a: argument.into() }),
             Type::Immediate => {
                 let &Literal::Cell(cell) = self.literal(index)? else {
                     bail!(Malformed, "literal {index} is not a cell")
                 };
-                return Ok((format!("literal:{index}"), Addr(cell), 0));
+                return Ok(Referent { name: format!("literal:{index}"), s: Addr(cell), a: 0 });
             }
             Type::Primitive => format!("primitive:{argument}"),
             Type::Dlsym if self.literal(index + 1)? == &Literal::False => format!("dlsym:{}", self.name(index)?),
@@ -110,7 +122,7 @@ impl CodeBlock {
             Type::StackChain => "stack_chain".into(),
         };
         let &addr = symbols.get(&name).ok_or_else(|| error!(Refused, "undefined symbol {name}"))?;
-        Ok((name, addr, 0))
+        Ok(Referent { name, s: addr, a: 0 })
     }
 
     fn literal(&self, index: usize) -> Result<&Literal> {

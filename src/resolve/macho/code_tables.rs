@@ -42,7 +42,7 @@ fn unwind_entries(layout: &MachOLayout, run: &Run, eh_frame: Addr, entries: &mut
                 entry.encoding |= if offset <= FDE_OFFSET_MASK.into() { offset as u32 } else { 0 };
             } else if let Some(symbol) = frame.personality {
                 entry.personality =
-                    Some(layout.got_slot(layout.link.referee(run.unit, Referent::Symbol(symbol), 0)?.0));
+                    Some(layout.got_slot(layout.link.referee(run.unit, Referent::Symbol(symbol), 0)?.referee));
             }
             entries.push(entry);
             described = start + frame.length.into();

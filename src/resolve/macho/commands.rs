@@ -9,6 +9,7 @@ use std::ops::Range;
 use goblin::mach::constants::{S_THREAD_LOCAL_VARIABLES, VM_PROT_EXECUTE, VM_PROT_READ, VM_PROT_WRITE};
 use goblin::mach::header::*;
 use goblin::mach::load_command::*;
+use object::macho::SG_READ_ONLY;
 
 use super::fixups::Dependencies;
 use super::layout::{End, MachOLayout};
@@ -23,8 +24,6 @@ use crate::addr::Addr;
 use crate::emit::{Commands, Extent, Identity, blank_section};
 use crate::resolve::Arch;
 
-/// dyld makes the segment read-only once its fixups are applied.
-const SG_READ_ONLY: u32 = 0x10;
 const CPU_SUBTYPE_LIB64: u32 = 0x8000_0000;
 
 /// What is known only once `__LINKEDIT` has been built.
@@ -65,7 +64,7 @@ fn add_segments(header: &mut Commands, layout: &MachOLayout) {
         let sections = layout.sections[segment.sections.clone()].iter();
         let sections: Vec<_> = sections.map(|section| section_header(layout, section)).collect();
         let protection = VM_PROT_READ | if layout.is_writable(segment) { VM_PROT_WRITE } else { VM_PROT_EXECUTE };
-        let flags = if segment.name == DATA_CONST { SG_READ_ONLY } else { 0 };
+        let flags = if segment.name == DATA_CONST { SG_READ_ONLY.0 } else { 0 };
         header.segment(segment.name, Extent::new(&segment.range, &segment.file), protection, flags, &sections);
     }
     let End { addr, file_offset: offset } = layout.end();

@@ -8,7 +8,7 @@
 use gimli::constants::{DW_EH_PE_absptr, DW_EH_PE_pcrel, DW_EH_PE_sdata4, DW_EH_PE_sdata8, DwEhPe};
 use scroll::{LE, Pread};
 
-use super::unit::{Fde, FdePointer, Frame, Frames, Role, Spot, Unit};
+use super::unit::{Fde, FdePointer, Frame, Frames, Role, SectionOffset, Spot, Unit};
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail, error};
 use crate::read::Section;
@@ -70,8 +70,9 @@ fn read_compact(unit: &Unit, section: &Section, frames: &mut Vec<Frame>) -> Resu
 
 fn own_spot(unit: &Unit, relocation: &Relocation, near: &mut u32) -> Result<Spot> {
     let place = unit.own_place(relocation.referent);
-    let spot =
-        place.and_then(|(section, offset)| unit.spot_near(section, offset.wrapping_add(relocation.addend), near));
+    let spot = place.and_then(|SectionOffset { section, offset }| {
+        unit.spot_near(section, offset.wrapping_add(relocation.addend), near)
+    });
     spot.ok_or_else(|| error!(Malformed, "the pointer at {:#x} leads outside the object", relocation.offset))
 }
 
@@ -134,7 +135,7 @@ fn read_dwarf(unit: &Unit, index: usize, arch: Arch, frames: &mut Frames) -> Res
 
 fn own_address(unit: &Unit, referent: Referent) -> Result<Addr> {
     match unit.own_place(referent) {
-        Some((section, offset)) => Ok(unit.object.image.sections[section].addr.offset(offset)),
+        Some(SectionOffset { section, offset }) => Ok(unit.object.image.sections[section].addr.offset(offset)),
         None => bail!(Refused, "it describes {}, which another object defines", unit.name_of(referent)),
     }
 }

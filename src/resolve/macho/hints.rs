@@ -3,12 +3,11 @@
 
 use rayon::prelude::*;
 
-use super::inputs::in_order;
 use super::layout::MachOLayout;
 use super::reference::Reference;
 use super::unit::{Fate, Spot};
 use crate::addr::Addr;
-use crate::error::{Context, ErrorKind, Result, error};
+use crate::error::{Context, ErrorKind, Result, error, in_order};
 use crate::optimize::{self, Analysis, Options, Reason};
 use crate::plan::{Plan, Verdict};
 use crate::preserve::{DataTarget, Preserved};

@@ -8,7 +8,6 @@ use super::commands::{self, Totals};
 use super::debug_map::Source;
 use super::fixups::{self, Dependencies, Encoded};
 use super::hints;
-use super::inputs::in_order;
 use super::layout::MachOLayout;
 use super::relocate;
 use super::sections::Synthetic;
@@ -16,7 +15,7 @@ use super::stubs;
 use super::symtab;
 use super::thunk_search;
 use crate::emit::{Linkedit, Table};
-use crate::error::Result;
+use crate::error::{Result, in_order};
 use crate::preserve::Preserved;
 use crate::sign::Fresh;
 

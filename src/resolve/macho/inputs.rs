@@ -12,7 +12,7 @@ use super::dylib::{Dylib, LIBSYSTEM};
 use super::libraries;
 use super::target::{Deployment, Target, Version};
 use super::tbd;
-use crate::error::{Context, Result, bail, error};
+use crate::error::{Context, Result, bail, error, in_order};
 use crate::read::fat;
 use crate::read::link_inputs::{Object, is_archive, is_bitcode, members, slice_for};
 use crate::resolve::Arch;
@@ -62,11 +62,6 @@ pub struct Inputs<'a> {
     pub objects: Vec<Candidate<'a>>,
     /// Each dylib, with the position of its file among the inputs.
     pub dylibs: Vec<(usize, Dylib)>,
-}
-
-/// Collects results in order, so that the error reported does not depend on the threads.
-pub fn in_order<T: Send>(results: impl IndexedParallelIterator<Item = Result<T>>) -> Result<Vec<T>> {
-    results.collect::<Vec<_>>().into_iter().collect()
 }
 
 impl<'a> Inputs<'a> {

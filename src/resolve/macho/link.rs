@@ -9,11 +9,11 @@ use rayon::prelude::*;
 use super::dylib::{Dylib, Export, LIBSYSTEM};
 use super::frames;
 use super::globals::{Boundary, Definition, Global, Globals};
-use super::inputs::{Candidate, Origin, in_order};
+use super::inputs::{Candidate, Origin};
 use super::objc;
 use super::settings::{Product, Settings};
 use super::unit::{Spot, Unit};
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, in_order};
 use crate::read::link_inputs::Object;
 
 const STUB_BINDER: &[u8] = b"dyld_stub_binder";

@@ -12,12 +12,11 @@ use object::macho::{N_NO_DEAD_STRIP, REFERENCED_DYNAMICALLY};
 use rayon::prelude::*;
 
 use super::globals::Definition;
-use super::inputs::in_order;
 use super::link::{MachOLink, Referee};
 use super::reference::Direct;
 use super::settings::Product;
 use super::unit::{Fate, Role, Spot, Unit};
-use crate::error::Result;
+use crate::error::{Result, in_order};
 use crate::read::link_inputs::Referent;
 
 /// A unit's index and one of its atoms.
@@ -132,8 +131,8 @@ impl<'l, 'a> Marks<'l, 'a> {
             let pins = N_NO_DEAD_STRIP.0 | REFERENCED_DYNAMICALLY.0;
             let pinned =
                 (0..).zip(unit.object.symbols.iter()).filter(|(_, s)| s.addr().is_some() && s.desc & pins != 0);
-            for (referee, _) in pinned.filter_map(|(symbol, _)| link.referee(index, Referent::Symbol(symbol), 0).ok()) {
-                self.mark(referee);
+            for resolved in pinned.filter_map(|(symbol, _)| link.referee(index, Referent::Symbol(symbol), 0).ok()) {
+                self.mark(resolved.referee);
             }
         }
         self.mark_supporters();
@@ -179,7 +178,8 @@ fn edges(link: &MachOLink, index: u32) -> Result<Edges> {
         let personality =
             frame.personality.map(|symbol| link.referee(index, Referent::Symbol(symbol), 0)).transpose()?;
         let lsda = frame.lsda.map(|spot| Referee::Local { unit: index, spot });
-        edges.extend(personality.map(|found| found.0).into_iter().chain(lsda).map(|to| (frame.function.atom, to)));
+        edges
+            .extend(personality.map(|found| found.referee).into_iter().chain(lsda).map(|to| (frame.function.atom, to)));
     }
     edges.sort_by_key(|edge| edge.0);
     Ok(edges)

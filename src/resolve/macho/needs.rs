@@ -5,12 +5,11 @@ use rayon::prelude::*;
 
 use super::diagnose::{self, Mention};
 use super::globals::Definition;
-use super::inputs::in_order;
 use super::link::{MachOLink, Reach, Referee};
 use super::reference::{Reference, Route};
 use super::segments::is_writable;
 use super::unit::{Role, Spot};
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, in_order};
 use crate::read::Section;
 use crate::read::link_inputs::Referent;
 use crate::reloc::Origin;
@@ -148,7 +147,7 @@ impl Needs {
         needs.pointers.push(pointers);
         for frame in unit.frames.all.iter().filter(|frame| frame.fde.is_none()) {
             if let Some(symbol) = frame.personality {
-                let (referee, _) = link.referee(index, Referent::Symbol(symbol), 0).context(|| unit.origin)?;
+                let referee = link.referee(index, Referent::Symbol(symbol), 0).context(|| unit.origin)?.referee;
                 needs.note_if_undefined(link, referee, index, frame.function);
                 needs.got.add(referee);
             }

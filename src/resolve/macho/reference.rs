@@ -46,6 +46,12 @@ pub struct Reference {
     pub subtrahend: Option<Referee>,
 }
 
+/// A referee, and the part of the addend that still has to be added to its address.
+pub struct Resolved {
+    pub referee: Referee,
+    pub addend: i64,
+}
+
 /// A reference in words.
 pub struct Description {
     pub place: String,
@@ -132,17 +138,17 @@ impl MachOLink<'_> {
             let relative = if pcrel { "pc-relative" } else { "absolute" };
             bail!(Refused, "relocation type {r_type} is not defined for a {size}-byte {relative} field");
         };
-        let (referee, addend) = self.referee(unit, relocation.referent, relocation.addend)?;
+        let Resolved { referee, addend } = self.referee(unit, relocation.referent, relocation.addend)?;
         let subtrahend = match relocation.subtrahend {
-            Some(referent) => Some(self.referee(unit, referent, 0)?.0),
+            Some(referent) => Some(self.referee(unit, referent, 0)?.referee),
             None => None,
         };
         Ok(Reference { relocation, place, kind, referee, addend, subtrahend })
     }
 
-    /// Resolves one of a unit's referents. Also returns the part of the addend that still has to be added.
+    /// Resolves one of a unit's referents.
     #[inline(always)]
-    pub fn referee(&self, unit: u32, referent: Referent, addend: i64) -> Result<(Referee, i64)> {
+    pub fn referee(&self, unit: u32, referent: Referent, addend: i64) -> Result<Resolved> {
         let own = &self.units[unit as usize];
         let found = match referent {
             Referent::Symbol(index) => match own.meanings[index as usize] {
@@ -156,7 +162,9 @@ impl MachOLink<'_> {
                 (Referee::Local { unit, spot: Spot { atom, offset: 0 } }, rest)
             }),
         };
-        found.ok_or_else(|| error!(Refused, "it refers to {}, which has no place in an image", own.name_of(referent)))
+        found
+            .map(|(referee, addend)| Resolved { referee, addend })
+            .ok_or_else(|| error!(Refused, "it refers to {}, which has no place in an image", own.name_of(referent)))
     }
 
     fn section_kind(&self, referee: Referee) -> Option<u32> {

@@ -11,9 +11,8 @@ use super::templates::Sizes;
 use super::unit::{Fate, MAX_SECTIONS, Role};
 use crate::addr::Addr;
 use crate::error::{Context, Result, bail};
-use crate::read::Section;
+use crate::read::{S_INIT_FUNC_OFFSETS, Section};
 
-const S_INIT_FUNC_OFFSETS: u32 = 0x16;
 const CODE: u32 = S_ATTR_PURE_INSTRUCTIONS | S_ATTR_SOME_INSTRUCTIONS;
 
 /// Content that the linker synthesises.
@@ -147,7 +146,7 @@ impl<'a> Sections<'a> {
         let has_frames = link.units.iter().any(|unit| !unit.frames.all.is_empty());
         let lazy_pointers = if link.settings.is_chained { 0 } else { stubs };
         let helper = lazy.min(1) * sizes.helper_header + lazy * sizes.helper_entry;
-        let (tentative_size, tentative_align) = place_tentatives(link, |_, _| {})?;
+        let Space { size: tentative_size, align: tentative_align } = place_tentatives(link, |_, _| {})?;
         let tables: [(_, _, &[u8], _, _, _); _] = [
             (Synthetic::Stubs, TEXT, b"__stubs", S_SYMBOL_STUBS | CODE, 2, stubs * sizes.stub),
             (Synthetic::StubHelper, TEXT, b"__stub_helper", CODE, 2, helper),
@@ -181,8 +180,14 @@ impl<'a> Sections<'a> {
     }
 }
 
-/// Gives each tentative definition its offset, and returns their total size and alignment.
-pub fn place_tentatives(link: &MachOLink, mut place: impl FnMut(usize, u64)) -> Result<(u64, u32)> {
+pub struct Space {
+    size: u64,
+    /// A power of two.
+    align: u32,
+}
+
+/// Gives each tentative definition its offset, and returns the space that they need together.
+pub fn place_tentatives(link: &MachOLink, mut place: impl FnMut(usize, u64)) -> Result<Space> {
     let (mut end, mut most) = (0u64, 0);
     for (id, global) in link.globals.all.iter().enumerate().filter(|(_, global)| global.is_used) {
         if let Definition::Tentative { size, align } = global.definition {
@@ -194,7 +199,7 @@ pub fn place_tentatives(link: &MachOLink, mut place: impl FnMut(usize, u64)) -> 
             place(id, offset);
         }
     }
-    Ok((end, most))
+    Ok(Space { size: end, align: most })
 }
 
 /// The flags that an input section gives its output section. The rest only instruct the linker.

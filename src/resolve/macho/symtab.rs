@@ -1,7 +1,7 @@
 //! The symbol table, the indirect symbol table and the export trie.
 
 use goblin::mach::symbols::{N_ABS, N_EXT, N_PEXT, N_SECT, N_UNDF};
-use object::macho::{N_WEAK_DEF, N_WEAK_REF, REFERENCED_DYNAMICALLY};
+use object::macho::{N_ALT_ENTRY, N_WEAK_DEF, N_WEAK_REF, REFERENCED_DYNAMICALLY};
 use rayon::prelude::*;
 
 use super::debug_map::{DebugMap, Source};
@@ -11,7 +11,7 @@ use super::layout::MachOLayout;
 use super::link::{MachOLink, Reach, Referee};
 use super::needs::Slots;
 use super::sections::Synthetic;
-use super::unit::{Meaning, N_ALT_ENTRY, Spot, Unit, is_temporary};
+use super::unit::{Meaning, Spot, Unit, is_temporary};
 use crate::emit::{self, SymbolTable, Table};
 use crate::error::Result;
 use crate::read::Symbol;
@@ -125,7 +125,7 @@ impl Builder<'_, '_, '_> {
                     name_offset: self.table.add_name(name),
                     kind: N_SECT,
                     section: numbers[index as usize][usize::from(unit.atoms[spot.atom as usize].section)],
-                    desc: desc & (N_ALT_ENTRY | REFERENCED_DYNAMICALLY.0),
+                    desc: desc & (N_ALT_ENTRY.0 | REFERENCED_DYNAMICALLY.0),
                     value: layout.spot(index, spot).0,
                 };
                 if let Some(id) = global {

@@ -4,13 +4,12 @@
 //! its own atom. That moves other code, which may put more calls out of reach, so layout and this
 //! search alternate until every call arrives. Thunks are only ever added, so the process ends.
 
-use super::inputs::in_order;
 use super::layout::{MachOLayout, Run};
 use super::link::Reach;
 use super::reference::{Direct, Route};
 use super::thunks::{Callee, Thunk, reaches};
 use crate::addr::Addr;
-use crate::error::Result;
+use crate::error::{Result, in_order};
 use crate::reloc::Via;
 use crate::resolve::Arch;
 use rayon::prelude::*;

@@ -1,4 +1,11 @@
-//! Thunks, for arm64 calls that `bl` cannot make: it reaches 128 MiB, and a thunk 4 GiB.
+//! Thunks, for arm64 calls that `bl` cannot make: `bl` reaches 128 MiB, and a thunk 4 GiB.
+//!
+//! ```text
+//! In the object        In the image
+//! bl _far              bl _far.thunk.0      _far.thunk.0:  adrp x16, _far@PAGE
+//!                                                          add  x16, x16, _far@PAGEOFF
+//!                                                          br   x16
+//! ```
 
 use foldhash::HashMap;
 

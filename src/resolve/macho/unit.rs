@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use goblin::mach::constants::*;
 use goblin::mach::symbols::{N_ABS, N_TYPE};
+use object::macho::N_ALT_ENTRY;
 
 use super::inputs::Origin;
 use super::settings::Settings;
@@ -18,8 +19,6 @@ use crate::read::{Section, Symbol};
 use crate::resolve::Arch;
 
 pub const IMAGE_INFO: &[u8] = b"__objc_imageinfo";
-/// A label inside an atom, such as a second entry point.
-pub const N_ALT_ENTRY: u16 = 0x200;
 /// `n_sect` is one byte.
 pub const MAX_SECTIONS: usize = 255;
 /// The most that ld64 allows, as a power of two.
@@ -55,6 +54,13 @@ impl Atom {
 pub struct Spot {
     pub atom: u32,
     pub offset: u32,
+}
+
+/// A place in an object, before it is cut into atoms.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct SectionOffset {
+    pub section: usize,
+    pub offset: i64,
 }
 
 /// How the link treats an input section.
@@ -160,8 +166,8 @@ impl<'a> Unit<'a> {
         for (index, section) in self.object.image.sections.iter().enumerate() {
             let place = || format!("section {}", section.full_name());
             let role = role(section, settings, self.origin).context(place)?;
-            let own = &labels[labels.partition_point(|label| usize::from(label.0) < index)..];
-            let own = own.iter().take_while(|label| usize::from(label.0) == index).map(|label| label.1);
+            let own = &labels[labels.partition_point(|label| label.section < index)..];
+            let own = own.iter().take_while(|label| label.section == index).map(|label| label.offset as u32);
             let first = self.atoms.len();
             cut(section, index as u8, role, own, &mut self.atoms).context(place)?;
             self.input_sections.push(InputSection {
@@ -183,8 +189,8 @@ impl<'a> Unit<'a> {
         Ok(())
     }
 
-    /// The section and offset of each symbol that may start an atom, ascending.
-    fn labels(&self) -> Result<Vec<(u8, u32)>> {
+    /// The place of each symbol that may start an atom, ascending.
+    fn labels(&self) -> Result<Vec<SectionOffset>> {
         let mut labels = Vec::with_capacity(self.object.symbols.entries.len());
         for symbol in self.object.symbols.iter().filter(|symbol| symbol.addr().is_some()) {
             let index = symbol.section.wrapping_sub(1);
@@ -193,8 +199,8 @@ impl<'a> Unit<'a> {
             let Some(offset) = offset else {
                 bail!(Malformed, "{} lies outside its section", self.object.symbols.name(&symbol).escape_ascii());
             };
-            if self.object.has_subsections() && symbol.desc & N_ALT_ENTRY == 0 {
-                labels.push((index, offset as u32));
+            if self.object.has_subsections() && symbol.desc & N_ALT_ENTRY.0 == 0 {
+                labels.push(SectionOffset { section: index.into(), offset: offset as i64 });
             }
         }
         labels.sort_unstable();
@@ -254,14 +260,14 @@ impl<'a> Unit<'a> {
         self.spot_near(index, addr - sections[index].addr, near)
     }
 
-    /// The section and offset at which this object itself defines a referent.
-    pub fn own_place(&self, referent: Referent) -> Option<(usize, i64)> {
+    /// The place at which this object itself defines a referent.
+    pub fn own_place(&self, referent: Referent) -> Option<SectionOffset> {
         match referent {
-            Referent::Section(index) => Some((index as usize, 0)),
+            Referent::Section(index) => Some(SectionOffset { section: index as usize, offset: 0 }),
             Referent::Symbol(index) => {
                 let symbol = self.symbol(index);
                 let section = usize::from(symbol.section.wrapping_sub(1));
-                Some((section, symbol.addr()? - self.object.image.sections[section].addr))
+                Some(SectionOffset { section, offset: symbol.addr()? - self.object.image.sections[section].addr })
             }
         }
     }

@@ -39,7 +39,7 @@ fn check(parts: &[&[Line]], expected: Is) {
 }
 
 /// A load of `A` into `x0`, after which the page in `reg` differs.
-fn spent(reg: u8) -> [Line; 2] {
+fn consumed(reg: u8) -> [Line; 2] {
     [adrp(reg, A).removed(), ldr(0, reg, A).to(literal(0, A))]
 }
 
@@ -129,30 +129,30 @@ fn a_call_keeps_what_its_callee_never_writes() {
 #[test]
 fn a_difference_is_followed_into_callees() {
     let calling = |callee: Line| [bl(3), ldr(1, 12, B), RET, Function, b(1), Function, callee, RET];
-    check(&[&spent(12), &calling(clear(12))], Is::Proved);
-    check(&[&spent(12), &calling(clear(13))], Is::Wrong(Read));
-    check(&[&spent(13), &calling(ldr(0, 13, B))], Is::Wrong(Read));
-    check(&[&spent(19), &[bl(2), BRK, Function, store(19, 31, 0), clear(19), RET]], Is::Assumed(Saved));
-    check(&[&spent(19), &[bl(3), ldr(0, 19, B), BRK, Function, store(19, 31, 0), clear(19), RET]], Is::Wrong(Read));
-    check(&[&spent(19), &[store(19, 31, 0), BRK]], Is::Wrong(Read));
+    check(&[&consumed(12), &calling(clear(12))], Is::Proved);
+    check(&[&consumed(12), &calling(clear(13))], Is::Wrong(Read));
+    check(&[&consumed(13), &calling(ldr(0, 13, B))], Is::Wrong(Read));
+    check(&[&consumed(19), &[bl(2), BRK, Function, store(19, 31, 0), clear(19), RET]], Is::Assumed(Saved));
+    check(&[&consumed(19), &[bl(3), ldr(0, 19, B), BRK, Function, store(19, 31, 0), clear(19), RET]], Is::Wrong(Read));
+    check(&[&consumed(19), &[store(19, 31, 0), BRK]], Is::Wrong(Read));
 }
 
 #[test]
 fn a_difference_is_followed_back_to_callers() {
     let caller = |then: Line| [bl(3), then, RET, Function, b(1), Function];
-    check(&[&caller(ldr(0, 2, B)), &spent(2), &[RET]], Is::Wrong(Read));
-    check(&[&caller(clear(9)), &spent(9), &[RET]], Is::Proved);
-    check(&[&caller(ldr(0, 9, B)), &spent(9), &[RET]], Is::Wrong(Read));
-    check(&[&[bl(3), ldr(0, 9, B), RET, Function, clear(0), Function], &spent(9), &[RET]], Is::Wrong(Read));
+    check(&[&caller(ldr(0, 2, B)), &consumed(2), &[RET]], Is::Wrong(Read));
+    check(&[&caller(clear(9)), &consumed(9), &[RET]], Is::Proved);
+    check(&[&caller(ldr(0, 9, B)), &consumed(9), &[RET]], Is::Wrong(Read));
+    check(&[&[bl(3), ldr(0, 9, B), RET, Function, clear(0), Function], &consumed(9), &[RET]], Is::Wrong(Read));
 }
 
 #[test]
 fn unknown_code_reads_by_convention() {
-    check(&[&spent(9), &[blr(2), RET]], Is::Proved);
-    check(&[&spent(8), &[blr(2), RET]], Is::Proved);
-    check(&[&spent(1), &[blr(2), BRK]], Is::Assumed(ReadByUnknownCode));
-    check(&[&spent(1), &[RET]], Is::Assumed(ReadByCaller));
-    check(&[&spent(9), &[word(0xd400_1001), BRK]], Is::Assumed(ReadByUnknownCode)); // svc
+    check(&[&consumed(9), &[blr(2), RET]], Is::Proved);
+    check(&[&consumed(8), &[blr(2), RET]], Is::Proved);
+    check(&[&consumed(1), &[blr(2), BRK]], Is::Assumed(ReadByUnknownCode));
+    check(&[&consumed(1), &[RET]], Is::Assumed(ReadByCaller));
+    check(&[&consumed(9), &[word(0xd400_1001), BRK]], Is::Assumed(ReadByUnknownCode)); // svc
     let full = |reg| [adrp(reg, A).removed(), add(reg, reg, A).removed(), ldr(0, reg, 0).to(literal(0, A))];
     check(&[&full(8), &[blr(2), BRK]], Is::Assumed(ReadByUnknownCode));
     check(&[&full(15), &[blr(2), BRK]], Is::Assumed(ReadByUnknownCode));
@@ -162,10 +162,10 @@ fn unknown_code_reads_by_convention() {
 #[test]
 fn some_imports_read_another_register() {
     let stub = |slot| [bl(2), BRK, Function, adrp(16, slot), ldr(16, 16, slot), br(16)];
-    check(&[&spent(9), &[blr(16), BRK]], Is::Assumed(ReadByUnknownCode));
-    check(&[&spent(9), &stub(GOT + 16)], Is::Assumed(ReadByUnknownCode));
-    check(&[&spent(9), &stub(GOT + 24)], Is::Proved);
-    check(&[&spent(10), &stub(GOT + 24)], Is::Assumed(ReadByUnknownCode));
+    check(&[&consumed(9), &[blr(16), BRK]], Is::Assumed(ReadByUnknownCode));
+    check(&[&consumed(9), &stub(GOT + 16)], Is::Assumed(ReadByUnknownCode));
+    check(&[&consumed(9), &stub(GOT + 24)], Is::Proved);
+    check(&[&consumed(10), &stub(GOT + 24)], Is::Assumed(ReadByUnknownCode));
 }
 
 #[test]
@@ -183,7 +183,7 @@ fn a_dtrace_probe_reads_its_arguments() {
 }
 
 #[test]
-fn only_a_spent_intermediate_is_assumed_dead() {
+fn only_a_consumed_intermediate_is_assumed_dead() {
     check(&[&[adrp(1, A).removed(), add(1, 1, A).removed(), blr(2), BRK]], Is::Wrong(ReadByUnknownCode));
     check(&[&[adrp(0, A).removed(), add(0, 0, A).removed(), RET]], Is::Wrong(ReadByCaller));
     check(&[&[adrp(1, A).to(adrp(1, FAR)), ldr(0, 1, A).to(literal(0, A)), RET]], Is::Wrong(ReadByCaller));
@@ -191,10 +191,10 @@ fn only_a_spent_intermediate_is_assumed_dead() {
 
 #[test]
 fn a_read_that_may_never_happen_is_a_doubt() {
-    check(&[&[b_eq(4)], &spent(9), &[blr(2), ldr(0, 9, B), RET]], Is::Assumed(ReadAfterCall));
-    check(&[&[b_eq(3)], &spent(9), &[sum(1, 9, 9), RET]], Is::Assumed(ReadAsFiller));
-    check(&[&[b_eq(3)], &spent(9), &[ldr(1, 9, B), RET]], Is::Wrong(Read));
-    check(&[&spent(9), &[sum(1, 9, 9), RET]], Is::Wrong(Read));
+    check(&[&[b_eq(4)], &consumed(9), &[blr(2), ldr(0, 9, B), RET]], Is::Assumed(ReadAfterCall));
+    check(&[&[b_eq(3)], &consumed(9), &[sum(1, 9, 9), RET]], Is::Assumed(ReadAsFiller));
+    check(&[&[b_eq(3)], &consumed(9), &[ldr(1, 9, B), RET]], Is::Wrong(Read));
+    check(&[&consumed(9), &[sum(1, 9, 9), RET]], Is::Wrong(Read));
 }
 
 #[test]
@@ -209,28 +209,28 @@ fn a_computed_branch_may_land_anywhere() {
     check(&[&spilled[2..], &table, &split(9, &[]), &spilled[..2], &[b(-8)]], Is::Assumed(ComputedBranch));
     check(&[&[sum(10, 1, 0), br(10)], &split(9, &[]), &[RET]], Is::Assumed(ComputedBranch));
     check(&[&table, &[adrp(9, A), add(9, 9, A), ldr(0, 9, 0).to(literal(0, A)), RET]], Is::Assumed(ComputedBranch));
-    check(&[&spent(9), &table], Is::Assumed(ReadAfterBranch));
+    check(&[&consumed(9), &table], Is::Assumed(ReadAfterBranch));
 }
 
 #[test]
 fn a_pointer_branch_lands_on_entries() {
     let jump = [ldr(10, 0, 0), br(10), ldr(0, 9, B), RET];
-    check(&[&spent(9), &jump], Is::Proved);
-    check(&[&spent(9), &jump, &[Function, adr(0, TEXT + 16), RET]], Is::Assumed(ReadAfterBranch));
+    check(&[&consumed(9), &jump], Is::Proved);
+    check(&[&consumed(9), &jump, &[Function, adr(0, TEXT + 16), RET]], Is::Assumed(ReadAfterBranch));
 }
 
 #[test]
 fn an_island_is_followed() {
     let island = [bl(2), BRK, Function, adrp(16, TEXT), add(16, 16, 28), br(16), Function];
-    check(&[&spent(9), &island, &[ldr(0, 9, B), RET]], Is::Wrong(Read));
-    check(&[&spent(9), &island, &[ldr(0, 10, B), RET]], Is::Proved);
+    check(&[&consumed(9), &island, &[ldr(0, 9, B), RET]], Is::Wrong(Read));
+    check(&[&consumed(9), &island, &[ldr(0, 10, B), RET]], Is::Proved);
 }
 
 #[test]
 fn data_in_code_may_not_change() {
-    check(&[&[Marked], &spent(9), &[RET]], Is::Wrong(Data));
+    check(&[&[Marked], &consumed(9), &[RET]], Is::Wrong(Data));
     for reader in [[clear(1), literal(0, TEXT)], [adrp(1, TEXT), ldr(0, 1, 0)], [adr(1, TEXT), ldr(0, 1, 0)]] {
-        check(&[&spent(9), &reader, &[RET]], Is::Wrong(Data));
+        check(&[&consumed(9), &reader, &[RET]], Is::Wrong(Data));
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! We work forward from the symbol wherever its address is known. The linker alone knows where it
 //! put a GOT entry, a veneer or a PLT entry, so there we read the address from the field, and then
-//! check that what is at that address leads to the referent.
+//! check that what is at that address reaches the referent.
 
 use goblin::elf::reloc as r;
 use goblin::elf32::section_header::{SHF_ALLOC, SHF_COMPRESSED, SHF_STRINGS, SHN_ABS};

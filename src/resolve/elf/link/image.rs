@@ -7,10 +7,10 @@ use goblin::elf32::sym;
 use rayon::prelude::*;
 
 use super::dynamic::Strings;
-use super::layout::{EXIDX, Output, PAGE, Piece, Segment};
+use super::layout::{EXIDX, Loaded, Output, PAGE, Piece, Segment};
 use super::{ElfLink, bytes_of};
 use crate::addr::Addr;
-use crate::error::Result;
+use crate::error::{Result, in_order};
 use crate::reloc::{Operands, elf_arm};
 use crate::resolve::elf::file::SHT_ARM_EXIDX;
 use crate::resolve::elf::program::{Definition, SymbolId};
@@ -18,12 +18,26 @@ use crate::resolve::elf::program::{Definition, SymbolId};
 const EF_ARM_EABI_VER5: u32 = 0x0500_0000;
 const EXIDX_CANTUNWIND: u32 = 1;
 
+/// Where the section table is in the file, and how many entries it has.
+struct SectionTable {
+    offset: u32,
+    count: usize,
+}
+
+/// The contents of `.symtab` and `.strtab`.
+struct SymbolTable {
+    entries: Vec<u8>,
+    strings: Strings,
+    /// How many entries at the start are local.
+    locals: u32,
+}
+
 impl ElfLink<'_> {
     pub fn image(&self) -> Result<Vec<u8>> {
         let entry = self.entry_point()?;
         let mut image = vec![0; self.layout.file_size as usize];
         self.fill(&mut image)?;
-        let (sections_at, section_count) = self.append_section_table(&mut image);
+        let SectionTable { offset: sections_at, count: section_count } = self.append_section_table(&mut image);
         let segments = self.program_headers();
         let e_type = if self.mode.shared { ET_DYN } else { ET_EXEC };
         let halves = |low: usize, high: usize| (high << 16 | low) as u32;
@@ -58,8 +72,7 @@ impl ElfLink<'_> {
             }
         }
         jobs.reverse();
-        let results: Vec<_> = jobs.into_par_iter().map(|(piece, addr, room)| self.write(piece, addr, room)).collect();
-        results.into_iter().collect()
+        in_order(jobs.into_par_iter().map(|(piece, addr, room)| self.write(piece, addr, room))).map(drop)
     }
 
     fn write(&self, piece: Piece, addr: Addr, room: &mut [u8]) -> Result<()> {
@@ -103,7 +116,7 @@ impl ElfLink<'_> {
         // A loader honours an alignment above a page only if the segments ask for it.
         let most = layout.outputs.iter().map(|output| output.align).fold(PAGE, u64::max);
         let align = 1 << (most | layout.base.0).trailing_zeros();
-        for (segment, range, stored) in layout.segments().filter(|(_, range, _)| !range.is_empty()) {
+        for Loaded { segment, range, stored } in layout.segments().filter(|loaded| !loaded.range.is_empty()) {
             let size = range.end.0 - range.start.0;
             let flags = match segment {
                 Segment::Code => PF_R | PF_X,
@@ -137,12 +150,12 @@ impl ElfLink<'_> {
         headers
     }
 
-    /// Appends the symbols and the section table. Returns the table's offset and its number of entries.
-    fn append_section_table(&self, image: &mut Vec<u8>) -> (u32, usize) {
+    /// Appends the symbols and the section table.
+    fn append_section_table(&self, image: &mut Vec<u8>) -> SectionTable {
         let mut names = Strings::default();
         let mut headers = vec![[0; 10]];
         headers.extend(self.layout.outputs.iter().map(|output| self.section_header(output, names.add(output.name))));
-        let (symbols, strings, locals) = self.symbol_table();
+        let SymbolTable { entries: symbols, strings, locals } = self.symbol_table();
         let [symtab, strtab, shstrtab] = [".symtab", ".strtab", ".shstrtab"].map(|name| names.add(name.as_bytes()));
         let tables = [
             (symtab, sh::SHT_SYMTAB, symbols, headers.len() as u32 + 1, locals, sym::SIZEOF_SYM as u32),
@@ -155,7 +168,7 @@ impl ElfLink<'_> {
             image.extend(bytes);
             image.resize(image.len().next_multiple_of(4), 0);
         }
-        let placed = (image.len() as u32, headers.len());
+        let placed = SectionTable { offset: image.len() as u32, count: headers.len() };
         image.extend(bytes_of(headers.into_iter().flatten()));
         placed
     }
@@ -176,8 +189,7 @@ impl ElfLink<'_> {
         [name, output.sh_type, output.flags, addr, offset, size, link, info, align, entry_size]
     }
 
-    /// The bytes of `.symtab`, its strings, and the number of local symbols at its start.
-    fn symbol_table(&self) -> (Vec<u8>, Strings, u32) {
+    fn symbol_table(&self) -> SymbolTable {
         let symbols = self.program.symbols.iter().enumerate().filter(|(_, symbol)| {
             let unnamed = symbol.name.is_empty() || symbol.name.starts_with(b".L");
             !unnamed && symbol.kind != sym::STT_SECTION && symbol.definition != Definition::Discarded
@@ -186,7 +198,7 @@ impl ElfLink<'_> {
         let mut strings = Strings::default();
         let entries =
             locals.iter().chain(&globals).flat_map(|(id, symbol)| self.symbol_entry(*id, strings.add(symbol.name)));
-        (bytes_of([0; 4].into_iter().chain(entries)), strings, locals.len() as u32 + 1)
+        SymbolTable { entries: bytes_of([0; 4].into_iter().chain(entries)), strings, locals: locals.len() as u32 + 1 }
     }
 
     pub(super) fn symbol_entry(&self, id: SymbolId, name: u32) -> [u32; 4] {

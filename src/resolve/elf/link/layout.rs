@@ -66,6 +66,14 @@ pub(super) struct Output<'a> {
     pub pieces: Vec<(Piece, u64)>,
 }
 
+/// A segment that is loaded, with its addresses.
+pub(super) struct Loaded {
+    pub segment: Segment,
+    pub range: Range<Addr>,
+    /// How many of its bytes the file holds.
+    pub stored: u64,
+}
+
 /// Where an input section went.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Placement {
@@ -249,7 +257,7 @@ impl<'a> ElfLayout<'a> {
             got: self.range_of(b".got").start,
             tls: self.outputs.iter().find(|output| output.is_thread_local()).map_or(Addr(0), |tls| tls.addr),
             tls_align: tls_align.unwrap_or(1),
-            segments: self.segments().map(|(_, range, _)| range).collect(),
+            segments: self.segments().map(|loaded| loaded.range).collect(),
         };
         Ok(())
     }
@@ -277,15 +285,15 @@ impl<'a> ElfLayout<'a> {
         }
     }
 
-    /// Each loaded segment, with its addresses and how many of its bytes the file holds.
-    pub fn segments(&self) -> impl Iterator<Item = (Segment, Range<Addr>, u64)> {
+    /// The segments that are loaded, in order.
+    pub fn segments(&self) -> impl Iterator<Item = Loaded> {
         let loaded = self.outputs.chunk_by(|one, next| one.segment() == next.segment());
         loaded.filter(|outputs| outputs[0].segment() != Segment::Unloaded).map(|outputs| {
             let segment = outputs[0].segment();
             let start = if segment == Segment::ReadOnly { self.base } else { outputs[0].addr };
             let end = |of: fn(&&Output) -> bool| outputs.iter().rfind(of).map_or(start, |last| last.range().end);
             let in_memory = end(|output| output.is_stored() || !output.is_thread_local());
-            (segment, start..in_memory, end(|output| output.is_stored()).0 - start.0)
+            Loaded { segment, range: start..in_memory, stored: end(|output| output.is_stored()).0 - start.0 }
         })
     }
 

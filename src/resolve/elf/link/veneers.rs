@@ -1,5 +1,13 @@
 //! Veneers: short detours for a branch that cannot reach its target, or cannot change to the
 //! target's instruction set. The ABI lets them overwrite `ip`.
+//!
+//! ```text
+//! In the object        In the image
+//! b far                b veneer             veneer:  ldr ip, [pc, #4]
+//!                                                    add ip, pc, ip
+//!                                                    bx  ip
+//!                                                    .word far - .
+//! ```
 
 use foldhash::HashMap;
 
