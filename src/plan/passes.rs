@@ -249,6 +249,12 @@ impl Passes<'_> {
 
     /// Tries to remove the `adr` or `add` at `pos` as well, by folding its address into the instructions
     /// that use it.
+    ///
+    /// ```text
+    /// Before                        After
+    /// adr  x8, s                    nop
+    /// ldr  x0, [x8, #8]             ldr  x0, s + 8
+    /// ```
     fn fold(&mut self, candidate: &mut Candidate, pos: Pos, allowed: Base) {
         let body = &self.editor.body;
         let only_user = candidate.claim.users[1].filter(|_| candidate.claim.users[0] == Some(body.addr(pos)));
