@@ -1,7 +1,6 @@
 //! The GOT slots whose content is the same in every run, apart from the image's slide.
 
 use goblin::mach::constants::{S_NON_LAZY_SYMBOL_POINTERS, VM_PROT_WRITE};
-
 use object::macho::SG_READ_ONLY;
 
 use crate::addr::Addr;

@@ -1,14 +1,16 @@
 //! Tells images and archives from other files.
 
-use crate::error::{Context, Result};
-use crate::read::fat;
-use crate::read::input::Input;
-use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
-use goblin::mach::header::{MH_BUNDLE, MH_DYLIB, MH_EXECUTE, MH_MAGIC_64};
-use scroll::{LE, Pread};
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
+
+use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
+use goblin::mach::header::{MH_BUNDLE, MH_DYLIB, MH_EXECUTE, MH_MAGIC_64};
+use scroll::{LE, Pread};
+
+use crate::error::{Context, Result};
+use crate::read::fat;
+use crate::read::input::Input;
 
 pub(super) fn is_archive(path: &Path) -> bool {
     has_extension(path, "whl") || has_extension(path, "ipa")

@@ -1,5 +1,7 @@
 //! What a step of a release does to each image, and what it is asked to work on.
 
+use std::path::{Path, PathBuf};
+
 use super::file_kind::is_archive;
 use super::glob::Glob;
 use super::place::Place;
@@ -8,7 +10,6 @@ use super::summary::Entry;
 use crate::error::{Context, Result, bail};
 use crate::read::input::Input;
 use crate::shrink::Change;
-use std::path::{Path, PathBuf};
 
 /// An event for a progress bar. The total grows as archives are opened.
 #[derive(Clone, Copy, Debug)]

@@ -77,7 +77,7 @@ fn an_xcode_archive_is_shrunk_around_what_is_declined() {
     }
     assert!(uuid_at(&extension) == uuid_at(&dwarf) && uuid_at(&dwarf) != uuid(&program));
     assert_holds(&other, &sample("lld-nohints"));
-    // What is named has to be shrunk.
+    // A refusal is an error if the user named the file.
     sidecars.run(&[&"shrink", &other, &archive, &"--skip", &"PlugIns"]).expect(2);
 }
 

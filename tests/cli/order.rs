@@ -51,7 +51,7 @@ impl Files {
     }
 }
 
-/// By address.
+/// The address and name of each function, sorted by address.
 fn functions(image: &[u8]) -> Vec<(Addr, String)> {
     let image = parse(image);
     let own = image.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition());

@@ -142,7 +142,7 @@ pub fn unpacked(archive: &[u8]) -> Vec<(String, Vec<u8>)> {
     (0..3).map(unpack).collect()
 }
 
-/// Its RECORD lists `listed`, under a name that needs quoting, with CRLF line ends.
+/// A wheel whose RECORD lists `listed`, under a name that needs quoting, with CRLF line ends.
 pub fn wheel(image: &[u8], listed: &[u8]) -> Vec<u8> {
     let hash = base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(sha2::Sha256::digest(listed));
     let record = format!("\"p/a,b.so\",sha256={hash},{}\r\n\r\np-1.dist-info/RECORD,,\r\n", listed.len());

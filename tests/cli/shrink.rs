@@ -94,7 +94,7 @@ fn the_dsym_is_found_and_the_debug_map_names_one_new_object() {
 fn verify_checks_the_debug_map_and_what_was_stripped() {
     let release = Release::new();
     let output = release.folder.path().join("small");
-    // The status of `verify`, once `edit` has had the first symbol of the kind `n_type`.
+    // The status of `verify`, once `edit` has changed the first symbol of the kind `n_type`.
     let verify_with = |n_type: u8, edit: fn(&mut [u8])| {
         let mut data = fs::read(&output).unwrap();
         let file = parse(&data);

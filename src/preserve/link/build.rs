@@ -1,5 +1,12 @@
 //! Puts a [`FinishedLink`] together from a map and its objects.
 
+use std::sync::OnceLock;
+
+use foldhash::HashMap;
+use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
+use goblin::mach::symbols::{N_ABS, N_TYPE};
+use rayon::prelude::*;
+
 use super::files::Files;
 use super::finished::{FinishedLink, Indirections, Location, Pointee};
 use super::layout::MapLayout;
@@ -10,11 +17,6 @@ use super::pieces::{Piece, Placed, Treatment};
 use crate::error::{Result, bail};
 use crate::preserve::trace::fixed_slots;
 use crate::read::runtime::Fixups;
-use foldhash::HashMap;
-use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
-use goblin::mach::symbols::{N_ABS, N_TYPE};
-use rayon::prelude::*;
-use std::sync::OnceLock;
 
 /// The external symbols of one object that the link used.
 #[derive(Default)]

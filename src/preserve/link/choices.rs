@@ -21,8 +21,14 @@ use crate::reloc::{Kind, Origin, Target};
 /// How many instructions after a removed `add` are searched for its users.
 const USER_SPAN: usize = 1024;
 
-/// A referent, an addend, and whether the reference goes through a GOT slot.
-type Key = (Referent, i64, bool);
+/// What the references that share one choice have in common.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    referent: Referent,
+    addend: i64,
+    /// Whether the references go through a GOT slot.
+    via_slot: bool,
+}
 
 /// The linker's choices for the references of one object.
 #[derive(Default)]
@@ -44,6 +50,7 @@ struct Evidence {
     early: Option<Addr>,
     /// The register and the page of the last `adrp`.
     page: Option<(Reg, Addr)>,
+    /// The page offset in the `adrp`'s partner.
     low: Option<u64>,
 }
 
@@ -58,7 +65,7 @@ struct Versions<'w> {
 impl Choices {
     /// The address of the referent or its slot, as [`ChoiceReader::read`] found it.
     pub(super) fn get(&self, relocation: &Relocation, via_slot: bool) -> Option<Addr> {
-        self.made.get(&(relocation.referent, relocation.addend, via_slot)).copied()
+        self.made.get(&Key { referent: relocation.referent, addend: relocation.addend, via_slot }).copied()
     }
 }
 
@@ -127,7 +134,11 @@ impl<'a> ChoiceReader<'_, '_, 'a> {
     /// Adds the evidence of the image's instruction at one reference.
     #[inline]
     fn note(&mut self, code: &mut Versions, place: Addr, kind: &Kind, relocation: &Relocation) {
-        let key = (relocation.referent, relocation.addend, kind.formula.target == Target::Slot);
+        let key = Key {
+            referent: relocation.referent,
+            addend: relocation.addend,
+            via_slot: kind.formula.target == Target::Slot,
+        };
         if !is_half_of_pair(kind) || !self.is_open(key) || self.choices.made.contains_key(&key) {
             return;
         }
@@ -196,7 +207,7 @@ impl<'a> ChoiceReader<'_, '_, 'a> {
 
     /// Whether the linker had a choice for this key, so that the map alone does not give the address.
     #[inline]
-    fn is_open(&mut self, (referent, addend, via_slot): Key) -> bool {
+    fn is_open(&mut self, Key { referent, addend, via_slot }: Key) -> bool {
         match self.locator.locate(referent, addend).location {
             Location::Known(_) if !via_slot => false,
             Location::Known(pointee @ Pointee::Local(_)) => !self.locator.link.slots_for(pointee).is_empty(),
@@ -207,7 +218,7 @@ impl<'a> ChoiceReader<'_, '_, 'a> {
     }
 
     /// Whether the linker can have chosen `addr`, which includes the addend.
-    fn is_possible(&mut self, (referent, addend, via_slot): Key, addr: Addr) -> bool {
+    fn is_possible(&mut self, Key { referent, addend, via_slot }: Key, addr: Addr) -> bool {
         let Located { location, addend } = self.locator.locate(referent, addend);
         match location {
             Location::Known(pointee) => self.locator.link.slots_for(pointee).contains(&addr),
@@ -217,7 +228,7 @@ impl<'a> ChoiceReader<'_, '_, 'a> {
     }
 
     fn conclude(&mut self, key: Key, seen: &Evidence) -> Option<Addr> {
-        let Located { location, addend } = self.locator.locate(key.0, key.1);
+        let Located { location, addend } = self.locator.locate(key.referent, key.addend);
         let page = seen.page.map(|(_, page)| page);
         let joined = || page.zip(seen.low).map(|(page, low)| page + low).filter(|&addr| self.is_possible(key, addr));
         let shown = seen.whole.or(seen.early).or_else(joined).map(|addr| addr.offset(addend.wrapping_neg()));

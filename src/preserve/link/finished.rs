@@ -1,5 +1,11 @@
 //! The tables that describe a finished link.
 
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use foldhash::{HashMap, HashSet};
+
 use super::layout::MapLayout;
 use super::literals::{Literal, Literals};
 use super::pieces::Placed;
@@ -7,10 +13,6 @@ use crate::addr::Addr;
 use crate::preserve::trace::FixedSlots;
 use crate::read::Image;
 use crate::read::runtime::Fixups;
-use foldhash::{HashMap, HashSet};
-use std::borrow::Cow;
-use std::ops::Range;
-use std::sync::OnceLock;
 
 /// What a pointer holds once the image is loaded at its own address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

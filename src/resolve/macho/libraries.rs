@@ -3,6 +3,14 @@
 //! A library exports its own symbols and all those of the libraries it re-exports. dyld follows
 //! re-exports itself, so a binding names the library that was given to the link.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use foldhash::{HashMap, HashSet};
+use goblin::mach::load_command::{LC_ID_DYLIB, LC_REEXPORT_DYLIB};
+use scroll::{LE, Pread};
+
 use super::dylib::{Dylib, Export};
 use super::target::{Target, Version};
 use super::tbd;
@@ -10,12 +18,6 @@ use crate::error::{Context, Result, bail, error};
 use crate::read::input::Input;
 use crate::read::link_inputs::slice_for;
 use crate::read::{Command, Image, runtime};
-use foldhash::{HashMap, HashSet};
-use goblin::mach::load_command::{LC_ID_DYLIB, LC_REEXPORT_DYLIB};
-use scroll::{LE, Pread};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
 
 /// Loads the library in a file. It is followed by any libraries in which some of its symbols used to live
 /// on the target's oldest system.

@@ -3,7 +3,7 @@
 //! Each phase borrows what the earlier ones made, and works on the objects in parallel:
 //!
 //! 1. [`inputs`] sorts the files. [`libraries`] and [`tbd`] read what each [`dylib`] exports.
-//! 2. [`link`] cuts objects into atoms ([`unit`], [`frames`]) and resolves names ([`globals`]).
+//! 2. [`mod@link`] cuts objects into atoms ([`mod@unit`], [`frames`]) and resolves names ([`globals`]).
 //!    [`objc`] adds an object of its own.
 //! 3. [`live`] drops what is not needed, and [`needs`] finds the stubs, slots and pointers.
 //! 4. [`sections`], [`layout`] and [`thunk_search`] give everything an address.

@@ -83,7 +83,7 @@ pub fn object_for(units: &[Unit], globals: &Globals, arch: Arch) -> Result<Optio
     object.set_subsections_via_symbols();
     if let Some(info) = info {
         let section = object.add_section(b"__DATA_CONST".into(), IMAGE_INFO.into(), SectionKind::Data);
-        object.section_mut(section).flags = SectionFlags::MachO { flags: S_ATTR_NO_DEAD_STRIP.into(), reserved2: 0 };
+        object.section_mut(section).flags = SectionFlags::MachO { flags: S_ATTR_NO_DEAD_STRIP, reserved2: 0 };
         object.append_section_data(section, &info.to_bytes(), 4);
     }
     if !selectors.is_empty() {

@@ -4,6 +4,8 @@
 //! its own atom. That moves other code, which may put more calls out of reach, so layout and this
 //! search alternate until every call arrives. Thunks are only ever added, so the process ends.
 
+use rayon::prelude::*;
+
 use super::layout::{MachOLayout, Run};
 use super::link::Reach;
 use super::reference::{Direct, Route};
@@ -12,7 +14,6 @@ use crate::addr::Addr;
 use crate::error::{Result, in_order};
 use crate::reloc::Via;
 use crate::resolve::Arch;
-use rayon::prelude::*;
 
 /// How near a thunk must be for a new call to share it. The rest of the reach is left for growth.
 const SHARING_DISTANCE: u64 = 96 << 20;
