@@ -28,6 +28,7 @@ pub mod preserve;
 pub mod release;
 pub mod resolve;
 pub mod shrink;
+pub mod size;
 pub mod verify;
 
 mod addr;

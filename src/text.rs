@@ -7,6 +7,11 @@ use std::fmt::{self, Write};
 /// with every few bytes.
 const MAX_DEMANGLED_LEN: usize = 64 << 10;
 
+/// What a compiler puts before a serial number, which any edit to the same file may change.
+const BEFORE_SERIAL: [&str; 5] = [".", "$_", "OUTLINED_FUNCTION_", "GCC_except_table", "__unnamed_"];
+/// So many hexadecimal digits in a row are a hash.
+const HASH_DIGITS: usize = 16;
+
 /// The `version` of every JSON document. It rises only if a field changes its meaning or is removed.
 pub const JSON_VERSION: u32 = 1;
 pub(crate) const HEX_DIGITS: &[u8; 16] = b"0123456789abcdef";
@@ -31,6 +36,13 @@ pub(crate) fn without_bom(text: &[u8]) -> &[u8] {
     text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }
 
+/// The lines that are not blank, trimmed and with their numbers, whatever ends them. `None` unless it is UTF-8 text.
+pub(crate) fn trimmed_lines(file: &[u8]) -> Option<impl Iterator<Item = (usize, &str)>> {
+    let text = str::from_utf8(without_bom(file)).ok().filter(|text| !text.contains('\0'))?;
+    let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim);
+    Some((1..).zip(lines).filter(|(_, line)| !line.is_empty()))
+}
+
 /// Appends what `{:#x}` gives, far faster.
 #[inline]
 pub(crate) fn push_hex(out: &mut Vec<u8>, number: u64) {
@@ -53,6 +65,25 @@ pub(crate) fn demangle(symbol: &[u8]) -> Cow<'_, str> {
         return name;
     };
     outcome.map_or(name, |()| demangled.0.into())
+}
+
+/// Puts `N` for each serial number and hash, and drops what link-time optimisation appends.
+pub(crate) fn without_numbers(name: &str) -> String {
+    let mut rest =
+        [" [clone .llvm.", ".llvm."].iter().find_map(|suffix| name.split_once(suffix)).map_or(name, |(stem, _)| stem);
+    let mut stable = String::with_capacity(rest.len());
+    while let Some(first) = rest.chars().next() {
+        let run = rest.bytes().take_while(u8::is_ascii_hexdigit).count();
+        let is_serial = || {
+            rest.as_bytes()[..run].iter().all(u8::is_ascii_digit)
+                && BEFORE_SERIAL.iter().any(|stem| stable.ends_with(stem))
+        };
+        let is_number = run >= HASH_DIGITS || run > 0 && is_serial();
+        let taken;
+        (taken, rest) = rest.split_at(run.max(first.len_utf8()));
+        stable.push_str(if is_number { "N" } else { taken });
+    }
+    stable
 }
 
 struct Bounded(String);

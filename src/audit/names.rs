@@ -8,12 +8,7 @@ use rayon::prelude::*;
 use crate::addr::Addr;
 use crate::error::Result;
 use crate::read::{Image, Symbols};
-use crate::text::demangle;
-
-/// What a compiler puts before a serial number, which any edit to the same file may change.
-const BEFORE_SERIAL: [&str; 5] = [".", "$_", "OUTLINED_FUNCTION_", "GCC_except_table", "__unnamed_"];
-/// So many hexadecimal digits in a row are a hash.
-const HASH_DIGITS: usize = 16;
+use crate::text::{demangle, without_numbers};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Naming {
@@ -57,8 +52,7 @@ impl<'a> Table<'a> {
         let mut sorted: Vec<_> = (0..symbols.entries.len()).into_par_iter().filter_map(name).collect();
         sorted.par_sort();
         sorted.dedup_by(|one, another| (one.addr, &one.text) == (another.addr, &another.text));
-        let has_locals = symbols.iter().any(|symbol| symbol.addr().is_some() && !symbol.is_external());
-        Ok(Self { sorted, has_locals })
+        Ok(Self { sorted, has_locals: symbols.has_locals() })
     }
 
     /// The names of exactly this address.
@@ -79,25 +73,6 @@ impl<'a> Table<'a> {
             names => names.last(),
         }
     }
-}
-
-/// Puts `N` for each serial number and hash, and drops what link-time optimisation appends.
-fn without_numbers(name: &str) -> String {
-    let mut rest =
-        [" [clone .llvm.", ".llvm."].iter().find_map(|suffix| name.split_once(suffix)).map_or(name, |(stem, _)| stem);
-    let mut stable = String::with_capacity(rest.len());
-    while let Some(first) = rest.chars().next() {
-        let run = rest.bytes().take_while(u8::is_ascii_hexdigit).count();
-        let is_serial = || {
-            rest.as_bytes()[..run].iter().all(u8::is_ascii_digit)
-                && BEFORE_SERIAL.iter().any(|stem| stable.ends_with(stem))
-        };
-        let is_number = run >= HASH_DIGITS || run > 0 && is_serial();
-        let taken;
-        (taken, rest) = rest.split_at(run.max(first.len_utf8()));
-        stable.push_str(if is_number { "N" } else { taken });
-    }
-    stable
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use crate::arm64::Insn;
 use crate::error::{Context, Result, bail};
 use crate::read::input::Input;
 use crate::read::limits;
-use crate::text::printable;
+use crate::text::{printable, trimmed_lines};
 use crate::write::{Like, Staged};
 
 const HEADER: &str = "macho-opt snapshot ";
@@ -72,11 +72,8 @@ impl Snapshot {
     /// Line endings, a byte-order mark, blank lines, space around a line and the order of lines do not matter.
     fn parse(bytes: &[u8]) -> Result<Self> {
         limits::TEXT.admit(bytes.len())?;
-        let Some(text) = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')) else {
-            bail!(Malformed, "it is not UTF-8 text, as a snapshot is");
-        };
-        let lines = text.trim_start_matches('\u{feff}').split(['\n', '\r']);
-        let mut lines = lines.map(str::trim).filter(|line| !line.is_empty());
+        let Some(lines) = trimmed_lines(bytes) else { bail!(Malformed, "it is not UTF-8 text, as a snapshot is") };
+        let mut lines = lines.map(|(_, line)| line);
         match lines.next().and_then(|line| line.strip_prefix(HEADER)) {
             Some(VERSION) => {}
             Some(version) => bail!(Refused, "it is a snapshot of version {version}, and this program reads {VERSION}"),

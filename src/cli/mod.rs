@@ -12,6 +12,7 @@ mod resolve;
 mod shrink;
 mod shrink_summary;
 mod signals;
+mod size;
 mod summary;
 mod targets;
 mod terminal;
@@ -44,6 +45,7 @@ struct Cli {
 enum Command {
     Optimize(optimize::Args),
     Shrink(shrink::Args),
+    Size(size::Args),
     Preserve(preserve::Args),
     Verify(verify::Args),
     Audit(audit::Args),
@@ -59,6 +61,7 @@ impl Command {
         match self {
             Self::Optimize(args) => args.json,
             Self::Shrink(args) => args.json,
+            Self::Size(args) => args.is_json(),
             Self::Preserve(args) => args.json,
             Self::Verify(args) => args.json,
             Self::Audit(args) => args.output.is_json(),
@@ -80,6 +83,7 @@ pub fn run() -> ExitCode {
     let outcome = match command {
         Command::Optimize(args) => optimize::run(args),
         Command::Shrink(args) => shrink::run(args),
+        Command::Size(args) => size::run(args),
         Command::Preserve(args) => preserve::run(args),
         Command::Verify(args) => verify::run(args),
         Command::Audit(args) => audit::run(args),

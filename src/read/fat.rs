@@ -41,6 +41,16 @@ pub fn is_macho(data: &[u8]) -> bool {
     is_fat(data) || matches!(data.pread_with(0, LE), Ok(MH_MAGIC | MH_MAGIC_64))
 }
 
+/// The fat header with its list of slices. A thin file has none.
+pub fn header(data: &[u8]) -> &[u8] {
+    let count = data.pread_with::<u32>(4, BE).unwrap_or(0) as usize;
+    data.get(..8 + count * entry_size(data)).filter(|_| is_fat(data)).unwrap_or_default()
+}
+
+fn entry_size(data: &[u8]) -> usize {
+    if matches!(data.pread_with(0, BE), Ok(FAT_MAGIC_64)) { 32 } else { 20 }
+}
+
 /// The slices in header order. They do not overlap each other or the header.
 pub fn slices(data: &[u8]) -> Result<Vec<Slice<'_>>> {
     if !is_macho(data) {
@@ -52,7 +62,7 @@ pub fn slices(data: &[u8]) -> Result<Vec<Slice<'_>>> {
         return Ok(vec![Slice { cpu_type, cpu_subtype, offset: 0, align: 0, data }]);
     }
     let wide = data.pread_with::<u32>(0, BE)? == FAT_MAGIC_64;
-    let entry_size = if wide { 32 } else { 20 };
+    let entry_size = entry_size(data);
     let count: u32 = data.pread_with(4, BE)?;
     let table = bytes_at(data, 8, u64::from(count) * entry_size as u64, "the fat header")?;
     let mut slices: Vec<Slice> = Vec::new();

@@ -84,6 +84,11 @@ impl<'a> Symbols<'a> {
         self.entries.iter().map(Symbol::decode)
     }
 
+    /// Whether any defined symbol is local, as none is after `strip -x`.
+    pub fn has_locals(&self) -> bool {
+        self.iter().any(|symbol| symbol.addr().is_some() && !symbol.is_external())
+    }
+
     /// The address and name of a defined symbol, unless the name is empty or an assembler's label such as `ltmp0`.
     pub fn label(&self, symbol: &Symbol) -> Option<(Addr, &'a [u8])> {
         Some((symbol.addr()?, self.name(symbol))).filter(|(_, name)| !name.is_empty() && !name.starts_with(b"ltmp"))

@@ -62,6 +62,12 @@ impl Dsyms {
     }
 }
 
+/// The DWARF files in a dSYM or a folder of them, or else `root` itself, each with its arm64 UUID.
+pub(crate) fn dwarf_files(root: &Path) -> Vec<([u8; 16], PathBuf)> {
+    let found = uuids(files_under([&root.to_owned()]).iter(), Kind::Dwarf, |path| is_dwarf(path) || path == root);
+    found.into_iter().filter(|(_, place)| place.member.is_none()).map(|(uuid, place)| (uuid, place.file)).collect()
+}
+
 fn files_under<'a>(roots: impl IntoIterator<Item = &'a PathBuf>) -> Vec<PathBuf> {
     let entries = roots.into_iter().flat_map(|root| WalkDir::new(root).sort_by_file_name()).flatten();
     let files = entries.filter(|entry| entry.file_type().is_file() || entry.depth() == 0 && entry.path().is_file());

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rayon::prelude::*;
 use walkdir::WalkDir;
 
 use super::archive::Members;
@@ -11,6 +12,7 @@ use super::file_kind::{is_archive, is_image, is_image_file};
 use super::glob::{self, Glob};
 use super::place::path_of;
 use crate::error::{Context, Result, error};
+use crate::read::fat;
 use crate::read::input::Input;
 
 /// Whether `path` is a folder, a bundle, a wheel or an `.ipa`, and not one image.
@@ -42,6 +44,32 @@ pub fn for_each_pair(
             visit(name, Err(error!(Mismatch, "{} has no image {}", lacking.display(), name.display())))
         }
     })
+}
+
+/// A file of a folder, or a member of an archive.
+pub(crate) struct Contents {
+    pub size: u64,
+    /// What a member takes in its archive.
+    pub packed: Option<u64>,
+    /// `None` for a member that is not an image, which is not unpacked.
+    pub input: Option<Input>,
+}
+
+impl Contents {
+    pub fn image(&self) -> Option<&Input> {
+        self.input.as_ref().filter(|input| fat::is_macho(input) && is_image(input))
+    }
+}
+
+/// What `work` makes of every file in a folder or an archive, in order of name. It runs on all threads.
+pub(crate) fn map_files<T: Send>(root: &Path, work: impl Fn(&Path, Contents) -> Result<T> + Sync) -> Result<Vec<T>> {
+    let archive = (!root.is_dir()).then(|| Input::open(root)).transpose()?;
+    let side = Side::new(root, archive.as_ref())?;
+    let mut names = side.names(&[])?;
+    names.retain(|name| !name.as_os_str().as_bytes().ends_with(b"/"));
+    names.sort();
+    let outcomes: Vec<_> = names.par_iter().with_max_len(1).map(|name| work(name, side.contents(name)?)).collect();
+    outcomes.into_iter().collect()
 }
 
 type Visitor<'a> = dyn FnMut(&Path, Vec<Option<Input>>) -> Result<()> + 'a;
@@ -94,6 +122,21 @@ impl<'a> Side<'a> {
             Self::Archive(input, members) => {
                 let names = members.names().into_iter().map(path_of);
                 Ok(names.filter(|name| glob::matched_in(skip, input.path(), name).is_none()).map(Into::into).collect())
+            }
+        }
+    }
+
+    /// `name` is one of [`Side::names`].
+    fn contents(&self, name: &Path) -> Result<Contents> {
+        match self {
+            Self::Folder(root) => {
+                let input = Input::open(&root.join(name))?;
+                Ok(Contents { size: input.len() as u64, packed: None, input: Some(input) })
+            }
+            Self::Archive(input, members) => {
+                let index = members.index_of(name.as_os_str().as_bytes()).expect("the archive listed this name");
+                let (size, packed) = members.clone().size_and_packed_size(index).in_file(name).in_file(input.path())?;
+                Ok(Contents { size, packed: Some(packed), input: self.image(name)? })
             }
         }
     }

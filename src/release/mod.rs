@@ -27,7 +27,9 @@ mod summary;
 mod unsupported;
 mod walk;
 
+pub(crate) use self::dsyms::dwarf_files;
 pub use self::glob::Glob;
+pub(crate) use self::inspect::{Contents, map_files};
 pub use self::inspect::{for_each_image, for_each_pair, holds_images};
 pub use self::link::{Link, StandIn, implied_link_command};
 pub use self::optimize::{Job, optimize_paths};

@@ -21,6 +21,9 @@ use crate::read::{Image, Symbol, Symbols};
 /// Compressing a file takes several times as long as shrinking it, which goes unnoticed only up to here.
 const MAX_COMPRESSED_BY_DEFAULT: usize = 1 << 20;
 
+/// Blocks of this size are deflated apart, so that threads can share the work.
+pub(crate) const DEFLATE_BLOCK: usize = 256 << 10;
+
 /// A size in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Change {
@@ -181,5 +184,5 @@ pub(crate) fn deflated_size(data: &[u8]) -> u64 {
         encoder.write_all(block).and_then(|()| encoder.try_finish()).expect("a sink takes anything");
         encoder.total_out()
     };
-    data.par_chunks(256 << 10).map(size).sum()
+    data.par_chunks(DEFLATE_BLOCK).map(size).sum()
 }

@@ -75,6 +75,11 @@ impl Dwarf {
         Ok(found)
     }
 
+    /// The slice that describes the image.
+    pub fn image(&self) -> Result<Image<'_>> {
+        Image::parse(fat::slices(&self.input)?[self.slice].data)
+    }
+
     /// The path of the bundle, or of the DWARF file if it is in none.
     pub fn path(&self) -> &Path {
         self.bundle.as_deref().unwrap_or(self.input.path())

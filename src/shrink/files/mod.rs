@@ -14,8 +14,8 @@ use std::{env, fs};
 use serde::Serialize;
 use tempfile::TempDir;
 
-use self::dsym::{Dwarf, run_dsymutil};
-pub use self::dsym::{has_dsym, make_dsym, rewrite_dwarf};
+use self::dsym::run_dsymutil;
+pub use self::dsym::{Dwarf, has_dsym, make_dsym, rewrite_dwarf};
 use self::outputs::Outputs;
 use self::places::Places;
 use super::debug_map::object_time;

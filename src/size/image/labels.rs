@@ -1,0 +1,129 @@
+//! The names of places, and the libraries that they came from, gathered from every source that has any.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use goblin::mach::symbols::{N_FUN, N_GSYM, N_OSO, N_STSYM};
+use rayon::prelude::*;
+
+use super::sections::{Content, Offset, Sections};
+use crate::addr::Addr;
+use crate::error::{Result, bail};
+use crate::preserve::Preserved;
+use crate::read::link_map::LinkMap;
+use crate::read::{Image, Symbol, Symbols, function_starts};
+use crate::size::names::is_made_up;
+
+/// What is known of an image besides its bytes.
+#[derive(Default)]
+pub struct Evidence<'a> {
+    /// Its dSYM, whose symbol table has the names that were stripped.
+    pub dsym: Option<Image<'a>>,
+    pub map: Option<LinkMap<'a>>,
+    /// From a sidecar.
+    pub preserved: Option<Preserved>,
+}
+
+pub struct Labels<'a> {
+    /// Ascending, with one name for each place: the least, so that link order does not decide among aliases.
+    pub named: Vec<(Offset, &'a [u8])>,
+    /// Ascending: the functions that have no name of a programmer's.
+    pub unnamed_functions: Vec<Offset>,
+    /// Where else something is known to start.
+    pub anonymous: Vec<Offset>,
+    /// Whether local symbols have names, so that every variable has one.
+    pub has_locals: bool,
+    /// Whether the start of every atom is known, so that references need not hint at any.
+    pub is_complete: bool,
+    /// Ascending: the object or archive member that the linker took each range from.
+    inputs: Vec<(Range<Addr>, &'a [u8])>,
+}
+
+impl<'a> Labels<'a> {
+    pub fn read(sections: &Sections<'a>, evidence: &'a Evidence<'_>) -> Result<Self> {
+        let image = sections.image;
+        let (mut labels, mut has_locals) = (Vec::new(), false);
+        for source in [image].into_iter().chain(&evidence.dsym) {
+            let symbols = Symbols::parse(source)?;
+            labels.extend(symbols.iter().filter_map(|symbol| symbols.label(&symbol)));
+            has_locals |= symbols.has_locals();
+        }
+        evidence.map.iter().try_for_each(|map| require_map_of(image, map))?;
+        let rows = evidence.map.iter().flat_map(|map| map.rows.iter().flatten());
+        // A map also has rows such as `literal string: ...`, which describe an atom and do not name it.
+        let name_of_row = |name: &'a [u8]| if matches!(name, [b'_' | b'-' | b'+', ..]) { name } else { b"l" };
+        labels.extend(rows.map(|row| (row.addr, name_of_row(row.name))));
+
+        let place = |addr| sections.offset_of(addr).filter(|&offset| sections.at(offset).holds_symbols());
+        let (mut named, made_up): (Vec<_>, Vec<_>) = labels
+            .into_par_iter()
+            .filter_map(|(addr, name)| Some((place(addr)?, name)))
+            .partition(|(_, name)| !is_made_up(name));
+        named.par_sort_unstable();
+        named.dedup_by_key(|(offset, _)| *offset);
+
+        let functions = function_starts(image)?;
+        let is_code = |&offset: &Offset| sections.at(offset).content == Content::Code;
+        let mut unnamed_functions: Vec<_> = functions.iter().filter_map(|&addr| place(addr)).filter(is_code).collect();
+        unnamed_functions.retain(|offset| named.binary_search_by_key(offset, |(offset, _)| *offset).is_err());
+        unnamed_functions.sort_unstable();
+
+        let constants = evidence.preserved.iter().flat_map(|preserved| &preserved.data).flat_map(|data| &data.atoms);
+        let constants = constants.filter_map(|atom| place(atom.addr));
+        let anonymous = made_up.into_iter().map(|(offset, _)| offset).chain(constants).collect();
+        let is_complete = evidence.map.is_some();
+        let inputs = inputs(image, evidence)?;
+        Ok(Self { named, unnamed_functions, anonymous, has_locals, is_complete, inputs })
+    }
+
+    /// The archive, or else the object, that the bytes at an address came from, without its folder.
+    pub fn library_at(&self, addr: Addr) -> Option<&'a [u8]> {
+        let (range, input) = self.inputs[..self.inputs.partition_point(|(range, _)| range.start <= addr)].last()?;
+        // A member is `lib.a(x.o)`, or `lib.a[2](x.o)` from Apple's current linker.
+        let file = input.rsplit(|&byte| byte == b'/').next()?;
+        file.split(|byte| input.ends_with(b")") && b"([".contains(byte)).next().filter(|_| range.contains(&addr))
+    }
+}
+
+/// The objects need not exist, so the sections are all that can show that a map is stale.
+fn require_map_of(image: &Image<'_>, map: &LinkMap<'_>) -> Result<()> {
+    let is_listed = |addr, size| map.sections.iter().any(|listed| (listed.addr, listed.size) == (addr, size));
+    match image.sections.iter().find(|section| section.size > 0 && !is_listed(section.addr, section.size)) {
+        Some(section) => {
+            bail!(Mismatch, "the map is of another link: it has {} elsewhere; link again", section.full_name())
+        }
+        None => Ok(()),
+    }
+}
+
+fn inputs<'a>(image: &Image<'a>, evidence: &'a Evidence<'_>) -> Result<Vec<(Range<Addr>, &'a [u8])>> {
+    let mut inputs: Vec<_> = if let Some(map) = &evidence.map {
+        let rows = map.rows.iter().flatten().filter(|row| row.size > 0);
+        rows.map(|row| (row.addr..row.addr + row.size, map.files[row.file])).collect()
+    } else if let Some(preserved) = &evidence.preserved {
+        let name_of = |owner: u32| preserved.owners[owner as usize].name.as_bytes();
+        preserved.atoms.iter().map(|atom| (atom.range(), name_of(atom.owner))).collect()
+    } else {
+        inputs_of_debug_map(Symbols::parse(image)?)
+    };
+    inputs.par_sort_by_key(|(range, _)| range.start);
+    Ok(inputs)
+}
+
+/// Each object's stab is followed by those of its functions and variables. A global's gives no address.
+fn inputs_of_debug_map(symbols: Symbols<'_>) -> Vec<(Range<Addr>, &[u8])> {
+    let (mut inputs, mut globals, mut object) = (Vec::new(), HashMap::default(), &b""[..]);
+    let mut add = |symbol: Symbol, object| inputs.push((Addr(symbol.value)..Addr(symbol.value) + 1, object));
+    for stab in symbols.iter().filter(Symbol::is_stab) {
+        match stab.kind {
+            N_OSO => object = symbols.name(&stab),
+            N_FUN | N_STSYM if stab.section != 0 => add(stab, object),
+            N_GSYM => drop(globals.insert(symbols.name(&stab), object)),
+            _ => {}
+        }
+    }
+    for symbol in symbols.iter().filter(|symbol| !globals.is_empty() && symbol.addr().is_some()) {
+        globals.get(symbols.name(&symbol)).into_iter().for_each(|object| add(symbol, object));
+    }
+    inputs
+}

@@ -1,0 +1,250 @@
+//! What was measured. Every byte of every file has one section and one owner, so any way of summing
+//! them gives the total.
+
+use std::borrow::Cow;
+use std::ops::{Add, AddAssign, Sub};
+
+use foldhash::HashMap;
+use serde::Serialize;
+
+use super::savings::Savings;
+use super::sentence::Sentence;
+use crate::addr::Addr;
+use crate::text::demangle;
+
+// The rows that we name ourselves are in square brackets, which start no symbol.
+/// The bytes that no symbol, function start, table or reference accounts for.
+pub const UNEXPLAINED: &str = "[unexplained]";
+pub const PADDING: &str = "[padding]";
+pub const EXPORTS: &str = "[exports]";
+pub const DEBUG_MAP: &str = "[debug map]";
+/// The group of the symbols whose names tell of none, as in C.
+pub const NO_GROUP: &str = "[no namespace]";
+pub const NO_LIBRARY: &str = "[no library known]";
+pub const NOT_GENERIC: &str = "[not generic]";
+
+/// A number of bytes, in both of the ways that a user pays for them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Size {
+    /// In the file, or unpacked if that is in an archive.
+    pub installed: u64,
+    /// Under deflate, or as the archive holds them. Zero if that was not measured.
+    pub download: u64,
+}
+
+/// Where the bytes of an image, a folder or an archive are.
+#[derive(Clone, Debug, Default)]
+pub struct Sizes {
+    pub(super) title: String,
+    pub(super) files: Vec<File>,
+    /// Whether it is a folder or an archive, so that the names of the files matter.
+    pub(super) holds_files: bool,
+    pub(super) has_download: bool,
+    pub(super) savings: Option<Savings>,
+    pub(super) notes: Vec<Sentence>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct File {
+    pub name: String,
+    pub owners: Vec<Owner>,
+    pub charges: Vec<Charge>,
+    pub texts: Texts,
+}
+
+/// A symbol, a function without one, or a part of the file that belongs to no symbol.
+#[derive(Clone, Debug)]
+pub struct Owner {
+    pub name: Name,
+    /// Where its own bytes start, if it has any in a section.
+    pub addr: Option<Addr>,
+    pub group: Text,
+    pub scope: Option<Text>,
+    pub generic: Option<Text>,
+    pub library: Option<Text>,
+    /// The sum of its charges.
+    pub size: Size,
+    /// The bytes of its code that a rewrite removes.
+    pub saved: i64,
+}
+
+#[derive(Clone, Debug)]
+pub enum Name {
+    /// As the symbol table has it.
+    Symbol(Box<[u8]>),
+    /// A function whose name was stripped or made up. `user` is the one named owner that leads to it.
+    Unnamed { user: Option<u32> },
+    /// Shown as it is.
+    Plain(Text),
+}
+
+/// Bytes of one section that go to one owner.
+#[derive(Clone, Copy, Debug)]
+pub struct Charge {
+    pub section: Text,
+    pub owner: u32,
+    pub size: Size,
+}
+
+/// An index into a file's [`Texts`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Text(pub u32);
+
+/// The names of a file's sections, groups, scopes, generics and libraries, each once.
+#[derive(Clone, Debug, Default)]
+pub struct Texts {
+    pub all: Vec<String>,
+    indices: HashMap<String, Text>,
+}
+
+impl Sizes {
+    /// The size of everything. The rows of each [`View`](super::View) add up to it.
+    pub fn total(&self) -> Size {
+        self.files.iter().map(File::size).sum()
+    }
+
+    /// The installed bytes that no symbol, function start, table or reference accounts for.
+    pub fn unexplained(&self) -> u64 {
+        self.installed_where(|file, owner| file.texts[owner.group] == *UNEXPLAINED)
+    }
+
+    /// The installed bytes of functions that have no name, with their tables and constants.
+    pub fn unnamed(&self) -> u64 {
+        self.installed_where(|_, owner| matches!(owner.name, Name::Unnamed { .. }))
+    }
+
+    fn installed_where(&self, is_counted: impl Fn(&File, &Owner) -> bool) -> u64 {
+        self.owners().filter(|(file, owner)| is_counted(file, owner)).map(|(_, owner)| owner.size.installed).sum()
+    }
+
+    pub(super) fn owners(&self) -> impl Iterator<Item = (&File, &Owner)> {
+        self.files.iter().flat_map(|file| file.owners.iter().map(move |owner| (file, owner)))
+    }
+}
+
+impl File {
+    /// A file that is not looked into, and so is its own one owner.
+    pub fn whole(name: &str, section: &str, group: &str, size: Size) -> Self {
+        let mut file = Self { name: name.into(), ..Self::default() };
+        let (section, owner) = (file.texts.add(section), file.add_plain(name, group));
+        file.charge(section, owner, size);
+        file
+    }
+
+    pub fn size(&self) -> Size {
+        self.owners.iter().map(|owner| owner.size).sum()
+    }
+
+    pub fn add(&mut self, owner: Owner) -> u32 {
+        self.owners.push(owner);
+        self.owners.len() as u32 - 1
+    }
+
+    pub fn add_plain(&mut self, name: &str, group: &str) -> u32 {
+        let owner = Owner::new(Name::Plain(self.texts.add(name)), self.texts.add(group));
+        self.add(owner)
+    }
+
+    #[inline]
+    pub fn charge(&mut self, section: Text, owner: u32, size: Size) {
+        self.owners[owner as usize].size += size;
+        match self.charges.last_mut() {
+            Some(last) if (last.section, last.owner) == (section, owner) => last.size += size,
+            _ => self.charges.push(Charge { section, owner, size }),
+        }
+    }
+
+    /// Notes the bytes that a rewrite removes at each address.
+    pub fn credit(&mut self, savings: impl Iterator<Item = (Addr, i64)>) {
+        // The owners that have an address come first, and ascend.
+        let placed = self.owners.partition_point(|owner| owner.addr.is_some());
+        for (addr, bytes) in savings {
+            let after = self.owners[..placed].partition_point(|owner| owner.addr <= Some(addr));
+            self.owners[..after].last_mut().into_iter().for_each(|owner| owner.saved += bytes);
+        }
+    }
+
+    /// What a report calls an owner.
+    pub fn label<'a>(&'a self, owner: &'a Owner) -> Cow<'a, str> {
+        match &owner.name {
+            Name::Symbol(symbol) => demangle(symbol),
+            Name::Plain(text) => Cow::Borrowed(&self.texts[*text]),
+            Name::Unnamed { user } => {
+                let user = user.map(|user| format!(", used by {}", self.label(&self.owners[user as usize])));
+                format!("[function at {}{}]", owner.addr.unwrap_or_default(), user.unwrap_or_default()).into()
+            }
+        }
+    }
+
+    /// As [`File::label`], but with no address, which would differ from one build to the next.
+    pub fn label_without_address<'a>(&'a self, owner: &'a Owner) -> Cow<'a, str> {
+        match &owner.name {
+            Name::Unnamed { user: Some(user) } => {
+                format!("[unnamed functions used by {}]", self.label(&self.owners[*user as usize])).into()
+            }
+            Name::Unnamed { user: None } => match &self.texts[owner.group] {
+                group if is_ours(group) => "[unnamed functions]".into(),
+                group => format!("[unnamed functions used by {group}]").into(),
+            },
+            _ => self.label(owner),
+        }
+    }
+}
+
+/// Whether a row's name is one of ours, and not one from the program.
+pub fn is_ours(name: &str) -> bool {
+    name.starts_with('[')
+}
+
+impl Owner {
+    pub fn new(name: Name, group: Text) -> Self {
+        Self { name, addr: None, group, scope: None, generic: None, library: None, size: Size::default(), saved: 0 }
+    }
+}
+
+impl Texts {
+    pub fn add(&mut self, text: &str) -> Text {
+        self.indices.get(text).copied().unwrap_or_else(|| {
+            let index = Text(self.all.len() as u32);
+            self.all.push(text.into());
+            self.indices.insert(text.into(), index);
+            index
+        })
+    }
+}
+
+impl std::ops::Index<Text> for Texts {
+    type Output = str;
+
+    fn index(&self, Text(index): Text) -> &str {
+        &self.all[index as usize]
+    }
+}
+
+impl Add for Size {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { installed: self.installed + other.installed, download: self.download + other.download }
+    }
+}
+
+impl Sub for Size {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self { installed: self.installed - other.installed, download: self.download - other.download }
+    }
+}
+
+impl AddAssign for Size {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl std::iter::Sum for Size {
+    fn sum<I: Iterator<Item = Self>>(sizes: I) -> Self {
+        sizes.fold(Self::default(), Add::add)
+    }
+}

@@ -1,0 +1,198 @@
+//! What fits one screen: the sentences and the tables that the text and the Markdown both show.
+
+use super::Report;
+use crate::shrink::Change;
+use crate::size::amount::{Bytes, grouped, percent, signed};
+use crate::size::compare::{Comparison, Difference};
+use crate::size::model::{NO_LIBRARY, NOT_GENERIC, Size, Sizes, is_ours};
+use crate::size::savings::{Savings, Trial};
+use crate::size::sentence::Sentence;
+use crate::size::snapshot::SMALLER;
+use crate::size::table::{Row, Table, View};
+
+/// The lines that the tables share. With the sentences around them, they make about forty.
+const TABLE_LINES: usize = 36;
+/// A table's heading, the row of its tail, and the blank line after it.
+const LINES_AROUND_ROWS: usize = 3;
+/// The most pieces of advice, and the most notes.
+const MAX_REMARKS: usize = 5;
+
+pub struct Screen {
+    pub summary: Vec<Sentence>,
+    pub tables: Vec<Grid>,
+    pub remarks: Vec<Sentence>,
+    pub verdicts: Vec<Sentence>,
+}
+
+/// Columns of figures, and last a column of names.
+pub struct Grid {
+    pub headings: Vec<&'static str>,
+    pub rows: Vec<Line>,
+}
+
+pub struct Line {
+    pub figures: Vec<String>,
+    pub name: Sentence,
+    /// A second line under the name, which is never cut.
+    pub command: Option<String>,
+}
+
+impl Report {
+    pub(super) fn screen(&self) -> Screen {
+        let Self { sizes, comparison, checks } = self;
+        let mut tables = Vec::new();
+        match (comparison, &sizes.savings) {
+            (Some(comparison), _) => tables.extend(changes(comparison)),
+            (None, None) => tables.extend(largest(sizes)),
+            (None, Some(_)) => {}
+        }
+        tables.extend(sizes.savings.iter().flat_map(|savings| savings_table(sizes, savings)));
+        let mut remarks = sizes.notes[..sizes.notes.len().min(MAX_REMARKS)].to_vec();
+        if let left_out @ 1.. = sizes.notes.len() - remarks.len() {
+            remarks.push(Sentence::new(format!("The JSON and the HTML have {left_out} more such notes.")));
+        }
+        remarks.extend(sizes.savings.iter().flat_map(advice));
+        Screen {
+            summary: self.summary(),
+            tables,
+            remarks,
+            verdicts: checks.iter().map(|it| it.message.clone()).collect(),
+        }
+    }
+
+    fn summary(&self) -> Vec<Sentence> {
+        let (sizes, Size { installed, download }) = (&self.sizes, self.sizes.total());
+        let download = if sizes.has_download { format!(", {} to download", Bytes(download)) } else { String::new() };
+        let totals = format!(": {} installed ({} bytes){download}", Bytes(installed), grouped(installed));
+        let unexplained = format!("; {} unexplained.", percent(sizes.unexplained(), installed));
+        let mut summary = vec![Sentence::default().quote(&sizes.title).words(totals + &unexplained)];
+        if sizes.unnamed() > installed / 20 {
+            let share = percent(sizes.unnamed(), installed);
+            summary.push(Sentence::new(format!("{share} is in functions without names; --dsym would name them.")));
+        }
+        summary.extend(self.comparison.as_ref().map(growth_summary));
+        summary
+    }
+}
+
+fn growth_summary(comparison: &Comparison) -> Sentence {
+    let show = |Change { before, after }| match after.abs_diff(before) {
+        0 => "no change".into(),
+        bytes => format!("{} ({})", signed(after as i64 - before as i64), percent(bytes, before)),
+    };
+    let download = comparison.download.map(|change| format!(", {} to download", show(change))).unwrap_or_default();
+    Sentence::new("Since ")
+        .quote(&comparison.baseline)
+        .words(format!(": {} installed{download}.", show(comparison.installed)))
+}
+
+/// Shares the lines among tables that have so many rows. Groups and symbols get twice the others' share.
+fn share_lines(tables: &[(View, usize)]) -> Vec<usize> {
+    let mut left = TABLE_LINES.saturating_sub(LINES_AROUND_ROWS * tables.len());
+    let mut limits = vec![0; tables.len()];
+    let turns = |view| if matches!(view, View::Symbol | View::Group | View::File) { 2 } else { 1 };
+    for _ in 0..left {
+        for (limit, &(view, rows)) in limits.iter_mut().zip(tables) {
+            let more = turns(view).min(rows - *limit).min(left);
+            (*limit, left) = (*limit + more, left - more);
+        }
+    }
+    limits
+}
+
+fn largest(sizes: &Sizes) -> Vec<Grid> {
+    let (total, has_download) = (sizes.total(), sizes.has_download);
+    let mut tables: Vec<_> = View::ALL.into_iter().map(|view| (view, sizes.table(view, TABLE_LINES))).collect();
+    // A table is left out if it says nothing: one file, the groups of a C program, or libraries that are mostly unknown.
+    tables.retain(|(view, table)| match view {
+        View::File => sizes.holds_files,
+        View::Library => {
+            table.rows.first().is_some_and(|row| row.name != NO_LIBRARY || row.size.installed < total.installed * 3 / 4)
+        }
+        View::Generic | View::Group => table.rows.iter().any(|row| !is_ours(&row.name)),
+        _ => true,
+    });
+    tables.iter_mut().for_each(|(_, table)| table.rows.retain(|row| row.name != NOT_GENERIC));
+    let limits = share_lines(&tables.iter().map(|(view, table)| (*view, table.rows.len())).collect::<Vec<_>>());
+    let line = |size: Size, name| {
+        let download = has_download.then(|| Bytes(size.download).to_string());
+        let figures = [Bytes(size.installed).to_string(), percent(size.installed, total.installed)];
+        Line { figures: figures.into_iter().chain(download).collect(), name, command: None }
+    };
+    let grid = |((view, table), limit): ((View, Table), usize)| {
+        let (shown, hidden) = table.rows.split_at(limit);
+        let name = |row: &Row| match view {
+            View::Generic => Sentence::new(format!("{} × ", row.symbols)).quote(&row.name),
+            _ => Sentence::default().quote(&row.name),
+        };
+        let mut rows: Vec<_> = shown.iter().map(|row| line(row.size, name(row))).collect();
+        let rest = total - shown.iter().map(|row| row.size).sum();
+        let tail = match view {
+            View::Generic => "everything else".into(),
+            _ => format!("{} more", grouped((hidden.len() + table.folded) as u64)),
+        };
+        rows.extend((rest != Size::default()).then(|| line(rest, Sentence::new(tail))));
+        let headings = ["Installed", "Share"].into_iter().chain(has_download.then_some("Download"));
+        Grid { headings: headings.chain([view.heading()]).collect(), rows }
+    };
+    tables.into_iter().zip(limits).map(grid).collect()
+}
+
+fn changes(comparison: &Comparison) -> Vec<Grid> {
+    let named = |view| comparison.of(view).iter().filter(|row| row.name != SMALLER).collect::<Vec<_>>();
+    let mut tables: Vec<_> = View::ALL.into_iter().map(|view| (view, named(view))).collect();
+    tables.retain(|(view, rows)| match view {
+        View::Group | View::Library => rows.iter().any(|row| !is_ours(&row.name)),
+        _ => !rows.is_empty(),
+    });
+    let limits = share_lines(&tables.iter().map(|(view, rows)| (*view, rows.len())).collect::<Vec<_>>());
+    let line = |row: &&Difference| {
+        let absent = if comparison.floor == 0 { "new".into() } else { format!("< {}", Bytes(comparison.floor)) };
+        let show = |bytes, absent| if bytes == 0 { absent } else { Bytes(bytes).to_string() };
+        let figures = vec![signed(row.growth()), show(row.size.before, absent), show(row.size.after, "gone".into())];
+        Line { figures, name: Sentence::default().quote(&row.name), command: None }
+    };
+    let grid = |((view, named), limit): ((View, Vec<&Difference>), usize)| {
+        let mut rows: Vec<_> = named[..limit].iter().map(line).collect();
+        let rest = comparison.growth() - named[..limit].iter().map(|row| row.growth()).sum::<i64>();
+        let tail = match comparison.floor {
+            0 => format!("{} more", grouped((named.len() - limit) as u64)),
+            _ => "everything else".into(),
+        };
+        let figures = vec![signed(rest), String::new(), String::new()];
+        rows.extend((rest != 0 || limit < named.len()).then(|| Line {
+            figures,
+            name: Sentence::new(tail),
+            command: None,
+        }));
+        Grid { headings: vec!["Change", "Before", "After", view.heading()], rows }
+    };
+    tables.into_iter().zip(limits).map(grid).collect()
+}
+
+fn savings_table(sizes: &Sizes, savings: &Savings) -> Option<Grid> {
+    let total = sizes.total();
+    let cells = |before: u64, after: u64| {
+        let sign = ["-", "", "+"][(after.cmp(&before) as i8 + 1) as usize];
+        [Bytes(after).to_string(), format!("{sign}{}", percent(after.abs_diff(before), before))]
+    };
+    let line = |trial: &Trial| {
+        let download = sizes.has_download.then(|| cells(total.download, trial.size.download));
+        let figures = [cells(total.installed, trial.size.installed)].into_iter().chain(download).flatten().collect();
+        let name = Sentence::default().quote(trial.name).words(format!(": {}", trial.cost));
+        Line { figures, name, command: Some(trial.command.clone()) }
+    };
+    let download = sizes.has_download.then_some(["Download", "Change"]);
+    let headings =
+        [["Installed", "Change"]].into_iter().chain(download).flatten().chain(["Step, its cost and its command"]);
+    let rows: Vec<_> = savings.trials.iter().map(line).collect();
+    (!rows.is_empty()).then(|| Grid { headings: headings.collect(), rows })
+}
+
+fn advice(savings: &Savings) -> impl Iterator<Item = Sentence> {
+    savings.advice.iter().take(MAX_REMARKS).map(|advice| {
+        let mut sentence = Sentence::new(format!("The build could save {}. ", Bytes(advice.bytes)));
+        sentence.0.extend(advice.message.0.iter().cloned());
+        sentence
+    })
+}

@@ -1,0 +1,176 @@
+//! What `shrink` and stripping would save, found by running them in memory.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::model::{File, Size};
+use super::sentence::Sentence;
+use crate::error::Result;
+use crate::preserve::Source;
+use crate::read::signature::Signature;
+use crate::read::{Image, Symbols};
+use crate::shrink::{self, Preset, Stripping, arm64_slice, deflated_size};
+use crate::sign::Fresh;
+
+/// One way to a smaller file.
+struct Recipe {
+    preset: Option<Preset>,
+    stripping: Stripping,
+    name: &'static str,
+    cost: &'static str,
+}
+
+const RECIPES: [Recipe; 7] = {
+    use Preset::{Disk, Download, Plain};
+    use Stripping::{DebugMap, Locals};
+    const fn recipe(preset: Option<Preset>, stripping: Stripping, name: &'static str, cost: &'static str) -> Recipe {
+        Recipe { preset, stripping, name, cost }
+    }
+    [
+        recipe(None, DebugMap, "strip -S", "a debugger needs the dSYM"),
+        recipe(None, Locals, "strip -x", "backtraces need the dSYM for their names"),
+        recipe(Some(Plain), DebugMap, "shrink", "a new UUID, and a dSYM rewritten to match"),
+        recipe(
+            Some(Download),
+            DebugMap,
+            "shrink --for download",
+            "also a new order, and less exact unwinding in profilers",
+        ),
+        recipe(Some(Disk), DebugMap, "shrink --for disk", "also more branches, and less exact unwinding in profilers"),
+        recipe(Some(Download), Locals, "shrink --for download --strip", "those of --for download and of strip -x"),
+        recipe(Some(Disk), Locals, "shrink --for disk --strip", "those of --for disk and of strip -x"),
+    ]
+};
+
+/// What could go.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Savings {
+    pub trials: Vec<Trial>,
+    /// What only a change to the build can save, largest first.
+    pub advice: Vec<Advice>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Trial {
+    pub name: &'static str,
+    /// The total afterwards.
+    #[serde(flatten)]
+    pub size: Size,
+    pub cost: &'static str,
+    pub command: String,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Advice {
+    pub kind: &'static str,
+    /// The installed bytes at stake.
+    pub bytes: u64,
+    pub message: Sentence,
+}
+
+/// What the recipes make of one image.
+pub struct Outcomes {
+    before: Size,
+    /// `None` where a recipe does not apply.
+    after: [Option<Size>; RECIPES.len()],
+    has_debug_map: bool,
+    has_identity: bool,
+    pub notes: Vec<Sentence>,
+}
+
+impl Outcomes {
+    /// Tries each recipe, and credits the owners in `file` with what a plain `shrink` takes from them.
+    pub fn of(data: &[u8], file: &mut File, source: Option<Source>, has_download: bool) -> Result<Self> {
+        let (before, after) = (file.size(), [None; RECIPES.len()]);
+        let mut outcomes = Self { before, after, has_debug_map: false, has_identity: false, notes: Vec::new() };
+        let image = match arm64_slice(data) {
+            Ok((_, image)) => image,
+            Err(error) => return outcomes.decline(file, error).map(|()| outcomes),
+        };
+        outcomes.has_debug_map = Symbols::parse(&image)?.iter().any(|symbol| symbol.is_stab());
+        outcomes.has_identity = has_identity(&image)?;
+        // An archive may pack the file better or worse than we do, and is taken to go on doing so.
+        let deflated = if has_download { deflated_size(data) } else { 0 };
+        let size_of = |bytes: &[u8]| Size {
+            installed: bytes.len() as u64,
+            download: match deflated {
+                0 => 0,
+                _ => (u128::from(deflated_size(bytes)) * u128::from(before.download) / u128::from(deflated)) as u64,
+            },
+        };
+        for preset in [None, Some(Preset::Plain), Some(Preset::Download), Some(Preset::Disk)] {
+            let options =
+                |preset| shrink::Options { source: source.clone(), preset, resign: true, ..Default::default() };
+            let shrunk = match preset.map(|preset| shrink::shrink(data, &options(preset))).transpose() {
+                Ok(shrunk) => shrunk,
+                Err(error) => return outcomes.decline(file, error).map(|()| outcomes),
+            };
+            if let (Some(Preset::Plain), Some(shrunk)) = (preset, &shrunk) {
+                file.credit(shrunk.report.functions.iter().map(|function| (function.address, function.size.saved())));
+            }
+            for (recipe, after) in RECIPES.iter().zip(&mut outcomes.after).filter(|(one, _)| one.preset == preset) {
+                // `shrink` keeps its input unless it saves a page, reorders or strips.
+                let is_kept =
+                    |shrunk: &&shrink::Shrunk| shrunk.report.is_gain() || recipe.stripping == Stripping::Locals;
+                let bytes = shrunk.as_ref().filter(is_kept).map_or(data, |shrunk| &shrunk.bytes);
+                *after = Some(size_of(&shrink::stripped(bytes, recipe.stripping)?));
+            }
+        }
+        Ok(outcomes)
+    }
+
+    /// A refusal is a finding. Any other error, such as a stale map, is the user's to mend.
+    fn decline(&mut self, file: &File, error: crate::Error) -> Result<()> {
+        error.refusal().ok_or_else(|| error.clone())?;
+        let cause = error.to_string();
+        self.notes
+            .push(Sentence::default().quote("shrink").words(" declines ").quote(&file.name).words(": ").quote(cause));
+        Ok(())
+    }
+}
+
+fn has_identity(image: &Image<'_>) -> Result<bool> {
+    Ok(Signature::read(image)?.is_some_and(|signature| Fresh::replacing(&signature, false).is_err()))
+}
+
+/// The total under each recipe that applies to some image. `is_one_image` tells whether `path` names that image.
+pub fn trials(
+    total: Size,
+    images: &[Outcomes],
+    path: &Path,
+    source: Option<&Source>,
+    is_one_image: bool,
+) -> Vec<Trial> {
+    let path = shell_word(path);
+    let strip = |flag| format!("strip {flag} {}", if is_one_image { &path } else { "IMAGE..." });
+    let has_debug_map = images.iter().any(|image| image.has_debug_map);
+    let source = match source {
+        Some(Source::Map(map)) => format!("--map {}", shell_word(map)),
+        Some(Source::Sidecar(sidecar)) => format!("--relocs {}", shell_word(sidecar)),
+        None => "--image-only".into(),
+    };
+    let resign = if images.iter().any(|image| image.has_identity) { " --resign" } else { "" };
+    let trial = |(index, recipe): (usize, &Recipe)| {
+        let changed = || images.iter().filter_map(|image| Some((image.before, image.after[index]?)));
+        let shrink = format!("macho-opt {} {path} {source}{resign}", recipe.name);
+        let command = match (recipe.preset, recipe.stripping) {
+            (None, Stripping::DebugMap) => has_debug_map.then(|| strip("-S"))?,
+            (None, Stripping::Locals) => strip("-x"),
+            (Some(_), Stripping::DebugMap) if has_debug_map => format!("{shrink} && {}", strip("-S")),
+            (Some(_), _) => shrink,
+        };
+        changed().next()?;
+        let size = changed().fold(total, |size, (before, after)| size - before + after);
+        Some(Trial { name: recipe.name, size, cost: recipe.cost, command })
+    };
+    RECIPES.iter().enumerate().filter_map(trial).collect()
+}
+
+/// A path as one word of a shell command, which no program will take for an option.
+fn shell_word(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let text = if text.starts_with('-') { format!("./{text}") } else { text.into_owned() };
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+,-./:@_".contains(&byte));
+    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
