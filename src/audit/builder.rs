@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use rayon::prelude::*;
 
 use super::listing::{Class, Entry, Function, Listing, Referent, Shown, Word};
-use super::names::{Naming, Table};
+use super::names::Table;
 use super::referent::Namer;
 use crate::addr::Addr;
 use crate::arm64::Flow;
@@ -22,7 +22,6 @@ pub type Target = (Addr, Option<u8>);
 /// `Key` tells the classes apart.
 pub struct Builder<'a, Key> {
     pub listing: Listing<'a>,
-    naming: Naming,
     classes: HashMap<Key, u32>,
     targets: HashMap<Target, u32>,
     in_order: Vec<Target>,
@@ -42,12 +41,11 @@ pub fn code_size(image: &Image<'_>) -> u64 {
 }
 
 impl<'a, Key: Hash + Eq> Builder<'a, Key> {
-    pub fn new(image: &Image<'a>, naming: Naming) -> Result<Self> {
-        let names = Table::new(image, naming)?;
+    pub fn new(image: &Image<'a>, names: Table<'a>) -> Result<Self> {
         let (functions, size) = (functions(&Code::with_stubs(image)?, &names), code_size(image));
         let listing = Listing { code: Change { before: size, after: size }, names, functions, ..Listing::default() };
         let (classes, targets, in_order) = Default::default();
-        Ok(Self { listing, naming, classes, targets, in_order, function: 0 })
+        Ok(Self { listing, classes, targets, in_order, function: 0 })
     }
 
     pub fn add_owners(&mut self, preserved: &Preserved) {
@@ -73,8 +71,8 @@ impl<'a, Key: Hash + Eq> Builder<'a, Key> {
     }
 
     pub fn finish(self, image: &Image<'_>, fixups: &Fixups<'_>) -> Listing<'a> {
-        let Self { mut listing, naming, in_order, .. } = self;
-        let namer = Namer { image, fixups, names: &listing.names, naming };
+        let Self { mut listing, in_order, .. } = self;
+        let namer = Namer { image, fixups, names: &listing.names };
         let referent = |&(addr, width): &Target| Referent { addr, name: namer.name(addr, width) };
         listing.referents = in_order.par_iter().map(referent).collect();
         listing

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use super::builder::{Builder, Item, code_size};
 use super::listing::{Class, Listing, Verdict, Word, name_of};
-use super::names::Naming;
+use super::names::{Naming, Table};
 use super::sequence::classify;
 use super::shrunk::{DELETE, FOLD, OUTLINE};
-use super::{file_name, open};
+use super::{open, size_options};
 use crate::addr::Addr;
 use crate::arm64::NOP;
 use crate::certificate::Certificate;
@@ -17,6 +17,7 @@ use crate::preserve::{Preserved, Source};
 use crate::read::input::Input;
 use crate::read::runtime::Fixups;
 use crate::read::{Image, Names, Section, fat};
+use crate::size::file_name;
 use crate::verify::{self, Moved, Region, SliceReport};
 
 /// The kind of a sequence or else the name of a pass, a verdict and a cause.
@@ -46,7 +47,7 @@ pub fn diff_with<'a>(
                 preserved,
             ))
         };
-        let tables = |old| Ok((Builder::new(old, Naming::Exact)?, Fixups::parse(old)?));
+        let tables = |old| Ok((Builder::new(old, Table::new(old, None, Naming::Exact)?)?, Fixups::parse(old)?));
         let (checked, tables): (_, Result<_>) = rayon::join(check, || old.as_ref().map(tables).transpose());
         let (report, preserved) = checked?;
         let mut listing = match (&old, &new, tables?) {
@@ -66,7 +67,8 @@ pub fn diff_with<'a>(
     };
     let mut listing = list().in_file(before.path())?;
     listing.notes.extend(skipped);
-    listing.title = format!("{} and {}", file_name(before), file_name(after));
+    listing.title = format!("{} and {}", file_name(before.path()), file_name(after.path()));
+    listing.measurable = old.map(|_| (before, size_options(source, None)));
     Ok(listing)
 }
 

@@ -140,7 +140,7 @@ fn require_known(what: &str, given: &[String], known: impl Iterator<Item = Strin
 
 fn is_named(listing: &Listing<'_>, function: &Function, text: &str) -> bool {
     let mut names = listing.names_of(function).iter();
-    names.any(|name| name.text.contains(text) || memmem::find(name.symbol, text.as_bytes()).is_some())
+    names.any(|name| name.text.contains(text) || memmem::find(&name.symbol, text.as_bytes()).is_some())
 }
 
 /// The addresses that an entry answers for: its own words, and all up to the function's next entry.

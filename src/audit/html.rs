@@ -1,5 +1,5 @@
-//! A listing as one self-contained page. The data goes in columns, which a browser parses quickly,
-//! and the page's script draws only what is in view.
+//! A listing as the lower part of the page that [`crate::size`] writes. The data goes in columns,
+//! which a browser parses quickly.
 
 use std::borrow::Cow;
 use std::io::{self, Write};
@@ -9,19 +9,18 @@ use serde::Serialize;
 
 use super::listing::{Class, Entry, Function, Listing};
 use super::output::Buffer;
-use super::text::short_owner;
 use super::totals::Totals;
 use crate::addr::Addr;
 use crate::arm64::{Insn, Reg};
+use crate::size::{Gate, Report, Rewrites, Sizes, measure_input};
 use crate::text::printable;
 
 #[derive(Serialize)]
-struct Page<'a> {
+struct Data<'a> {
     totals: Totals<'a>,
     /// Other addresses count from here.
     base: Addr,
     classes: &'a [Class],
-    owners: Vec<&'a str>,
     #[serde(flatten)]
     columns: Columns<'a>,
 }
@@ -38,8 +37,6 @@ struct Columns<'a> {
     function_name: Vec<u32>,
     function_aliases: Vec<u32>,
     function_offset: Vec<i64>,
-    function_size: Vec<u64>,
-    function_owner: Vec<i64>,
     function_entries: Vec<usize>,
     /// From the function.
     entry_offset: Vec<i64>,
@@ -55,7 +52,7 @@ struct Columns<'a> {
 }
 
 impl Listing<'_> {
-    /// Writes the listing as an HTML page that needs no other file.
+    /// Writes the listing as an HTML page that needs no other file, with the sizes of the image above it.
     pub fn write_html(&self, out: &mut dyn Write) -> io::Result<()> {
         let base = self.functions.first().map_or(Addr(0), |function| function.range.start);
         let mut columns = Columns::default();
@@ -67,12 +64,16 @@ impl Listing<'_> {
             columns.add_function(self, function, entries.len(), base);
             entries.iter().for_each(|entry| columns.add_entry(self, function, entry, &referents));
         }
-        let owners = self.owners.iter().map(|name| short_owner(name)).collect();
-        let page = Page { totals: self.totals(), base, classes: &self.classes, owners, columns };
-        // With no `<`, no name can end the script element or open a comment in it.
-        let data = serde_json::to_string(&page)?.replace('<', "\\u003c");
-        let (style, script) = (include_str!("page/style.css"), include_str!("page/script.js"));
-        write!(out, include_str!("page/page.html"), style = style, data = data, script = script)
+        let data = Data { totals: self.totals(), base, classes: &self.classes, columns };
+        let (markup, script) = (include_str!("page/rewrites.html"), include_str!("page/rewrites.js"));
+        let sizes = self.sizes().map_err(io::Error::other)?;
+        Report::new(sizes, None, &Gate::default()).write_page(out, Some(Rewrites { markup, script, data }))
+    }
+
+    fn sizes(&self) -> crate::Result<Sizes> {
+        let Some((input, options)) = &self.measurable else { return Ok(Sizes::default()) };
+        let saved = |entry: &Entry| (self.functions[entry.function as usize].range.start, 4 * i64::from(entry.removed));
+        measure_input(input, options, self.entries.iter().map(saved))
     }
 }
 
@@ -106,8 +107,6 @@ impl<'a> Columns<'a> {
         self.function_name.push(name);
         self.function_aliases.push(aliases);
         self.function_offset.push(function.range.start - base);
-        self.function_size.push(function.size());
-        self.function_owner.push(function.owner.map_or(-1, i64::from));
         self.function_entries.push(entries);
     }
 

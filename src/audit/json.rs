@@ -29,6 +29,12 @@ impl Listing<'_> {
         writeln!(out, "\n  ]\n}}")
     }
 
+    /// Writes the JSON of [`Listing::write_json`] without its functions and entries.
+    pub fn write_json_summary(&self, out: &mut dyn Write) -> io::Result<()> {
+        serde_json::to_writer_pretty(&mut *out, &self.totals())?;
+        writeln!(out)
+    }
+
     fn function_json(&self, buffer: &mut Buffer, function: &Function) {
         buffer.text(",\n{\"address\":\"").addr(function.range.start).text("\",\"size\":").number(function.size());
         buffer.text(",\"names\":[");

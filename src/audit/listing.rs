@@ -8,7 +8,9 @@ use serde::Serialize;
 use super::names::{Name, Table};
 use crate::addr::Addr;
 use crate::facts::Protected;
+use crate::read::input::Input;
 use crate::shrink::Change;
+use crate::size;
 
 /// The rewrites of one image, and what was left alone.
 #[derive(Default)]
@@ -18,6 +20,8 @@ pub struct Listing<'a> {
     pub(super) code: Change,
     /// For a difference of two images, whether their code is the same.
     pub(super) same_code: Option<bool>,
+    /// The image and how to measure it, for the sizes on the HTML page. `None` if it has no slice to rewrite.
+    pub(super) measurable: Option<(&'a Input, size::Options)>,
     pub(super) names: Table<'a>,
     /// The link's inputs, if they are known.
     pub(super) owners: Vec<String>,

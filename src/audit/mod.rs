@@ -31,15 +31,20 @@ mod snapshot;
 mod text;
 mod totals;
 
+use std::path::Path;
+
 pub use self::diff::{diff, diff_with};
 pub use self::filter::{Filter, Place};
 pub use self::listing::Listing;
-use self::names::Naming;
+use self::names::{Naming, Table};
 pub use self::snapshot::{Change, Snapshot};
 use crate::error::{Context, Result, bail};
+use crate::preserve::Source;
 use crate::read::input::Input;
 use crate::read::{Image, fat};
-use crate::{optimize, shrink};
+use crate::shrink::Dwarf;
+use crate::size::{Dsyms, file_name};
+use crate::{optimize, shrink, size};
 
 /// The command whose work is to be shown.
 #[derive(Clone, Debug)]
@@ -53,25 +58,58 @@ pub enum Subject {
 
 /// Lists what a command would do to a file, thin or fat. Nothing is written.
 pub fn audit<'a>(input: &'a Input, subject: &Subject, filter: &Filter) -> Result<Listing<'a>> {
-    list(input, subject, filter, Naming::Exact).in_file(input.path())
+    audit_with(input, subject, filter, None)
 }
 
-/// The same, in terms that do not depend on where the linker put things.
+/// As [`audit`], with the names of the image's dSYM if that is among `dsyms`.
+pub fn audit_with<'a>(
+    input: &'a Input,
+    subject: &Subject,
+    filter: &Filter,
+    dsyms: Option<&Dsyms>,
+) -> Result<Listing<'a>> {
+    list(input, subject, filter, dsyms, Naming::Exact).in_file(input.path())
+}
+
+/// What [`audit`] lists, in terms that do not depend on where the linker put things.
 pub fn snapshot(input: &Input, subject: &Subject, filter: &Filter) -> Result<Snapshot> {
-    Ok(Snapshot::of(&list(input, subject, filter, Naming::Stable).in_file(input.path())?))
+    snapshot_with(input, subject, filter, None)
 }
 
-fn list<'a>(input: &'a Input, subject: &Subject, filter: &Filter, naming: Naming) -> Result<Listing<'a>> {
+/// As [`snapshot`], with the names of the image's dSYM if that is among `dsyms`.
+pub fn snapshot_with(input: &Input, subject: &Subject, filter: &Filter, dsyms: Option<&Dsyms>) -> Result<Snapshot> {
+    Ok(Snapshot::of(&list(input, subject, filter, dsyms, Naming::Stable).in_file(input.path())?))
+}
+
+fn list<'a>(
+    input: &'a Input,
+    subject: &Subject,
+    filter: &Filter,
+    dsyms: Option<&Dsyms>,
+    naming: Naming,
+) -> Result<Listing<'a>> {
     let (image, notes) = open(input)?;
-    let mut listing = match (image, subject) {
-        (None, _) => Listing::default(),
-        (Some(image), Subject::Optimize(options)) => planned::list(&image, options, naming)?,
-        (Some(image), Subject::Shrink(options)) => shrunk::list(&image, options, naming)?,
-    };
-    listing.title = file_name(input);
+    let mut listing = Listing::default();
+    if let Some(image) = image {
+        let dsym = dsyms.and_then(|dsyms| dsyms.file_of(&image));
+        let dwarf = dsym.map(|file| Dwarf::open(file, &image)).transpose()?;
+        let dsym_image = dwarf.as_ref().map(Dwarf::image).transpose()?;
+        let names = || Table::new(&image, dsym_image.as_ref(), naming);
+        let source;
+        (listing, source) = match subject {
+            Subject::Optimize(options) => (planned::list(&image, options, names)?, &options.source),
+            Subject::Shrink(options) => (shrunk::list(&image, options, names()?)?, &options.source),
+        };
+        listing.measurable = Some((input, size_options(source.as_ref(), dsym)));
+    }
+    listing.title = file_name(input.path());
     listing.notes.extend(notes);
     filter.apply(&mut listing)?;
     Ok(listing)
+}
+
+fn size_options(source: Option<&Source>, dsym: Option<&Path>) -> size::Options {
+    size::Options { source: source.cloned(), dsym: dsym.map(Into::into), no_download: true, savings: false }
 }
 
 /// The slice that can be rewritten, and a note on each that is passed through.
@@ -85,9 +123,4 @@ fn open(data: &[u8]) -> Result<(Option<Image<'_>>, Vec<String>)> {
         }
     }
     Ok((found, notes))
-}
-
-/// Without its folder, so that a report does not tell where it was made.
-fn file_name(input: &Input) -> String {
-    input.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -10,9 +10,11 @@ use crate::error::Result;
 use crate::read::{Image, Symbols};
 use crate::text::{demangle, without_numbers};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// How much of a name or a place is told.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Naming {
     /// As much as is known.
+    #[default]
     Exact,
     /// Only what survives a relink or an unrelated edit.
     Stable,
@@ -22,7 +24,8 @@ pub enum Naming {
 pub struct Name<'a> {
     pub addr: Addr,
     pub text: Cow<'a, str>,
-    pub symbol: &'a [u8],
+    /// Still mangled. A name from a dSYM is a copy, since that file is closed again.
+    pub symbol: Cow<'a, [u8]>,
 }
 
 #[derive(Default)]
@@ -31,6 +34,7 @@ pub struct Table<'a> {
     pub sorted: Vec<Name<'a>>,
     /// Without local symbols, what follows a symbol need not be part of it.
     pub has_locals: bool,
+    pub naming: Naming,
 }
 
 impl Naming {
@@ -43,16 +47,17 @@ impl Naming {
 }
 
 impl<'a> Table<'a> {
-    pub fn new(image: &Image<'a>, naming: Naming) -> Result<Self> {
-        let symbols = Symbols::parse(image)?;
-        let name = |index| {
-            let (addr, symbol) = symbols.label(&symbols.get(index)?)?;
-            Some(Name { addr, text: naming.name(symbol), symbol })
+    pub fn new(image: &Image<'a>, dsym: Option<&Image<'_>>, naming: Naming) -> Result<Self> {
+        let (own, of_dsym) = (Symbols::parse(image)?, dsym.map(Symbols::parse).transpose()?.unwrap_or_default());
+        let copy = |name: Name<'_>| Name {
+            addr: name.addr,
+            text: name.text.into_owned().into(),
+            symbol: name.symbol.into_owned().into(),
         };
-        let mut sorted: Vec<_> = (0..symbols.entries.len()).into_par_iter().filter_map(name).collect();
+        let mut sorted: Vec<_> = names_in(own, naming).chain(names_in(of_dsym, naming).map(copy)).collect();
         sorted.par_sort();
         sorted.dedup_by(|one, another| (one.addr, &one.text) == (another.addr, &another.text));
-        Ok(Self { sorted, has_locals: symbols.has_locals() })
+        Ok(Self { sorted, has_locals: own.has_locals() || of_dsym.has_locals(), naming })
     }
 
     /// The names of exactly this address.
@@ -60,7 +65,7 @@ impl<'a> Table<'a> {
         self.run_from(self.sorted.partition_point(|name| name.addr < addr), addr)
     }
 
-    /// The same, if no name before `start` is that high.
+    /// As [`Table::at`], searching on from the index `start`. That is quicker for addresses that ascend.
     pub fn run_from(&self, start: usize, addr: Addr) -> Range<usize> {
         let start = start + self.sorted[start..].iter().take_while(|name| name.addr < addr).count();
         start..start + self.sorted[start..].iter().take_while(|name| name.addr == addr).count()
@@ -73,6 +78,13 @@ impl<'a> Table<'a> {
             names => names.last(),
         }
     }
+}
+
+fn names_in(symbols: Symbols<'_>, naming: Naming) -> impl ParallelIterator<Item = Name<'_>> {
+    (0..symbols.entries.len()).into_par_iter().filter_map(move |index| {
+        let (addr, symbol) = symbols.label(&symbols.get(index)?)?;
+        Some(Name { addr, text: naming.name(symbol), symbol: symbol.into() })
+    })
 }
 
 #[cfg(test)]

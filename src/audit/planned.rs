@@ -2,16 +2,22 @@
 
 use super::builder::{Builder, Item};
 use super::listing::{Class, Listing, Verdict, Word};
-use super::names::Naming;
+use super::names::{Naming, Table};
 use super::sequence::load_width;
 use crate::error::Result;
 use crate::optimize::{Analysis, Options};
 use crate::plan::{self, Kind, Outcome};
 use crate::read::Image;
 
-pub fn list<'a>(image: &Image<'a>, options: &Options, naming: Naming) -> Result<Listing<'a>> {
-    let (analysis, builder) = rayon::join(|| analyse(image, options), || Builder::new(image, naming));
+/// `names` is called while the image is being analysed.
+pub fn list<'a>(
+    image: &Image<'a>,
+    options: &Options,
+    names: impl FnOnce() -> Result<Table<'a>> + Send,
+) -> Result<Listing<'a>> {
+    let (analysis, builder) = rayon::join(|| analyse(image, options), || Builder::new(image, names()?));
     let (Analysis { code, fixups, preserved, mut plan }, mut builder) = (analysis?, builder?);
+    let naming = builder.listing.names.naming;
     preserved.iter().for_each(|preserved| builder.add_owners(preserved));
     plan.edits.sort_by_key(|edit| edit.candidate);
     let mut edits = &plan.edits[..];

@@ -19,7 +19,6 @@ pub struct Namer<'a> {
     pub image: &'a Image<'a>,
     pub fixups: &'a Fixups<'a>,
     pub names: &'a Table<'a>,
-    pub naming: Naming,
 }
 
 /// Whether a section is a GOT or the like.
@@ -43,7 +42,7 @@ impl Namer<'_> {
 
     fn pointee(&self, slot: Addr) -> Option<String> {
         match self.fixups.binds_at(slot) {
-            [bind, ..] => Some(self.naming.name(bind.import.name).into_owned()),
+            [bind, ..] => Some(self.names.naming.name(bind.import.name).into_owned()),
             [] => Some(self.direct(self.fixups.rebase_at(slot)?.target, None)),
         }
     }
@@ -64,7 +63,7 @@ impl Namer<'_> {
             Some(name) if name.addr == addr => name.text.to_string(),
             Some(name) if all_is_named => format!("{}+{:#x}", name.text, addr - name.addr),
             _ => self.stub(section, addr).or_else(|| literal(section, bytes, width)).unwrap_or_else(|| match symbol {
-                Some(name) if self.naming == Naming::Exact => {
+                Some(name) if self.names.naming == Naming::Exact => {
                     format!("<{}, {:#x} past {}>", section.full_name(), addr - name.addr, name.text)
                 }
                 _ => format!("<{}>", section.full_name()),
@@ -77,7 +76,7 @@ impl Namer<'_> {
         let index = section.header.reserved1 as usize + ((addr - section.addr) as usize).checked_div(size)?;
         let symbols = Symbols::parse(self.image).ok()?;
         let symbol = symbols.get(u32::from_le_bytes(*indirect_symbols(self.image).ok()?.get(index)?) as usize)?;
-        Some(format!("stub({})", self.naming.name(symbols.name(&symbol))))
+        Some(format!("stub({})", self.names.naming.name(symbols.name(&symbol))))
     }
 }
 

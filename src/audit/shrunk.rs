@@ -30,10 +30,11 @@ pub const REASONS: [Reason; 11] = [
     Reason::BiasedAddress,
 ];
 
-pub fn list<'a>(image: &Image<'a>, options: &Options, naming: Naming) -> Result<Listing<'a>> {
+pub fn list<'a>(image: &Image<'a>, options: &Options, names: Table<'a>) -> Result<Listing<'a>> {
     // The result is dropped, so no identity is lost.
     let report = shrink::shrink(image.data, &Options { resign: true, ..options.clone() })?.report;
-    let mut builder = Builder::new(image, naming)?;
+    let naming = names.naming;
+    let mut builder = Builder::new(image, names)?;
     if let Some(source) = &options.source {
         builder.add_owners(&Preserved::load(image, source)?);
     }

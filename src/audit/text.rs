@@ -1,5 +1,6 @@
 //! A listing for the terminal: each function with its entries, then the totals.
 
+use std::cmp::Reverse;
 use std::io::{self, Write};
 
 use super::listing::{Class, Entry, Function, Listing, Shown, Verdict, name_of};
@@ -9,6 +10,8 @@ use crate::text::printable;
 
 /// The columns that the instruction before a change takes.
 const BEFORE_WIDTH: usize = 32;
+/// The functions that a summary names.
+const SUMMARY_FUNCTIONS: usize = 8;
 
 impl Listing<'_> {
     /// Writes the listing as text, in which every name is printable.
@@ -22,6 +25,31 @@ impl Listing<'_> {
                 buffer.text("\n");
             }
         })?;
+        write_totals(out, &self.totals())
+    }
+
+    /// Writes the functions that lose most and then the totals, without the listing.
+    pub fn write_summary(&self, out: &mut dyn Write) -> io::Result<()> {
+        let saved = |entries: &[Entry]| entries.iter().map(|entry| 4 * i64::from(entry.removed)).sum::<i64>();
+        let functions = self.by_function(0..self.functions.len()).map(|(function, entries)| (saved(entries), function));
+        let mut functions: Vec<_> = functions.filter(|(saved, _)| *saved > 0).collect();
+        functions.sort_by_key(|(saved, _)| Reverse(*saved));
+        if !functions.is_empty() {
+            writeln!(out, "{:>13}{:>10}  Function", "Bytes removed", "of")?;
+            for (saved, function) in functions.iter().take(SUMMARY_FUNCTIONS) {
+                writeln!(out, "{saved:>13}{:>10}  {}", function.size(), printable(&self.label(function)))?;
+            }
+            if let Some(rest @ [_, ..]) = functions.get(SUMMARY_FUNCTIONS..) {
+                let size: u64 = rest.iter().map(|(_, function)| function.size()).sum();
+                writeln!(
+                    out,
+                    "{:>13}{size:>10}  {} more",
+                    rest.iter().map(|(saved, _)| saved).sum::<i64>(),
+                    rest.len()
+                )?;
+            }
+            writeln!(out)?;
+        }
         write_totals(out, &self.totals())
     }
 
@@ -68,7 +96,7 @@ impl Listing<'_> {
 }
 
 /// An input without its folder.
-pub fn short_owner(name: &str) -> &str {
+fn short_owner(name: &str) -> &str {
     let path = name.rfind('(').filter(|_| name.ends_with(')')).map_or(name, |member| &name[..member]);
     &name[path.rfind('/').map_or(0, |slash| slash + 1)..]
 }

@@ -8,6 +8,7 @@ use anstyle::AnsiColor;
 use macho_opt::audit::{self, Change, Filter, Listing, Place, Snapshot, Subject};
 use macho_opt::optimize::{self, Exclusion};
 use macho_opt::release::{for_each_image, holds_images, open_macho};
+use macho_opt::size::Dsyms;
 use macho_opt::{Error, ErrorKind, Result, printable, shrink};
 
 use super::many::{self, Reports, Skip};
@@ -25,6 +26,9 @@ pub struct Args {
     image: PathBuf,
     #[command(flatten)]
     targets: Targets,
+    /// The dSYM that has a stripped image's names, or a folder of dSYMs
+    #[arg(long, value_name = "PATH")]
+    dsym: Option<PathBuf>,
     /// Consider only the sequences that a compiler's hint names
     #[arg(long, requires = "source", conflicts_with = "shrink")]
     hints_only: bool,
@@ -34,7 +38,7 @@ pub struct Args {
     #[command(flatten)]
     skip: Skip,
     /// Compare the rewrites with this stored snapshot, and exit with 1 if they differ
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "summary")]
     snapshot: Option<PathBuf>,
     /// Write the snapshot instead
     #[arg(long, requires = "snapshot")]
@@ -81,6 +85,9 @@ pub struct Output {
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
     json: bool,
+    /// Leave out the listing, and print only the totals and the functions that lose most
+    #[arg(long)]
+    summary: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -97,11 +104,16 @@ impl Output {
     }
 
     pub fn print(&self, listing: &Listing<'_>) -> Result<()> {
+        if self.summary && self.format == Format::Html {
+            return Err(Error::new(ErrorKind::Refused, "--summary prints text or JSON, not HTML"));
+        }
         terminal::print(|out| self.write(out, listing))
     }
 
     pub fn write(&self, out: &mut dyn Write, listing: &Listing<'_>) -> io::Result<()> {
         match self.format {
+            Format::Text if self.summary => listing.write_summary(out),
+            Format::Json if self.summary => listing.write_json_summary(out),
             Format::Text => listing.write_text(out),
             Format::Json => listing.write_json(out),
             Format::Html => listing.write_html(out),
@@ -118,8 +130,9 @@ impl Output {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let Args { image, targets, hints_only, exclude, skip, snapshot, update, output, filters, shrink, passes } = args;
-    let passes = passes.options()?;
+    let Args { image, targets, hints_only, exclude, skip, snapshot, update, output, filters, shrink, .. } = args;
+    let (passes, dsyms) = (args.passes.options()?, args.dsym.as_deref().map(Dsyms::open).transpose()?);
+    let (dsyms, require_dsym_used) = (dsyms.as_ref(), || dsyms.iter().try_for_each(Dsyms::require_used));
     let subject = |source| match (shrink, exclude.clone()) {
         (true, exclude) => Subject::Shrink(shrink::Options { source, exclude, ..passes.clone() }),
         (false, exclude) => Subject::Optimize(optimize::Options { source, hints_only, exclude, ..Default::default() }),
@@ -140,25 +153,29 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let (sources, mut reports) = (many::sources(targets)?, output.reports()?);
         for_each_image(&image, &skip.globs, |name, input| {
             let source = if shrink { sources.require(input) } else { Ok(sources.of(input)) };
-            match source.and_then(|source| audit::audit(input, &subject(source), &filter)) {
+            match source.and_then(|source| audit::audit_with(input, &subject(source), &filter, dsyms)) {
                 Ok(listing) => reports.add(name, 0, |out| output.write(out, &listing)),
                 // As in a run of `shrink`, an image that is declined fails nothing.
                 Err(error) => reports.add_error(name, &error, error.refusal().filter(|_| shrink).map(|_| 0)),
             }
         })?;
+        require_dsym_used()?;
         return reports
             .finish(&image, |passed| if passed { "Nothing was written." } else { "Some could not be read." });
     }
     let input = open_macho(&image)?;
     let subject = subject(targets.source_of(&input)?);
     let Some(path) = snapshot else {
-        output.print(&audit::audit(&input, &subject, &filter)?)?;
+        // A dSYM of another build explains why a filter finds no name, so that error comes first.
+        let listing = audit::audit_with(&input, &subject, &filter, dsyms);
+        output.print(&require_dsym_used().and(listing)?)?;
         return Ok(ExitCode::SUCCESS);
     };
     if output.format == Format::Html {
         return Err(Error::new(ErrorKind::Refused, "--snapshot prints text or JSON, not HTML"));
     }
-    let (snapshot, json) = (audit::snapshot(&input, &subject, &filter)?, output.is_json());
+    let snapshot = audit::snapshot_with(&input, &subject, &filter, dsyms);
+    let (snapshot, json) = (require_dsym_used().and(snapshot)?, output.is_json());
     if update { store(&snapshot, &path, json) } else { compare(&snapshot, &path, json) }
 }
 

@@ -61,6 +61,7 @@ enum Format {
     Text,
     Json,
     Markdown,
+    Html,
 }
 
 impl Args {
@@ -89,6 +90,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     terminal::print(|out| match (args.format, &stored) {
         (Format::Json, _) => report.write_json(out),
         (Format::Markdown, _) => report.write_markdown(out),
+        (Format::Html, _) => report.write_html(out),
         (Format::Text, None) => report.write_text(out, width()),
         (Format::Text, Some((file, wrote))) => {
             report.write_text(out, width())?;

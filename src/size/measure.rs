@@ -11,12 +11,14 @@ use super::model::{File, Size, Sizes, UNEXPLAINED};
 use super::savings::{Outcomes, Savings, trials};
 use super::sentence::Sentence;
 use super::snapshot::Snapshot;
+use crate::addr::Addr;
 use crate::error::{Context, ErrorKind, Result, bail};
 use crate::preserve::{Preserved, Source};
+use crate::read::Symbols;
 use crate::read::input::Input;
 use crate::read::link_map::LinkMap;
 use crate::release::{Contents, Sources, holds_images, map_files, open_macho};
-use crate::shrink::deflated_size;
+use crate::shrink::{Dwarf, deflated_size};
 
 const OTHER_FILES: &str = "[other files]";
 const ZIP_HEADERS: &str = "[zip headers]";
@@ -44,14 +46,14 @@ struct Measured {
 struct Job<'a> {
     options: &'a Options,
     sources: Sources,
-    dsyms: Dsyms,
+    dsyms: Option<Dsyms>,
 }
 
 /// Finds where the bytes of an image, a folder, a bundle, a wheel or an `.ipa` are. Nothing is written.
 pub fn measure(path: &Path, options: &Options) -> Result<Sizes> {
     let job = Job::new(path, options)?;
     let sizes = job.run(path)?;
-    job.dsyms.require_used()?;
+    job.dsyms.iter().try_for_each(Dsyms::require_used)?;
     Ok(sizes)
 }
 
@@ -68,13 +70,25 @@ pub fn compare(path: &Path, baseline: &Path, options: &Options) -> Result<(Sizes
     Ok((sizes, comparison))
 }
 
+/// Measures an image that is open already, for the page of its rewrites. `saved` gives the bytes that go at each address.
+pub(crate) fn measure_input(
+    input: &Input,
+    options: &Options,
+    saved: impl Iterator<Item = (Addr, i64)>,
+) -> Result<Sizes> {
+    let job = Job::new(input.path(), options)?;
+    let mut measured = job.image(&file_name(input.path()), input, None).in_file(input.path())?;
+    measured.file.credit(saved);
+    Ok(job.gather(input.path(), vec![measured]))
+}
+
 impl<'a> Job<'a> {
     fn new(path: &Path, options: &'a Options) -> Result<Self> {
         let sources = Sources::new(options.source.clone())?;
         if holds_images(path) && sources.is_of_one_image() {
             bail!(Refused, "a map or a sidecar describes one image; --relocs also takes a folder of sidecars");
         }
-        Ok(Self { options, sources, dsyms: Dsyms::new(options.dsym.as_deref())? })
+        Ok(Self { options, sources, dsyms: options.dsym.as_deref().map(Dsyms::open).transpose()? })
     }
 
     fn run(&self, path: &Path) -> Result<Sizes> {
@@ -119,7 +133,11 @@ impl<'a> Job<'a> {
     /// `packed` is the image's size in its archive.
     fn image(&self, name: &str, input: &Input, packed: Option<u64>) -> Result<Measured> {
         let ((_, image), source) = (main_slice(input)?, self.sources.of(input));
-        let dsym = self.dsyms.of(input.path(), &image)?;
+        let dsym = match self.dsyms.iter().find_map(|dsyms| dsyms.file_of(&image)) {
+            Some(file) => Some(Dwarf::open(file, &image)?),
+            None if Symbols::parse(&image)?.has_locals() => None,
+            None => Dwarf::find(input.path(), &image)?.into_iter().next(),
+        };
         let mut evidence = Evidence { dsym: dsym.as_ref().map(|dsym| dsym.image()).transpose()?, ..Default::default() };
         let map;
         match &source {

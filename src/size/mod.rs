@@ -35,9 +35,12 @@ mod table;
 
 pub use self::amount::{Bytes, Growth};
 pub use self::compare::{Comparison, Difference};
+pub use self::dsyms::Dsyms;
 pub use self::gate::Gate;
 pub use self::measure::{Options, compare, measure};
+pub(crate) use self::measure::{file_name, measure_input};
 pub use self::model::{Size, Sizes};
 pub use self::report::Report;
+pub(crate) use self::report::Rewrites;
 pub use self::snapshot::Snapshot;
 pub use self::table::{Row, Table, View};

@@ -9,12 +9,13 @@ const IMAGE: &str = "testdata/sample/lld-nohints";
 /// Each command that prints a report, on these files.
 fn reporting(input: &str, object: &str, output: &str) -> Vec<Vec<String>> {
     let map = format!("--map={IMAGE}.map");
-    let commands: [&[&str]; 8] = [
+    let commands: [&[&str]; 9] = [
         &["optimize", input, "--dry-run"],
         &["shrink", input, &map, "--dry-run"],
         &["preserve", input, &map, "-o", output],
         &["verify", input, IMAGE],
         &["audit", input],
+        &["size", input],
         &["diff", input, IMAGE],
         &["resolve", object],
         &["resolve", object, "--against", IMAGE, &map],
@@ -24,7 +25,7 @@ fn reporting(input: &str, object: &str, output: &str) -> Vec<Vec<String>> {
 
 #[test]
 fn help_is_as_recorded() {
-    let names = ["", "optimize", "shrink", "preserve", "verify", "audit", "diff", "link", "resolve"];
+    let names = ["", "optimize", "shrink", "size", "preserve", "verify", "audit", "diff", "link", "resolve"];
     let help = |name: &str| finish(command().env("COLUMNS", "100").args(name.split_whitespace()).arg("-h")).expect(0);
     assert_snapshot("help", &names.map(|name| help(name).stdout).join("\n"));
 }

@@ -17,7 +17,7 @@ use super::owners::Owners;
 use super::sections::{Content, Part, Sections};
 use super::tables::Tables;
 use crate::error::Result;
-use crate::read::runtime::BindKind;
+use crate::read::runtime::{BindKind, UnwindEntry, encoding};
 use crate::read::{Image, LC_ATOM_INFO, fat};
 use crate::size::download::Curve;
 use crate::size::model::{DEBUG_MAP, EXPORTS, File, PADDING, Size, UNEXPLAINED};
@@ -81,7 +81,7 @@ impl<'a, 'i> Ledger<'a, 'i> {
             let rest = self.plain(&name, &name);
             self.add(other.data, name, Vec::new(), rest);
         }
-        sections.parts.iter().for_each(|part| self.add_section(part, tables));
+        sections.parts.iter().for_each(|part| self.add_section(part, tables, slice.cpu_type));
         self.add_symbols(tables);
         self.add_dyld_tables(image, tables)?;
         self.add_function_starts(image)?;
@@ -115,7 +115,7 @@ impl<'a, 'i> Ledger<'a, 'i> {
         self.add(bytes, name.into(), shares, rest);
     }
 
-    fn add_section(&mut self, part: &Part, tables: &Tables) {
+    fn add_section(&mut self, part: &Part, tables: &Tables, cpu_type: u32) {
         let (name, owners) = (part.section.full_name(), &self.owners);
         if part.content != Content::Whole {
             let starts = &owners.pieces.starts;
@@ -127,8 +127,12 @@ impl<'a, 'i> Ledger<'a, 'i> {
             return self.add(part.section.data, name, shares, rest);
         }
         let entries = tables.unwind_info.entries.iter().filter(|_| part.section.name == b"__unwind_info");
-        let size = |has_lsda: bool| UNWIND_ENTRY_SIZE + if has_lsda { LSDA_ENTRY_SIZE } else { 0 };
-        let shares = entries.map(|entry| (owners.at(entry.start), size(entry.lsda.is_some()))).collect();
+        let size = |entry: &UnwindEntry| {
+            // An encoding that points to an FDE is like no other, so it takes an entry of its own.
+            let has_fde = encoding::fde_offset(entry.encoding, cpu_type).is_some();
+            UNWIND_ENTRY_SIZE * (1 + usize::from(has_fde)) + LSDA_ENTRY_SIZE * usize::from(entry.lsda.is_some())
+        };
+        let shares = entries.map(|entry| (owners.at(entry.start), size(entry))).collect();
         let rest = self.plain(&format!("[{name}]"), OVERHEAD);
         self.add(part.section.data, name, shares, rest);
     }

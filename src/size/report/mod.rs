@@ -1,10 +1,12 @@
 //! Sizes, a comparison and the verdict of a gate, in four formats.
 
+mod html;
 mod json;
 mod markdown;
 mod screen;
 mod text;
 
+pub(crate) use self::html::Rewrites;
 use super::compare::Comparison;
 use super::gate::{Check, Gate};
 use super::model::Sizes;
