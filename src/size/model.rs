@@ -7,6 +7,7 @@ use std::ops::{Add, AddAssign, Sub};
 use foldhash::HashMap;
 use serde::Serialize;
 
+use super::names::swift_type;
 use super::savings::Savings;
 use super::sentence::Sentence;
 use crate::addr::Addr;
@@ -58,6 +59,8 @@ pub struct Owner {
     pub name: Name,
     /// Where its own bytes start, if it has any in a section.
     pub addr: Option<Addr>,
+    /// How many other symbols have that address, as when the linker folded equal functions.
+    pub aliases: u32,
     pub group: Text,
     pub scope: Option<Text>,
     pub generic: Option<Text>,
@@ -111,6 +114,13 @@ impl Sizes {
     /// The installed bytes of functions that have no name, with their tables and constants.
     pub fn unnamed(&self) -> u64 {
         self.installed_where(|_, owner| matches!(owner.name, Name::Unnamed { .. }))
+    }
+
+    /// Whether the libraries of most symbols are known. A debug map may cover only a few of them.
+    pub(super) fn knows_libraries(&self) -> bool {
+        let placed =
+            |is_known| self.installed_where(|_, owner| owner.addr.is_some() && owner.library.is_some() == is_known);
+        placed(true) > placed(false)
     }
 
     fn installed_where(&self, is_counted: impl Fn(&File, &Owner) -> bool) -> u64 {
@@ -167,26 +177,31 @@ impl File {
     /// What a report calls an owner.
     pub fn label<'a>(&'a self, owner: &'a Owner) -> Cow<'a, str> {
         match &owner.name {
-            Name::Symbol(symbol) => demangle(symbol),
+            Name::Symbol(symbol) => {
+                let name = swift_type(symbol)
+                    .map_or_else(|| demangle(symbol), |path| format!("{path}: {}", demangle(symbol)).into());
+                if owner.aliases == 0 { name } else { format!("{name} [{} names]", owner.aliases + 1).into() }
+            }
             Name::Plain(text) => Cow::Borrowed(&self.texts[*text]),
             Name::Unnamed { user } => {
-                let user = user.map(|user| format!(", used by {}", self.label(&self.owners[user as usize])));
+                let user = user.map(|user| format!(", used by {}", self.bare_label(&self.owners[user as usize])));
                 format!("[function at {}{}]", owner.addr.unwrap_or_default(), user.unwrap_or_default()).into()
             }
         }
     }
 
-    /// As [`File::label`], but with no address, which would differ from one build to the next.
-    pub fn label_without_address<'a>(&'a self, owner: &'a Owner) -> Cow<'a, str> {
+    /// As [`File::label`], less the addresses and counts that differ from one build to the next.
+    pub fn bare_label<'a>(&'a self, owner: &'a Owner) -> Cow<'a, str> {
         match &owner.name {
             Name::Unnamed { user: Some(user) } => {
-                format!("[unnamed functions used by {}]", self.label(&self.owners[*user as usize])).into()
+                format!("[unnamed functions used by {}]", self.bare_label(&self.owners[*user as usize])).into()
             }
             Name::Unnamed { user: None } => match &self.texts[owner.group] {
                 group if is_ours(group) => "[unnamed functions]".into(),
                 group => format!("[unnamed functions used by {group}]").into(),
             },
-            _ => self.label(owner),
+            Name::Symbol(symbol) => demangle(symbol),
+            Name::Plain(text) => Cow::Borrowed(&self.texts[*text]),
         }
     }
 }
@@ -196,9 +211,24 @@ pub fn is_ours(name: &str) -> bool {
     name.starts_with('[')
 }
 
+/// Whether a row of the symbols is really a table, padding or the like, which the sections show too.
+pub fn is_overhead(name: &str) -> bool {
+    is_ours(name) && !name.starts_with("[function at") && !name.starts_with("[unnamed functions")
+}
+
 impl Owner {
     pub fn new(name: Name, group: Text) -> Self {
-        Self { name, addr: None, group, scope: None, generic: None, library: None, size: Size::default(), saved: 0 }
+        Self {
+            name,
+            addr: None,
+            aliases: 0,
+            group,
+            scope: None,
+            generic: None,
+            library: None,
+            size: Size::default(),
+            saved: 0,
+        }
     }
 }
 

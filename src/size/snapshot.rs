@@ -15,7 +15,7 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
-use super::model::{File, NO_LIBRARY, Owner, Sizes};
+use super::model::{File, Owner, Sizes};
 use super::table::View;
 use crate::error::{Context, Result, bail, error};
 use crate::read::input::Input;
@@ -70,7 +70,7 @@ impl Snapshot {
             views.insert(view, by_name(rows.collect()));
         }
         views.retain(|view, rows| match view {
-            View::Library => rows.keys().any(|name| name != NO_LIBRARY),
+            View::Library => sizes.knows_libraries(),
             View::File => sizes.holds_files && !rows.is_empty(),
             _ => !rows.is_empty(),
         });
@@ -174,7 +174,7 @@ pub fn fold(rows: &mut BTreeMap<String, u64>, is_small: impl Fn(&str, u64) -> bo
 
 /// The name by which an owner is matched with one of another build.
 pub fn stable_symbol(file: &File, owner: &Owner) -> String {
-    stable_name(&file.label_without_address(owner))
+    stable_name(&file.bare_label(owner))
 }
 
 /// A name without hashes and serial numbers, or the version in a wheel's `NAME-VERSION.data` and `.dist-info`.

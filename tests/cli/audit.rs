@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
+use super::release::assert_refused;
+use super::size::stripped_with_dsym;
 use crate::support::{Run, assert_snapshot, code_ranges, command, finish, run, testdata};
 
 const SAMPLE: &str = "testdata/sample/lld-nohints";
@@ -30,7 +32,7 @@ fn diff(before: impl AsRef<OsStr>, after: impl AsRef<OsStr>, status: i32) -> Val
     run(&[&"diff", &before, &after, &"--json"]).expect(status).json()
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().unwrap().iter()
 }
 
@@ -40,14 +42,14 @@ fn columns(listing: &Value, fields: &[&str]) -> Vec<Value> {
 }
 
 /// A copy of the sample with an edit.
-fn edited(folder: &TempDir, edit: impl FnOnce(&mut Vec<u8>)) -> PathBuf {
+pub fn edited(folder: &TempDir, edit: impl FnOnce(&mut Vec<u8>)) -> PathBuf {
     let (mut data, path) = (fs::read(testdata("sample/lld-nohints")).unwrap(), folder.path().join("edited"));
     edit(&mut data);
     fs::write(&path, data).unwrap();
     path
 }
 
-fn rename(data: &mut [u8], old: &str, new: &str) {
+pub fn rename(data: &mut [u8], old: &str, new: &str) {
     assert_eq!(old.len(), new.len());
     let places: Vec<_> = memchr::memmem::find_iter(data, old).collect();
     assert!(!places.is_empty());
@@ -57,6 +59,24 @@ fn rename(data: &mut [u8], old: &str, new: &str) {
 #[test]
 fn lists_each_candidate_as_text() {
     assert_snapshot("audit-text", &audit(SAMPLE, &[SAMPLE_MAP]).expect(0).stdout);
+}
+
+#[test]
+fn a_summary_has_the_totals_without_the_listing() {
+    assert_snapshot("audit-summary", &audit(SAMPLE, &["--summary"]).expect(0).stdout);
+    let mut whole = listing(SAMPLE, &[]);
+    whole.as_object_mut().unwrap().retain(|field, _| field != "functions" && field != "entries");
+    assert_eq!(listing(SAMPLE, &["--summary"]), whole);
+}
+
+#[test]
+fn a_dsym_names_the_functions_of_a_stripped_image() {
+    let folder = tempdir().unwrap();
+    let (image, dsym) = stripped_with_dsym(&folder);
+    audit(&image, &["--symbol=called_a"]).expect(2);
+    let named = listing(&image, &["--symbol=called_a", "--dsym", dsym.to_str().unwrap()]);
+    assert_eq!(named["functions"][0]["names"], json!(["_called_a"]));
+    assert_refused(&[&"audit", &SAMPLE, &"--dsym", &dsym], "the UUIDs differ");
 }
 
 #[test]
@@ -142,7 +162,7 @@ fn a_name_stays_text() {
     let page = audit(&image, &["--format=html"]).expect(0).stdout;
     let data = page.split_once("application/json\">").unwrap().1.split_once('<').unwrap().0;
     let data: Value = serde_json::from_str(data).unwrap();
-    assert!(items(&data["texts"]).any(|text| text == "</script>\\u{1b}\\n\"x"));
+    assert!(items(&data["rewrites"]["texts"]).any(|text| text == "</script>\\u{1b}\\n\"x"));
     let snapshot = folder.path().join("snapshot");
     with_snapshot(&image, &snapshot, &["--update"]).expect(0);
     with_snapshot(&image, &snapshot, &[]).expect(0);

@@ -10,4 +10,5 @@ mod release;
 mod resolve_elf;
 mod resolve_macho;
 mod shrink;
+mod size;
 mod verify;

@@ -2,6 +2,7 @@
 
 mod optimize;
 mod shrink;
+mod size;
 
 use macho_opt::preserve::Source;
 

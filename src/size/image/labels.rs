@@ -27,6 +27,8 @@ pub struct Evidence<'a> {
 pub struct Labels<'a> {
     /// Ascending, with one name for each place: the least, so that link order does not decide among aliases.
     pub named: Vec<(Offset, &'a [u8])>,
+    /// How many other names each of those has.
+    pub aliases: Vec<u32>,
     /// Ascending: the functions that have no name of a programmer's.
     pub unnamed_functions: Vec<Offset>,
     /// Where else something is known to start.
@@ -60,6 +62,8 @@ impl<'a> Labels<'a> {
             .filter_map(|(addr, name)| Some((place(addr)?, name)))
             .partition(|(_, name)| !is_made_up(name));
         named.par_sort_unstable();
+        named.dedup();
+        let aliases = named.chunk_by(|one, next| one.0 == next.0).map(|names| names.len() as u32 - 1).collect();
         named.dedup_by_key(|(offset, _)| *offset);
 
         let functions = function_starts(image)?;
@@ -73,15 +77,21 @@ impl<'a> Labels<'a> {
         let anonymous = made_up.into_iter().map(|(offset, _)| offset).chain(constants).collect();
         let is_complete = evidence.map.is_some();
         let inputs = inputs(image, evidence)?;
-        Ok(Self { named, unnamed_functions, anonymous, has_locals, is_complete, inputs })
+        Ok(Self { named, aliases, unnamed_functions, anonymous, has_locals, is_complete, inputs })
     }
 
     /// The archive, or else the object, that the bytes at an address came from, without its folder.
     pub fn library_at(&self, addr: Addr) -> Option<&'a [u8]> {
         let (range, input) = self.inputs[..self.inputs.partition_point(|(range, _)| range.start <= addr)].last()?;
-        // A member is `lib.a(x.o)`, or `lib.a[2](x.o)` from Apple's current linker.
         let file = input.rsplit(|&byte| byte == b'/').next()?;
-        file.split(|byte| input.ends_with(b")") && b"([".contains(byte)).next().filter(|_| range.contains(&addr))
+        let separators: &[u8] = match file {
+            // A member is `lib.a(x.o)`, or `lib.a[2](x.o)` from Apple's current linker.
+            [.., b')'] => b"([",
+            // rustc cuts a crate into units, and names each `CRATE-HASH.UNIT.rcgu.o`.
+            _ if file.ends_with(b".rcgu.o") => b".",
+            _ => b"",
+        };
+        file.split(|byte| separators.contains(byte)).next().filter(|_| range.contains(&addr))
     }
 }
 

@@ -90,14 +90,14 @@ impl<'a> Owners<'a> {
 
     /// Makes an owner of each symbol and each unnamed function, in the order of their addresses.
     fn add_placed(&mut self, labels: &Labels, lineages: Vec<Lineage>) {
-        let (file, mut named) = (&mut self.file, labels.named.iter().zip(lineages));
+        let (file, mut named) = (&mut self.file, labels.named.iter().zip(&labels.aliases).zip(lineages));
         let unnamed = file.texts.add(UNNAMED);
         file.owners.reserve(labels.named.len() + labels.unnamed_functions.len());
         for (&(offset, start), slot) in self.pieces.starts.iter().zip(&mut self.of_piece) {
             let owner = match start {
                 Start::Named => {
-                    let ((_, name), lineage) = named.next().expect("each label starts a piece");
-                    symbol_owner(file, name, lineage)
+                    let (((_, name), &aliases), lineage) = named.next().expect("each label starts a piece");
+                    Owner { aliases, ..symbol_owner(file, name, lineage) }
                 }
                 Start::UnnamedFunction => Owner::new(Name::Unnamed { user: None }, unnamed),
                 _ => continue,

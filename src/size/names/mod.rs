@@ -6,6 +6,8 @@ mod objc;
 mod rust;
 mod swift;
 
+pub use self::swift::swift_type;
+
 /// The starts of the names that compilers and linkers make up, less any leading underscores.
 const MADE_UP: [&str; 23] = [
     "GCC_except_table",

@@ -13,22 +13,29 @@ const MAX_WORDS: usize = 26;
 /// Each letter can repeat a long word, so a crafted name could grow without bound.
 const MAX_IDENTIFIER_LEN: usize = 1024;
 /// The commonest of the standard library's types that `S` and a letter stand for.
-const STANDARD_TYPES: [(&str, &str); 15] = [
+const STANDARD_TYPES: [(&str, &str); 22] = [
     ("Sa", "Array"),
     ("Sb", "Bool"),
     ("SD", "Dictionary"),
     ("Sd", "Double"),
     ("Sh", "Set"),
     ("Si", "Int"),
+    ("SJ", "Character"),
+    ("Sk", "RandomAccessCollection"),
     ("SK", "BidirectionalCollection"),
     ("Sl", "Collection"),
     ("SM", "MutableCollection"),
     ("Sm", "RangeReplaceableCollection"),
     ("Sn", "Range"),
+    ("Sp", "UnsafeMutablePointer"),
+    ("SR", "UnsafeBufferPointer"),
+    ("Sr", "UnsafeMutableBufferPointer"),
     ("Sq", "Optional"),
     ("SS", "String"),
     ("Ss", "Substring"),
     ("ST", "Sequence"),
+    ("SY", "RawRepresentable"),
+    ("Sy", "StringProtocol"),
 ];
 
 struct Reader<'a> {
@@ -38,6 +45,18 @@ struct Reader<'a> {
 }
 
 pub fn lineage(symbol: &str) -> Option<Lineage> {
+    let (names, member) = context_and_member(symbol)?;
+    let generic = member.filter(|_| is_specialised(symbol)).map(|member| format!("{}.{member}", names.join(".")));
+    Some(Lineage::inside(&names, generic))
+}
+
+/// `Module.Type`, if the symbol belongs to a type. The mangled form often abbreviates it past reading.
+pub fn swift_type(symbol: &[u8]) -> Option<String> {
+    let (names, _) = context_and_member(str::from_utf8(symbol).ok()?)?;
+    (names.len() > 1).then(|| names.join("."))
+}
+
+fn context_and_member(symbol: &str) -> Option<(Vec<String>, Option<String>)> {
     let rest = ["_$s", "_$S"].iter().find_map(|prefix| symbol.strip_prefix(prefix))?;
     let mut reader = Reader { rest, words: Vec::new() };
     let mut names = reader.outermost().unwrap_or_else(|| vec!["Swift".into()]);
@@ -56,8 +75,7 @@ pub fn lineage(symbol: &str) -> Option<Lineage> {
             break Some(name);
         }
     };
-    let generic = member.filter(|_| is_specialised(symbol)).map(|member| format!("{}.{member}", names.join(".")));
-    Some(Lineage::inside(&names, generic))
+    Some((names, member))
 }
 
 /// The module and the type in the name that Objective-C knows a Swift class by, such as `_TtC4Shop4Cart`.
