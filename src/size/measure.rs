@@ -173,6 +173,10 @@ impl<'a> Job<'a> {
         }
         if self.options.savings {
             let trials = trials(sizes.total(), &outcomes, path, self.options.source.as_ref(), !holds_files);
+            if self.options.source.is_none() && trials.iter().any(|trial| trial.command.starts_with("macho-opt")) {
+                let promise = " is your promise that only C, C++ and Rust compilers made the code. --map needs none.";
+                sizes.notes.push(Sentence::default().quote("--image-only").words(promise));
+            }
             let images: Vec<_> = traits.iter().map(|(index, traits)| (&sizes.files[*index], traits)).collect();
             sizes.savings = Some(Savings { trials, advice: advise(&images) });
         }

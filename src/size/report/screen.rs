@@ -4,7 +4,7 @@ use super::Report;
 use crate::shrink::Change;
 use crate::size::amount::{Bytes, grouped, percent, signed};
 use crate::size::compare::{Comparison, Difference};
-use crate::size::model::{NO_LIBRARY, NOT_GENERIC, Size, Sizes, is_ours};
+use crate::size::model::{NO_LIBRARY, NOT_GENERIC, Size, Sizes, is_ours, is_overhead};
 use crate::size::savings::{Savings, Trial};
 use crate::size::sentence::Sentence;
 use crate::size::snapshot::SMALLER;
@@ -100,27 +100,35 @@ fn share_lines(tables: &[(View, usize)]) -> Vec<usize> {
     limits
 }
 
+/// The other rows go to the tail: they are remainders, or another table shows them.
+fn is_worth_a_line(view: View, name: &str) -> bool {
+    let is_shown_elsewhere = view == View::Symbol && is_overhead(name);
+    !is_shown_elsewhere && ![SMALLER, NOT_GENERIC, NO_LIBRARY].contains(&name)
+}
+
 fn largest(sizes: &Sizes) -> Vec<Grid> {
     let (total, has_download) = (sizes.total(), sizes.has_download);
-    let mut tables: Vec<_> = View::ALL.into_iter().map(|view| (view, sizes.table(view, TABLE_LINES))).collect();
+    let mut tables: Vec<_> = View::ALL.into_iter().map(|view| (view, sizes.table(view, 2 * TABLE_LINES))).collect();
     // A table is left out if it says nothing: one file, the groups of a C program, or libraries that are mostly unknown.
     tables.retain(|(view, table)| match view {
         View::File => sizes.holds_files,
-        View::Library => {
-            table.rows.first().is_some_and(|row| row.name != NO_LIBRARY || row.size.installed < total.installed * 3 / 4)
-        }
+        View::Library => sizes.knows_libraries(),
         View::Generic | View::Group => table.rows.iter().any(|row| !is_ours(&row.name)),
         _ => true,
     });
-    tables.iter_mut().for_each(|(_, table)| table.rows.retain(|row| row.name != NOT_GENERIC));
+    let mut counts = Vec::new();
+    for (view, table) in &mut tables {
+        counts.push(table.rows.len() + table.folded);
+        table.rows.retain(|row| is_worth_a_line(*view, &row.name));
+    }
     let limits = share_lines(&tables.iter().map(|(view, table)| (*view, table.rows.len())).collect::<Vec<_>>());
     let line = |size: Size, name| {
         let download = has_download.then(|| Bytes(size.download).to_string());
         let figures = [Bytes(size.installed).to_string(), percent(size.installed, total.installed)];
         Line { figures: figures.into_iter().chain(download).collect(), name, command: None }
     };
-    let grid = |((view, table), limit): ((View, Table), usize)| {
-        let (shown, hidden) = table.rows.split_at(limit);
+    let grid = |(((view, table), count), limit): (((View, Table), usize), usize)| {
+        let shown = &table.rows[..limit];
         let name = |row: &Row| match view {
             View::Generic => Sentence::new(format!("{} × ", row.symbols)).quote(&row.name),
             _ => Sentence::default().quote(&row.name),
@@ -129,17 +137,17 @@ fn largest(sizes: &Sizes) -> Vec<Grid> {
         let rest = total - shown.iter().map(|row| row.size).sum();
         let tail = match view {
             View::Generic => "everything else".into(),
-            _ => format!("{} more", grouped((hidden.len() + table.folded) as u64)),
+            _ => format!("{} more", grouped((count - limit) as u64)),
         };
         rows.extend((rest != Size::default()).then(|| line(rest, Sentence::new(tail))));
         let headings = ["Installed", "Share"].into_iter().chain(has_download.then_some("Download"));
         Grid { headings: headings.chain([view.heading()]).collect(), rows }
     };
-    tables.into_iter().zip(limits).map(grid).collect()
+    tables.into_iter().zip(counts).zip(limits).map(grid).collect()
 }
 
 fn changes(comparison: &Comparison) -> Vec<Grid> {
-    let named = |view| comparison.of(view).iter().filter(|row| row.name != SMALLER).collect::<Vec<_>>();
+    let named = |view| comparison.of(view).iter().filter(|row| is_worth_a_line(view, &row.name)).collect::<Vec<_>>();
     let mut tables: Vec<_> = View::ALL.into_iter().map(|view| (view, named(view))).collect();
     tables.retain(|(view, rows)| match view {
         View::Group | View::Library => rows.iter().any(|row| !is_ours(&row.name)),
@@ -156,11 +164,11 @@ fn changes(comparison: &Comparison) -> Vec<Grid> {
         let mut rows: Vec<_> = named[..limit].iter().map(line).collect();
         let rest = comparison.growth() - named[..limit].iter().map(|row| row.growth()).sum::<i64>();
         let tail = match comparison.floor {
-            0 => format!("{} more", grouped((named.len() - limit) as u64)),
+            0 => format!("{} more", grouped((comparison.of(view).len() - limit) as u64)),
             _ => "everything else".into(),
         };
         let figures = vec![signed(rest), String::new(), String::new()];
-        rows.extend((rest != 0 || limit < named.len()).then(|| Line {
+        rows.extend((rest != 0 || limit < comparison.of(view).len()).then(|| Line {
             figures,
             name: Sentence::new(tail),
             command: None,

@@ -1,8 +1,11 @@
 // The treemap. Zooming in on a part of it narrows the list to that part too.
 
 const HEADING = 17;
-const SMALLEST_AREA = 30;
-const SMALLEST_LABELLED = 40;
+const LINE = 13;
+// Cells are laid out this many times as wide as they are high, so that their names fit.
+const ASPECT = 3;
+// In square pixels. Anything smaller would have no room for a name, so it goes into one cell with its like.
+const SMALLEST_AREA = 900;
 
 // The levels of the tree above the symbols. One that a symbol lacks is passed over.
 const inGroup = (leaf) => [textOf("group", leaf), textOf("scope", leaf)];
@@ -57,14 +60,18 @@ function zoomTo(node) {
   listRows();
 }
 
-// Lays a group's children out in strips along the shorter side, each as near to squares as it gets.
+// Lays a group's children out in strips along the shorter side, each cell as near to its shape as it gets.
 function layOut(group, x, y, width, height) {
   const area = $("area").value;
+  const sorted = group.children.filter((node) => node[area] > 0).sort((a, b) => b[area] - a[area]);
+  const isLarge = (node) => (node[area] * width * height) / group[area] >= SMALLEST_AREA;
+  // The group that is zoomed in on shows some of its children, however small they all are.
+  const nodes = sorted.filter((node, rank) => isLarge(node) || (group === zoomed && group.parent && rank < 100));
+  const rest = { name: `${count(sorted.length - nodes.length)} more`, parent: group, children: sorted.slice(nodes.length), isRest: true, ...noBytes() };
+  for (const node of rest.children) addBytes(rest, node);
+  if (rest.children.length) nodes.push(rest.children.length > 1 ? rest : rest.children[0]);
+  width /= ASPECT;
   const scale = (width * height) / group[area];
-  const rest = { name: "smaller pieces", parent: group, ...noBytes() };
-  const nodes = group.children.filter((node) => node[area] * scale >= SMALLEST_AREA || addBytes(rest, node));
-  nodes.sort((a, b) => b[area] - a[area]);
-  if (rest[area] > 0) nodes.push(rest);
   for (let start = 0, end = 0; start < nodes.length; start = end) {
     const side = Math.min(width, height);
     const worst = (sum, last) => Math.max(...[nodes[start], last].map((node) => {
@@ -77,11 +84,11 @@ function layOut(group, x, y, width, height) {
     let along = 0;
     for (const node of nodes.slice(start, end)) {
       const length = (side * node[area]) / sum;
-      if (width >= height) place(node, x, y + along, depth, length);
-      else place(node, x + along, y, length, depth);
+      if (width >= height) place(node, x, y + along, depth * ASPECT, length);
+      else place(node, x + along * ASPECT, y, length * ASPECT, depth);
       along += length;
     }
-    if (width >= height) [x, width] = [x + depth, width - depth];
+    if (width >= height) [x, width] = [x + depth * ASPECT, width - depth];
     else [y, height] = [y + depth, height - depth];
   }
 }
@@ -89,7 +96,7 @@ function layOut(group, x, y, width, height) {
 function place(node, x, y, width, height) {
   // A group that holds only its namesake, such as the padding, is drawn as that.
   if (node.children?.length === 1 && node.children[0].name.endsWith(node.name)) [node] = node.children;
-  const open = node.children && width > 70 && height > 3 * HEADING;
+  const open = node.children && !node.isRest && width > 70 && height > 3 * HEADING;
   cells.push({ node, x, y, width, height, open });
   if (open) layOut(node, x + 2, y + HEADING, width - 4, height - HEADING - 2);
 }
@@ -117,21 +124,24 @@ function colouring(style) {
   return { legend: [], tint };
 }
 
-// What is left of a symbol's name where the headings around it already say the start.
+// What is left of a symbol's name where the heading above it already says the start.
 function shortName({ name, parent }) {
-  const start = parent && [`${parent.name}::`, `${parent.name} `].find((text) => name.slice(0, 80).includes(text));
-  return start && !name.startsWith("<") && !name.startsWith("[") ? name.slice(name.indexOf(start) + start.length) : name;
+  const start = [`${parent.name}::`, `${parent.name}: `].find((text) => name.slice(0, 120).includes(text));
+  return start && !/^[<[]/.test(name) ? name.slice(name.indexOf(start) + start.length) : name;
 }
 
+// The name takes as many lines as there is room for, and the size follows if any is left.
 function drawLabel(pen, { node, x, y, width, height, open }) {
-  const fit = (text, room) => {
-    const letters = Math.floor((room * Math.min(text.length, 200)) / pen.measureText(text.slice(0, 200)).width);
-    return text.length > letters ? `${text.slice(0, Math.max(1, letters - 2))}…` : text;
-  };
-  pen.font = `${node.children ? "600 " : ""}11px system-ui, sans-serif`;
+  pen.font = `${node.children && !node.isRest ? "600 " : ""}11px system-ui, sans-serif`;
   const size = bytes(node[$("area").value]);
-  pen.fillText(fit(open ? `${node.name}  ${size}` : shortName(node), width - 7), x + 3, y + 12, width - 6);
-  if (!open && height >= 2 * HEADING) pen.fillText(size, x + 3, y + 26, width - 6);
+  const text = (open ? `${node.name}  ${size}` : shortName(node)).slice(0, 400);
+  const letters = Math.max(2, Math.floor(((width - 6) * text.length) / pen.measureText(text).width) || 0);
+  const room = open ? 1 : Math.floor((height - 1) / LINE) || 1;
+  const lines = [];
+  for (let at = 0; at < text.length && lines.length < Math.min(room, 4); at += letters) lines.push(text.slice(at, at + letters));
+  if (lines.length * letters < text.length) lines.push(`${lines.pop().slice(0, -1)}…`);
+  if (lines.length < room) lines.push(size);
+  lines.forEach((line, index) => pen.fillText(line, x + 3, y + (open ? 12 : 11) + index * LINE, width - 5));
 }
 
 function drawMap() {
@@ -153,7 +163,7 @@ function drawMap() {
     fill(colour, Math.min(1, strength || 0) * (open ? 0.35 : 1));
     Object.assign(pen, { fillStyle: ink, strokeStyle: line, globalAlpha: 1 });
     if (open) pen.strokeRect(x + 0.5, y + 0.5, width - 2, height - 2);
-    if (width >= SMALLEST_LABELLED && height >= HEADING) drawLabel(pen, cell);
+    if (width >= 30 && height >= LINE) drawLabel(pen, cell);
   }
   $("legend").replaceChildren(...legend);
 }
@@ -182,7 +192,7 @@ $("map").onmouseleave = () => ($("tip").hidden = true);
 $("map").onclick = (event) => {
   const node = nodeAt(event);
   if (node?.index !== undefined) chooseSymbol(node);
-  else if (node) zoomTo(node.children ? node : node.parent);
+  else if (node) zoomTo(node);
 };
 
 whenShown.push(() => {
