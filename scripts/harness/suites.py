@@ -95,8 +95,6 @@ def gcc_tests() -> list[Path]:
 
 def build_gcc_test(number: int, scratch: Path) -> Program:
     source = gcc_tests()[number % len(gcc_tests())]
-    if source.name == "return-addr.c":
-        raise Unusable(f"{source.name} prints addresses")
     dialect = [*cxx(), "-std=gnu++14"] if source.suffix == ".C" else [*cc(), "-std=gnu89", "-Wno-everything"]
     return compile_one(source.name, source, [*dialect, "-fwrapv"], random.Random(f"gcc {number}"), scratch)
 
@@ -146,8 +144,16 @@ GOOGLETEST_SOURCES = (
     "googlemock/test/gmock-spec-builders_test.cc",
 )
 GOOGLETEST_PROFILES = ("-O2", "-Oz -fomit-frame-pointer", "-O0")
-# macho-run has neither the Mach calls with which a death test counts threads, nor wide streams.
-GOOGLETEST_FILTER = "--gtest_filter=-*DeathTest*"
+# The last of these depends on the order of the tests. The others call what macho-run lacks, such as `regcomp`.
+GOOGLETEST_LEFT_OUT = (
+    "*DeathTest*",
+    "*WideCString",
+    "*.WillByDefaultIsMandatory",
+    "*.UnsatisifiedPrerequisites",
+    "*.UninterestingCallOnNaggyMockPrintsArgumentsAndReturnValue",
+    "*.GetTestProperty",
+    "*.GetWorksForMoveOnlyIfSet",
+)
 
 
 def build_googletest(number: int, _scratch: Path) -> Program:
@@ -162,13 +168,13 @@ def build_googletest(number: int, _scratch: Path) -> Program:
             run(*cxx(), *flags, "-c", root / source, cwd=folder, timeout=None)
 
     objects = sorted(cached(f"programs/googletest-{profile}", compile_tests).glob("*.o"))
-    arguments = (GOOGLETEST_FILTER, "--gtest_print_time=0")
+    arguments = (f"--gtest_filter=-{':'.join(GOOGLETEST_LEFT_OUT)}", "--gtest_print_time=0")
     return Program(f"googletest {GOOGLETEST_PROFILES[profile]}", objects, (libcxx(),), arguments)
 
 
-def without_times(output: str) -> str:
-    """Rust's test runner ends with the time that it took."""
-    return re.sub(r"finished in [\d.]+s", "", output)
+def comparable(output: str) -> str:
+    """Leaves out the time that Rust's tests took, and the addresses and raw bytes that a few other tests print."""
+    return re.sub(r"finished in [\d.]+s|\b0x[0-9a-f]{6,}|byte object <[^>]*>", "", output)
 
 
 SUITES = (
