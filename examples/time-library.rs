@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use macho_opt::audit::{self, Filter, Subject};
 use macho_opt::preserve::{self, Source};
-use macho_opt::{Input, Result, optimize, release, resolve, shrink, verify};
+use macho_opt::{Input, Result, optimize, release, resolve, shrink, size, verify};
 
 const TIME_PER_CALL: Duration = Duration::from_millis(300);
 
@@ -42,6 +42,8 @@ struct Args {
     compact_unwind: bool,
     #[arg(long)]
     no_dsym: bool,
+    #[arg(long)]
+    no_download: bool,
     #[arg(last = true)]
     link_command: Vec<OsString>,
 }
@@ -81,6 +83,11 @@ fn call(args: &Args, images: &[Input]) -> Result<()> {
                 "html" => listing.write_html(&mut sink()),
                 _ => listing.write_text(&mut sink()),
             }?)
+        }
+        ("size", [image], ..) => {
+            let options = size::Options { source, no_download: args.no_download, ..Default::default() };
+            let report = size::Report::new(size::measure(image.path(), &options)?, None, &Default::default());
+            Ok(report.write_text(&mut sink(), 120)?)
         }
         ("preserve", [image], Some(map), Some(output)) => preserve::preserve(image.path(), map, output).map(drop),
         ("link", ..) => {

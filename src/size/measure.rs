@@ -66,7 +66,7 @@ pub fn compare(path: &Path, baseline: &Path, options: &Options) -> Result<(Sizes
     let alike = Options { source, savings: false, ..options.clone() };
     let before = Snapshot::complete(&Job::new(baseline, &alike)?.run(baseline)?);
     let unmapped = is_of_one_side.then(|| measure(path, &alike)).transpose()?;
-    let comparison = Comparison::new(unmapped.as_ref().unwrap_or(&sizes), &before, &file_name(baseline));
+    let comparison = Comparison::new(unmapped.as_ref().unwrap_or(&sizes), &before, &baseline.to_string_lossy());
     Ok((sizes, comparison))
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use macho_opt::audit::{self, Filter, Snapshot, Subject};
 use macho_opt::preserve::Source;
-use macho_opt::{Input, Result, optimize, preserve, release, resolve, shrink, verify};
+use macho_opt::{Input, Result, optimize, preserve, release, resolve, shrink, size, verify};
 
 use crate::case::Command;
 
@@ -78,6 +78,30 @@ pub fn diff(before: &'static str) -> Command {
 pub fn check_snapshot(path: &str) -> Command {
     let current = Snapshot::read(path.as_ref()).unwrap();
     command(move |path, _| Ok(current.changes_from(&Snapshot::read(path)?).len()))
+}
+
+/// Whatever the image, the rows of each view must add up to it.
+pub fn size() -> Command {
+    command(|path, file| {
+        let sizes = size::measure(path, &size::Options { no_download: true, ..Default::default() })?;
+        for view in size::View::ALL {
+            let rows = sizes.table(view, usize::MAX).rows;
+            assert_eq!(rows.iter().map(|row| row.size.installed).sum::<u64>(), file.len() as u64);
+        }
+        Ok(size::Report::new(sizes, None, &Default::default()).write_text(&mut sink(), 120)?)
+    })
+}
+
+/// A size snapshot that parses must be written back as it was read, and must be fit to compare with.
+pub fn check_size_snapshot(image: &str) -> Command {
+    let sizes = size::measure(image.as_ref(), &Default::default()).unwrap();
+    command(move |_, file| {
+        let stored = size::Snapshot::parse(file)?;
+        assert_eq!(size::Snapshot::parse(stored.to_text().as_bytes()).unwrap(), stored);
+        let gate = size::Gate { budget: Some(1), max_growth: Some(size::Growth::Percent(5.0)) };
+        let report = size::Report::new(sizes.clone(), Some(size::Comparison::new(&sizes, &stored, "stored")), &gate);
+        Ok(report.write_markdown(&mut sink())?)
+    })
 }
 
 pub fn preserve(map: String) -> Command {

@@ -41,6 +41,8 @@ pub fn cases(target: &str) -> Vec<Case> {
         "map" => maps(),
         "sidecar" => sidecars(),
         "snapshot" => snapshots(),
+        "size" => sizes(),
+        "size-snapshot" => size_snapshots(),
         "signature" => signatures(),
         "unwind" => in_images(&["sample/ld64", "shrink/program", "tables/compact", "tables/fdes"], parts::unwind),
         "factor" => linked(&["resolve-elf/call.block"], parts::whole, false),
@@ -168,6 +170,15 @@ fn sidecars() -> Vec<Case> {
 fn snapshots() -> Vec<Case> {
     let path = "audit/version-1/snapshot";
     Case::all(path, parts::whole, &[commands::check_snapshot(path)])
+}
+
+fn sizes() -> Vec<Case> {
+    let images = IMAGES.into_iter().chain(["sample/fat", "sample/stripped"]);
+    images.flat_map(|image| Case::all(image, parts::image, &[commands::size()])).collect()
+}
+
+fn size_snapshots() -> Vec<Case> {
+    Case::all("audit/version-1/sizes", parts::whole, &[commands::check_size_snapshot("sample/library.dylib")])
 }
 
 fn elf() -> Vec<Case> {

@@ -82,7 +82,8 @@ function showOverview() {
   addFigure(bytes(installed), `installed: ${count(installed)} bytes`);
   if (page.has_download) addFigure(bytes(download), "to download");
   if (comparison) {
-    const change = ({ before, after }, what) => addFigure(signed(after - before), `${what}, ${percent(Math.abs(after - before) / (before || 1))} of ${comparison.baseline}`);
+    const change = ({ before, after }, what) => addFigure(signed(after - before), `${what}: ${percent(Math.abs(after - before) / (before || 1))} of the baseline`);
+    $("subtitle").textContent = `against ${comparison.baseline}`;
     change(comparison.installed, "installed");
     if (comparison.download) change(comparison.download, "to download");
   }

@@ -162,7 +162,7 @@ function drawMap() {
     fill(open ? panel : none, 1);
     fill(colour, Math.min(1, strength || 0) * (open ? 0.35 : 1));
     Object.assign(pen, { fillStyle: ink, strokeStyle: line, globalAlpha: 1 });
-    if (open) pen.strokeRect(x + 0.5, y + 0.5, width - 2, height - 2);
+    pen.strokeRect(x + 0.5, y + 0.5, width - 1, height - 1);
     if (width >= 30 && height >= LINE) drawLabel(pen, cell);
   }
   $("legend").replaceChildren(...legend);
