@@ -19,16 +19,19 @@ use crate::shrink::Change;
 /// An address that code refers to, with the size of the load from it if that is known.
 pub type Target = (Addr, Option<u8>);
 
-/// `Key` tells the classes apart.
+/// A listing under construction. Entries with equal `Key`s share one [`Class`].
 pub struct Builder<'a, Key> {
     pub listing: Listing<'a>,
+    /// The index of each class in the listing.
     classes: HashMap<Key, u32>,
+    /// The index of each target in `in_order`, which will be that of its referent in the listing.
     targets: HashMap<Target, u32>,
     in_order: Vec<Target>,
+    /// The function that holds the last entry added.
     function: usize,
 }
 
-/// An entry, but for its class and its words.
+/// The fields of an [`Entry`] that the caller knows. The builder works out the indices.
 pub struct Item {
     pub addr: Addr,
     pub target: Option<Target>,
@@ -48,6 +51,7 @@ impl<'a, Key: Hash + Eq> Builder<'a, Key> {
         Ok(Self { listing, classes, targets, in_order, function: 0 })
     }
 
+    /// Notes which object of the link each function came from.
     pub fn add_owners(&mut self, preserved: &Preserved) {
         self.listing.owners = preserved.owners.iter().map(|owner| owner.name.clone()).collect();
         let owner =
@@ -55,7 +59,7 @@ impl<'a, Key: Hash + Eq> Builder<'a, Key> {
         self.listing.functions.par_iter_mut().for_each(owner);
     }
 
-    /// Entries must come in the order of their addresses, which are in code.
+    /// Adds an entry. Its address must be in code, and no lower than that of the entry before it.
     pub fn add(&mut self, key: Key, class: impl FnOnce() -> Class, item: Item, words: impl IntoIterator<Item = Word>) {
         let Self { listing, in_order, .. } = self;
         let Item { addr, target, removed, detail } = item;
@@ -70,6 +74,7 @@ impl<'a, Key: Hash + Eq> Builder<'a, Key> {
         listing.entries.push(Entry { addr, function, class, referent, removed, words, detail });
     }
 
+    /// Names the referents of all entries, and gives up the listing.
     pub fn finish(self, image: &Image<'_>, fixups: &Fixups<'_>) -> Listing<'a> {
         let Self { mut listing, in_order, .. } = self;
         let namer = Namer { image, fixups, names: &listing.names };
@@ -79,6 +84,7 @@ impl<'a, Key: Hash + Eq> Builder<'a, Key> {
     }
 }
 
+/// Appends an item, and returns its index.
 fn push<T>(table: &mut Vec<T>, item: T) -> u32 {
     table.push(item);
     table.len() as u32 - 1

@@ -20,12 +20,18 @@ use crate::read::{Image, Names, Section, fat};
 use crate::size::file_name;
 use crate::verify::{self, Moved, Region, SliceReport};
 
-/// The kind of a sequence or else the name of a pass, a verdict and a cause.
-type Key = (Result<Kind, &'static str>, Verdict, Option<u8>);
+/// What tells the classes of entries apart.
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    /// A rewritten sequence, with the verifier's cause if it is not proved.
+    Sequence { kind: Kind, verdict: Verdict, cause: Option<u8> },
+    /// What a pass of `shrink` did to a function.
+    Pass { name: &'static str, verdict: Verdict },
+}
 
 /// Explains how `after` differs from `before`. Either may be fat.
 ///
-/// `source` is that of `before`. It names the objects, and the pointers that shrinking must have moved.
+/// `source` is the map or the sidecar of `before`. It names the objects, and the pointers that shrinking must have moved.
 pub fn diff<'a>(before: &'a Input, after: &Input, source: Option<&Source>) -> Result<Listing<'a>> {
     diff_with(before, after, source, None)
 }
@@ -76,7 +82,7 @@ fn code_sections<'i, 'a>(image: &'i Image<'a>) -> impl Iterator<Item = &'i Secti
     image.sections.iter().filter(|section| section.is_code())
 }
 
-/// The code of every slice. One that is not a 64-bit image counts whole.
+/// The code sections of every slice. A slice that is not a 64-bit image counts whole.
 fn code_of(data: &[u8]) -> Result<Vec<(Addr, &[u8])>> {
     let sections = |data| match Image::parse(data) {
         Ok(image) => code_sections(&image).map(|section| (section.addr, section.data)).collect(),
@@ -89,11 +95,12 @@ fn compare(builder: &mut Builder<'_, Key>, old: &Image<'_>, new: &Image<'_>, rep
     let has_changes = |slice: &&SliceReport| !slice.regions.is_empty() || !slice.functions.is_empty();
     let place = |section: &Section<'_>| (section.addr, section.data.len());
     let in_place = code_sections(old).map(place).eq(code_sections(new).map(place));
-    // The verifier stops early at files that differ in more than code, as after `strip`.
-    let must_graft = in_place && !report.slices.iter().any(|slice| has_changes(&slice));
-    let grafted = must_graft.then(|| verify::files(old.data, &graft(old, new))).transpose()?;
+    // The verifier stops early if the files differ in more than code, as they do after `strip`. It is then
+    // given the old file with the new code in it.
+    let must_retry = in_place && !report.slices.iter().any(|slice| has_changes(&slice));
+    let retried = must_retry.then(|| verify::files(old.data, &with_code_of(old, new))).transpose()?;
     builder.listing.code.after = code_size(new);
-    if let Some(slice) = grafted.as_ref().unwrap_or(report).slices.iter().find(has_changes) {
+    if let Some(slice) = retried.as_ref().unwrap_or(report).slices.iter().find(has_changes) {
         add_changes(builder, old, slice)?;
     }
     Ok(())
@@ -101,10 +108,10 @@ fn compare(builder: &mut Builder<'_, Key>, old: &Image<'_>, new: &Image<'_>, rep
 
 fn add_changes(builder: &mut Builder<'_, Key>, old: &Image<'_>, slice: &SliceReport) -> Result<()> {
     let mut regions = &slice.regions[..];
-    // Only the reason for a doubt needs names.
+    // Names are read only if some region is not proved, since only its explanation needs them.
     let names =
         regions.iter().any(|region| region.verdict().reason().is_some()).then(|| Names::new(old)).transpose()?;
-    // A fault ends the check of a shrunk image, and leaves the moves in doubt.
+    // The verifier stops at the first fault in a shrunk image, so then no move counts as proved.
     let verdict = if slice.faults.is_empty() { Verdict::Proved } else { Verdict::Unexplained };
     for function in &slice.functions {
         let earlier;
@@ -112,7 +119,7 @@ fn add_changes(builder: &mut Builder<'_, Key>, old: &Image<'_>, slice: &SliceRep
         earlier.iter().for_each(|region| add_region(builder, old, names.as_ref(), region));
         let own = regions.iter().take_while(|region| region.addr() < function.before.end);
         for (kind, item) in losses(function, own.map(removed_by).sum()) {
-            builder.add((Err(kind), verdict, None), || Class::new(kind, verdict), item, []);
+            builder.add(Key::Pass { name: kind, verdict }, || Class::new(kind, verdict), item, []);
         }
     }
     regions.iter().for_each(|region| add_region(builder, old, names.as_ref(), region));
@@ -124,7 +131,8 @@ fn add_changes(builder: &mut Builder<'_, Key>, old: &Image<'_>, slice: &SliceRep
     Ok(())
 }
 
-/// What a shrunk function lost beyond the `listed` instructions that its rewrites removed, by kind.
+/// An entry for each pass that took instructions from a shrunk function. `listed` is how many of them the
+/// entries of its rewritten sequences account for already.
 fn losses(function: &Moved, listed: i32) -> impl Iterator<Item = (&'static str, Item)> {
     let words = |range: &Range<Addr>| ((range.end - range.start) / 4) as i32;
     let rest = words(&function.before) - function.after.as_ref().map_or(0, words) - listed;
@@ -143,7 +151,7 @@ fn removed_by(region: &Region) -> i32 {
 }
 
 /// The old file with the new one's code.
-fn graft(old: &Image<'_>, new: &Image<'_>) -> Vec<u8> {
+fn with_code_of(old: &Image<'_>, new: &Image<'_>) -> Vec<u8> {
     let mut data = old.data.to_vec();
     for (old, new) in code_sections(old).zip(code_sections(new)).filter(|(old, _)| !old.data.is_empty()) {
         data[old.offset..][..new.data.len()].copy_from_slice(new.data);
@@ -167,5 +175,5 @@ fn add_region(builder: &mut Builder<'_, Key>, old: &Image<'_>, names: Option<&Na
     let class = || Class { reason: reason.map(|reason| name_of(reason.cause)), ..Class::new(kind, verdict) };
     let detail = reason.zip(names).map(|(reason, names)| reason.explain(|addr| names.describe(addr)).into());
     let item = Item { addr: region.addr(), target, removed: removed_by(region), detail };
-    builder.add((Ok(kind), verdict, reason.map(|reason| reason.cause as u8)), class, item, words);
+    builder.add(Key::Sequence { kind, verdict, cause: reason.map(|reason| reason.cause as u8) }, class, item, words);
 }

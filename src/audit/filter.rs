@@ -19,7 +19,7 @@ pub struct Filter {
     pub symbols: Vec<String>,
     /// Part of the referent's name.
     pub referents: Vec<String>,
-    /// Where it is.
+    /// Addresses of the entry's code.
     pub places: Vec<Place>,
     /// Names of kinds.
     pub kinds: Vec<String>,
@@ -54,6 +54,7 @@ impl Place {
     }
 }
 
+/// An empty list admits everything.
 fn admits<T>(values: &[T], matches: impl FnMut(&T) -> bool) -> bool {
     values.is_empty() || values.iter().any(matches)
 }
@@ -99,7 +100,7 @@ impl Filter {
         Ok(())
     }
 
-    /// A mistyped value would otherwise look like a clean result.
+    /// Refuses a value that can match nothing, since a typing mistake would otherwise look like a clean result.
     fn check(&self, listing: &Listing<'_>) -> Result<()> {
         let passes = [shrunk::DELETE, shrunk::FOLD, shrunk::OUTLINE, shrunk::RIGID].map(String::from);
         let reasons = Reason::ALL.iter().map(name_of).chain(shrunk::REASONS.map(name_of));
@@ -143,7 +144,7 @@ fn is_named(listing: &Listing<'_>, function: &Function, text: &str) -> bool {
     names.any(|name| name.text.contains(text) || memmem::find(&name.symbol, text.as_bytes()).is_some())
 }
 
-/// The addresses that an entry answers for: its own words, and all up to the function's next entry.
+/// The addresses at which `--address` finds an entry: its own words, and all up to the function's next entry.
 fn extent(listing: &Listing<'_>, function: &Function, entries: &[Entry], entry: &Entry) -> Range<Addr> {
     let next = entries.get(entries.partition_point(|other| other.addr <= entry.addr));
     let end = next.map_or(function.range.end, |next| next.addr);

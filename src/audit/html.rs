@@ -18,7 +18,7 @@ use crate::text::printable;
 #[derive(Serialize)]
 struct Data<'a> {
     totals: Totals<'a>,
-    /// Other addresses count from here.
+    /// The offsets of functions count from this address.
     base: Addr,
     classes: &'a [Class],
     #[serde(flatten)]
@@ -38,14 +38,14 @@ struct Columns<'a> {
     function_aliases: Vec<u32>,
     function_offset: Vec<i64>,
     function_entries: Vec<usize>,
-    /// From the function.
+    /// Counted from the start of the entry's function.
     entry_offset: Vec<i64>,
     entry_class: Vec<u32>,
     entry_referent: Vec<u32>,
     entry_detail: Vec<u32>,
     entry_removed: Vec<i32>,
     entry_words: Vec<usize>,
-    /// From the entry.
+    /// Counted from the address of the word's entry.
     word_offset: Vec<i64>,
     word_before: Vec<u32>,
     word_after: Vec<u32>,

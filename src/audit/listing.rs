@@ -1,4 +1,5 @@
-//! What every format shows. Entries are small and refer to tables, since there may be millions.
+//! The listing that every format shows. There may be millions of entries, so each is small and refers to
+//! its function, class, referent and words by their indices in the listing's tables.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -25,11 +26,11 @@ pub struct Listing<'a> {
     pub(super) names: Table<'a>,
     /// The link's inputs, if they are known.
     pub(super) owners: Vec<String>,
-    /// Ascending.
+    /// Ascending by address.
     pub(super) functions: Vec<Function>,
     pub(super) classes: Vec<Class>,
     pub(super) referents: Vec<Referent>,
-    /// Ascending.
+    /// Ascending by address.
     pub(super) entries: Vec<Entry>,
     pub(super) words: Vec<Word>,
     pub(super) protected: Vec<Protected>,
@@ -40,24 +41,25 @@ pub struct Listing<'a> {
 
 pub struct Function {
     pub range: Range<Addr>,
-    /// Its symbols. It has several if equal functions were folded, and none if it was stripped.
+    /// Indices into the sorted names. A function has several if equal functions were folded, and none if it was stripped.
     pub names: Range<usize>,
+    /// An index into [`Listing::owners`].
     pub owner: Option<u32>,
     /// The function that it branches to, if that is all it does.
     pub thunk_to: Option<u32>,
     pub shown: Shown,
 }
 
-/// What the filter made of a function.
+/// Whether a function passed the filter.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Shown {
     No,
     Yes,
-    /// It was asked for, so it gets an answer even if nothing happens in it.
+    /// The filter named it, so it is listed even if it has no entries.
     Requested,
 }
 
-/// What many entries have in common.
+/// A kind, a verdict and a reason, which many entries have in common.
 #[derive(Serialize)]
 pub struct Class {
     pub kind: String,
@@ -69,32 +71,36 @@ pub struct Class {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
+    /// The analysis alone shows that the rewrite is safe.
     Proved,
-    /// It rests on a hint.
+    /// The rewrite is safe only if a compiler's hint is right that a register is dead.
     Vouched,
     /// The verifier's proof has a gap.
     Assumed,
     /// `shrink` would do it.
     Planned,
+    /// The code is left as it is.
     Left,
+    /// Two images differ in a way that the verifier calls wrong.
     Unexplained,
 }
 
+/// What an address-building sequence refers to.
 pub struct Referent {
     pub addr: Addr,
     pub name: String,
 }
 
-/// One sequence, or what one pass of `shrink` does to one function.
+/// One `adrp` with the instructions that use it, or what one pass of `shrink` does to one function.
 pub struct Entry {
     pub addr: Addr,
     pub function: u32,
     pub class: u32,
     pub referent: Option<u32>,
-    /// Instructions.
+    /// How many instructions go.
     pub removed: i32,
     pub words: Range<u32>,
-    /// The verifier's reason.
+    /// In a diff, the verifier's sentence on why the change is not proved.
     pub detail: Option<Box<str>>,
 }
 
@@ -120,7 +126,7 @@ impl Listing<'_> {
         self.names_of(function).get(1..).unwrap_or_default()
     }
 
-    /// Its first name, or else its address.
+    /// A function's first name, or else its address.
     pub(super) fn label(&self, function: &Function) -> Cow<'_, str> {
         self.names_of(function)
             .first()
@@ -135,7 +141,7 @@ impl Listing<'_> {
         entry.referent.map(|index| &self.referents[index as usize])
     }
 
-    /// The functions of a range of indices that are shown, each with its entries.
+    /// Those of the functions at `indices` that passed the filter, each with its entries.
     pub(super) fn by_function(&self, indices: Range<usize>) -> impl Iterator<Item = (&Function, &[Entry])> {
         let mut rest = &self.entries[self.entries.partition_point(|entry| (entry.function as usize) < indices.start)..];
         let with_entries = move |index: usize| {
@@ -172,7 +178,7 @@ impl Verdict {
     }
 }
 
-/// The name that JSON gives a variant.
+/// The name that JSON gives a variant of an enum, such as `out-of-reach`.
 pub fn name_of(variant: impl Serialize) -> String {
     serde_json::json!(variant).as_str().expect("the variant has no fields").into()
 }

@@ -10,12 +10,12 @@ use crate::addr::Addr;
 use crate::arm64::{Insn, disassemble};
 use crate::text::push_hex;
 
-/// The functions that one task formats.
+/// How many functions one task formats.
 const FUNCTIONS_PER_TASK: usize = 64;
-/// The tasks whose text is held at once.
+/// How many tasks run before their text is written out, which bounds the memory.
 const TASKS: usize = 32;
 
-/// Text under construction.
+/// Text that is appended to without the machinery of `std::fmt`.
 #[derive(Clone, Default)]
 pub struct Buffer(pub Vec<u8>);
 
@@ -55,7 +55,8 @@ impl Buffer {
 }
 
 impl Listing<'_> {
-    /// Writes what `format` makes of each function that is shown, in order, less the first `skip` bytes.
+    /// Writes what `format` makes of each function that is shown, in order.
+    /// The first `skip` bytes of the whole are dropped, so that a list can lose its leading comma.
     pub(super) fn write_functions(
         &self,
         out: &mut dyn Write,

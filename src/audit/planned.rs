@@ -52,7 +52,8 @@ pub fn list<'a>(
     Ok(builder.finish(image, &fixups))
 }
 
-/// The plan as `optimize` would apply it, less what the verifier makes it withdraw.
+/// The plan that `optimize` would apply. It runs the verifier too, since `optimize` drops any rewrite that
+/// the verifier cannot prove.
 fn analyse<'a>(image: &Image<'a>, options: &Options) -> Result<Analysis<'a>> {
     let mut analysis = Analysis::new(image, options)?;
     analysis.rewrite(image, true)?;

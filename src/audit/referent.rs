@@ -10,9 +10,9 @@ use crate::addr::Addr;
 use crate::read::runtime::Fixups;
 use crate::read::{Image, Section, Symbols, indirect_symbols};
 
-/// The bytes of a string that are shown.
+/// How many bytes of a string are shown.
 const STRING_LIMIT: usize = 60;
-/// A constant `CFString` points at its characters from here.
+/// The offset in a constant `CFString` of the pointer to its characters.
 const CFSTRING_CHARACTERS: u64 = 16;
 
 pub struct Namer<'a> {
@@ -27,7 +27,7 @@ pub fn holds_slots(section: &Section<'_>) -> bool {
 }
 
 impl Namer<'_> {
-    /// `width` is the size of the load from it, if that is known.
+    /// Names an address. `width` is the size of the load from that address, if it is known.
     pub fn name(&self, addr: Addr, width: Option<u8>) -> String {
         let through_pointer = self.image.section_at(addr).and_then(|section| match section.name {
             _ if holds_slots(section) => Some(format!("GOT({})", self.pointee(addr)?)),
@@ -40,6 +40,7 @@ impl Namer<'_> {
         through_pointer.unwrap_or_else(|| self.direct(addr, width))
     }
 
+    /// The name of what dyld stores in a slot.
     fn pointee(&self, slot: Addr) -> Option<String> {
         match self.fixups.binds_at(slot) {
             [bind, ..] => Some(self.names.naming.name(bind.import.name).into_owned()),
@@ -47,6 +48,7 @@ impl Namer<'_> {
         }
     }
 
+    /// Names the address itself, without following a pointer there.
     fn direct(&self, addr: Addr, width: Option<u8>) -> String {
         let Some(section) = self.image.section_at(addr) else {
             return if addr == self.image.base() { "<header>" } else { "<outside any section>" }.into();
@@ -56,7 +58,8 @@ impl Namer<'_> {
             return string(bytes);
         }
         let symbol = self.names.covering(addr).filter(|name| name.addr >= section.addr);
-        // Elsewhere compilers put private data between the symbols, and the linker drops its labels.
+        // In other sections compilers put private data between the symbols, and the linker drops its labels.
+        // There, an address that follows a symbol need not lie inside it.
         let all_is_named =
             self.names.has_locals && (section.is_code() || section.is_zerofill() || section.name == b"__data");
         match symbol {

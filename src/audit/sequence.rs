@@ -1,4 +1,6 @@
-//! A sequence as the original code shows it. This only names things, so a look along one path will do.
+//! Tells the kind and the referent of an `adrp` sequence from the original code.
+//!
+//! The answers only label entries and prove nothing, so it is enough to follow the fall-through path.
 
 use super::builder::Target;
 use super::listing::Word;
@@ -8,7 +10,7 @@ use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg};
 use crate::plan::Kind;
 use crate::read::Image;
 
-/// The instructions searched for a register's user.
+/// How many instructions are searched for the user of a register.
 const SEARCH_LIMIT: usize = 64;
 
 /// An instruction that adds an offset to a register.
@@ -37,6 +39,7 @@ impl User {
     }
 }
 
+/// The bytes that an instruction loads, if it is a load.
 fn width(insn: Insn) -> Option<u8> {
     match insn {
         Insn::Access { op, .. } if op.is_load() => Some(1 << op.scale()),
@@ -49,7 +52,8 @@ pub fn load_width(image: &Image<'_>, adrp: Word) -> Option<u8> {
     width(User::after(image, adrp.addr, Reg::rd(adrp.before))?.insn)
 }
 
-/// The kind and the referent of changed words. `built` is the address that the first of them built or accessed.
+/// The kind and the referent of a run of changed words. `built` is the address that the first word built or
+/// accessed, which is the referent if that word is no `adrp`.
 pub fn classify(image: &Image<'_>, words: &[Word], built: Option<Addr>) -> (Kind, Option<Target>) {
     let first = words[0];
     let (addr, insn, referent) = match Insn::decode(first.before, first.addr) {
@@ -62,7 +66,7 @@ pub fn classify(image: &Image<'_>, words: &[Word], built: Option<Addr>) -> (Kind
     };
     let follower = |reg| User::after(image, addr, reg).map(|user| user.insn);
     let in_slot = addr == first.addr || referent.and_then(|addr| image.section_at(addr)).is_some_and(holds_slots);
-    let kind = leaning(words, referent).unwrap_or_else(|| match insn {
+    let kind = kind_if_base_is_reused(words, referent).unwrap_or_else(|| match insn {
         Insn::Add { rd, .. } | Insn::Adr { rd, .. } => Kind::of_address(false, follower(rd)),
         Insn::Access { op: MemOp::LOAD_X, rt, .. } if in_slot => Kind::of_address(true, follower(rt)),
         Insn::Access { op, .. } if op.is_load() => Kind::AdrpLdr,
@@ -72,8 +76,9 @@ pub fn classify(image: &Image<'_>, words: &[Word], built: Option<Addr>) -> (Kind
     (kind, referent.map(|addr| (addr, width(insn))))
 }
 
-/// The kind, if an `adrp` is gone and nothing pc-relative took its place.
-fn leaning(words: &[Word], referent: Option<Addr>) -> Option<Kind> {
+/// The kind of a rewrite that drops an `adrp` with nothing pc-relative in its place. Its user then counts from
+/// a register that holds the same page already, or an address nearby.
+fn kind_if_base_is_reused(words: &[Word], referent: Option<Addr>) -> Option<Kind> {
     let (first, referent) = (words[0], referent?);
     if first.after != NOP || !matches!(Insn::decode(first.before, first.addr), Insn::Adrp { .. }) {
         return None;

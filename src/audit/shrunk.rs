@@ -31,7 +31,7 @@ pub const REASONS: [Reason; 11] = [
 ];
 
 pub fn list<'a>(image: &Image<'a>, options: &Options, names: Table<'a>) -> Result<Listing<'a>> {
-    // The result is dropped, so no identity is lost.
+    // The result is thrown away, so an image that is signed with an identity need not be refused.
     let report = shrink::shrink(image.data, &Options { resign: true, ..options.clone() })?.report;
     let naming = names.naming;
     let mut builder = Builder::new(image, names)?;
@@ -43,7 +43,7 @@ pub fn list<'a>(image: &Image<'a>, options: &Options, names: Table<'a>) -> Resul
     }
     for &Function { address: addr, saved, rigid, folded_into, .. } in &report.functions {
         let item = |target, bytes: i64| Item { addr, target, removed: (bytes / 4) as i32, detail: None };
-        // Whether a thunk is left depends on which function survives.
+        // What a fold saves depends on which function survives, and so on link order. A snapshot leaves it out.
         let folded =
             folded_into.map(|to| (FOLD, item(Some((to, None)), if naming == Naming::Stable { 0 } else { saved.fold })));
         let edited = [(DELETE, saved.delete), (OUTLINE, saved.outline)].into_iter().filter(|pass| pass.1 != 0);
@@ -60,7 +60,7 @@ pub fn list<'a>(image: &Image<'a>, options: &Options, names: Table<'a>) -> Resul
     Ok(builder.finish(image, &Fixups::default()))
 }
 
-/// What the entries leave out of the change in size.
+/// The parts of the change in size that belong to no function, and so to no entry.
 fn notes(report: &Report) -> Vec<String> {
     let bodies = report.functions.iter().map(|function| function.saved.outline).sum::<i64>() - report.saved.outline;
     let bodies = (bodies != 0).then(|| format!("{} outlined bodies add {bodies} bytes", report.bodies));
@@ -72,7 +72,8 @@ fn notes(report: &Report) -> Vec<String> {
     bodies.into_iter().chain(padding).chain(constants).chain(order).chain([pages]).collect()
 }
 
-/// Link order decides which of equal functions survives, so a snapshot has them trade names.
+/// Link order decides which of several equal functions survives a fold. So that a snapshot does not depend on
+/// that, the survivor swaps names with the function whose name sorts first.
 fn let_least_name_survive(names: &mut Table<'_>, functions: &[Function]) {
     let mut least = HashMap::default();
     for function in functions {

@@ -20,7 +20,7 @@ const VERSION: &str = "1";
 /// The rewrites of an image, by function and referent.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
-    /// Ascending.
+    /// Sorted.
     lines: Vec<String>,
 }
 
@@ -113,7 +113,8 @@ impl Snapshot {
     }
 }
 
-/// What the changed words become, without operands: one referent can be reached in several ways.
+/// The operations that the changed words become, such as ` -> nop adr`. They tell apart the ways of reaching
+/// one referent. Operands are left out, as they hold addresses.
 fn form(words: &[Word]) -> String {
     let operation = |word: &Word| match Insn::decode(word.after, word.addr) {
         Insn::Nop => " nop",

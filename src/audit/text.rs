@@ -8,7 +8,7 @@ use super::output::Buffer;
 use super::totals::{Count, Totals};
 use crate::text::printable;
 
-/// The columns that the instruction before a change takes.
+/// The width of the column that shows each instruction as it was.
 const BEFORE_WIDTH: usize = 32;
 /// The functions that a summary names.
 const SUMMARY_FUNCTIONS: usize = 8;
@@ -95,7 +95,7 @@ impl Listing<'_> {
     }
 }
 
-/// An input without its folder.
+/// `dir/lib.a(x.o)` becomes `lib.a(x.o)`.
 fn short_owner(name: &str) -> &str {
     let path = name.rfind('(').filter(|_| name.ends_with(')')).map_or(name, |member| &name[..member]);
     &name[path.rfind('/').map_or(0, |slash| slash + 1)..]

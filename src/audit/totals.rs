@@ -10,7 +10,7 @@ use crate::facts::Protected;
 use crate::shrink::Change;
 use crate::text::JSON_VERSION;
 
-/// All of a listing but its functions and entries.
+/// Everything in a listing except its functions and entries.
 #[derive(Serialize)]
 pub struct Totals<'a> {
     version: u32,

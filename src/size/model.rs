@@ -108,23 +108,26 @@ impl Sizes {
 
     /// The installed bytes that no symbol, function start, table or reference accounts for.
     pub fn unexplained(&self) -> u64 {
-        self.installed_where(|file, owner| file.texts[owner.group] == *UNEXPLAINED)
+        self.unexplained_size().installed
+    }
+
+    pub(super) fn unexplained_size(&self) -> Size {
+        self.size_where(|file, owner| file.texts[owner.group] == *UNEXPLAINED)
     }
 
     /// The installed bytes of functions that have no name, with their tables and constants.
     pub fn unnamed(&self) -> u64 {
-        self.installed_where(|_, owner| matches!(owner.name, Name::Unnamed { .. }))
+        self.size_where(|_, owner| matches!(owner.name, Name::Unnamed { .. })).installed
     }
 
     /// Whether the libraries of most symbols are known. A debug map may cover only a few of them.
     pub(super) fn knows_libraries(&self) -> bool {
-        let placed =
-            |is_known| self.installed_where(|_, owner| owner.addr.is_some() && owner.library.is_some() == is_known);
-        placed(true) > placed(false)
+        let placed = |is_known| self.size_where(|_, owner| owner.addr.is_some() && owner.library.is_some() == is_known);
+        placed(true).installed > placed(false).installed
     }
 
-    fn installed_where(&self, is_counted: impl Fn(&File, &Owner) -> bool) -> u64 {
-        self.owners().filter(|(file, owner)| is_counted(file, owner)).map(|(_, owner)| owner.size.installed).sum()
+    fn size_where(&self, is_counted: impl Fn(&File, &Owner) -> bool) -> Size {
+        self.owners().filter(|(file, owner)| is_counted(file, owner)).map(|(_, owner)| owner.size).sum()
     }
 
     pub(super) fn owners(&self) -> impl Iterator<Item = (&File, &Owner)> {

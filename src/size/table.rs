@@ -38,6 +38,9 @@ pub struct Row {
     pub size: Size,
     /// The symbols that it gathers, such as the instances of a generic. Zero for a section.
     pub symbols: usize,
+    /// For a symbol in a folder or an archive, the file that holds it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
 }
 
 /// The largest rows of a view, and the sum of the others.
@@ -89,6 +92,7 @@ impl Sizes {
             name: file.label(owner).into_owned(),
             size: owner.size,
             symbols: 1,
+            file: self.holds_files.then(|| file.name.clone()),
         };
         (owners.into_par_iter().map(row).collect(), count)
     }
@@ -97,7 +101,7 @@ impl Sizes {
         let mut sums = self.sums(view);
         let count = sums.len();
         sums.sort_unstable_by(|one, other| (other.1.size.installed, one.0).cmp(&(one.1.size.installed, other.0)));
-        let row = |(name, Sum { size, symbols }): (&str, Sum)| Row { name: name.into(), size, symbols };
+        let row = |(name, Sum { size, symbols }): (&str, Sum)| Row { name: name.into(), size, symbols, file: None };
         (sums.into_iter().take(limit).map(row).collect(), count)
     }
 

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
+use goblin::mach::load_command::LC_FUNCTION_STARTS;
 use goblin::mach::symbols::{N_FUN, N_GSYM, N_OSO, N_STSYM};
 use rayon::prelude::*;
 
@@ -11,7 +12,7 @@ use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::preserve::Preserved;
 use crate::read::link_map::LinkMap;
-use crate::read::{Image, Symbol, Symbols, function_starts};
+use crate::read::{Image, Section, Symbol, Symbols, function_starts};
 use crate::size::names::is_made_up;
 
 /// What is known of an image besides its bytes.
@@ -66,7 +67,7 @@ impl<'a> Labels<'a> {
         let aliases = named.chunk_by(|one, next| one.0 == next.0).map(|names| names.len() as u32 - 1).collect();
         named.dedup_by_key(|(offset, _)| *offset);
 
-        let functions = function_starts(image)?;
+        let functions = if marks_its_functions(image)? { function_starts(image)? } else { Vec::new() };
         let is_code = |&offset: &Offset| sections.at(offset).content == Content::Code;
         let mut unnamed_functions: Vec<_> = functions.iter().filter_map(|&addr| place(addr)).filter(is_code).collect();
         unnamed_functions.retain(|offset| named.binary_search_by_key(offset, |(offset, _)| *offset).is_err());
@@ -93,6 +94,12 @@ impl<'a> Labels<'a> {
         };
         file.split(|byte| separators.contains(byte)).next().filter(|_| range.contains(&addr))
     }
+}
+
+/// Go's linker does not, and all its code would pass for the function at the entry point.
+fn marks_its_functions(image: &Image<'_>) -> Result<bool> {
+    let lists_them = image.linkedit_data(LC_FUNCTION_STARTS)?.iter().any(|&byte| byte != 0);
+    Ok(lists_them || image.sections.iter().any(Section::is_unwind_table))
 }
 
 /// The objects need not exist, so the sections are all that can show that a map is stale.

@@ -5,16 +5,11 @@ use crate::text::demangle;
 
 /// The crates that every program has. Their generics are charged to the crate that instantiates them.
 const STANDARD: [&str; 5] = ["core", "alloc", "std", "hashbrown", "compiler_builtins"];
-/// What ends a name in the legacy mangling, which otherwise is that of C++: `17h`, 16 digits and `E`.
-const LEGACY_HASH_LEN: usize = 20;
+/// The hexadecimal digits of the hash that ends a name in the legacy mangling.
+const HASH_DIGITS: usize = 16;
 
 pub fn lineage(symbol: &str) -> Option<Lineage> {
-    let is_legacy = || {
-        let stem = symbol.as_bytes();
-        let ends_with_hash = |at| stem.get(at + LEGACY_HASH_LEN - 1) == Some(&b'E');
-        symbol.starts_with("__ZN") && memchr::memmem::find_iter(stem, b"17h").any(ends_with_hash)
-    };
-    if !symbol.starts_with("__R") && !is_legacy() {
+    if !symbol.starts_with("__R") && !is_legacy(symbol) {
         return None;
     }
     let name = demangle(symbol.as_bytes());
@@ -22,6 +17,16 @@ pub fn lineage(symbol: &str) -> Option<Lineage> {
     let mut lineage = Lineage::inside(&[krate], Some(without_arguments(&name)));
     lineage.scope = inside.split_once("::").map(|(module, _)| module.into());
     Some(lineage)
+}
+
+/// The legacy mangling is that of C++, but for its last part: `17h`, the hash and `E`.
+fn is_legacy(symbol: &str) -> bool {
+    let is_hash = |rest: &str| match rest.as_bytes().split_at_checked(HASH_DIGITS) {
+        Some((digits, [b'E', ..])) => digits.iter().all(u8::is_ascii_hexdigit),
+        _ => false,
+    };
+    symbol.starts_with("__ZN")
+        && symbol.match_indices('h').any(|(at, _)| symbol[..at].ends_with("17") && is_hash(&symbol[at + 1..]))
 }
 
 /// Each path in a name such as `<a::B as c::D>::e`, as its crate and the rest.

@@ -6,7 +6,7 @@ fn read(symbol: &str) -> String {
     [group, scope, generic].map(|part| part.unwrap_or_else(|| "-".into())).join(" | ")
 }
 
-const EXAMPLES: [(&str, &str); 27] = [
+const EXAMPLES: [(&str, &str); 28] = [
     ("_main", "- | - | -"),
     ("__ZN2rg8haystack8Haystack4path17h41e62fd8e9b22069E", "rg | haystack | rg::haystack::Haystack::path"),
     (
@@ -21,6 +21,7 @@ const EXAMPLES: [(&str, &str); 27] = [
     ("__Z3addii", "- | - | -"),
     ("__Z3maxIiET_S0_S0_", "- | - | max"),
     ("__ZN6duckdb6Binder4BindEv", "duckdb | Binder | -"),
+    ("__ZN3hll17hllSparseRegHistoEPh", "hll | - | -"),
     ("__ZN6duckdb12_GLOBAL__N_1L4helpEv", "duckdb | - | -"),
     ("__ZNKSt3__16vectorIiNS_9allocatorIiEEE4sizeB8ne180100Ev", "std | vector | std::vector::size"),
     ("__ZN2ns3BoxILi12ELNS_4KindE3EA4_cED2Ev", "ns | Box | ns::Box::(destructor)"),

@@ -1,10 +1,12 @@
 //! What fits one screen: the sentences and the tables that the text and the Markdown both show.
 
+use rayon::prelude::*;
+
 use super::Report;
 use crate::shrink::Change;
 use crate::size::amount::{Bytes, grouped, percent, signed};
 use crate::size::compare::{Comparison, Difference};
-use crate::size::model::{NO_LIBRARY, NOT_GENERIC, Size, Sizes, is_ours, is_overhead};
+use crate::size::model::{NO_LIBRARY, NOT_GENERIC, Size, Sizes, UNEXPLAINED, is_ours, is_overhead};
 use crate::size::savings::{Savings, Trial};
 use crate::size::sentence::Sentence;
 use crate::size::snapshot::SMALLER;
@@ -86,18 +88,18 @@ fn growth_summary(comparison: &Comparison) -> Sentence {
         .words(format!(": {} installed{download}.", show(comparison.installed)))
 }
 
-/// Shares the lines among tables that have so many rows. Groups and symbols get twice the others' share.
-fn share_lines(tables: &[(View, usize)]) -> Vec<usize> {
+/// Cuts the tables down to the lines that there are. Files, symbols and groups get twice the others' share.
+fn share_lines<T>(tables: &mut [Candidates<T>]) {
     let mut left = TABLE_LINES.saturating_sub(LINES_AROUND_ROWS * tables.len());
     let mut limits = vec![0; tables.len()];
     let turns = |view| if matches!(view, View::Symbol | View::Group | View::File) { 2 } else { 1 };
     for _ in 0..left {
-        for (limit, &(view, rows)) in limits.iter_mut().zip(tables) {
-            let more = turns(view).min(rows - *limit).min(left);
+        for (limit, table) in limits.iter_mut().zip(&*tables) {
+            let more = turns(table.view).min(table.rows.len() - *limit).min(left);
             (*limit, left) = (*limit + more, left - more);
         }
     }
-    limits
+    tables.iter_mut().zip(limits).for_each(|(table, limit)| table.rows.truncate(limit));
 }
 
 /// The other rows go to the tail: they are remainders, or another table shows them.
@@ -106,76 +108,89 @@ fn is_worth_a_line(view: View, name: &str) -> bool {
     !is_shown_elsewhere && ![SMALLER, NOT_GENERIC, NO_LIBRARY].contains(&name)
 }
 
+/// The rows of a view that the screen may show.
+struct Candidates<T> {
+    view: View,
+    rows: Vec<T>,
+    /// How many rows the whole view has.
+    count: usize,
+}
+
+impl Candidates<Row> {
+    /// `None` if the table would say nothing, as that of one file or of a C program's namespaces would.
+    fn largest(sizes: &Sizes, view: View) -> Option<Self> {
+        // Each file may put a few rows before those that are worth a line.
+        let Table { mut rows, folded, .. } = sizes.table(view, 2 * TABLE_LINES + sizes.files.len());
+        let count = rows.len() + folded;
+        rows.retain(|row| is_worth_a_line(view, &row.name) && row.file.as_ref() != Some(&row.name));
+        let says_something = match view {
+            View::File => sizes.holds_files,
+            View::Library => sizes.knows_libraries(),
+            View::Generic | View::Group => rows.iter().any(|row| !is_ours(&row.name)),
+            View::Symbol | View::Section => true,
+        };
+        says_something.then_some(Self { view, rows, count })
+    }
+}
+
 fn largest(sizes: &Sizes) -> Vec<Grid> {
     let (total, has_download) = (sizes.total(), sizes.has_download);
-    let mut tables: Vec<_> = View::ALL.into_iter().map(|view| (view, sizes.table(view, 2 * TABLE_LINES))).collect();
-    // A table is left out if it says nothing: one file, the groups of a C program, or libraries that are mostly unknown.
-    tables.retain(|(view, table)| match view {
-        View::File => sizes.holds_files,
-        View::Library => sizes.knows_libraries(),
-        View::Generic | View::Group => table.rows.iter().any(|row| !is_ours(&row.name)),
-        _ => true,
-    });
-    let mut counts = Vec::new();
-    for (view, table) in &mut tables {
-        counts.push(table.rows.len() + table.folded);
-        table.rows.retain(|row| is_worth_a_line(*view, &row.name));
-    }
-    let limits = share_lines(&tables.iter().map(|(view, table)| (*view, table.rows.len())).collect::<Vec<_>>());
+    let mut tables: Vec<_> = View::ALL.into_par_iter().filter_map(|view| Candidates::largest(sizes, view)).collect();
+    tables.sort_by_key(|table| table.view != View::File);
+    share_lines(&mut tables);
     let line = |size: Size, name| {
         let download = has_download.then(|| Bytes(size.download).to_string());
         let figures = [Bytes(size.installed).to_string(), percent(size.installed, total.installed)];
         Line { figures: figures.into_iter().chain(download).collect(), name, command: None }
     };
-    let grid = |(((view, table), count), limit): (((View, Table), usize), usize)| {
-        let shown = &table.rows[..limit];
+    let grid = |Candidates { view, rows: shown, count }: Candidates<Row>| {
         let name = |row: &Row| match view {
             View::Generic => Sentence::new(format!("{} × ", row.symbols)).quote(&row.name),
             _ => Sentence::default().quote(&row.name),
         };
         let mut rows: Vec<_> = shown.iter().map(|row| line(row.size, name(row))).collect();
-        let rest = total - shown.iter().map(|row| row.size).sum();
+        let unexplained = (view == View::Symbol).then(|| sizes.unexplained_size());
+        let rest = total - shown.iter().map(|row| row.size).chain(unexplained).sum();
         let tail = match view {
             View::Generic => "everything else".into(),
-            _ => format!("{} more", grouped((count - limit) as u64)),
+            _ => format!("{} more", grouped((count - shown.len()) as u64)),
         };
         rows.extend((rest != Size::default()).then(|| line(rest, Sentence::new(tail))));
+        rows.extend(unexplained.map(|size| line(size, Sentence::default().quote(UNEXPLAINED))));
         let headings = ["Installed", "Share"].into_iter().chain(has_download.then_some("Download"));
         Grid { headings: headings.chain([view.heading()]).collect(), rows }
     };
-    tables.into_iter().zip(counts).zip(limits).map(grid).collect()
+    tables.into_iter().map(grid).collect()
 }
 
 fn changes(comparison: &Comparison) -> Vec<Grid> {
-    let named = |view| comparison.of(view).iter().filter(|row| is_worth_a_line(view, &row.name)).collect::<Vec<_>>();
-    let mut tables: Vec<_> = View::ALL.into_iter().map(|view| (view, named(view))).collect();
-    tables.retain(|(view, rows)| match view {
-        View::Group | View::Library => rows.iter().any(|row| !is_ours(&row.name)),
-        _ => !rows.is_empty(),
-    });
-    let limits = share_lines(&tables.iter().map(|(view, rows)| (*view, rows.len())).collect::<Vec<_>>());
+    let candidates = |view| {
+        let rows: Vec<_> = comparison.of(view).iter().filter(|row| is_worth_a_line(view, &row.name)).collect();
+        let says_something = rows.iter().any(|row| view != View::Group || !is_ours(&row.name));
+        says_something.then(|| Candidates { view, rows, count: comparison.of(view).len() })
+    };
+    let mut tables: Vec<_> = View::ALL.into_iter().filter_map(candidates).collect();
+    share_lines(&mut tables);
     let line = |row: &&Difference| {
         let absent = if comparison.floor == 0 { "new".into() } else { format!("< {}", Bytes(comparison.floor)) };
         let show = |bytes, absent| if bytes == 0 { absent } else { Bytes(bytes).to_string() };
         let figures = vec![signed(row.growth()), show(row.size.before, absent), show(row.size.after, "gone".into())];
         Line { figures, name: Sentence::default().quote(&row.name), command: None }
     };
-    let grid = |((view, named), limit): ((View, Vec<&Difference>), usize)| {
-        let mut rows: Vec<_> = named[..limit].iter().map(line).collect();
-        let rest = comparison.growth() - named[..limit].iter().map(|row| row.growth()).sum::<i64>();
-        let tail = match comparison.floor {
-            0 => format!("{} more", grouped((comparison.of(view).len() - limit) as u64)),
-            _ => "everything else".into(),
-        };
-        let figures = vec![signed(rest), String::new(), String::new()];
-        rows.extend((rest != 0 || limit < comparison.of(view).len()).then(|| Line {
-            figures,
-            name: Sentence::new(tail),
-            command: None,
-        }));
+    let grid = |Candidates { view, rows: shown, count }: Candidates<&Difference>| {
+        let mut rows: Vec<_> = shown.iter().map(line).collect();
+        if count > shown.len() {
+            let rest = comparison.growth() - shown.iter().map(|row| row.growth()).sum::<i64>();
+            let tail = match comparison.floor {
+                0 => format!("{} more", grouped((count - shown.len()) as u64)),
+                _ => "everything else".into(),
+            };
+            let figures = vec![signed(rest), String::new(), String::new()];
+            rows.push(Line { figures, name: Sentence::new(tail), command: None });
+        }
         Grid { headings: vec!["Change", "Before", "After", view.heading()], rows }
     };
-    tables.into_iter().zip(limits).map(grid).collect()
+    tables.into_iter().map(grid).collect()
 }
 
 fn savings_table(sizes: &Sizes, savings: &Savings) -> Option<Grid> {
