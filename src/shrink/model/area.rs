@@ -30,7 +30,7 @@ pub struct Body {
     pub encoding: u32,
 }
 
-/// The start of the new `__text`. Offsets count from there.
+/// The outlined code, which comes first in the new `__text` but for the functions of an order file. Offsets count from its start.
 #[derive(Default)]
 pub struct Area {
     ops: Vec<Op>,
@@ -62,11 +62,11 @@ impl Endings {
 }
 
 impl Area {
+    /// A body costs nothing if it is the end of an earlier one with the same encoding.
     pub fn new(bodies: &[Body]) -> Self {
         let mut area = Self { entries: vec![0; bodies.len()], ..Self::default() };
-        // The longest go first, so that a body which is the end of another costs nothing.
         let mut order: Vec<_> = (0..bodies.len()).collect();
-        order.sort_by_key(|&index| (bodies[index].encoding, std::cmp::Reverse(bodies[index].steps.len())));
+        order.sort_by_key(|&index| bodies[index].encoding);
         for group in order.chunk_by(|&one, &other| bodies[one].encoding == bodies[other].encoding) {
             let numbers = HashMap::with_capacity(group.iter().map(|&index| bodies[index].steps.len()).sum());
             let (start, mut endings) = (area.size, Endings { numbers, places: Vec::new() });

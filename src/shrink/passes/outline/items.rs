@@ -1,8 +1,11 @@
 //! The instructions of every function that may be outlined, as one string to search for repeats.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::cold::{Exit, NoReturn, cold_instructions, in_loops};
+use super::sequence::MAX_LEN;
 use super::token::{Reach, Token};
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, LINK_STASH, Reg, RegSet, is_exclusive, stores_link};
@@ -11,10 +14,9 @@ use crate::remap::Unwind;
 use crate::shrink::model::atoms::Atom;
 use crate::shrink::model::code::Marks;
 use crate::shrink::model::module::Module;
-use crate::shrink::model::op::Link;
 
-/// The most instructions in one sequence. A longer repeat is outlined in parts.
-pub const MAX_LEN: usize = 128;
+/// Functions are read, and later cut into sites, so many at a time.
+const FUNCTIONS_IN_PART: usize = 64;
 /// An [`Item::entered_from`] that no sequence spans.
 const OUTSIDE: u8 = u8::MAX;
 
@@ -23,29 +25,36 @@ pub struct Item {
     pub token: Token,
     /// Its old place, counted from the start of `__text`.
     pub offset: u32,
-    /// Those of `x0` to `x15` that are dead after it.
+    /// Those of `x0` to `x15` that it reads or changes, and those that are dead after it.
+    pub named: u16,
     pub spare: u16,
     /// How many items back the earliest branch to it is. A sequence that holds it, other than
     /// first, has to hold that branch too.
-    pub entered_from: u8,
+    entered_from: u8,
     pub link_is_dead_after: bool,
 }
 
 impl Item {
-    /// Ends each function, and fills the room that outlining frees in it.
-    const END: Self =
-        Self { token: Token::BARRIER, offset: 0, spare: 0, entered_from: OUTSIDE, link_is_dead_after: false };
-}
+    /// Stands before each function.
+    const START: Self =
+        Self { token: Token::BARRIER, offset: 0, named: 0, spare: 0, entered_from: OUTSIDE, link_is_dead_after: false };
 
-/// A sequence of items that is replaced.
-#[derive(Clone, Copy)]
-pub struct Site {
-    pub position: u32,
-    pub len: u8,
-    /// Which of its items gives its place to the branch.
-    pub anchor: u8,
-    pub body: u32,
-    pub link: Link,
+    #[inline]
+    pub fn is_barrier(&self) -> bool {
+        self.token == Token::BARRIER
+    }
+
+    /// Whether it can only be the first of a sequence.
+    #[inline]
+    pub fn starts_block(&self) -> bool {
+        self.entered_from == OUTSIDE
+    }
+
+    /// The position of the earliest branch to it, or else `position`, which is its own.
+    #[inline]
+    pub fn first_entry(&self, position: usize) -> usize {
+        position.saturating_sub(self.entered_from.into())
+    }
 }
 
 /// Limits outlining to cold code.
@@ -58,71 +67,33 @@ pub struct Scope<'a> {
 
 pub struct Items {
     pub all: Vec<Item>,
-    /// How many of them each function has.
-    lengths: Vec<usize>,
+    /// Ranges that cover them, each of whole functions.
+    pub parts: Vec<Range<usize>>,
 }
 
 impl Items {
     pub fn new(module: &Module, atoms: &[&Atom], unwind: &Unwind, reach: Reach, scope: Option<Scope>) -> Self {
-        let lengths: Vec<_> = atoms.par_iter().map(|atom| module.code.count(&atom.range) + 1).collect();
-        let mut items = Self { all: rayon::iter::repeat_n(Item::END, lengths.iter().sum()).collect(), lengths };
-        let reader = || Reader {
-            module,
-            unwind,
-            reach,
-            scope,
-            exits: Vec::new(),
-            edges: Vec::new(),
-            steps: Vec::new(),
-            live: Vec::new(),
-            indices: Vec::new(),
+        let reader = || {
+            let (exits, edges, steps, live, indices) = Default::default();
+            Reader { module, unwind, reach, scope, exits, edges, steps, live, indices }
         };
-        let functions = items.functions().into_par_iter().zip(atoms);
-        functions.for_each_init(reader, |reader, ((_, items), atom)| reader.read(atom, items));
-        items
-    }
-
-    /// The items of each function, with the position of the first.
-    fn functions(&mut self) -> Vec<(usize, &mut [Item])> {
-        let (mut rest, mut end) = (&mut self.all[..], 0);
-        let functions = self.lengths.iter().map(|&length| {
-            end += length;
-            (end - length, rest.split_off_mut(..length).expect("the lengths add up"))
-        });
-        functions.collect()
-    }
-
-    /// Makes one item of each site, for the next round. `sites` ascend.
-    ///
-    /// What is dead stays dead: a site uses up only a register that nothing reads afterwards.
-    pub fn contract(&mut self, sites: &[Site]) {
-        self.functions().into_par_iter().for_each_init(Vec::new, |indices, (first, items)| {
-            let before = |end| sites.partition_point(|site| (site.position as usize) < end);
-            let own = &sites[before(first)..before(first + items.len())];
-            if !own.is_empty() {
-                contract(items, first, own, indices);
+        let read = |reader: &mut Reader, atoms: &[&Atom]| {
+            let mut items = Vec::new();
+            for atom in atoms {
+                let first = items.len() + 1;
+                items.resize(first + module.code.count(&atom.range), Item::START);
+                reader.read(atom, &mut items[first..]);
             }
-        });
+            // Little code is cold, and one barrier does as well as many.
+            if scope.is_some_and(|scope| !scope.takes_straight_code) {
+                items.dedup_by(|next, last| next.is_barrier() && last.is_barrier());
+            }
+            items
+        };
+        let parts: Vec<_> = atoms.par_chunks(FUNCTIONS_IN_PART).map_init(reader, read).collect();
+        let ranges = parts.iter().scan(0, |end, part| Some(std::mem::replace(end, *end + part.len())..*end));
+        Self { parts: ranges.collect(), all: parts.concat() }
     }
-}
-
-fn contract(items: &mut [Item], first: usize, sites: &[Site], indices: &mut Vec<u32>) {
-    let (mut sites, mut count, mut skips) = (sites.iter().peekable(), 0, Vec::new());
-    indices.clear();
-    while let Some(mut item) = items.get(indices.len()).copied() {
-        let (old, mut len) = (indices.len(), 1);
-        if let Some(site) = sites.next_if(|site| site.position as usize == first + old) {
-            len = site.len.into();
-            let (token, offset) = (Token::outlined(site.body, site.link), items[old + usize::from(site.anchor)].offset);
-            item = Item { token, offset, entered_from: item.entered_from, ..items[old + len - 1] };
-        }
-        skips.extend(item.token.skipped().map(|distance| (count, old + distance)));
-        items[count] = Item { entered_from: if item.entered_from == OUTSIDE { OUTSIDE } else { 0 }, ..item };
-        indices.resize(old + len, count as u32);
-        count += 1;
-    }
-    items[count..].fill(Item::END);
-    skips.into_iter().for_each(|(from, to)| note_skip(items, items[from].token.word(), from, indices[to] as usize));
 }
 
 fn note_skip(items: &mut [Item], word: u32, from: usize, to: usize) {
@@ -146,7 +117,7 @@ struct Reader<'a, 'u> {
 }
 
 impl Reader<'_, '_> {
-    /// `items` are all [`Item::END`] so far, and stay so if the function is to be left alone.
+    /// `items` are all [`Item::START`] so far, and stay so if the function is to be left alone.
     fn read(&mut self, atom: &Atom, items: &mut [Item]) {
         let (module, range) = (self.module, &atom.range);
         if module.code.words(range).iter().fold(false, |any, &word| any | is_exclusive(u32::from_le_bytes(word))) {
@@ -161,7 +132,7 @@ impl Reader<'_, '_> {
             let Some(to) = op.jump_target().filter(|to| range.contains(to)).map(index_of) else { continue };
             let from = index_of(at);
             edges.push((from, to));
-            if Flow::is_conditional(op.word()) && from < to && to - from <= MAX_LEN {
+            if Flow::is_conditional(op.word()) && from < to && to - from <= MAX_LEN && to < items.len() {
                 note_skip(items, op.word(), from, to);
             } else {
                 items[from].token = Token::BARRIER;
@@ -177,7 +148,7 @@ impl Reader<'_, '_> {
         }
         let cases = tables.iter().flat_map(|table| table.targets.iter().copied().chain([table.dispatch.base]));
         for at in module.pads_in(range).iter().copied().chain(cases).chain(self.unwind.frame_changes(range.clone())) {
-            items[index_of(at)].entered_from = OUTSIDE;
+            items.get_mut(index_of(at)).into_iter().for_each(|item| item.entered_from = OUTSIDE);
         }
         edges.sort();
         edges.dedup();
@@ -188,7 +159,7 @@ impl Reader<'_, '_> {
         }
         for &(from, to) in edges.iter() {
             if items[from].token.skipped().is_none() {
-                items[to].entered_from = OUTSIDE;
+                items.get_mut(to).into_iter().for_each(|item| item.entered_from = OUTSIDE);
             }
         }
         live_before_each(steps, edges, live);
@@ -208,9 +179,10 @@ impl Reader<'_, '_> {
             let (effects, flow) = (Effects::of(op.word()), Flow::of(op.word()));
             let may_dispatch = has_tables && matches!(flow, Flow::JumpTo(_));
             let token = if may_dispatch { Token::BARRIER } else { Token::of(op, effects, flow, self.reach) };
-            *item = Item { token, offset: (at - text_start) as u32, entered_from: 0, ..Item::END };
+            let (offset, own) = ((at - text_start) as u32, effects.reads | effects.clobbers);
+            *item = Item { token, offset, named: own.bits() as u16, entered_from: 0, ..Item::START };
             let stays = op.jump_target().is_some_and(|to| range.contains(&to));
-            named |= effects.reads | effects.clobbers;
+            named |= own;
             self.steps.push(Transfer::new(effects, flow, stays));
             self.exits.push(match flow {
                 _ if self.scope.is_some_and(|scope| scope.no_return.ends(op)) => Exit::Ends,

@@ -16,29 +16,28 @@
 
 mod cold;
 mod items;
-mod repeats;
 mod select;
+mod sequence;
 mod token;
+mod trie;
 
 use rayon::prelude::*;
 
 use self::cold::NoReturn;
-use self::items::{Item, Items, Scope, Site};
-use self::repeats::{Shape, search};
-use self::select::{Choice, Goal, select};
+use self::items::{Item, Items, Scope};
+use self::select::{Costs, Site, select};
+use self::sequence::Sequence;
 use self::token::{Reach, Role};
+use self::trie::Trie;
 use crate::addr::Addr;
 use crate::arm64::opcode::{B, BL};
 use crate::arm64::{RET, stores_link, with_stashed_link, without_link};
+use crate::read::runtime::encoding::ARM64_FRAMELESS;
 use crate::remap::Unwind;
 use crate::shrink::model::area::{Area, Body, Step};
 use crate::shrink::model::atoms::Atom;
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::{Link, Op};
-
-const MAX_ROUNDS: usize = 5;
-/// Another round is tried only if the last one replaced at least one instruction in this many.
-const WORTH_ANOTHER_ROUND: usize = 400;
 
 /// Which repeated sequences are outlined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,48 +71,36 @@ pub fn outline(
     let may_gain =
         |atom: &&Atom| scope.is_none_or(|scope| scope.takes_straight_code || scope.no_return.may_be_cold(module, atom));
     let atoms: Vec<_> = atoms.par_iter().map(|&index| &module.atoms[index]).filter(may_gain).collect();
-    let mut items = Items::new(module, &atoms, unwind, reach, scope);
-    let goal = if outlining == Outlining::Long { Goal::Deflated } else { Goal::Instructions };
-    let mut bodies = Vec::new();
-    for round in 1.. {
-        let repeats = search(&items.all, &encoding_at);
-        let choices = select(&items.all, &repeats, goal);
-        let (sites, added) = rayon::join(
-            || sites_of(&choices, bodies.len() as u32),
-            || choices.par_iter().map(|choice| body_of(module, &items.all, choice, &bodies, reach)).collect::<Vec<_>>(),
-        );
-        bodies.extend(added);
-        replace_sites(module, &items.all, &sites);
-        let replaced: usize = sites.iter().map(|site| usize::from(site.len)).sum();
-        if round == MAX_ROUNDS || replaced * WORTH_ANOTHER_ROUND <= items.all.len() {
-            break;
-        }
-        items.contract(&sites);
-    }
-    (module.outlined, ()) = rayon::join(|| Area::new(&bodies), move || drop(items));
+    let items = Items::new(module, &atoms, unwind, reach, scope);
+    let costs = if outlining == Outlining::Long { Costs::DEFLATED } else { Costs::INSTRUCTIONS };
+    let sites = select(&items, &Trie::new(&items.all, &encoding_at), costs);
+
+    // A node comes before its children in the trie, and their bodies have to be laid out before its own.
+    let key = |site: &Site| std::cmp::Reverse((site.node, site.len));
+    let mut models = sites.clone();
+    models.par_sort_unstable_by_key(|site| (key(site), site.start));
+    models.dedup_by_key(|site| key(site));
+    let body = |site: &Site| {
+        let own = &items.all[site.items()];
+        let encoding = encoding_at(&own[own.len() - 1]).filter(|_| site.link == Link::Jump);
+        Body { steps: steps_of(module, own, site.link, reach), encoding: encoding.unwrap_or(ARM64_FRAMELESS) }
+    };
+    let bodies: Vec<_> = models.par_iter().map(body).collect();
+    let body_of = |site: &Site| models.partition_point(|model| key(model) < key(site)) as u32;
+    (module.outlined, ()) = rayon::join(|| Area::new(&bodies), || replace_sites(module, &items.all, &sites, body_of));
 }
 
-fn body_of(module: &Module, items: &[Item], choice: &Choice, earlier: &[Body], reach: Reach) -> Body {
-    let (repeat, start) = (choice.repeat, module.code.range().start);
-    let mut steps = Vec::with_capacity(repeat.cost() as usize);
-    for item in &items[choice.sites[0].0 as usize..][..repeat.len.into()] {
-        let op = module.code.op(start + item.offset.into());
-        match (item.token.role(), op) {
-            (Role::Skip(count), _) => steps.push(Step::Skip { word: op.word(), steps: count }),
-            // Laying the area out turns the copy back into a branch, or lets one body fall into the other.
-            (_, Op::Outlined { body, .. }) if repeat.shape != Shape::OptionalCall => {
-                steps.extend(&earlier[body as usize].steps);
-            }
-            (_, Op::Plain(word)) if repeat.stashes_link && stores_link(word) => {
-                steps.push(Step::Op(Op::Plain(with_stashed_link(word))))
-            }
-            _ => steps.push(Step::Op(in_body(op, reach))),
+/// The body for the sequence `items`.
+fn steps_of(module: &Module, items: &[Item], link: Link, reach: Reach) -> Vec<Step> {
+    let start = module.code.range().start;
+    let step = |item: &Item| match (item.token.skipped(), module.code.op(start + item.offset.into())) {
+        (Some(steps), op) => Step::Skip { word: op.word(), steps },
+        (_, Op::Plain(word)) if link == Link::Stashed && stores_link(word) => {
+            Step::Op(Op::Plain(with_stashed_link(word)))
         }
-    }
-    if matches!(repeat.shape, Shape::Plain | Shape::OptionalCall) {
-        steps.push(Step::Op(Op::Plain(RET)));
-    }
-    Body { steps, encoding: repeat.encoding }
+        (_, op) => Step::Op(in_body(op, reach)),
+    };
+    items.iter().map(step).chain(Sequence::of(items).returns().then_some(Step::Op(Op::Plain(RET)))).collect()
 }
 
 /// A call becomes a jump, since `x30` already leads back to the site.
@@ -121,7 +108,6 @@ fn in_body(op: Op, reach: Reach) -> Op {
     match (op, op.as_adr()) {
         (_, Some((rd, target))) if !reach.covers(target) => Op::Far { rd, target },
         (Op::Relative { word: BL, target }, _) => Op::Relative { word: B, target },
-        (Op::Outlined { body, .. }, _) => Op::Outlined { body, link: Link::Jump },
         (Op::Plain(word), _) => Op::Plain(without_link(word)),
         _ => op,
     }
@@ -129,33 +115,17 @@ fn in_body(op: Op, reach: Reach) -> Op {
 
 /// The branch takes the place of the sequence's call if it has one, so that the return address
 /// keeps its line and its call site; or else of the first instruction.
-fn sites_of(choices: &[Choice], first_body: u32) -> Vec<Site> {
-    let mut sites = Vec::with_capacity(choices.iter().map(|choice| choice.sites.len()).sum());
-    for (body, Choice { repeat, sites: own }) in (first_body..).zip(choices) {
-        let anchor = if matches!(repeat.shape, Shape::Call | Shape::OptionalCall) { repeat.len - 1 } else { 0 };
-        sites.extend(own.iter().map(|&(position, link)| Site { position, len: repeat.len, anchor, body, link }));
-    }
-    sites.par_sort_unstable_by_key(|site| site.position);
-    sites
-}
-
-fn replace_sites(module: &mut Module, items: &[Item], sites: &[Site]) {
-    let Module { code, sequences, .. } = module;
-    let start = code.range().start;
-    let branches = sites.iter().map(|&Site { position, len, anchor, body, link }| {
-        let at = |index: u8| start + items[position as usize + usize::from(index)].offset.into();
-        let sequence = at(0)..at(len - 1) + 4;
-        code.move_to_body(&sequence);
-        sequences.push(sequence);
-        (at(anchor), Op::Outlined { body, link })
-    });
-    let branches = branches.collect();
-    code.replace(branches);
-    // A sequence may hold the branch of an earlier round's, and then takes in all of that one.
-    sequences.sort_by_key(|sequence| sequence.start);
-    sequences.dedup_by(|next, last| {
-        let overlaps = next.start < last.end;
-        last.end = if overlaps { last.end.max(next.end) } else { last.end };
-        overlaps
-    });
+fn replace_sites(module: &mut Module, items: &[Item], sites: &[Site], body_of: impl Fn(&Site) -> u32 + Sync) {
+    let start = module.code.range().start;
+    let replacement = |site: &Site| {
+        let (own, at) = (&items[site.items()], |item: &Item| start + item.offset.into());
+        let (first, last) = (&own[0], &own[own.len() - 1]);
+        let anchor = if last.token.role() == Role::Call { last } else { first };
+        (at(first)..at(last) + 4, (at(anchor), Op::Outlined { body: body_of(site), link: site.link }))
+    };
+    let branches;
+    (module.sequences, branches) = sites.par_iter().map(replacement).unzip();
+    module.sequences.sort_by_key(|sequence| sequence.start);
+    module.sequences.iter().for_each(|sequence| module.code.move_to_body(sequence));
+    module.code.replace(branches);
 }

@@ -1,113 +1,241 @@
 //! Chooses among repeats that overlap.
+//!
+//! If each body had a known price for one use, the best way to cut a function into sites would be a
+//! shortest path. But a body's price is its size divided among its users, and those depend on the paths.
+//! So the functions are cut three times:
+//!
+//! 1. with every occurrence of a repeat counted as a user;
+//! 2. with the users that the first cut gave, which drops the bodies that do not pay;
+//! 3. with the remaining bodies and all their ends free, since they are there anyway.
+//!
+//! More rounds gain nothing on real programs.
 
-use std::collections::BinaryHeap;
+use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::items::Item;
-use super::repeats::{Repeat, Repeats};
-use crate::shrink::model::code::bits_of;
+use super::items::{Item, Items};
+use super::sequence::{MAX_LEN, Sequence};
+use super::trie::{Node, ROOT, Trie};
 use crate::shrink::model::op::Link;
 
-/// What a choice should make smaller.
+/// A body is offered for a little less than it costs. Where two cuts are as short, the one with more in bodies then
+/// wins, and leaves more ends for others to share.
+const DISCOUNT: f32 = 0.99;
+
+/// What each thing costs, in the unit that should fall.
 #[derive(Clone, Copy)]
-pub enum Goal {
-    Instructions,
-    Deflated,
-}
-
-/// A repeat with the positions at which it is replaced.
-pub struct Choice<'a> {
-    pub repeat: &'a Repeat,
-    pub sites: Vec<(u32, Link)>,
-}
-
-/// Takes the best repeat again and again. Each one taken can only make the others worse, so a
-/// repeat's worth is worked out anew only when it comes to the top.
-pub fn select<'a>(items: &[Item], repeats: &'a Repeats, goal: Goal) -> Vec<Choice<'a>> {
-    let mut taken = Taken(vec![0; items.len() / 64 + 1]);
-    let find_sites = |repeat: &Repeat, taken: &Taken, sites: &mut Vec<(u32, Link)>| {
-        let positions = &repeats.positions[repeat.range.start as usize..repeat.range.end as usize];
-        let free = positions.iter().filter(|&&position| taken.is_free(position, repeat.len));
-        sites.clear();
-        sites.extend(free.filter_map(|&position| Some((position, repeat.link_at(items, position)?))));
-        sites.sort_unstable_by_key(|site| site.0);
-        sites.dedup_by(|next, kept| next.0 < kept.0 + u32::from(repeat.len));
-        match goal {
-            Goal::Instructions => worth(repeat, sites),
-            Goal::Deflated => deflated_worth(items, repeat, sites),
-        }
-    };
-    let rank = |sites: &mut _, (index, repeat)| Some((find_sites(repeat, &taken, sites)?, index as u32));
-    let mut ranked: Vec<_> = repeats.list.par_iter().enumerate().map_init(Vec::new, rank).flatten_iter().collect();
-    ranked.par_sort_unstable();
-    // Most repeats come to the top only once, so the heap holds just those that have lost worth.
-    let (mut demoted, mut choices, mut sites) = (BinaryHeap::new(), Vec::new(), Vec::new());
-    while let Some((before, index)) = if ranked.last() > demoted.peek() { ranked.pop() } else { demoted.pop() } {
-        let repeat = &repeats.list[index as usize];
-        match find_sites(repeat, &taken, &mut sites) {
-            Some(now) if now < before => demoted.push((now, index)),
-            Some(_) => {
-                sites.iter().for_each(|site| taken.take(site.0, repeat.len));
-                choices.push(Choice { repeat, sites: sites.clone() });
-            }
-            None => {}
-        }
-    }
-    choices
-}
-
-/// A bit for each item that is in a chosen sequence.
-struct Taken(Vec<u64>);
-
-impl Taken {
-    fn is_free(&self, position: u32, len: u8) -> bool {
-        bits_of(position as usize..position as usize + usize::from(len)).all(|(block, bits)| self.0[block] & bits == 0)
-    }
-
-    fn take(&mut self, position: u32, len: u8) {
-        bits_of(position as usize..position as usize + usize::from(len))
-            .for_each(|(block, bits)| self.0[block] |= bits);
-    }
-}
-
-/// The share of the instructions that it covers which it saves, or `None` if it saves none.
-/// Ranking by the whole saving would let a common pair break up every longer repeat around it.
-fn worth(repeat: &Repeat, sites: &[(u32, Link)]) -> Option<u32> {
-    let saving = sites.iter().map(|site| repeat.gain(site.1)).sum::<i64>() - repeat.cost();
-    let covered = sites.len() as u64 * u64::from(repeat.len);
-    (saving > 0).then(|| (((saving as u64) << 24) / covered) as u32)
-}
-
-/// About how many bits deflate spends on each of these.
-mod bits {
-    /// An instruction that is not part of a long match.
-    pub const WORD: i64 = 10;
-    /// A distance, which is another number in every place.
-    pub const DISTANCE: i64 = 25;
-    /// A match of a whole sequence.
-    pub const MATCH: i64 = 20;
+pub struct Costs {
+    /// An instruction that stays in its function.
+    word: f32,
+    /// What an instruction costs more if it holds a distance, which is another number in every place.
+    distance: f32,
+    /// A whole sequence that stays, if a compressor has just seen it.
+    matched: Option<f32>,
     /// The branch to a body.
-    pub const SITE: i64 = 32;
+    site: f32,
     /// Each further instruction at a site.
-    pub const MOVE: i64 = 15;
-    /// An instruction of a body, which has no neighbours that are like it.
-    pub const BODY_WORD: i64 = 20;
+    link_move: f32,
+    body_word: f32,
 }
 
-/// The instructions that deflate looks back over.
-const WINDOW: u32 = 8192;
+impl Costs {
+    pub const INSTRUCTIONS: Self =
+        Self { word: 1.0, distance: 0.0, matched: None, site: 1.0, link_move: 1.0, body_word: 1.0 };
+    /// About the bits that deflate spends.
+    pub const DEFLATED: Self =
+        Self { word: 10.0, distance: 22.0, matched: Some(20.0), site: 35.0, link_move: 15.0, body_word: 12.0 };
 
-/// As [`worth`], for the bits of the deflated file. A site within the window of the last was cheap already.
-fn deflated_worth(items: &[Item], repeat: &Repeat, sites: &[(u32, Link)]) -> Option<u32> {
-    let own = &items[sites.first()?.0 as usize..][..repeat.len.into()];
-    let len = own.len() as i64;
-    let distances = bits::DISTANCE * own.iter().filter(|item| item.token.is_relative()).count() as i64;
-    let (mut last, mut saving) = (None, -(bits::BODY_WORD * len + distances));
-    for &(position, link) in sites {
-        let is_near = last.replace(position).is_some_and(|last| position - last < WINDOW);
-        let words = if is_near { bits::MATCH.min(bits::WORD * len) } else { bits::WORD * len };
-        saving += distances + words - bits::SITE - bits::MOVE * (link.len() as i64 - 1);
+    #[inline]
+    fn of_body(&self, len: usize, relatives: usize) -> f32 {
+        self.body_word * len as f32 + self.distance * relatives as f32
     }
-    (saving > 0).then(|| (((saving as u64) << 18) / (sites.len() as u64 * len as u64)) as u32)
+}
+
+/// A sequence of items that is replaced.
+#[derive(Clone, Copy)]
+pub struct Site {
+    pub start: u32,
+    pub len: u8,
+    /// The node that holds its first instruction.
+    pub node: u32,
+    pub link: Link,
+}
+
+impl Site {
+    pub fn items(self) -> Range<usize> {
+        self.start as usize..self.start as usize + usize::from(self.len)
+    }
+}
+
+/// What one site pays for a body that starts in a node: `base`, and `share` of the whole body's cost.
+#[derive(Clone, Copy, Default)]
+struct Price {
+    base: f32,
+    share: f32,
+    /// The share of the node's occurrences that a compressor cannot match with an earlier one.
+    distant: f32,
+    parent: u32,
+    /// The nearest of the node and its ancestors that has a body on offer.
+    offered: u32,
+    /// The longest body that is on offer.
+    limit: u8,
+}
+
+impl Price {
+    /// Nothing, for the bodies of node `number` up to `limit` instructions. A limit of zero offers none.
+    fn free(number: usize, node: &Node, limit: u8, earlier: &[Self]) -> Self {
+        let offered = if limit > 0 { number as u32 } else { earlier[node.parent as usize].offered };
+        let distant = node.distant as f32 / node.occurrences as f32;
+        Self { base: 0.0, share: 0.0, distant, parent: node.parent, offered, limit }
+    }
+}
+
+/// How a cut uses a node.
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    /// The sites whose bodies hold some of the node.
+    sites: u32,
+    /// The longest of those bodies, up to the node's own length.
+    len: u8,
+}
+
+/// The sites, ascending.
+pub fn select(items: &Items, trie: &Trie, costs: Costs) -> Vec<Site> {
+    let nodes = &trie.nodes;
+    let cut = |prices: Vec<Price>| -> Vec<Site> {
+        let cutter = || Cutter { items: &items.all, longest: &trie.longest, prices: &prices, costs, best: Vec::new() };
+        items.parts.par_iter().map_init(cutter, |cutter, part| cutter.cut(part.clone())).flatten_iter().collect()
+    };
+    let hoped = usage(nodes, &cut(shared_prices(nodes, &costs, |number| nodes[number].occurrences)));
+    let paying = usage(nodes, &cut(shared_prices(nodes, &costs, |number| hoped[number].sites)));
+    let mut prices = vec![Price::default(); nodes.len()];
+    for (number, node) in nodes.iter().enumerate().skip(1) {
+        prices[number] = Price::free(number, node, paying[number].len, &prices);
+    }
+    cut(prices)
+}
+
+fn usage(nodes: &[Node], sites: &[Site]) -> Vec<Usage> {
+    let mut usage = vec![Usage::default(); nodes.len()];
+    for site in sites {
+        let own = &mut usage[site.node as usize];
+        *own = Usage { sites: own.sites + 1, len: own.len.max(site.len) };
+    }
+    for (number, node) in nodes.iter().enumerate().skip(1).rev() {
+        let (sites, parent) = (usage[number].sites, node.parent as usize);
+        if sites > 0 {
+            usage[parent] = Usage { sites: usage[parent].sites + sites, len: nodes[parent].len };
+        }
+    }
+    usage
+}
+
+/// Divides the cost of each node among its `users`.
+fn shared_prices(nodes: &[Node], costs: &Costs, users: impl Fn(usize) -> u32) -> Vec<Price> {
+    // One child of each node can lie just before it, and needs no branch to it.
+    let mut adjacent = vec![ROOT; nodes.len()];
+    for (number, node) in nodes.iter().enumerate().filter(|(_, node)| node.parent != ROOT) {
+        let rival = &mut adjacent[node.parent as usize];
+        if *rival == ROOT || users(number) > users(*rival as usize) {
+            *rival = number as u32;
+        }
+    }
+    let mut prices = vec![Price::default(); nodes.len()];
+    for (number, node) in nodes.iter().enumerate().skip(1) {
+        let (parent, above) = (&nodes[node.parent as usize], prices[node.parent as usize]);
+        let is_adjacent = adjacent[node.parent as usize] == number as u32;
+        let joint = if is_adjacent { 0 } else { usize::from(node.falls_through) + usize::from(node.skipped) };
+        let share = DISCOUNT / users(number).max(1) as f32;
+        let inherited = costs.of_body(parent.len.into(), parent.relatives.into());
+        let base = above.base + above.share * inherited + share * (costs.of_body(joint, 0) - inherited);
+        let limit = if users(number) > 1 { node.len } else { 0 };
+        prices[number] = Price { base, share, ..Price::free(number, node, limit, &prices) };
+    }
+    prices
+}
+
+/// The cheapest way to write the items up to one.
+#[derive(Clone, Copy)]
+struct Best {
+    cost: f32,
+    /// The items of its last step, and the node and link if that is a site.
+    len: u8,
+    site: Option<(u32, Link)>,
+}
+
+/// Finds shortest paths, for one set of prices.
+struct Cutter<'a> {
+    items: &'a [Item],
+    longest: &'a [u32],
+    prices: &'a [Price],
+    costs: Costs,
+    best: Vec<Best>,
+}
+
+impl Cutter<'_> {
+    /// The sites of some items, which no sequence leads into or out of.
+    fn cut(&mut self, part: Range<usize>) -> Vec<Site> {
+        self.best.clear();
+        self.best.push(Best { cost: 0.0, len: 0, site: None });
+        let mut path = Vec::with_capacity(MAX_LEN);
+        for end in part.clone() {
+            let mut node = self.prices[self.longest[end] as usize].offered;
+            path.clear();
+            while node != ROOT {
+                path.push(node);
+                node = self.prices[node as usize].parent;
+            }
+            let best = self.best_ending_at(end, &path);
+            self.best.push(best);
+        }
+        let (mut sites, mut end) = (Vec::new(), part.len());
+        while end > 0 {
+            let Best { len, site, .. } = self.best[end];
+            end -= usize::from(len);
+            sites.extend(site.map(|(node, link)| Site { start: (part.start + end) as u32, len, node, link }));
+        }
+        sites.reverse();
+        sites
+    }
+
+    /// `path` has the nodes of the repeats that end with the item, the longest first.
+    #[inline]
+    fn best_ending_at(&self, end: usize, path: &[u32]) -> Best {
+        let (costs, last) = (&self.costs, &self.items[end]);
+        let before = |len: usize| self.best[self.best.len() - len].cost;
+        let mut relatives = usize::from(last.token.is_relative());
+        // Costs start afresh after a barrier, which keeps the sums small and so exact enough.
+        let cost = if last.is_barrier() { 0.0 } else { before(1) + costs.word + costs.distance * relatives as f32 };
+        let mut best = Best { cost, len: 1, site: None };
+        let (mut sequence, mut first_entry) = (Sequence::ending_in(last.token), last.first_entry(end));
+        for &node in path.iter().rev() {
+            let price = &self.prices[node as usize];
+            while sequence.len < usize::from(price.limit) {
+                let start = end - sequence.len;
+                let item = &self.items[start];
+                sequence = sequence.after(item.token);
+                relatives += usize::from(item.token.is_relative());
+                let (len, before) = (sequence.len, before(sequence.len));
+                if let Some(matched) = costs.matched {
+                    let words = price.distant * costs.word * len as f32 + (1.0 - price.distant) * matched;
+                    let cost = before + words + costs.distance * relatives as f32;
+                    if cost < best.cost {
+                        best = Best { cost, len: len as u8, site: None };
+                    }
+                }
+                let cost = before + costs.site + price.base + price.share * costs.of_body(len, relatives);
+                if cost < best.cost
+                    && first_entry >= start
+                    && let Some(link) = sequence.link(&self.items[start..=end])
+                    && let cost = cost + costs.link_move * (link.len() - 1) as f32
+                    && cost < best.cost
+                {
+                    best = Best { cost, len: len as u8, site: Some((node, link)) };
+                }
+                first_entry = first_entry.min(item.first_entry(start));
+            }
+        }
+        best
+    }
 }

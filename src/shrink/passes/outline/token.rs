@@ -2,9 +2,9 @@
 
 use crate::addr::Addr;
 use crate::arm64::opcode::AUTORELEASE_MARKER;
-use crate::arm64::{Effects, Flow, Insn, Reg, RegSet, pc_relative, stores_link};
+use crate::arm64::{Effects, Flow, Insn, Reg, RegSet, stores_link};
 use crate::shrink::model::REACH_MARGIN;
-use crate::shrink::model::op::{Link, Op};
+use crate::shrink::model::op::Op;
 
 /// Equal for instructions that can share a copy: the word, and above it what the word refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,8 +26,7 @@ impl Token {
     /// Whatever no sequence may hold.
     pub const BARRIER: Self = Self(0);
     const ADDRESS: u32 = 1 << 30;
-    const BODY: u32 = 2 << 30;
-    const SKIP: u32 = 3 << 30;
+    const SKIP: u32 = 2 << 30;
 
     fn new(word: u32, referent: u32) -> Self {
         Self(u64::from(referent) << 32 | u64::from(word))
@@ -57,13 +56,6 @@ impl Token {
 
     pub fn skip(word: u32, distance: usize) -> Self {
         Self::new(word, Self::SKIP | distance as u32)
-    }
-
-    pub fn outlined(body: u32, link: Link) -> Self {
-        match link {
-            Link::Saved(_) | Link::Stashed => Self::BARRIER,
-            _ => Self::new(Op::Outlined { body, link }.word(), Self::BODY | body),
-        }
     }
 
     pub fn word(self) -> u32 {
@@ -103,8 +95,9 @@ impl Token {
     }
 
     /// Whether its word is another number in every place, which a compressor cannot match.
+    #[inline]
     pub fn is_relative(self) -> bool {
-        self.0 >> 32 != 0 && self.skipped().is_none() && pc_relative(self.word()).is_some()
+        Flow::is_jump_or_call(self.word()) | Insn::refers_by_pc(self.word())
     }
 
     /// Spreads pairs evenly, in the same way on every run.
@@ -127,7 +120,7 @@ impl Reach {
         Self { base, text_end }
     }
 
-    /// Bodies lie between the header and the code, and no distance from the header grows past the old end of `__text`.
+    /// Bodies lie in `__text`, and no distance from the header grows past the old end of `__text`.
     pub fn covers(self, target: Addr) -> bool {
         (0..(1 << 20) - REACH_MARGIN).contains(&(target.max(self.text_end) - self.base))
     }
