@@ -29,6 +29,7 @@ pub mod release;
 pub mod resolve;
 pub mod shrink;
 pub mod size;
+pub mod timing;
 pub mod verify;
 
 mod addr;

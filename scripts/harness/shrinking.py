@@ -11,6 +11,7 @@ from .corpus import Image
 from .toolchain import linker_program
 
 ALL_PASSES = ["--outline", "--compact-unwind"]
+LLD_SIZE_FLAGS = ["--icf=all", "--tail-merge-strings", "--bp-compression-sort=function"]
 _installing = threading.Lock()
 
 

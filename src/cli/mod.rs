@@ -16,6 +16,7 @@ mod size;
 mod summary;
 mod targets;
 mod terminal;
+mod timing;
 mod verify;
 
 use std::process::ExitCode;
@@ -32,13 +33,16 @@ const REFUSED: u8 = 2;
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Start with `macho-opt optimize --dry-run PATH`, which writes nothing.\n\n\
+    after_help = "Start with `macho-opt shrink --image-only --dry-run PATH`, which writes nothing.\n\n\
                   Exit status: 0 for success or nothing to gain, 1 for a difference or a failed verification, \
                   2 for bad input or a refusal."
 )]
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Print how long each phase and pass took, on the standard error
+    #[arg(long, global = true, display_order = 900)]
+    time: bool,
 }
 
 #[derive(Subcommand)]
@@ -78,9 +82,13 @@ pub fn run() -> ExitCode {
     if let Some(outcome) = link::stand_in().transpose() {
         return finish(outcome, false);
     }
-    let command = Cli::parse().command;
+    let Cli { command, time } = Cli::parse();
     let json = command.wants_json();
-    let outcome = match command {
+    finish(if time { timing::show(|| dispatch(command)) } else { dispatch(command) }, json)
+}
+
+fn dispatch(command: Command) -> macho_opt::Result<ExitCode> {
+    match command {
         Command::Optimize(args) => optimize::run(args),
         Command::Shrink(args) => shrink::run(args),
         Command::Size(args) => size::run(args),
@@ -92,8 +100,7 @@ pub fn run() -> ExitCode {
         Command::Resolve(args) => resolve::run(args),
         Command::Completions(args) => completions::run(args),
         Command::Manual(args) => manual::run(args),
-    };
-    finish(outcome, json)
+    }
 }
 
 fn finish(outcome: macho_opt::Result<ExitCode>, json: bool) -> ExitCode {

@@ -40,6 +40,7 @@ use crate::read::signature::Signature;
 pub use crate::read::signature::Signer;
 use crate::read::{Code, Image};
 use crate::sign;
+use crate::timing::timed;
 use crate::verify::{self, Region};
 
 /// How to optimise. The default needs only the image, and applies only what is proved.
@@ -109,7 +110,8 @@ fn optimize_slice<T: Send>(
     };
     let signature = Signature::read(&image)?;
     signature.iter().try_for_each(|signature| sign::admit(signature, options.resign))?;
-    let check_input = || signature.iter().try_for_each(|signature| sign::check(image.data, signature));
+    let check_input =
+        || signature.iter().try_for_each(|signature| timed("check signature", || sign::check(image.data, signature)));
     let rewrite = || -> Result<_> {
         let mut analysis = Analysis::new(&image, options)?;
         let (_, staged) = analysis.rewrite_and_stage(&image, options.resign, &stage)?;
@@ -131,7 +133,11 @@ pub(crate) struct Analysis<'a> {
 impl<'a> Analysis<'a> {
     pub fn new(image: &Image<'a>, options: &Options) -> Result<Self> {
         Self::with(image, options, |fixups| {
-            options.source.as_ref().map(|source| Preserved::load_for_rewriting(image, fixups, source)).transpose()
+            options
+                .source
+                .as_ref()
+                .map(|source| timed("read objects", || Preserved::load_for_rewriting(image, fixups, source)))
+                .transpose()
         })
     }
 
@@ -175,10 +181,12 @@ impl<'a> Analysis<'a> {
         const WITHDRAWALS: usize = 4;
         let (strict, mut withdrawals) = (self.preserved.is_none(), 0);
         loop {
-            let mut result = apply(image, &self.code, &self.plan.edits);
-            sign::update(image, &mut result, resign)?;
-            let (objections, staged) =
-                rayon::join(|| verify::objections(image, &self.fixups, &result, strict), || stage(&result));
+            let mut result = timed("apply", || apply(image, &self.code, &self.plan.edits));
+            timed("sign", || sign::update(image, &mut result, resign))?;
+            let (objections, staged) = rayon::join(
+                || timed("verify", || verify::objections(image, &self.fixups, &result, strict)),
+                || timed("write", || stage(&result)),
+            );
             let objections = objections?;
             if withdrawals == WITHDRAWALS || !self.can_withdraw(&objections) {
                 return objections.require(image, strict).map(|()| (result, staged));
@@ -214,8 +222,8 @@ pub(crate) struct Scope<'a> {
 
 /// Decides the edits to an image, without making or verifying them.
 pub(crate) fn plan(image: &Image<'_>, code: &Code<'_>, fixups: &Fixups<'_>, scope: Scope<'_>) -> Result<Plan> {
-    let candidates = candidates::find(code);
+    let candidates = timed("candidates", || candidates::find(code));
     let sources = Sources { image, code, fixups, preserved: scope.preserved, excluded: scope.excluded };
-    let facts = Facts::gather(sources, &candidates)?;
-    Ok(Plan::new(&facts, &candidates, &Claims::new(scope.hints), scope.hints_only))
+    let facts = timed("facts", || Facts::gather(sources, &candidates))?;
+    Ok(timed("plan", || Plan::new(&facts, &candidates, &Claims::new(scope.hints), scope.hints_only)))
 }

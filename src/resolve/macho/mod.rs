@@ -58,6 +58,7 @@ use super::{Arch, Fixups, InputFile, Linked, Listing, Options};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::sign::Fresh;
+use crate::timing::timed;
 use crate::write::{self, Like, Staged};
 
 /// The kernel wants all addresses below this unmapped in an arm64 program.
@@ -82,7 +83,7 @@ pub(super) fn link(files: Vec<InputFile>, out: &Path, options: &Options) -> Resu
     };
     let signature = Fresh::linker(out.file_name().unwrap_or_default().as_bytes());
     let (relocated, map, linked) = with_layout(&files, options, product, |layout| {
-        let (relocated, mut map) = (image::build(layout, &signature)?, Vec::new());
+        let (relocated, mut map) = (timed("relocate", || image::build(layout, &signature))?, Vec::new());
         if options.map.is_some() {
             map::write(layout, out, &mut map)?;
         }
@@ -92,8 +93,9 @@ pub(super) fn link(files: Vec<InputFile>, out: &Path, options: &Options) -> Resu
     let close = || files.into_iter().try_for_each(|file| file.data.check_unchanged());
     let (unchanged, finished) = rayon::join(close, || relocated.finish());
     let (image, hints) = unchanged.and(finished)?;
-    let mut outputs =
-        vec![Staged::while_finishing(out, Like::Program, &image, || signature.sign_with_new_uuid(&image))?];
+    let mut outputs = vec![timed("sign and write", || {
+        Staged::while_finishing(out, Like::Program, &image, || signature.sign_with_new_uuid(&image))
+    })?];
     if let Some(path) = &options.map {
         outputs.push(Staged::bytes(path, Like::Data, &map)?);
     }
@@ -121,20 +123,23 @@ fn with_layout<T>(
     finish: impl FnOnce(&mut MachOLayout) -> Result<T>,
 ) -> Result<T> {
     let named: Vec<_> = files.iter().map(|file| (file.path, &file.data[..])).collect();
-    let Inputs { target, objects, dylibs } = Inputs::sort(&named, options.arch)?;
+    let Inputs { target, objects, dylibs } = timed("read objects", || Inputs::sort(&named, options.arch))?;
     let own_object = OnceLock::new();
-    let mut link = MachOLink::gather(objects, &dylibs, &own_object, settings(options, product, target)?)?;
+    let mut link = timed("resolve symbols", || {
+        MachOLink::gather(objects, &dylibs, &own_object, settings(options, product, target)?)
+    })?;
     diagnose::duplicates(&link)?;
     if link.settings.is_image() {
-        live::drop_unneeded(&mut link)?;
+        timed("dead strip", || live::drop_unneeded(&mut link))?;
     }
-    let (merged, needs) = rayon::join(|| live::equal_literals(&link.units), || Needs::scan(&link));
+    let (merged, needs) =
+        timed("scan relocations", || rayon::join(|| live::equal_literals(&link.units), || Needs::scan(&link)));
     let needs = needs?;
     live::mark_merged(&mut link.units, &merged);
     if options.fixups.is_none() && link.settings.is_chained && !needs.pointers_are_aligned(&link) {
         return with_layout(files, &Options { fixups: Some(Fixups::Opcodes), ..options.clone() }, product, finish);
     }
-    finish(&mut MachOLayout::new(&link, &needs, &merged)?)
+    finish(&mut timed("lay out", || MachOLayout::new(&link, &needs, &merged))?)
 }
 
 fn settings<'a>(options: &'a Options, product: Product<'a>, target: Target) -> Result<Settings<'a>> {
