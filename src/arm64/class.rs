@@ -45,6 +45,12 @@ pub const fn is_unallocated(word: u32) -> bool {
     (bits(word, 27, 2) == 0) & !is_udf(word) | is_small_negative(word)
 }
 
+/// Whether a word is in the group of SVE, of SME, or of Advanced SIMD and floating point. Nearly every new
+/// extension adds to these, and none of their instructions branches or refers to an address.
+pub const fn is_vector_extension(word: u32) -> bool {
+    bits(word, 25, 4) == 0b0010 || bits(word, 25, 3) == 0b111 || word & 0x9e00_0000 == 0x8000_0000
+}
+
 /// Whether an integer instruction works on `x` registers, and not on `w` registers.
 #[inline]
 pub const fn is_64_bit(word: u32) -> bool {
@@ -86,6 +92,14 @@ pub const fn is_exclusive(word: u32) -> bool {
 #[inline]
 pub const fn accesses_memory(word: u32) -> bool {
     word & 0x0a00_0000 == 0x0800_0000
+}
+
+/// A store of one register or of a pair, in any addressing mode.
+pub const fn is_plain_store(word: u32) -> bool {
+    let is_pair = word & 0x3a40_0000 == 0x2800_0000;
+    let is_single = word & 0x3ac0_0000 == 0x3800_0000 || word & 0x3e40_0000 == 0x3c00_0000;
+    let is_atomic = word & 0x3b20_0c00 == 0x3820_0000;
+    is_pair || is_single && !is_atomic
 }
 
 /// Whether `word` has `reg` as the base of an access, adds a constant to it, or copies it.

@@ -33,7 +33,8 @@ pub use self::conventions::may_hide_code;
 use self::dispatch::Destination;
 use self::entries::ListedEntries;
 pub use self::geometry::Geometry;
-use self::imports::{Behaviour, Imports};
+use self::imports::Behaviour;
+pub use self::imports::Imports;
 use self::indirect_reads::IndirectReads;
 pub use self::liveness::{Liveness, Question};
 use self::pads::Pads;
@@ -250,6 +251,13 @@ impl<'a> Facts<'a> {
         };
         body.reached.set(Some(known(way_in).map_or((way_in, pos), |(first, last)| (first, last.max(pos)))));
         true
+    }
+
+    /// Whether a direct branch or a call leads to `pos`, or to code that falls through to it.
+    pub fn is_branched_to(&self, pos: Pos) -> bool {
+        let (function, body) = (self.code.function_of(pos), self.body(self.code.function_of(pos)));
+        let mut run = std::iter::successors(Some(pos), |&pos| body.falls_from(pos));
+        run.any(|pos| self.joins.get(pos) || pos == body.range.start && self.callers.of(function).len() > 0)
     }
 
     /// Whether the only way to reach `end` is to fall through from `start`.

@@ -25,7 +25,7 @@ pub struct Code<'a> {
     ranks: Vec<(u32, u64)>,
 }
 
-fn is_stubs(section: &Section<'_>) -> bool {
+pub(super) fn is_stubs(section: &Section<'_>) -> bool {
     section.kind() == S_SYMBOL_STUBS || matches!(section.name, b"__stub_helper" | b"__objc_stubs")
 }
 

@@ -17,6 +17,7 @@ pub mod signature;
 mod structure;
 mod swift;
 mod symbols;
+mod unmarked_data;
 
 pub use code::{Code, Pos, for_each_word, test_block};
 pub use data_in_code::{DataInCode, data_in_code};
@@ -26,6 +27,7 @@ pub use image::{Command, Image, Section, Segment};
 pub use names::Names;
 pub use swift::{has_swift, swift_symbols};
 pub use symbols::{Symbol, Symbols, indirect_symbols};
+pub use unmarked_data::UnmarkedData;
 
 /// The load command of a mergeable library's atoms.
 pub const LC_ATOM_INFO: u32 = 0x36;

@@ -55,13 +55,14 @@ use crate::read::Image;
 use crate::read::signature::Signature;
 use crate::remap::AddressMap;
 use crate::sign::{self, Fresh};
+use crate::timing::timed;
 use crate::verify;
 
 /// How to shrink.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Where to find the link's relocation targets. `None` is the caller's promise that the image
-    /// is nothing but the output of C, C++ and Rust compilers.
+    /// is the output of C, C++ and Rust compilers, with no assembly that keeps offsets to code outside `__text`.
     pub source: Option<Source>,
     /// The choice of passes, which the other fields then adjust.
     pub preset: Preset,
@@ -129,12 +130,13 @@ fn shrink_and_stage<T: Send>(
     let (index, image) = slices::arm64_slice(data)?;
     let signature = Signature::read(&image)?;
     let fresh = signature.as_ref().map(|old| Fresh::replacing(old, options.resign)).transpose()?;
-    let check_input = || signature.iter().try_for_each(|signature| sign::check(image.data, signature));
+    let check_input =
+        || signature.iter().try_for_each(|signature| timed("check signature", || sign::check(image.data, signature)));
     let load = || {
-        let text = admit::admit(&image).refusing(Refusal::Layout)?;
+        timed("admit", || admit::admit(&image)).refusing(Refusal::Layout)?;
         match &options.source {
-            Some(source) => Preserved::load(&image, source).map(Some),
-            None => admit::admit_without_objects(&image, text).refusing(Refusal::NeedsObjects).map(|()| None),
+            Some(source) => timed("read objects", || Preserved::load(&image, source)).map(Some),
+            None => admit::admit_without_objects(&image).refusing(Refusal::NeedsObjects).map(|()| None),
         }
     };
     // Damage explains any other failure, so it is reported first.
@@ -157,7 +159,7 @@ fn shrink_and_stage<T: Send>(
         };
         let mut shrunk = pipeline.run().refusing(Refusal::Code)?;
         if options.strip {
-            strip::strip(&image, &mut shrunk, fresh.as_ref())?;
+            timed("strip", || strip::strip(&image, &mut shrunk, fresh.as_ref()))?;
         } else if let Some(object) = debug_object {
             shrunk.bytes = debug_map::add(&image, &shrunk, object, fresh.as_ref())?;
         }
@@ -166,9 +168,9 @@ fn shrink_and_stage<T: Send>(
         shrunk.certificate.uuids = image.uuid().zip(after.uuid()).map(|(old, new)| [old, new].map(u128::from_be_bytes));
         shrunk.certificate.restored = rewrites.to_vec();
         shrunk.report.add_sections(&image, &after);
-        let measure = || Sizes::measure(data, &shrunk.bytes, options.compressed_size);
-        let check = || verify::check_shrunk(&linked, &after, preserved, &shrunk.certificate);
-        let (checked, (staged, sizes)) = rayon::join(check, || (stage(&shrunk), measure()));
+        let measure = || timed("measure", || Sizes::measure(data, &shrunk.bytes, options.compressed_size));
+        let check = || timed("verify", || verify::check_shrunk(&linked, &after, preserved, &shrunk.certificate));
+        let (checked, (staged, sizes)) = rayon::join(check, || (timed("write", || stage(&shrunk)), measure()));
 
         // With no objects, a rewrite stays only if the verifier proves it too, as in `optimize`.
         let (checked, known) = (checked?, unconfirmed.len());

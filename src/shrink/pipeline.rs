@@ -21,6 +21,7 @@ use crate::shrink::passes::outline::Outlining;
 use crate::shrink::passes::{fold, neighbours, outline};
 use crate::shrink::place::layout::Placer;
 use crate::sign::Fresh;
+use crate::timing::timed;
 
 /// What is shrunk, and how.
 #[derive(Clone, Copy)]
@@ -55,13 +56,17 @@ impl Pipeline<'_> {
             return self.fit();
         }
         // The passes only estimate what a compressor will do, so it has the last word.
-        let measure = |passes| {
+        let measure = |passes| -> Result<_> {
             let shrunk = Self { passes, ..self }.fit()?;
-            Ok((deflated_size(&shrunk.bytes), shrunk))
+            Ok((timed("deflate", || deflated_size(&shrunk.bytes)), shrunk))
         };
         match rayon::join(|| measure(self.passes), || measure(plain)) {
             (Ok((size, _)), Ok((plain_size, mut plain))) if plain_size < size => {
                 plain.report.dropped.push(Dropped::new("for download", "the plain result deflates to less"));
+                Ok(plain)
+            }
+            (Err(refusal), Ok((_, mut plain))) if refusal.kind() == ErrorKind::Refused => {
+                plain.report.dropped.push(Dropped::new("for download", format!("with it, {refusal}")));
                 Ok(plain)
             }
             (chosen, _) => chosen.map(|(_, shrunk)| shrunk),
@@ -87,7 +92,8 @@ impl Pipeline<'_> {
         if (has_order || self.passes.compress_order)
             && let Ok(mut shrunk) = self.attempt(Retreat::Order)?
         {
-            shrunk.report.dropped.extend(outline().into_iter().chain(dropped("order-file", has_order)));
+            let orders = [dropped("order-file", has_order), dropped("compress-order", self.passes.compress_order)];
+            shrunk.report.dropped.extend(outline().into_iter().chain(orders.into_iter().flatten()));
             return Ok(shrunk);
         }
         Err(refusal)
@@ -96,41 +102,49 @@ impl Pipeline<'_> {
     /// The inner error is a refusal to place or encode the result, which a retreat may cure.
     fn attempt(self, retreat: Retreat) -> Result<Result<Shrunk>> {
         let Self { image, preserved, options, passes, .. } = self;
-        let (fields, (unwind, functions)) =
-            rayon::join(|| Fields::read(image, preserved), || (Unwind::read(image), read::Code::new(image)));
-        let (mut fields, mut unwind, functions) = (fields?, unwind?, functions?);
+        let functions = read::Code::new(image)?;
+        let (fields, unwind) =
+            timed("read tables", || rayon::join(|| Fields::read(image, &functions, preserved), || Unwind::read(image)));
+        let (mut fields, mut unwind) = (fields?, unwind?);
         if let Some(lsdas) = image.section("__TEXT", "__gcc_except_tab").filter(|_| unwind.rewrites_lsdas()) {
             fields.forget_differences_in(lsdas.range());
         }
-        let converted_fdes = if passes.compact_unwind { unwind.compact_fdes() } else { 0 };
+        let converted_fdes = if passes.compact_unwind { timed("compact unwind", || unwind.compact_fdes()) } else { 0 };
         let mut report = Report { preset: options.preset, converted_fdes, ..Report::default() };
         let freedom = if passes.fold_constants { Freedom::Fold } else { Freedom::Move };
         let (module, optimiser) = rayon::join(
-            || Module::read(image, &fields, &mut unwind, preserved, freedom),
-            || Optimiser::new(image, &functions, &fields.fixups, preserved),
+            || timed("lift", || Module::read(image, &fields, &mut unwind, preserved, freedom)),
+            || timed("facts", || Optimiser::new(image, &functions, &fields.fixups, preserved)),
         );
         let (mut module, optimiser) = (module?, optimiser?);
         for range in resolve_exclusions(&options.exclude, image, &functions)? {
             module.atoms.overlapping(&range).for_each(|atom| atom.hold(Reason::Excluded));
         }
         optimiser.protect(&mut module)?;
-        if preserved.is_none() && optimiser.adds_across_runs(&module.data) {
-            module.data.keep_every_distance();
+        if preserved.is_none() {
+            optimiser.refuse_constants_that_would_change(&module, &unwind)?;
+            if optimiser.adds_across_runs(&module.data) {
+                module.data.keep_every_distance();
+            }
         }
 
         if passes.fold {
-            fold::fold(&mut module, &unwind);
+            timed("fold", || fold::fold(&mut module, &unwind));
         }
-        let order = self.order(&module, retreat, &mut report)?;
+        let order = timed("order", || self.order(&module, retreat, &mut report))?;
         if passes.delete {
-            let plan = optimiser.plan(&module, (retreat == Retreat::Nothing).then_some(&order), self.unconfirmed);
+            let plan = timed("delete", || {
+                optimiser.plan(&module, (retreat == Retreat::Nothing).then_some(&order), self.unconfirmed)
+            });
             delete::apply(&mut module, &plan);
         }
         let deleted = module.sizes();
         if passes.outlining != Outlining::None && retreat < Retreat::Outlining {
             let hot = options.hot.find("hot functions", image, &module.atoms, preserved)?;
             let atoms = order.chains.iter().cloned().flatten().collect();
-            outline::outline(&mut module, &unwind, image.base(), passes.outlining, atoms, &hot.atoms);
+            timed("outline", || {
+                outline::outline(&mut module, &unwind, image.base(), passes.outlining, atoms, &hot.atoms)
+            });
             report.unknown_hot_names = hot.unknown_names;
         }
         let stages = Stages { outlined: module.sizes(), deleted };
@@ -177,7 +191,7 @@ impl Pipeline<'_> {
         mut report: Report,
     ) -> Result<Shrunk> {
         let image = self.image;
-        let layout = placer.lay_out(&mut module)?;
+        let layout = timed("place", || placer.lay_out(&mut module))?;
         let [old, new] =
             [image.segments.last().map(|last| last.offset), layout.sections.segments.last().map(|last| last.offset)];
         if new > old && !module.outlined.ops().is_empty() {
@@ -186,7 +200,7 @@ impl Pipeline<'_> {
         report.pages_saved = old.unwrap_or(0).saturating_sub(new.unwrap_or(0)) as u64 / PAGE;
         let parts = Parts { image, module: &module, fields, layout: &layout, signature: self.signature };
         let describe = || (report.add_functions(image, &module, stages, &layout.map), certify(image, &module, &layout));
-        let (bytes, (reported, certificate)) = rayon::join(|| parts.assemble(), describe);
+        let (bytes, (reported, certificate)) = timed("lower", || rayon::join(|| parts.assemble(), describe));
         let (bytes, added_symbols) = (reported.and(bytes)?, parts.added_symbols());
         Ok(Shrunk { bytes, report, certificate, map: layout.map, added_symbols })
     }

@@ -68,6 +68,14 @@ fn a_table_may_end_in_zeros_and_in_nothing_else() {
 }
 
 #[test]
+fn the_end_of_an_earlier_export_trie_is_no_payload() {
+    // The rest of an edge, a node with two edges, and an export.
+    let litter = b"ount\0\x21\0\x02_open\0\x25_close\0\x29\x03\0\x80\x01\0\0\0\0\0\0";
+    assert!(!is_refused(&with_tail("sample/ios", LC_DYLD_EXPORTS_TRIE, 8, litter)));
+    assert!(is_refused(&with_tail("sample/ios", LC_DYLD_EXPORTS_TRIE, 8, &[&litter[..], PAYLOAD].concat())));
+}
+
+#[test]
 fn a_name_that_no_symbol_uses_is_no_payload() {
     assert!(!is_refused(&with_tail("sample/ios", LC_SYMTAB, 16, b"_gone\0-[Gone too:]\0")));
     assert!(is_refused(&with_tail("sample/ios", LC_SYMTAB, 16, b"_has_no_end")));

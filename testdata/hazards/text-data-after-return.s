@@ -3,6 +3,7 @@
 // expect-removed: 1
 // expect-proved: 1
 // origin: constructed
+// shrink-refuses: image-only
 
         .text
         .p2align 2

@@ -2,7 +2,7 @@
 
 use macho_opt::ErrorKind;
 use macho_opt::preserve::Source;
-use macho_opt::shrink::{HotList, Options, shrink};
+use macho_opt::shrink::{HotList, Options, Reason, shrink};
 
 use super::map_of;
 use crate::support::{read, testdata};
@@ -39,11 +39,11 @@ fn hot_functions_are_not_outlined() {
 }
 
 #[test]
-fn signs_of_assembly_are_refused_without_the_objects() {
-    for (name, cause) in [("shrink-jump-table-word", "goes to a sum"), ("text-data-marked", "holds data")] {
-        let error = shrink(&read(&format!("sample/hazards/{name}")), &Options::default()).err().unwrap();
-        assert!(error.kind() == ErrorKind::Refused && error.to_string().contains(cause), "{name}: {error}");
-    }
+fn without_the_objects_data_in_code_is_held_and_an_unknown_table_is_refused() {
+    let shrunk = shrink(&read("sample/hazards/text-data-marked"), &Options::default()).unwrap();
+    assert!(shrunk.report.rigid.contains_key(&Reason::DataInCode));
+    let error = shrink(&read("sample/hazards/shrink-jump-table-word"), &Options::default()).err().unwrap();
+    assert!(error.kind() == ErrorKind::Refused && error.to_string().contains("goes to a sum"), "{error}");
 }
 
 #[test]

@@ -16,7 +16,8 @@ use super::imports::{Behaviour, Imports};
 use crate::addr::Addr;
 use crate::arm64::convention::{ARGUMENTS, SWIFT_ERROR, TEMPORARIES};
 use crate::arm64::{
-    Computed, Effects, Extent, Flow, Insn, Reg, RegSet, Test, extent, ignores_register, is_64_bit, steps_through_memory,
+    Computed, Effects, Extent, Flow, Insn, Reg, RegSet, Test, extent, ignores_register, is_64_bit, is_plain_store,
+    steps_through_memory,
 };
 use crate::graph::{Marks, Seen};
 use crate::read::{Code, Pos, has_swift};
@@ -407,7 +408,10 @@ impl<'a> Tracer<'a> {
         let Flow::Call(distance) = Flow::of(self.code.word(pos)) else { return false };
         let callee = self.code.target(pos, distance).map(|entry| self.code.function_around(entry));
         let may_return = |pos| matches!(Flow::of(self.code.word(pos)), Flow::Return | Flow::Jump(_) | Flow::JumpTo(_));
-        callee.is_some_and(|mut callee| callee.len() <= SMALL && !callee.any(may_return))
+        match callee {
+            Some(mut callee) => callee.len() <= SMALL && !callee.any(may_return),
+            None => self.imports.behind(self.code.addr_of(pos).offset(distance)).never_returns,
+        }
     }
 
     /// Records that bytes are read in sequence. `sure` says that the first byte read is at the tracked
@@ -442,6 +446,11 @@ impl<'a> Tracer<'a> {
     /// Records a memory access through the tracked register.
     fn note_access(&mut self, tracked: Tracked, word: u32) {
         let Tracked { pos, addr, form, .. } = tracked;
+        // A store computes no checksum. It either patches this function, or lies on a path that is never taken.
+        if is_plain_store(word) && (form == Form::Derived || extent(word).is_none()) && self.code.pos_of(addr).is_some()
+        {
+            return self.note(tracked, Finding::PartlyRead(addr));
+        }
         // A vectorised loop starts with its pointer some way in, and reads behind it.
         if tracked.root != addr && extent(word).is_none() {
             self.note_scan(Tracked { addr: tracked.root, ..tracked }, None);

@@ -193,6 +193,9 @@ impl<'a> Replay<'a> {
     fn takes_branch(&self, word: u32) -> Option<bool> {
         Some(match Test::of_branch(word) {
             Test::Flags(condition) => condition.holds(self.flags?),
+            Test::Bits { reg, mask: u64::MAX, if_any_set } if matches!(self.operand(reg), Some(Value::Address(_))) => {
+                if_any_set
+            }
             Test::Bits { reg, mask, if_any_set } => (self.number(reg)? & mask != 0) == if_any_set,
         })
     }

@@ -102,6 +102,36 @@ pub fn trie_nodes(table: &[u8]) -> Result<Vec<Range<usize>>> {
     Ok(nodes)
 }
 
+/// Whether all of `table` from `start` on is the end of an earlier export trie. Apple's `strip` writes a
+/// shorter trie over the old one, so what is left begins somewhere in a node, and goes on in whole nodes.
+pub fn is_end_of_trie(table: &[u8], start: usize) -> bool {
+    /// The new trie's padding, and a part of a node's export or of one offset.
+    const MAX_FRAGMENT: usize = 24;
+    let end = table.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+    let past_edge = |at: usize| {
+        let length = table.get(at..)?.iter().position(|byte| !byte.is_ascii_graphic())?;
+        let mut next = at + length + 1;
+        let child = Uleb128::read(table, &mut next).ok().filter(|_| table[at + length] == 0)?;
+        (0 < child && child < table.len() as u64).then_some(next)
+    };
+    let past_node = |mut at: usize| {
+        let terminal_size = usize::from(table.gread::<u8>(&mut at).ok()?);
+        let mut address = at + 1;
+        // An export is one byte of flags and an address.
+        let is_export = Uleb128::read(table, &mut address).is_ok() && address == at + terminal_size;
+        let children = *table.get(at + terminal_size).filter(|&&count| is_export || terminal_size == 0 && count > 0)?;
+        (0..children).try_fold(at + terminal_size + 1, |at, _| past_edge(at))
+    };
+    // Few places pass for a node, so a search that takes more steps than the table has bytes is given up.
+    let mut steps = table.len();
+    let mut runs_to_end = |first: usize| {
+        let nodes = std::iter::successors(past_node(first), |&at| past_node(at));
+        nodes.take(steps).inspect(|_| steps -= 1).any(|at| at >= end)
+    };
+    let edges_from = |at: usize| std::iter::successors(Some(at), |&at| past_edge(at)).take(256);
+    start < end && (start..start + MAX_FRAGMENT).flat_map(edges_from).any(&mut runs_to_end)
+}
+
 /// The header, chain starts, imports and names of `LC_DYLD_CHAINED_FIXUPS`.
 pub fn chained_fixups(table: &[u8]) -> Result<Vec<Range<usize>>> {
     if table.is_empty() {

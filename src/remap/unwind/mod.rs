@@ -53,6 +53,8 @@ pub struct Unwind<'a> {
     /// What each of `lsdas` means. `None` if the old `__gcc_except_tab` has to stay as it is.
     handlers: Option<Vec<Handlers<'a>>>,
     rigid: Vec<Rigid>,
+    /// The starts of the FDEs that begin inside another, ascending.
+    misplaced: Vec<Addr>,
 }
 
 impl<'a> Unwind<'a> {
@@ -70,6 +72,7 @@ impl<'a> Unwind<'a> {
             lsdas,
             handlers: None,
             rigid: Vec::new(),
+            misplaced: Vec::new(),
         };
         unwind.read_frames().context(|| "__eh_frame")?;
         unwind.give_each_fde_an_entry();
@@ -97,8 +100,16 @@ impl<'a> Unwind<'a> {
         // A linker that folds functions can leave each one's FDE.
         self.frames
             .dedup_by(|a, b| a.fde.function == b.fde.function && a.fde.lsda == b.fde.lsda && a.program == b.program);
-        if let Some(pair) = self.frames.windows(2).find(|pair| pair[0].fde.function.end > pair[1].fde.function.start) {
-            bail!(Refused, "two FDEs describe the code at {}", pair[1].fde.function.start);
+        // Apple's linker gives a wrong start to the FDE of a subroutine with no symbol, as AWS-LC has.
+        for index in 1..self.frames.len() {
+            let [first, second] = [index - 1, index].map(|index| self.frames[index].fde.function.clone());
+            if first.start == second.start {
+                bail!(Refused, "two FDEs describe the code at {}", first.start);
+            } else if second.start < first.end {
+                self.misplaced.push(second.start);
+                let function = first.start..first.end.max(second.end);
+                self.rigid.push(Rigid { function, reason: "its FDE overlaps another" });
+            }
         }
         let is_lost = |word| self.fde_offset(word).is_some_and(|offset| !eh_frame.has_entry_at(offset));
         if let Some(entry) = self.info.entries.iter().find(|entry| is_lost(entry.encoding)) {
@@ -110,7 +121,8 @@ impl<'a> Unwind<'a> {
     /// A linker may let one entry of `__unwind_info` cover several FDEs. Their functions may move apart, so each
     /// gets an entry of its own.
     fn give_each_fde_an_entry(&mut self) {
-        let lacking = self.frames.iter().map(|frame| frame.fde.function.start).filter_map(|start| {
+        let starts = self.frames.iter().map(|frame| frame.fde.function.start);
+        let lacking = starts.filter(|start| self.misplaced.binary_search(start).is_err()).filter_map(|start| {
             let entry = self.info.entry_at(start).filter(|entry| entry.start != start)?;
             self.fde_offset(entry.encoding).map(|_| UnwindEntry { start, lsda: None, ..*entry })
         });
@@ -263,7 +275,8 @@ impl<'a> Unwind<'a> {
         let is_covered = function.end <= self.info.end_of(entry);
         let personality_is_direct = self.eh_frame.cies[frame.fde.cie].personality().is_some()
             && self.eh_frame.personality(&frame.fde).is_none();
-        if !is_covered || personality_is_direct {
+        let overlaps = self.misplaced.get(self.misplaced.partition_point(|&at| at < function.start));
+        if !is_covered || personality_is_direct || overlaps.is_some_and(|&at| at < function.end) {
             return None;
         }
         Some((entry, compact_frame::function_encoding(self.image, function, self.rows(frame))?))

@@ -7,29 +7,29 @@ use goblin::mach::constants::{S_DTRACE_DOF, VM_PROT_EXECUTE};
 use goblin::mach::header::{MH_EXECUTE, MH_PIE, SIZEOF_HEADER_64};
 use goblin::mach::load_command::*;
 use goblin::mach::symbols::{N_INDR, N_STAB, N_TYPE};
+use memchr::memmem;
 
 pub use self::custom_sections::possible_distances;
 use crate::addr::Addr;
 use crate::arm64::{Flow, PAGE, RET};
 use crate::error::{Result, bail, error};
 use crate::facts::may_hide_code;
-use crate::read::{Image, Section, Segment, Symbols, data_in_code, function_starts};
+use crate::read::{Image, Section, Segment, Symbols, function_starts};
 use crate::shrink::model::code::addresses;
 use crate::shrink::model::op::Op;
 
 /// Every `bl` has to reach across `__text`. Past this, linkers add islands that no object explains.
 const MAX_TEXT_SIZE: u64 = 124 << 20;
-/// Compilers align functions and loops to a cache line at most.
-const MAX_COMPILER_ALIGN: u32 = 6;
 /// Any more is damage: no offset in an image reaches so far.
 const MAX_ZERO_FILL_ALIGN: u32 = 31;
 const LC_TARGET_TRIPLE: u32 = 0x39;
-const DICE_KIND_DATA: u16 = 1;
+/// V8 names this function in one of its messages, in any build.
+const V8_STRING: &[u8] = b"v8::HandleScope::CreateHandle()";
 /// Segments that single-file packers add, and read back by file offset.
 const PAYLOAD_SEGMENTS: [&[u8]; 5] = [b"NODE_SEA", b"__POSTJECT", b"__BUN", b"__SUI", b"__DWARF"];
 
-/// Checks all that any image has to satisfy, and gives its `__text`.
-pub fn admit<'i, 'a>(image: &'i Image<'a>) -> Result<&'i Section<'a>> {
+/// Checks all that any image has to satisfy.
+pub fn admit(image: &Image<'_>) -> Result<()> {
     sections(image)?;
     commands(image)?;
     segments(image)?;
@@ -54,7 +54,7 @@ pub fn admit<'i, 'a>(image: &'i Image<'a>) -> Result<&'i Section<'a>> {
         Some(section) => {
             bail!(Refused, "section {} holds code, but is not marked pure_instructions", section.full_name())
         }
-        None => Ok(text),
+        None => Ok(()),
     }
 }
 
@@ -71,20 +71,18 @@ fn is_code_that_needs(section: &Section<'_>, base: Addr, text: &Section<'_>) -> 
         && ops.any(|op| matches!(op, Op::Relative { target, .. } if moves_apart.contains(&target)))
 }
 
-/// Checks for signs that an image holds more than the output of a C, C++ or Rust compiler.
-pub fn admit_without_objects(image: &Image<'_>, text: &Section<'_>) -> Result<()> {
+/// Checks for signs that an image holds offsets to its code, which only the objects tell from numbers.
+pub fn admit_without_objects(image: &Image<'_>) -> Result<()> {
     let sign = if image.sections.iter().any(|section| section.name.starts_with(b"__swift")) {
         "it holds Swift, whose relative pointers to code only the objects tell"
-    } else if text.header.align > MAX_COMPILER_ALIGN {
-        "__text is aligned to more than 64 bytes, as only assembly asks for"
-    } else if data_in_code(image)?.iter().any(|entry| entry.kind == DICE_KIND_DATA) {
-        "its code holds data, as only assembly does"
+    } else if image.section("__TEXT", "__cstring").is_some_and(|one| memmem::find(one.data, V8_STRING).is_some()) {
+        "it holds V8, which finds its built-in functions by a table of offsets"
     } else if has_relative_vtables(image)? {
         "it has relative vtables, whose pointers to code only the objects tell"
     } else {
         return custom_sections::refuse_without_objects(image);
     };
-    bail!(Refused, "--image-only is for pure compiler output, and {sign}; give --map or --relocs")
+    bail!(Refused, "--image-only is for C, C++ and Rust, and {sign}; give --map or --relocs")
 }
 
 /// Other vtables hold pointers, and so cannot be in `__TEXT`.
@@ -156,7 +154,7 @@ fn commands(image: &Image<'_>) -> Result<()> {
 
 /// The segments have to follow each other in the file and in memory, from `__TEXT` to `__LINKEDIT`.
 /// Each starts a page, but Zig's linker does not round their sizes up, and ld64 leaves pages of zeros in
-/// the file for the alignment of a zero-filled section.
+/// the file for the alignment of a zero-filled section, or for a segment that is all zero-fill.
 fn segments(image: &Image<'_>) -> Result<()> {
     let mapped = &image.segments[usize::from(image.segments.first().is_some_and(|one| one.name == b"__PAGEZERO"))..];
     let [text, .., last] = mapped else { bail!(Refused, "it has no __TEXT and __LINKEDIT segments") };
@@ -176,7 +174,7 @@ fn segments(image: &Image<'_>) -> Result<()> {
         let is_padding =
             |bytes: &[u8]| bytes.len().is_multiple_of(PAGE as usize) && bytes.iter().all(|&byte| byte == 0);
         let is_overaligned = |one: &Section<'_>| one.addr < segment.addr && one.header.align > PAGE.ilog2();
-        let may_skip = image.sections.iter().any(is_overaligned);
+        let may_skip = image.sections.iter().any(is_overaligned) || index > 0 && mapped[index - 1].data.is_empty();
         let in_place =
             segment.data.is_empty() || skipped.is_some_and(|bytes| bytes.is_empty() || may_skip && is_padding(bytes));
         if !in_place || segment.addr < memory_end || segment.addr.0 % PAGE != 0 {

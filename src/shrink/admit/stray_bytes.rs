@@ -1,8 +1,9 @@
 //! Bytes that belong to no section and no table, which a new layout would lose.
 //!
 //! Packers keep scripts and archives wherever a file has room, and find them again by file offset.
-//! So every byte has to be claimed by something that is carried over, or be zero, or be one of two
-//! kinds of litter: the name of a symbol that is gone, and the page hashes of an earlier signature.
+//! So every byte has to be claimed by something that is carried over, or be zero, or be one of three
+//! kinds of litter: the name of a symbol that is gone, the end of an earlier export trie, and the page hashes
+//! of an earlier signature.
 
 use std::ops::Range;
 
@@ -89,7 +90,9 @@ impl Claims<'_> {
                 trie = info.export_data(LE, self.file)?;
             }
         }
-        self.add_parts(trie, occupied::trie_nodes(trie).context(|| "the export trie")?);
+        let nodes = occupied::trie_nodes(trie).context(|| "the export trie")?;
+        let rest = nodes.iter().map(|node| node.end).max().unwrap_or(0)..trie.len();
+        self.add_parts(trie, nodes.into_iter().chain(occupied::is_end_of_trie(trie, rest.start).then_some(rest)));
         let chains = image.linkedit_data(LC_DYLD_CHAINED_FIXUPS)?;
         self.add_parts(chains, occupied::chained_fixups(chains).context(|| "chained fixups")?);
         Ok(())

@@ -61,7 +61,9 @@ impl<'a> Module<'a> {
         };
         if preserved.is_none() {
             module.refuse_biased_pointers(fields, image.base())?;
+            module.atoms.align_assembly(&fields.unmarked_data.functions, 1 << text.header.align);
         }
+        module.hold_spans(fields.unmarked_data.spans.clone());
         module.follow_pointers(fields)?;
         fields.differences.iter().for_each(|difference| module.follow_difference(difference));
         let mut between_runs = module.scan(image, fields, preserved)?;
@@ -93,12 +95,15 @@ impl<'a> Module<'a> {
         for (first, last) in spans.filter(|(first, last)| first < last).collect::<Vec<_>>() {
             module.atoms.hold_together(first, last, Reason::Unwind);
         }
-        suspects::hold(&mut module, image, unwind, &fields.fixups, preserved)?;
+        suspects::hold(&mut module, image, unwind, fields, preserved)?;
         for addr in fields.entries().filter(|addr| text.range().contains(addr)) {
             module.atoms.enter(addr);
             module.atoms.take(addr);
         }
         module.atoms.settle();
+        if preserved.is_none() {
+            module.atoms.forget_chance_alignment();
+        }
         Ok(module)
     }
 
@@ -117,7 +122,8 @@ impl<'a> Module<'a> {
             // A label of a computed goto has a `br` near it, and an unlisted function follows another's end.
             let flow = |at| Flow::of(self.code.word(at));
             let has_br = || addresses(atom).any(|at| matches!(flow(at), Flow::JumpTo(_)));
-            !at.0.is_multiple_of(4) || at != atom.start && flow(at.offset(-4)) == Flow::Next && !has_br()
+            !fields.unmarked_data.is_data(at)
+                && (!at.0.is_multiple_of(4) || at != atom.start && flow(at.offset(-4)) == Flow::Next && !has_br())
         };
         match fields.fixups.rebases.iter().find(|rebase| is_stray(rebase.target)) {
             Some(rebase) => bail!(Refused, "what the pointer at {} refers to cannot be told", rebase.place),
@@ -203,7 +209,8 @@ impl<'a> Module<'a> {
     fn scan(&mut self, image: &Image<'a>, fields: &Fields, preserved: Option<&Preserved>) -> Result<Vec<Addr>> {
         let (data_words, data) = (&data_words(fields, image), &self.data);
         let (text, text_atoms) = (self.code.range(), &self.atoms);
-        let around = Surroundings { image, preserved, text, text_atoms, data_words, pads: &fields.pads, data };
+        let (pads, unmarked) = (&fields.pads, &fields.unmarked_data);
+        let around = Surroundings { image, preserved, text, text_atoms, data_words, unmarked, pads, data };
         let own = scan(&around, &self.code, &self.atoms, true)?;
         let mut foreign = Vec::new();
         for section in image.sections.iter().filter(|section| section.is_code() && section.addr >= around.text.end) {
@@ -266,13 +273,14 @@ fn ops_of(findings: &[(usize, Findings)]) -> Vec<(Addr, Op)> {
     findings.iter().flat_map(|(_, found)| &found.ops).copied().collect()
 }
 
-/// The words of code that are marked as data or hold a difference, ascending.
+/// The words of code that are data or hold a difference, ascending.
 fn data_words(fields: &Fields, image: &Image) -> Vec<Addr> {
     let marked = fields.data_in_code.iter().map(|entry| entry.range.clone());
     let in_code = |one: &&Difference| image.section_at(one.place).is_some_and(|section| section.is_code());
-    let fields = fields.differences.iter().filter(in_code).map(|one| one.place..one.place + one.size as u64);
+    let differences = fields.differences.iter().filter(in_code).map(|one| one.place..one.place + one.size as u64);
     let whole = |range: Range<Addr>| addresses(&(Addr(range.start.0 & !3)..range.end + 3));
-    let mut words: Vec<_> = marked.chain(fields).flat_map(whole).collect();
+    let mut words: Vec<_> = marked.chain(differences).flat_map(whole).collect();
+    words.extend(&fields.unmarked_data.words);
     words.sort_unstable();
     words.dedup();
     words

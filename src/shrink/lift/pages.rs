@@ -9,10 +9,12 @@ use crate::arm64::{Flow, Insn, Reg, page_offset_field};
 use crate::error::{Result, bail};
 use crate::graph::dispatch::sum_before;
 use crate::graph::{Graph, Step};
+use crate::read::Pos;
+use crate::shrink::model::atoms::Atoms;
 use crate::shrink::model::op::Op;
 
-/// Compilers put a page offset close to its `adrp`, so a longer search has lost its way.
-const MAX_STEPS: usize = 8192;
+/// Compilers put a page offset close to its `adrp`. The image is refused if one search takes more steps than this.
+const MAX_STEPS: usize = 1 << 18;
 
 /// The instructions of one function that read the result of an `adrp`.
 #[derive(Default)]
@@ -21,14 +23,16 @@ pub struct Users {
     pub offsets: Vec<(Addr, i64)>,
     /// Whether something else may read it.
     pub escapes: bool,
+    /// Whether it may reach the cases of a switch or a landing pad, which are not searched.
+    is_partial: bool,
 }
 
 /// Follows the page that the `adrp` at `from` gives, until it is overwritten.
-pub fn users(graph: &Graph, from: Addr) -> Users {
+pub fn users(graph: &Graph, from: Addr) -> Result<Users> {
     let (mut users, page) = (Users::default(), Reg::rd(graph.word(graph.pos(from))));
     // An `adrp` into `xzr` has no users: as a base, that number is `sp`.
     if page == Reg::SP_OR_ZR {
-        return users;
+        return Ok(users);
     }
     let walk = graph.walk_forward(graph.pos(from), page, &mut { MAX_STEPS }, |pos, effects| {
         match graph.insn(pos) {
@@ -39,14 +43,31 @@ pub fn users(graph: &Graph, from: Addr) -> Users {
         }
         match Flow::of(graph.word(pos)) {
             Flow::Call(_) | Flow::CallTo(_) if !CALLEE_SAVED_VARIABLES.contains(page) => return Step::<()>::Prune,
-            // The cases of a switch are not followed.
-            Flow::JumpTo(_) => users.escapes |= sum_before(graph, pos).is_some(),
+            Flow::Call(_) | Flow::CallTo(_) => users.is_partial = true,
+            Flow::JumpTo(_) => {
+                users.is_partial = true;
+                users.escapes |= sum_before(graph, pos).is_some();
+            }
             _ => {}
         }
         Step::Continue
     });
-    users.escapes |= walk.is_err();
-    users
+    if walk.is_err() {
+        bail!(Refused, "the search for the users of the adrp at {from} ran out of steps");
+    }
+    Ok(users)
+}
+
+/// An `add` anywhere in the function that would build the address of a function, were `page` in `reg` there.
+fn possible_sum(graph: &Graph, reg: Reg, page: Addr, functions: &Atoms, known: &Users) -> Option<Addr> {
+    let builds_function = |&pos: &Pos| matches!(graph.insn(pos), Insn::Add { rn, imm, .. } if rn == reg && imm % 4 == 0 && functions.is_start(page.offset(imm)));
+    // An `add` that directly follows an `adrp` of its base, with no way in between them, has that one's page.
+    let has_own_page = |pos: Pos| {
+        let is_page = |before| matches!(graph.insn(before), Insn::Adrp { rd, .. } if rd == reg);
+        !graph.is_join(pos) && graph.falls_from(pos).is_some_and(is_page)
+    };
+    let sums = graph.range.clone().filter(builds_function).filter(|&pos| !has_own_page(pos));
+    sums.map(|pos| graph.addr(pos)).find(|&at| known.offsets.iter().all(|&(user, _)| user != at))
 }
 
 /// Ties the `adrp` at `at` to an address by its users alone, and gives the operations for them all.
@@ -54,9 +75,14 @@ pub fn users(graph: &Graph, from: Addr) -> Users {
 /// A linker may let one `adrp` serve several addresses. It then keeps one, and each other `add`
 /// becomes an `adr`. If the end of the page moves whole, `block` holds where that part starts, and the
 /// address that stands for all of it.
-pub fn tie(graph: &Graph, at: Addr, block: Option<(Addr, Addr)>) -> Result<Vec<(Addr, Op)>> {
+pub fn tie(graph: &Graph, at: Addr, functions: &Atoms, block: Option<(Addr, Addr)>) -> Result<Vec<(Addr, Op)>> {
     let Op::Relative { word, target: page } = Op::decode(graph.word(graph.pos(at)), at) else { return Ok(Vec::new()) };
-    let users = users(graph, at);
+    let users = users(graph, at)?;
+    if users.is_partial
+        && let Some(sum) = possible_sum(graph, Reg::rd(word), page, functions, &users)
+    {
+        bail!(Refused, "the add at {sum} may use the page of code that the adrp at {at} gives");
+    }
     let anchor = block.map(|(_, anchor)| anchor);
     let meant = |sum: Addr| block.filter(|&(start, _)| sum >= start).map_or(sum, |(_, anchor)| anchor);
     let targets = || users.offsets.iter().map(|&(user, offset)| (user, meant(page.offset(offset))));

@@ -16,7 +16,7 @@ use crate::error::{Result, bail};
 use crate::graph::Graph;
 use crate::graph::dispatch::{Dispatch, Recogniser, calls_relative_pointer, sum_before};
 use crate::preserve::{InstructionField, InstructionTarget, Preserved, TargetReader};
-use crate::read::Image;
+use crate::read::{Image, UnmarkedData};
 use crate::shrink::lift::jump_tables::Search;
 use crate::shrink::lift::pages;
 use crate::shrink::model::atoms::{Atom, Atoms, has_objects, input_section};
@@ -34,6 +34,7 @@ pub struct Surroundings<'a> {
     pub text_atoms: &'a Atoms,
     /// Words in code that are known to be data.
     pub data_words: &'a [Addr],
+    pub unmarked: &'a UnmarkedData,
     pub pads: &'a [Addr],
     pub data: &'a Data<'a>,
 }
@@ -98,6 +99,7 @@ fn scan_atom(
     scan.words(around.preserved.is_none() && has_objects)?;
     scan.page_offsets()?;
     scan.indirect_branches()?;
+    scan.stored_distances()?;
     scan.found.unnamed.sort_unstable();
     Ok(scan.found)
 }
@@ -151,12 +153,7 @@ impl Scan<'_> {
             Flow::CallTo(_) if promised && calls_relative_pointer(&self.graph, self.graph.pos(at)) => {
                 bail!(Refused, "the call at {at} goes through a relative pointer, which only the objects tell of")
             }
-            flow if flow == Flow::Unknown || is_unallocated(word) => {
-                if promised && !is_table_entry(word) {
-                    bail!(Refused, "the word at {at} is no instruction that a compiler emits");
-                }
-                self.hold(Reason::DataInCode);
-            }
+            flow if flow == Flow::Unknown || is_unallocated(word) => self.hold(Reason::DataInCode),
             Flow::Trap if at == self.range.start && is_table_entry(word) => self.hold(Reason::DataInCode),
             _ => {}
         }
@@ -198,8 +195,10 @@ impl Scan<'_> {
     /// No compiler or linker aims an `adr` into the middle of another function's code. An earlier release
     /// of `optimize` did, for a sum such as `names - 640`, and only the objects tell what that belongs to.
     fn refuse_lost_provenance(&self, at: Addr, target: Addr) -> Result<()> {
-        let Surroundings { image, text, text_atoms, preserved, .. } = self.around;
-        if preserved.is_some() || Insn::is_literal(self.code.word(at)) {
+        let Surroundings { image, text, text_atoms, preserved, unmarked, .. } = self.around;
+        let concerns_assembly =
+            || unmarked.is_data(target) || unmarked.is_in_assembly(at) && text.end - target >= MAX_BIAS;
+        if preserved.is_some() || Insn::is_literal(self.code.word(at)) || concerns_assembly() {
             return Ok(());
         }
         let (is_aligned, is_near_data) = (target.0.is_multiple_of(4), text.end - target < MAX_BIAS);
@@ -246,13 +245,13 @@ impl Scan<'_> {
         if relocation.is_none()
             && data.between_runs.iter().any(|range| range.start < page + ADRP_PAGE && page < range.end)
         {
-            let between: Vec<_> = self.sums(at, page).filter(|&sum| data.is_between_runs(sum)).collect();
+            let between: Vec<_> = self.sums(at, page)?.filter(|&sum| data.is_between_runs(sum)).collect();
             self.found.between_runs.extend(between);
         }
         // No compiler takes the address of a stub, so such a sum is the end of `__text`.
         let stubs_follow = || image.section_at(text.end).is_some_and(|next| !has_objects(next));
         if relocation.is_none() && page == text.end.page() && stubs_follow() {
-            let end = self.sums(at, page).find(|&sum| sum == text.end);
+            let end = self.sums(at, page)?.find(|&sum| sum == text.end);
             self.found.taken.extend(end);
         }
         let word = self.code.op(at).word();
@@ -265,7 +264,7 @@ impl Scan<'_> {
         let Some(relocation) = relocation else { return self.untold_page(at) };
         self.found.ops.push((at, Op::Relative { word, target: data.survivor(relocation.target) }));
         if relocation.target < text.end {
-            let users = pages::users(&self.graph, at).offsets;
+            let users = pages::users(&self.graph, at)?.offsets;
             let is_relocated = |user| self.relocations.binary_search_by_key(&user, |one| one.place).is_ok();
             if let Some((user, _)) = users.iter().find(|(user, _)| !is_relocated(*user)) {
                 bail!(Refused, "the instruction at {user} adds an offset with no relocation to a page of code");
@@ -275,17 +274,17 @@ impl Scan<'_> {
     }
 
     /// The addresses that are built, and not just loaded from, on the page that the `adrp` at `at` gives.
-    fn sums(&self, at: Addr, page: Addr) -> impl Iterator<Item = Addr> {
-        let users = pages::users(&self.graph, at).offsets.into_iter();
+    fn sums(&self, at: Addr, page: Addr) -> Result<impl Iterator<Item = Addr>> {
+        let users = pages::users(&self.graph, at)?.offsets.into_iter();
         let is_sum = |user: Addr| matches!(Insn::decode(self.code.word(user), user), Insn::Add { .. });
-        users.filter(move |&(user, _)| is_sum(user)).map(move |(_, offset)| page.offset(offset))
+        Ok(users.filter(move |&(user, _)| is_sum(user)).map(move |(_, offset)| page.offset(offset)))
     }
 
     /// An `adrp` that no relocation explains.
     fn untold_page(&mut self, at: Addr) -> Result<()> {
         let (data, text_end) = (self.around.data, self.around.text.end);
         let block = (data.mobility != Mobility::Free).then(|| (text_end, data.first_data_on_page(text_end)));
-        for (place, op) in pages::tie(&self.graph, at, block)? {
+        for (place, op) in pages::tie(&self.graph, at, self.around.text_atoms, block)? {
             if let (Op::Relative { target, .. } | Op::Offset { target, .. }, true) = (op, place != at) {
                 self.build(place, target);
             }
@@ -372,19 +371,42 @@ impl Scan<'_> {
         // With the objects, relocations tell of the entries in another section.
         for at in code.marked(range, |marks| marks.addresses).filter(|_| around.preserved.is_none()) {
             match Insn::decode(code.word(at), at) {
-                Insn::Adrp { page, .. } => tables.extend(self.sums(at, page)),
+                Insn::Adrp { page, .. } => tables.extend(self.sums(at, page)?),
                 Insn::Adr { target, .. } => tables.push(target),
                 _ => {}
             }
         }
         for table in tables {
             let case = around.image.word_at(table).map(|entry| table.offset((entry as i32).into()));
-            let Some(case) = case.filter(|case| range.contains(case) && case.0.is_multiple_of(4)) else { continue };
+            // The table of a function in assembly may lead into its neighbours.
+            let is_near = |case: &Addr| {
+                range.contains(case) || around.text.contains(case) && (*case - range.start).abs() < UnmarkedData::NEAR
+            };
+            let Some(case) = case.filter(|case| is_near(case) && case.0.is_multiple_of(4)) else { continue };
             if !around.text.contains(&table) {
                 bail!(Refused, "the jump table at {table} counts from itself, and only the objects tell its entries");
             }
             self.hold(Reason::ComputedBranch);
             self.found.spans.push(table.min(case)..table.max(case));
+        }
+        Ok(())
+    }
+
+    /// Assembly may keep a distance among its data, as `.quad variable - .` does, and add it to the data's address.
+    fn stored_distances(&mut self) -> Result<()> {
+        let Surroundings { image, text, unmarked, .. } = self.around;
+        for &(_, label) in self.built.iter().filter(|&&(_, label)| unmarked.is_data(label)) {
+            let Some(low) = image.word_at(label) else { continue };
+            let target = label.offset((low as i32).into());
+            if !target.0.is_multiple_of(4) || image.section_at(target).is_none() {
+                continue;
+            } else if !text.contains(&target) {
+                bail!(
+                    Refused(NeedsObjects),
+                    "the data at {label} may hold a distance to {target}; give --map or --relocs"
+                );
+            }
+            self.found.spans.push(label.min(target)..label.max(target));
         }
         Ok(())
     }

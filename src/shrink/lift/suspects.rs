@@ -6,14 +6,16 @@
 
 use rayon::prelude::*;
 
+use crate::arm64::opcode::BL;
 use crate::arm64::{Flow, NOP, is_adrp};
 use crate::error::Result;
+use crate::facts::Imports;
 use crate::preserve::Preserved;
-use crate::read::runtime::Fixups;
 use crate::read::{Image, swift_symbols};
 use crate::remap::Unwind;
 use crate::shrink::model::atoms::{Atom, input_section, last_word};
 use crate::shrink::model::code::{Marks, addresses, within};
+use crate::shrink::model::fields::Fields;
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
 use crate::shrink::model::reason::Reason;
@@ -36,13 +38,19 @@ pub fn hold(
     module: &mut Module,
     image: &Image,
     unwind: &Unwind,
-    fixups: &Fixups,
+    fields: &Fields,
     preserved: Option<&Preserved>,
 ) -> Result<()> {
     let swift = swift_symbols(image)?;
     let hints = preserved.map_or(&[][..], |preserved| &preserved.hints);
-    let is_undescribed =
+    let lacks_unwind_data =
         |atom: &Atom| unwind.encoding_at(atom.range.start).is_none() && swift.binary_search(&atom.range.start).is_err();
+    let may_be_assembly = |atom: &Atom| {
+        preserved.is_some()
+            || atom.rigid == Some(Reason::ComputedBranch)
+            || fields.unmarked_data.may_be_assembly(image, atom.range.clone())
+    };
+    let is_undescribed = |atom: &Atom| lacks_unwind_data(atom) && may_be_assembly(atom);
     let row_of = |atom: &Atom| {
         let is_slot = is_undescribed(atom) && within(hints, &atom.range, |hint| hint.first()).is_empty();
         is_slot.then(|| preserved.and_then(|all| input_section(all, atom.range.start)))
@@ -50,15 +58,16 @@ pub fn hold(
     let rows: Vec<_> = module.atoms.par_iter().map(row_of).collect();
 
     // A row of slots is reached by arithmetic from one of them, so all keep their distances.
+    let holds_data = |atom: &Atom| preserved.is_none() && atom.rigid == Some(Reason::DataInCode);
     let mut first = 0;
     for row in rows.chunk_by(PartialEq::eq) {
-        if row[0].is_some() && module.atoms[first..][..row.len()].iter().any(|atom| atom.taken) {
+        if row[0].is_some() && module.atoms[first..][..row.len()].iter().any(|atom| atom.taken || holds_data(atom)) {
             module.atoms.hold_together(first, first + row.len() - 1, Reason::Assembly);
         }
         first += row.len();
     }
 
-    let runs_copies = fixups.binds.iter().any(|bind| MAKE_EXECUTABLE.contains(&bind.import.name));
+    let runs_copies = fields.fixups.binds.iter().any(|bind| MAKE_EXECUTABLE.contains(&bind.import.name));
     let is_frameless = |atom: &Atom| unwind.is_frameless(atom.range.clone());
     let reason = |atom: &Atom| match atom.rigid {
         _ if is_undescribed(atom) => Some(Reason::Assembly),
@@ -71,9 +80,12 @@ pub fn hold(
     held.into_iter().for_each(|(index, reason)| module.atoms[index].hold(reason));
 
     // Only a compiler is sure to end a function with a call that never returns.
+    let imports = Imports::new(image, &fields.fixups);
     let may_run_on = |(atom, row): (&Atom, &Option<_>)| {
         let last = last_word(&module.code, &atom.range).map(Flow::of);
-        matches!(last, Some(Flow::Call(_) | Flow::CallTo(_))) && (row.is_some() || is_frameless(atom))
+        let is_unproved =
+            || preserved.is_none() && lacks_unwind_data(atom) && !ends_for_good(module, &imports, atom, 0);
+        matches!(last, Some(Flow::Call(_) | Flow::CallTo(_))) && (row.is_some() || is_frameless(atom) || is_unproved())
     };
     let running_on: Vec<_> = module.atoms.par_iter().zip(&rows).positions(may_run_on).collect();
     running_on.into_iter().for_each(|index| module.atoms.hold_with_next(index));
@@ -87,6 +99,30 @@ pub fn hold(
         callers.into_iter().for_each(|index| module.atoms[index].hold(Reason::SeveralEntries));
     }
     Ok(())
+}
+
+/// Whether an atom ends in a trap, or in a call that is known never to return. `depth` counts the calls so far.
+fn ends_for_good(module: &Module, imports: &Imports, atom: &Atom, depth: usize) -> bool {
+    const MAX_DEPTH: usize = 4;
+    const MAX_CALLEE_BYTES: u64 = 1024;
+    let code = &module.code;
+    let has_no_exit = |callee: &Atom| {
+        code.ops(&callee.range).all(|(_, op)| {
+            !matches!(Flow::of(op.word()), Flow::Return | Flow::JumpTo(_) | Flow::Unknown)
+                && op.jump_target().is_none_or(|target| callee.range.contains(&target))
+        })
+    };
+    match addresses(&atom.range).rfind(|&at| code.word(at) != NOP).map(|last| code.op(last)) {
+        Some(Op::Relative { word: BL, target }) => {
+            match module.atoms.starting_at(target).map(|index| &module.atoms[index]) {
+                Some(callee) if depth < MAX_DEPTH && callee.len() <= MAX_CALLEE_BYTES => {
+                    has_no_exit(callee) && ends_for_good(module, imports, callee, depth + 1)
+                }
+                _ => imports.behind(target).never_returns,
+            }
+        }
+        last => last.is_some_and(|op| Flow::of(op.word()) == Flow::Trap),
+    }
 }
 
 /// Whether it refers to nothing outside itself, so that a copy would work.

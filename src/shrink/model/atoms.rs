@@ -15,6 +15,8 @@ use crate::shrink::model::reason::Reason;
 
 /// [`Atoms::index_at`] looks through the atoms of this many bytes.
 const BUCKET: u64 = 256;
+/// Unless they are asked for more, compilers align functions and loops to a cache line at most.
+const MAX_COMPILER_ALIGN: u64 = 64;
 
 #[derive(Clone, Debug)]
 pub struct Atom {
@@ -177,6 +179,26 @@ impl Atoms {
         }
     }
 
+    /// Without the objects, any address in assembly that is aligned may have to be, up to the section's alignment.
+    pub fn align_assembly(&mut self, functions: &[Range<Addr>], section_align: u64) {
+        for function in functions {
+            let best = 1 << ((function.start.0 - 1) ^ (function.end.0 - 1)).ilog2();
+            for atom in self.overlapping(function) {
+                atom.section_align = atom.section_align.max(section_align.min(best));
+                atom.rigid.into_iter().for_each(|reason| atom.hold(reason));
+            }
+        }
+    }
+
+    /// Without the objects, an atom keeps the alignment of its address, though that is mostly chance. A function
+    /// that is only called cannot tell, so it keeps just the alignment that nine functions in ten have.
+    pub fn forget_chance_alignment(&mut self) {
+        let mut aligns: Vec<_> = self.iter().map(|atom| atom.align).collect();
+        let usual = *aligns.select_nth_unstable(self.len() / 10).1;
+        let only_called = self.iter_mut().filter(|atom| atom.rigid.is_none() && !atom.taken && !atom.pinned);
+        only_called.for_each(|atom| atom.align = atom.align.min(usual));
+    }
+
     /// Decides which neighbours keep their distance. Call it once every atom is known to be rigid or not.
     pub fn settle(&mut self) {
         for index in 1..self.len() {
@@ -235,7 +257,7 @@ fn from_starts(range: &Range<Addr>, starts: &[Addr], section_align: u64) -> Vec<
     bounds.dedup();
     let atom = |pair: &[Addr]| {
         let align = section_align.min(1 << pair[0].0.trailing_zeros().min(31));
-        Atom::new(pair[0]..pair[1], align, section_align)
+        Atom::new(pair[0]..pair[1], align, section_align.min(MAX_COMPILER_ALIGN))
     };
     bounds.windows(2).map(atom).collect()
 }

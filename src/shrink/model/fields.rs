@@ -8,7 +8,7 @@ use crate::addr::Addr;
 use crate::error::{Result, bail};
 use crate::preserve::Preserved;
 use crate::read::runtime::{self, Bind, EntryPoint, Export, Fixups};
-use crate::read::{DataInCode, Image, data_in_code, function_starts};
+use crate::read::{Code, DataInCode, Image, UnmarkedData, data_in_code, function_starts};
 
 /// A field that holds `referent + addend - subtrahend`.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +25,8 @@ pub struct Fields<'a> {
     pub differences: Vec<Difference>,
     pub function_starts: Vec<Addr>,
     pub data_in_code: Vec<DataInCode>,
+    /// Empty if the objects are at hand, as their relocations tell instructions from data.
+    pub unmarked_data: UnmarkedData,
     /// The landing pads, ascending.
     pub pads: Vec<Addr>,
     pub exports: Vec<Export<'a>>,
@@ -33,7 +35,7 @@ pub struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    pub fn read(image: &Image<'a>, preserved: Option<&'a Preserved>) -> Result<Self> {
+    pub fn read(image: &Image<'a>, code: &Code<'_>, preserved: Option<&'a Preserved>) -> Result<Self> {
         let fixups = Fixups::parse(image)?;
         refuse_unmovable_pointers(image, &fixups)?;
         let method = |place: Addr| {
@@ -51,6 +53,7 @@ impl<'a> Fields<'a> {
             fixups,
             function_starts: function_starts(image)?,
             data_in_code: data_in_code(image)?,
+            unmarked_data: if preserved.is_none() { UnmarkedData::find(image, code)? } else { UnmarkedData::default() },
             pads: runtime::landing_pads(image)?.pads,
             exports: runtime::exports(image)?,
             entry_points: runtime::entry_points(image)?,

@@ -10,6 +10,8 @@ use crate::shrink::model::atoms::{Atom, Atoms};
 use crate::shrink::model::code::{Code, within};
 use crate::shrink::model::data::Data;
 use crate::shrink::model::jump_table::JumpTable;
+use crate::shrink::model::op::Op;
+use crate::shrink::model::reason::Reason;
 
 pub struct Module<'a> {
     /// `__text`.
@@ -36,6 +38,20 @@ impl Module<'_> {
 
     pub fn pads_in(&self, range: &Range<Addr>) -> &[Addr] {
         within(&self.pads, range, |&pad| pad)
+    }
+
+    /// Keeps every byte of a few words of `__text` as it is. False if they are more, or refer to anything outside.
+    pub fn hold_unchanged(&mut self, range: &Range<Addr>) -> bool {
+        const MAX_BYTES: i64 = 256;
+        let atoms = self.atoms.index_at(range.start).zip(self.atoms.index_at(range.end));
+        let Some((first, last)) = atoms.filter(|_| range.end - range.start <= MAX_BYTES) else { return false };
+        let is_fixed = self.code.ops(range).all(|(_, op)| {
+            matches!(op, Op::Plain(_)) || op.jump_target().is_some_and(|target| range.contains(&target))
+        });
+        if is_fixed {
+            self.atoms.hold_together(first, last, Reason::DataInCode);
+        }
+        is_fixed
     }
 
     /// The bytes that an atom takes now.

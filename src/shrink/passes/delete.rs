@@ -11,17 +11,18 @@ use rayon::prelude::*;
 
 use crate::addr::Addr;
 use crate::arm64::convention::FRAME_POINTER;
-use crate::arm64::{ADRP_PAGE, Insn, NOP};
+use crate::arm64::{ADRP_PAGE, Insn, NOP, is_adrp};
 use crate::candidates::{self, Claims};
 use crate::error::{Result, bail};
-use crate::facts::{self, CarriedPages, Facts, Geometry, Known, Sources, Values};
+use crate::facts::{self, CarriedPages, Facts, Geometry, Known, Protected, Sources, Values};
 use crate::plan::Plan;
 use crate::preserve::Preserved;
 use crate::read::runtime::Fixups;
 use crate::read::{self, Image, Pos};
 use crate::reloc::arm64::OFFSET19;
+use crate::remap::Unwind;
 use crate::shrink::model::REACH_MARGIN;
-use crate::shrink::model::code::Code;
+use crate::shrink::model::code::{Code, Marks};
 use crate::shrink::model::data::Data;
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
@@ -52,6 +53,7 @@ impl<'a> Optimiser<'a> {
         for protected in &self.facts.protected {
             let Range { start, end } = protected.range;
             let reason = match protected.reason {
+                facts::Reason::SelfHashing if module.hold_unchanged(&protected.range) => continue,
                 facts::Reason::SelfHashing => {
                     bail!(Refused(SelfHashing), "it may hash its own code, from {start} to {end}")
                 }
@@ -63,6 +65,27 @@ impl<'a> Optimiser<'a> {
             module.atoms.overlapping(&protected.range).for_each(|atom| atom.hold(reason));
         }
         module.atoms.settle();
+        Ok(())
+    }
+
+    /// Without the objects, a word that the program reads, and is not seen to run, may be a constant however much it
+    /// looks like an instruction. So it must not be aimed anew, unless unwind data says that it is code.
+    pub fn refuse_constants_that_would_change(&self, module: &Module, unwind: &Unwind) -> Result<()> {
+        let is_read =
+            |one: &&Protected| one.reason == facts::Reason::Data && module.code.range().contains(&one.range.start);
+        for protected in self.facts.protected.iter().filter(is_read) {
+            for (at, op) in module.code.marked_ops(&protected.range, Marks::references) {
+                let Op::Relative { word, target } = op else { continue };
+                let stays = !is_adrp(word) && module.atoms.index_at(at) == module.atoms.index_at(target);
+                let is_run = || self.facts.code.pos_of(at).is_some_and(|pos| self.facts.is_branched_to(pos));
+                if !stays && unwind.encoding_at(at).is_none() && !is_run() {
+                    bail!(
+                        Refused(NeedsObjects),
+                        "the word at {at} is read as data, and may refer to {target}; give --map or --relocs"
+                    );
+                }
+            }
+        }
         Ok(())
     }
 

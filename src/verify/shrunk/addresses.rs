@@ -155,6 +155,8 @@ impl Changes {
         self.is_biased |= data.page_shift(page).is_some_and(|shift| shift != new - page);
         let (mut seen, mut pending) = (HashSet::default(), vec![start + 1]);
         let (mut is_used, mut is_read_otherwise, mut may_leave) = (false, false, false);
+        // The edges to landing pads are not known, nor are those of a `br` in a function that moves whole.
+        let mut is_partial = false;
         while let Some(index) = pending.pop() {
             if index >= original.words.len() || !seen.insert(index) {
                 continue;
@@ -177,11 +179,18 @@ impl Changes {
             if !effects.writes.contains(reg) && (!is_call || CALLEE_SAVED.contains(reg)) {
                 let cases =
                     edges[edges.partition_point(|edge| edge.0 < index)..].iter().take_while(|edge| edge.0 == index);
+                is_partial |= is_call || matches!(flow, Flow::JumpTo(_));
                 pending.extend(cases.map(|edge| edge.1).chain(original.branch_target(index)));
                 pending.extend(flow.falls_through().then_some(index + 1));
             }
         }
         let is_relocated = original.relocation(start, InstructionField::Page21).is_some();
+        if is_partial && !is_relocated && page < data.old_text.end {
+            *budget = budget.checked_sub(original.words.len() / 16).ok_or(wrong(at, UNTOLD))?;
+            let unseen = (1..original.words.len()).filter(|index| !seen.contains(index));
+            let mut sums = unseen.filter(|&index| may_build_function(context, index, reg, page));
+            ensure(sums.next().is_none(), at, UNTOLD)?;
+        }
         let moves_with_data =
             page == data.old_text.end.page() && data.shift_from(data.old_text.end) == Some(new - page);
         let is_trusted = moves.pair.takes_data_on_trust() && page >= data.old_text.end.page();
@@ -229,6 +238,15 @@ impl Changes {
         found.taken.extend(moves.pair.data.old_text.contains(&old).then_some(old));
         ensure(moves.follows(old, new), original.addr(index), MISSES_TARGET)
     }
+}
+
+/// Whether the word at `index` would build the address of a function, were `page` in `reg` there.
+fn may_build_function(Context { moves, original, .. }: &Context<'_>, index: usize, reg: Reg, page: Addr) -> bool {
+    let Insn::Add { rn, imm, .. } = original.insn(index) else { return false };
+    let has_own_page = matches!(original.insn(index - 1), Insn::Adrp { rd, .. } if rd == reg);
+    let sum = page.offset(imm);
+    let is_start = || moves.pair.old.function_at(sum).is_some_and(|(_, offset)| offset == 0);
+    rn == reg && !has_own_page && moves.pair.data.old_text.contains(&sum) && is_start()
 }
 
 /// Without the objects, a page offset cannot be paired with an `adrp` whose result was spilled or passed on.

@@ -293,6 +293,7 @@ impl Comparison<'_> {
         let (moves, text) = (self.moves, &self.moves.pair.data.old_text);
         let addend = moves.pair.preserved.map_or(0, |preserved| preserved.addend_at(place));
         let anchor = target.offset(-addend);
+        moves.pair.check_is_kept(anchor)?;
         let own = moves.address(anchor).map(|new| new.offset(addend));
         if addend != 0 {
             ensure(moves.is_whole_at(anchor), place, "it counts from a function that has changed inside")?;

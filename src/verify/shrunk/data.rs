@@ -35,6 +35,8 @@ pub struct DataMap {
     blocks: Vec<Block>,
     /// For each section, its blocks. An unwind table that is written anew has none.
     of_section: Vec<Range<usize>>,
+    /// The old sections of which some bytes have no block.
+    with_padding_dropped: Vec<Range<Addr>>,
     /// Whether data moves in a way that only the objects can show to be safe.
     pub moves_finely: bool,
 }
@@ -86,7 +88,15 @@ impl DataMap {
             None,
             "the original's sections overlap",
         )?;
-        let mut map = Self { old_text, new_text, blocks, of_section, moves_finely: false };
+        let covered =
+            |own: &Range<usize>| blocks[own.clone()].iter().map(|one| one.old.end - one.old.start).sum::<i64>();
+        let cut = before
+            .sections
+            .iter()
+            .zip(&of_section)
+            .filter(|(old, own)| !own.is_empty() && covered(own) < old.size as i64);
+        let with_padding_dropped = cut.map(|(old, _)| old.range()).collect();
+        let mut map = Self { old_text, new_text, blocks, of_section, with_padding_dropped, moves_finely: false };
         map.moves_finely = map.needs_relocations(before);
         Ok(map)
     }
@@ -158,6 +168,13 @@ impl DataMap {
         (old.end <= block.old.end).then_some(block)
     }
 
+    /// Whether the byte at an address was dropped as padding.
+    #[inline]
+    pub fn is_dropped(&self, old: Addr) -> bool {
+        self.with_padding_dropped.iter().any(|section| section.contains(&old))
+            && self.holding(&(old..old + 1)).is_none()
+    }
+
     /// The new place of a field.
     pub fn field(&self, old: Range<Addr>) -> Option<Addr> {
         self.holding(&old).map(|block| old.start.offset(block.shift))
@@ -199,7 +216,11 @@ pub fn compare(pair: &Pair<'_>, new_fixups: &Fixups<'_>, mut explained: Vec<Rang
         .map(|one| data.forward(one.addr).map(|new| new - one.addr))
         .collect();
     ensure(shifts.windows(2).all(|pair| pair[0] == pair[1]), None, "the thread-local variables have moved apart")?;
-    pair.data_facts().map_or(Ok(()), |facts| check_bounds(pair, facts))?;
+    if let Some((preserved, facts)) = pair.preserved.zip(pair.data_facts()) {
+        check_bounds(pair, facts)?;
+        let mut anchors = pair.fixups.rebases.iter().map(|one| one.target.offset(-preserved.addend_at(one.place)));
+        anchors.try_for_each(|anchor| pair.check_is_kept(anchor))?;
+    }
     compare_outside_sections(before, after)
 }
 

@@ -21,10 +21,19 @@ pub fn check(
     check_offsets(moves)?;
     check_atoms(moves)?;
     check_start(moves)?;
+    for span in &moves.pair.old.unmarked.spans {
+        let moved = moved_by(moves, span.start);
+        ensure(moved.is_some() && moved == moved_by(moves, span.end), span.start, CHANGED)?;
+    }
     let swift = swift_symbols(moves.pair.before)?;
     let undescribed = |at: Addr| frames.describe(at).frame == Frame::Missing && swift.binary_search(&at).is_err();
     let mut taken = taken_functions(moves, matches, stored);
-    taken.retain(|&start| undescribed(start));
+    let old = &moves.pair.old;
+    let may_be_assembly = |start: Addr| {
+        let function = old.function_at(start).map_or(start..start, |(number, _)| old.function(number));
+        moves.pair.preserved.is_some() || old.unmarked.may_be_assembly(moves.pair.before, function)
+    };
+    taken.retain(|&start| undescribed(start) && may_be_assembly(start));
     // Every compiler but Swift's emits unwind data, so a function with none whose address is taken may be data.
     for &start in &taken {
         ensure(moves.address(start + 1).is_some(), start, "code that may hold data has changed inside")?;
@@ -74,6 +83,7 @@ fn check_atoms(moves: &Correspondence<'_>) -> Check {
         let is_assembly = pair.is_assembly(atom);
         let Some(moved) = moved_by(moves, atom.addr) else {
             ensure(!is_assembly, atom.addr, "code that may hold data is gone")?;
+            last = None;
             continue;
         };
         let align = if is_assembly { atom.align.max(atom.section_align) } else { atom.align };

@@ -99,9 +99,10 @@ impl<'a> Tables<'a> {
         })
     }
 
-    /// Whether no two FDEs claim one address. The unwinder takes the first that it finds.
-    pub fn is_disjoint(&self) -> bool {
-        self.fdes.windows(2).all(|pair| pair[0].function.end <= pair[1].function.start)
+    /// The functions of each two neighbouring FDEs that claim one address. The unwinder takes the first that it finds.
+    pub fn overlaps(&self) -> impl Iterator<Item = [Range<Addr>; 2]> {
+        let pairs = self.fdes.windows(2).map(|pair| [0, 1].map(|index| pair[index].function.clone()));
+        pairs.filter(|[first, second]| second.start < first.end)
     }
 
     /// The description that covers an address.

@@ -12,7 +12,7 @@ use crate::arm64::convention::CALLEE_SAVED;
 use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, is_small_negative};
 use crate::preserve::{Atom, InstructionField, InstructionTarget, Preserved};
 use crate::read::runtime::Fixups;
-use crate::read::{Code, Image, Section, data_in_code};
+use crate::read::{Code, Image, Section, UnmarkedData, data_in_code};
 
 /// How many instructions [`Original::definition`] visits. The optimiser gives up far sooner.
 const MAX_STEPS: usize = 1 << 13;
@@ -27,6 +27,8 @@ pub struct OldCode<'a> {
     fixups: &'a Fixups<'a>,
     /// The words of code that are data, ascending.
     data: Vec<DataWord>,
+    /// Empty if the objects are at hand.
+    pub unmarked: UnmarkedData,
     /// The sections of non-lazy pointers.
     slots: Vec<Range<Addr>>,
 }
@@ -50,7 +52,9 @@ impl<'a> OldCode<'a> {
             .iter()
             .flat_map(|all| all.atoms.iter().map(|atom| atom.addr).chain(all.synthesized.iter().map(|one| one.start)));
         let code = Code::with_stubs_and_cuts(image, &atoms.collect::<Vec<_>>())?;
-        let marked = data_in_code(image)?.into_iter().map(|data| (data.range, false));
+        let unmarked = if preserved.is_none() { UnmarkedData::find(image, &code)? } else { UnmarkedData::default() };
+        let marked = data_in_code(image)?.into_iter().map(|data| data.range);
+        let marked = marked.chain(unmarked.words.iter().map(|&at| at..at + 4)).map(|range| (range, false));
         let mut ranges: Vec<_> = marked
             .chain(fields.map(|field| (field, true)))
             .filter(|(range, _)| code.pos_of(range.start).is_some())
@@ -71,6 +75,7 @@ impl<'a> OldCode<'a> {
             preserved,
             fixups,
             data,
+            unmarked,
             slots: slots.map(Section::range).collect(),
         })
     }

@@ -1,9 +1,9 @@
 //! The two images, and what is known of them before any code is compared.
 
-use super::Check;
 use super::data::DataMap;
 use super::original::OldCode;
 use super::stored::{StoredAddresses, bytes_of};
+use super::{Check, ensure, within};
 use crate::addr::Addr;
 use crate::arm64::{self, Flow};
 use crate::preserve::{Atom, DataFacts, Preserved};
@@ -47,6 +47,17 @@ impl<'a> Pair<'a> {
     /// Whether the data has moved in a way that only the objects can show to be safe, and they are not at hand.
     pub fn takes_data_on_trust(&self) -> bool {
         self.data.moves_finely && self.data_facts().is_none()
+    }
+
+    /// Zeros that were dropped as padding may have been an empty string or a literal, so no symbol that is in use may
+    /// lie there. An empty constant and the edge of a section have no bytes to lose.
+    #[inline]
+    pub fn check_is_kept(&self, anchor: Addr) -> Check {
+        let has_bytes = |facts: &DataFacts| {
+            !facts.bounds.contains(&anchor) && within(&facts.atoms, &(anchor..anchor + 1), |atom| atom.addr).is_empty()
+        };
+        let is_lost = self.data.is_dropped(anchor) && self.data_facts().is_some_and(has_bytes);
+        ensure(!is_lost, anchor, "a constant that is in use is lost")
     }
 
     /// The index of the section that holds an old address, if that is a table which is written anew.

@@ -28,7 +28,9 @@ pub fn check<'a>(
     new: &'a Tables<'a>,
 ) -> Check {
     ensure(new.is_complete(), None, "__unwind_info names an FDE, an LSDA or a personality that does not exist")?;
-    ensure(new.is_disjoint(), None, "two FDEs describe the same code")?;
+    let moved = |old: Range<Addr>| moves.address(old.start).map(|start| start..start.offset(old.end - old.start));
+    let inherited: HashSet<_> = old.overlaps().map(|pair| pair.map(moved)).collect();
+    ensure(new.overlaps().all(|pair| inherited.contains(&pair.map(Some))), None, "two FDEs describe the same code")?;
     let check_part = |functions: &[Option<Match>]| {
         let mut checker = Checker { moves, old, new, context: UnwindContext::new(), frameless: Range::default() };
         functions.iter().flatten().try_for_each(|found| checker.function(found))

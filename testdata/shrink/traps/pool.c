@@ -1,5 +1,4 @@
 // The assembler puts the constant at the end of the section, in another atom, with no relocation.
-// shrink-refuses: image-only
 volatile int first = 1, second = 2;
 
 __attribute__((noinline)) unsigned long constant(void) {
