@@ -152,7 +152,7 @@ impl<'a> Job<'a> {
         let curve = || if has_download { Curve::measure(input, packed) } else { Curve::default() };
         let mut measured = Measured::from(image::measure(name, input, &evidence, curve)?);
         if self.options.savings {
-            let mut outcomes = Outcomes::of(input, &mut measured.file, source, has_download)?;
+            let mut outcomes = Outcomes::of(input, &mut measured.file, &self.sources, has_download)?;
             measured.notes.append(&mut outcomes.notes);
             measured.savings = Some((outcomes, Traits::of(input)?));
         }
@@ -172,11 +172,7 @@ impl<'a> Job<'a> {
             sizes.notes.extend(notes);
         }
         if self.options.savings {
-            let trials = trials(sizes.total(), &outcomes, path, self.options.source.as_ref(), !holds_files);
-            if self.options.source.is_none() && trials.iter().any(|trial| trial.command.starts_with("macho-opt")) {
-                let promise = " is your promise that only C, C++ and Rust compilers made the code. --map needs none.";
-                sizes.notes.push(Sentence::default().quote("--image-only").words(promise));
-            }
+            let trials = trials(&mut sizes, &outcomes, path, self.options.source.as_ref());
             let images: Vec<_> = traits.iter().map(|(index, traits)| (&sizes.files[*index], traits)).collect();
             sizes.savings = Some(Savings { trials, advice: advise(&images) });
         }

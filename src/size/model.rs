@@ -7,7 +7,7 @@ use std::ops::{Add, AddAssign, Sub};
 use foldhash::HashMap;
 use serde::Serialize;
 
-use super::names::swift_type;
+use super::names::{shorten, swift_type};
 use super::savings::Savings;
 use super::sentence::Sentence;
 use crate::addr::Addr;
@@ -187,7 +187,7 @@ impl File {
             }
             Name::Plain(text) => Cow::Borrowed(&self.texts[*text]),
             Name::Unnamed { user } => {
-                let user = user.map(|user| format!(", used by {}", self.bare_label(&self.owners[user as usize])));
+                let user = user.map(|user| format!(", used by {}", self.name_of_user(user)));
                 format!("[function at {}{}]", owner.addr.unwrap_or_default(), user.unwrap_or_default()).into()
             }
         }
@@ -197,7 +197,7 @@ impl File {
     pub fn bare_label<'a>(&'a self, owner: &'a Owner) -> Cow<'a, str> {
         match &owner.name {
             Name::Unnamed { user: Some(user) } => {
-                format!("[unnamed functions used by {}]", self.bare_label(&self.owners[*user as usize])).into()
+                format!("[unnamed functions used by {}]", self.name_of_user(*user)).into()
             }
             Name::Unnamed { user: None } => match &self.texts[owner.group] {
                 group if is_ours(group) => "[unnamed functions]".into(),
@@ -206,6 +206,14 @@ impl File {
             Name::Symbol(symbol) => demangle(symbol),
             Name::Plain(text) => Cow::Borrowed(&self.texts[*text]),
         }
+    }
+
+    /// Thousands of functions may have one user, so its name is cut short.
+    fn name_of_user(&self, user: u32) -> String {
+        const MAX_MANGLED_LEN: usize = 1000;
+        const MAX_SHOWN_LEN: usize = 160;
+        let Name::Symbol(symbol) = &self.owners[user as usize].name else { unreachable!("a user has a name") };
+        shorten(&demangle(&symbol[..symbol.len().min(MAX_MANGLED_LEN)]), MAX_SHOWN_LEN).into_owned()
     }
 }
 

@@ -2,14 +2,16 @@
 
 use std::path::Path;
 
+use foldhash::HashMap;
 use serde::Serialize;
 
-use super::model::{File, Size};
+use super::model::{File, Size, Sizes};
 use super::sentence::Sentence;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::preserve::Source;
 use crate::read::signature::Signature;
 use crate::read::{Image, Symbols};
+use crate::release::{self, Sources};
 use crate::shrink::{self, Preset, Stripping, arm64_slice, deflated_size};
 use crate::sign::Fresh;
 
@@ -81,12 +83,12 @@ pub struct Outcomes {
 
 impl Outcomes {
     /// Tries each recipe, and credits the owners in `file` with what a plain `shrink` takes from them.
-    pub fn of(data: &[u8], file: &mut File, source: Option<Source>, has_download: bool) -> Result<Self> {
+    pub fn of(data: &[u8], file: &mut File, sources: &Sources, has_download: bool) -> Result<Self> {
         let (before, after) = (file.size(), [None; RECIPES.len()]);
         let mut outcomes = Self { before, after, has_debug_map: false, has_identity: false, notes: Vec::new() };
         let image = match arm64_slice(data) {
             Ok((_, image)) => image,
-            Err(error) => return outcomes.decline(file, error).map(|()| outcomes),
+            Err(error) => return outcomes.decline(file, error),
         };
         outcomes.has_debug_map = Symbols::parse(&image)?.iter().any(|symbol| symbol.is_stab());
         outcomes.has_identity = has_identity(&image)?;
@@ -100,11 +102,13 @@ impl Outcomes {
             },
         };
         for preset in [None, Some(Preset::Plain), Some(Preset::Download), Some(Preset::Disk)] {
-            let options =
-                |preset| shrink::Options { source: source.clone(), preset, resign: true, ..Default::default() };
-            let shrunk = match preset.map(|preset| shrink::shrink(data, &options(preset))).transpose() {
+            let shrink = |preset| {
+                let source = sources.require(data)?;
+                shrink::shrink(data, &shrink::Options { source, preset, resign: true, ..Default::default() })
+            };
+            let shrunk = match preset.map(shrink).transpose() {
                 Ok(shrunk) => shrunk,
-                Err(error) => return outcomes.decline(file, error).map(|()| outcomes),
+                Err(error) => return outcomes.decline(file, error),
             };
             if let (Some(Preset::Plain), Some(shrunk)) = (preset, &shrunk) {
                 file.credit(shrunk.report.functions.iter().map(|function| (function.address, function.size.saved())));
@@ -114,19 +118,23 @@ impl Outcomes {
                 let is_kept =
                     |shrunk: &&shrink::Shrunk| shrunk.report.is_gain() || recipe.stripping == Stripping::Locals;
                 let bytes = shrunk.as_ref().filter(is_kept).map_or(data, |shrunk| &shrunk.bytes);
-                *after = Some(size_of(&shrink::stripped(bytes, recipe.stripping)?));
+                match shrink::stripped(bytes, recipe.stripping) {
+                    Ok(bytes) => *after = Some(size_of(&bytes)),
+                    Err(error) => return outcomes.decline(file, error),
+                }
             }
         }
         Ok(outcomes)
     }
 
     /// A refusal is a finding. Any other error, such as a stale map, is the user's to mend.
-    fn decline(&mut self, file: &File, error: crate::Error) -> Result<()> {
-        error.refusal().ok_or_else(|| error.clone())?;
-        let cause = error.to_string();
-        self.notes
-            .push(Sentence::default().quote("shrink").words(" declines ").quote(&file.name).words(": ").quote(cause));
-        Ok(())
+    fn decline(mut self, file: &File, error: Error) -> Result<Self> {
+        if error.refusal().is_none() {
+            return Err(error);
+        }
+        let note = Sentence::default().quote("shrink").words(" declines ").quote(&file.name);
+        self.notes.push(note.words(": ").quote(error.to_string()));
+        Ok(self)
     }
 }
 
@@ -134,37 +142,74 @@ fn has_identity(image: &Image<'_>) -> Result<bool> {
     Ok(Signature::read(image)?.is_some_and(|signature| Fresh::replacing(&signature, false).is_err()))
 }
 
-/// The total under each recipe that applies to some image. `is_one_image` tells whether `path` names that image.
-pub fn trials(
-    total: Size,
-    images: &[Outcomes],
-    path: &Path,
-    source: Option<&Source>,
-    is_one_image: bool,
-) -> Vec<Trial> {
-    let path = shell_word(path);
-    let strip = |flag| format!("strip {flag} {}", if is_one_image { &path } else { "IMAGE..." });
+/// The total under each recipe that applies to some image of `path`. Any caveats go to the notes of `sizes`.
+pub fn trials(sizes: &mut Sizes, images: &[Outcomes], path: &Path, source: Option<&Source>) -> Vec<Trial> {
+    let is_archive = sizes.holds_files && !path.is_dir();
     let has_debug_map = images.iter().any(|image| image.has_debug_map);
+    let (mut trials, mut is_estimate) = (Vec::new(), false);
+    for (index, recipe) in RECIPES.iter().enumerate() {
+        let mut changed = images.iter().filter_map(|image| Some((image.before, image.after[index]?))).peekable();
+        let is_pointless = recipe.preset.is_none() && recipe.stripping == Stripping::DebugMap && !has_debug_map;
+        if is_pointless || changed.peek().is_none() {
+            continue;
+        }
+        let summed = changed.fold(sizes.total(), |size, (before, after)| size - before + after);
+        let repacked = recipe.preset.filter(|_| is_archive).map(|preset| repack(sizes, path, source, preset, recipe));
+        is_estimate |= matches!(repacked, Some(None));
+
+        let strip =
+            |flag| format!("strip {flag} {}", if sizes.holds_files { "IMAGE...".into() } else { shell_word(path) });
+        let shrink = shrink_command(recipe, path, source, images.iter().any(|image| image.has_identity));
+        let command = match (recipe.preset, recipe.stripping) {
+            (None, Stripping::DebugMap) => strip("-S"),
+            (None, Stripping::Locals) => strip("-x"),
+            (Some(_), Stripping::DebugMap) if has_debug_map && !is_archive => format!("{shrink} && {}", strip("-S")),
+            (Some(_), _) => shrink,
+        };
+        trials.push(Trial {
+            name: recipe.name,
+            size: repacked.flatten().unwrap_or(summed),
+            cost: recipe.cost,
+            command,
+        });
+    }
+    if source.is_none() && images.iter().any(|image| image.after.last().is_some_and(Option::is_some)) {
+        let promise =
+            " is your promise that only C, C++ and Rust compilers made the code. A map or a sidecar needs none.";
+        sizes.notes.push(Sentence::default().quote("--image-only").words(promise));
+    }
+    if is_estimate {
+        let caveat =
+            " refuses this archive as it is, so the sizes are of its images shrunk before it is signed and packed.";
+        sizes.notes.push(Sentence::default().quote("shrink").words(caveat));
+    }
+    trials
+}
+
+/// `shrink` packs an archive harder than most tools, and leaves alone an image that would make it grow. So only
+/// a dry run on the whole gives the real sizes. `None` if that is refused, as it is for a signed `.ipa`.
+fn repack(sizes: &Sizes, archive: &Path, source: Option<&Source>, preset: Preset, recipe: &Recipe) -> Option<Size> {
+    let strip = recipe.stripping == Stripping::Locals;
+    let options = shrink::Options { source: source.cloned(), preset, strip, resign: true, ..Default::default() };
+    let job = shrink::Job { options, dsym: shrink::Dsym::Discard, dry_run: true, ..Default::default() };
+    let summary = release::shrink_paths(&[archive.into()], &job, &[], &|_| ()).ok()?;
+    let changed = summary.entries.iter().filter(|entry| entry.changed);
+    let changed: HashMap<_, _> = changed.map(|entry| (entry.member.as_deref(), entry.installed.after)).collect();
+    let installed = |file: &File| changed.get(&Some(&*file.name)).copied().unwrap_or_else(|| file.size().installed);
+    let download = summary.archives.first()?.size.after;
+    Some(Size {
+        installed: sizes.files.iter().map(installed).sum(),
+        download: if sizes.has_download { download } else { 0 },
+    })
+}
+
+fn shrink_command(recipe: &Recipe, path: &Path, source: Option<&Source>, resign: bool) -> String {
     let source = match source {
         Some(Source::Map(map)) => format!("--map {}", shell_word(map)),
         Some(Source::Sidecar(sidecar)) => format!("--relocs {}", shell_word(sidecar)),
         None => "--image-only".into(),
     };
-    let resign = if images.iter().any(|image| image.has_identity) { " --resign" } else { "" };
-    let trial = |(index, recipe): (usize, &Recipe)| {
-        let changed = || images.iter().filter_map(|image| Some((image.before, image.after[index]?)));
-        let shrink = format!("macho-opt {} {path} {source}{resign}", recipe.name);
-        let command = match (recipe.preset, recipe.stripping) {
-            (None, Stripping::DebugMap) => has_debug_map.then(|| strip("-S"))?,
-            (None, Stripping::Locals) => strip("-x"),
-            (Some(_), Stripping::DebugMap) if has_debug_map => format!("{shrink} && {}", strip("-S")),
-            (Some(_), _) => shrink,
-        };
-        changed().next()?;
-        let size = changed().fold(total, |size, (before, after)| size - before + after);
-        Some(Trial { name: recipe.name, size, cost: recipe.cost, command })
-    };
-    RECIPES.iter().enumerate().filter_map(trial).collect()
+    format!("macho-opt {} {} {source}{}", recipe.name, shell_word(path), if resign { " --resign" } else { "" })
 }
 
 /// A path as one word of a shell command, which no program will take for an option.

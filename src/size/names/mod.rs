@@ -6,6 +6,8 @@ mod objc;
 mod rust;
 mod swift;
 
+use std::borrow::Cow;
+
 pub use self::swift::swift_type;
 
 /// The starts of the names that compilers and linkers make up, less any leading underscores.
@@ -69,6 +71,15 @@ pub fn is_made_up(symbol: &[u8]) -> bool {
     let name = &symbol[symbol.iter().take_while(|&&byte| byte == b'_').count()..];
     // Every name of C, C++, Rust and Swift has an underscore, and an assembler's private labels have none.
     matches!(symbol.first(), Some(b'l' | b'L')) || MADE_UP.iter().any(|start| name.starts_with(start.as_bytes()))
+}
+
+/// Cuts out the middle of a long name, since both ends tell something: the namespace, and the function or the file.
+pub fn shorten(name: &str, width: usize) -> Cow<'_, str> {
+    let (length, end) = (name.chars().count(), width / 3);
+    if length <= width {
+        return name.into();
+    }
+    name.chars().take(width - end - 1).chain(['…']).chain(name.chars().skip(length - end)).collect()
 }
 
 /// Takes a decimal length from the start of `text`, and then that many bytes.

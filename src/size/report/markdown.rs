@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use super::Report;
 use super::screen::Grid;
-use super::text::shorten;
+use crate::size::names::shorten;
 use crate::size::sentence::{Sentence, Span};
 use crate::text::printable;
 

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use super::Report;
 use super::screen::Grid;
+use crate::size::names::shorten;
 use crate::text::printable;
 
 /// Wide enough for `Installed` and for `< 4.10 KB`, so that the columns of all tables line up.
@@ -36,18 +37,12 @@ fn write_grid(out: &mut dyn Write, Grid { headings, rows }: &Grid, width: usize)
         let (cells, name) = (figures(&mut row.figures.iter().map(String::as_str)), row.name.to_string());
         match &row.command {
             Some(command) => writeln!(out, "{cells} {name}\n{:indent$}$ {}", "", printable(command)),
-            None => writeln!(out, "{cells} {}", shorten(&printable(&name), width.saturating_sub(indent))),
+            None => writeln!(
+                out,
+                "{cells} {}",
+                shorten(&printable(&name), width.saturating_sub(indent).max(MIN_NAME_WIDTH))
+            ),
         }?;
     }
     Ok(())
-}
-
-/// Both ends of a long name tell something: the namespace, and the function or the file.
-pub(super) fn shorten(name: &str, width: usize) -> String {
-    let (width, length) = (width.max(MIN_NAME_WIDTH), name.chars().count());
-    if length <= width {
-        return name.into();
-    }
-    let end = width / 3;
-    name.chars().take(width - end - 1).chain(['…']).chain(name.chars().skip(length - end)).collect()
 }
