@@ -26,7 +26,7 @@ const MAX_ROUNDS: usize = 8;
 const SEARCH_BUDGET: usize = 256;
 
 /// One function, and what is known of it.
-pub struct Search<'a> {
+pub struct TableSearch<'a> {
     pub image: &'a Image<'a>,
     pub code: &'a Code<'a>,
     pub function: &'a Range<Addr>,
@@ -35,7 +35,7 @@ pub struct Search<'a> {
     pub pads: &'a [Addr],
 }
 
-impl Search<'_> {
+impl TableSearch<'_> {
     /// The table of every dispatch, or `None` if one is not known.
     ///
     /// The paths to a dispatch may lead through tables, its own included. So this starts with no

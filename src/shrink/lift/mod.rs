@@ -74,7 +74,7 @@ impl<'a> Module<'a> {
             module.atoms.take(text.range().end);
         }
         // The last atom keeps its distance to the end of `__text`, which has to keep its own to what follows.
-        between_runs.extend(module.atoms.last().filter(|last| last.glued).map(|_| text.range().end));
+        between_runs.extend(module.atoms.last().filter(|last| last.is_tied_to_next).map(|_| text.range().end));
         if !between_runs.is_empty() && module.data.mobility == Mobility::Free {
             // The references were lifted for data that moves freely, so they are read again.
             return Self::read(image, fields, unwind, preserved, Freedom::Pages);
@@ -83,7 +83,7 @@ impl<'a> Module<'a> {
         module.start_is_bound = match preserved.and_then(|all| all.data.as_ref()) {
             Some(facts) => facts.bounds.contains(&text.addr),
             // Only the address of the end tells that the start is more than the address of a function.
-            None => module.atoms[0].taken && module.atoms.last().is_some_and(|last| last.glued),
+            None => module.atoms[0].taken && module.atoms.last().is_some_and(|last| last.is_tied_to_next),
         };
         module.atoms[0].taken |= module.start_is_bound;
         for rigid in unwind.rigid() {

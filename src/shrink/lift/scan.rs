@@ -17,7 +17,7 @@ use crate::graph::Graph;
 use crate::graph::dispatch::{Dispatch, Recogniser, calls_relative_pointer, sum_before};
 use crate::preserve::{InstructionField, InstructionTarget, Preserved, TargetReader};
 use crate::read::{Image, UnmarkedData};
-use crate::shrink::lift::jump_tables::Search;
+use crate::shrink::lift::jump_tables::TableSearch;
 use crate::shrink::lift::pages;
 use crate::shrink::model::atoms::{Atom, Atoms, has_objects, input_section};
 use crate::shrink::model::code::{Code, within};
@@ -412,7 +412,7 @@ impl Scan<'_> {
     }
 
     fn jump_tables(&self, dispatches: &[Dispatch]) -> Option<Vec<JumpTable>> {
-        let search = Search {
+        let search = TableSearch {
             image: self.around.image,
             code: self.code,
             function: self.range,

@@ -20,7 +20,7 @@ pub fn certify(image: &Image, module: &Module, layout: &Placement) -> Certificat
         for (atom, index) in some.iter().zip(number * 256..) {
             add_atom(module, atom, map, &mut rows);
             let gap = atom.range.end..atoms.get(index + 1).map_or(map.old_text().end, |next| next.range.start);
-            let size = if atom.glued { (gap.end - gap.start) as u64 } else { 0 };
+            let size = if atom.is_tied_to_next { (gap.end - gap.start) as u64 } else { 0 };
             Row { old: gap.start, size, new: map.start(gap.start), fate: Fate::Kept }.push_to(&mut rows);
         }
         rows

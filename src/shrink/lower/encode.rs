@@ -13,7 +13,7 @@ use crate::reloc::arm64::{ADR21, BRANCH14, BRANCH26, OFFSET19, PAGE21};
 use crate::remap::AddressMap;
 use crate::shrink::model::code::{Code, Marks};
 use crate::shrink::model::module::Module;
-use crate::shrink::model::op::{Link, Op};
+use crate::shrink::model::op::{BodyLink, Op};
 use crate::shrink::place::layout::Placement;
 
 /// Writes instructions one after another.
@@ -132,13 +132,13 @@ impl<'a> Encoder<'a> {
                 self.relative(opcode::adrp(rd), target)?;
                 self.offset(opcode::add(rd, rd), self.map.address(target))?;
             }
-            Op::Outlined { body, link: Link::Jump } => self.enter(B, body)?,
-            Op::Outlined { body, link: Link::Call } => self.enter(BL, body)?,
-            Op::Outlined { body, link: Link::Stashed } => {
+            Op::Outlined { body, link: BodyLink::Jump } => self.enter(B, body)?,
+            Op::Outlined { body, link: BodyLink::Call } => self.enter(BL, body)?,
+            Op::Outlined { body, link: BodyLink::Stashed } => {
                 self.copy(LINK_STASH, Reg::LR);
                 self.enter(BL, body)?;
             }
-            Op::Outlined { body, link: Link::Saved(spare) } => {
+            Op::Outlined { body, link: BodyLink::Saved(spare) } => {
                 self.copy(spare, Reg::LR);
                 self.enter(BL, body)?;
                 self.copy(Reg::LR, spare);

@@ -30,7 +30,9 @@ pub struct Body {
     pub encoding: u32,
 }
 
-/// The outlined code, which comes first in the new `__text` but for the functions of an order file. Offsets count from its start.
+/// The outlined code, which comes first in the new `__text` but for the functions of an order file.
+///
+/// Offsets count from the start of the area.
 #[derive(Default)]
 pub struct Area {
     ops: Vec<Op>,
@@ -42,7 +44,7 @@ pub struct Area {
     pub frames: Vec<(Range<u64>, u32)>,
 }
 
-/// Numbers each distinct end of a body, and knows where one has been placed.
+/// Numbers each distinct ending of a body, and knows the offset of each ending that has been placed.
 struct Endings {
     numbers: HashMap<(Step, Option<u32>), u32>,
     places: Vec<Option<u64>>,
@@ -78,7 +80,7 @@ impl Area {
         area
     }
 
-    /// Adds the steps up to the first ending that is there already, and gives the body's offset.
+    /// Adds a body's steps up to the first ending that has been placed already, and returns the body's offset.
     fn place(&mut self, steps: &[Step], endings: &mut Endings) -> u64 {
         let (numbers, start) = (endings.of(steps), self.size);
         if let Some(whole) = endings.places[numbers[0]] {
@@ -87,7 +89,7 @@ impl Area {
         self.starts.push(start);
         let mut reaches = 0;
         for (index, &step) in steps.iter().enumerate() {
-            // A branch cannot reach far, so all that it skips has to be copied.
+            // A conditional branch cannot reach far, so the steps that it skips are never shared.
             let shared = endings.places[numbers[index]].filter(|_| reaches <= index && index + 1 < steps.len());
             if let Some(place) = shared {
                 self.push(branch(B, place as i64 - self.size as i64));

@@ -32,7 +32,7 @@ pub struct Atom {
     /// Whether the atom's address is taken: something other than a branch refers to its start.
     pub taken: bool,
     /// Whether the next atom has to start at the same distance as before.
-    pub glued: bool,
+    pub is_tied_to_next: bool,
     /// Whether the atom may not be folded, even if it is not rigid.
     pub pinned: bool,
     /// The index of the atom that this one was folded into.
@@ -49,7 +49,7 @@ impl Atom {
             rigid: None,
             may_be_data: false,
             taken: false,
-            glued: false,
+            is_tied_to_next: false,
             pinned: false,
             survivor: None,
         }
@@ -173,7 +173,7 @@ impl Atoms {
             (Some(index), _) => self[index].hold(Reason::AddressTaken),
             (None, Some(before)) => {
                 self[before].hold(Reason::AddressTaken);
-                self[before].glued = true;
+                self[before].is_tied_to_next = true;
             }
             (None, None) => {}
         }
@@ -204,8 +204,8 @@ impl Atoms {
         for index in 1..self.len() {
             let [atom, next] = &mut self.list[index - 1..=index] else { continue };
             // The address of the next atom may be meant as the end of this one.
-            atom.glued |= atom.may_be_data && next.taken && atom.range.end == next.range.start;
-            if atom.glued {
+            atom.is_tied_to_next |= atom.may_be_data && next.taken && atom.range.end == next.range.start;
+            if atom.is_tied_to_next {
                 next.pinned = true;
                 next.align = next.align.max(atom.align);
             }
@@ -221,7 +221,7 @@ impl Atoms {
     pub fn hold_together(&mut self, first: usize, last: usize, reason: Reason) {
         for index in first..=last {
             self[index].hold(reason);
-            self[index].glued |= index < last;
+            self[index].is_tied_to_next |= index < last;
         }
     }
 }

@@ -40,13 +40,13 @@ pub enum Op {
     /// The way into an outlined body.
     Outlined {
         body: u32,
-        link: Link,
+        link: BodyLink,
     },
 }
 
 /// How an outlined body is entered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Link {
+pub enum BodyLink {
     Jump,
     Call,
     /// A call, with `x30` kept in this register meanwhile.
@@ -55,8 +55,8 @@ pub enum Link {
     Stashed,
 }
 
-impl Link {
-    /// The instructions that its site takes.
+impl BodyLink {
+    /// The number of instructions that a site takes to enter a body in this way.
     pub fn len(self) -> u64 {
         match self {
             Self::Jump | Self::Call => 1,
@@ -101,12 +101,12 @@ impl Op {
                 word
             }
             Self::Far { rd, .. } => opcode::adr(rd),
-            Self::Outlined { link: Link::Jump, .. } => B,
+            Self::Outlined { link: BodyLink::Jump, .. } => B,
             Self::Outlined { .. } => BL,
         }
     }
 
-    /// The bytes that it takes.
+    /// The size of the operation in bytes.
     #[inline]
     pub fn size(self) -> u64 {
         match self {
@@ -117,7 +117,7 @@ impl Op {
         }
     }
 
-    /// Where it goes, if it is a direct branch that does not return.
+    /// The target, if the operation is a direct branch other than a call.
     #[inline]
     pub fn jump_target(self) -> Option<Addr> {
         match self {
@@ -126,7 +126,7 @@ impl Op {
         }
     }
 
-    /// Its register and target, if it is an `adr`.
+    /// The register and the target, if the operation is an `adr`.
     #[inline]
     pub fn as_adr(self) -> Option<(Reg, Addr)> {
         match self {

@@ -20,7 +20,7 @@ pub struct Order {
 impl Order {
     pub fn as_linked(module: &Module) -> Self {
         let mut end = 0;
-        let chains = module.atoms.chunk_by(|atom, _| atom.glued).map(|chain| {
+        let chains = module.atoms.chunk_by(|atom, _| atom.is_tied_to_next).map(|chain| {
             end += chain.len();
             end - chain.len()..end
         });
@@ -64,7 +64,7 @@ impl Order {
 /// For each atom, whether it marks an edge of `__text`. Only the last can, if the program takes an address after it.
 pub fn at_edges(module: &Module) -> Vec<bool> {
     let mut stays = vec![false; module.atoms.len()];
-    stays[module.atoms.len() - 1] |= module.atoms[module.atoms.len() - 1].glued;
+    stays[module.atoms.len() - 1] |= module.atoms[module.atoms.len() - 1].is_tied_to_next;
     stays
 }
 

@@ -91,7 +91,7 @@ impl Placer<'_> {
             if rank == self.order.named {
                 (bodies, size) = (Some(size), size + module.outlined.size());
             }
-            let ends_text = atoms[chain.end - 1].glued;
+            let ends_text = atoms[chain.end - 1].is_tied_to_next;
             let least_align = if ends_text { 1 << self.image.sections[0].header.align } else { 4 };
             let align = atoms[chain.clone()].iter().map(|atom| atom.align).fold(least_align, u64::max);
             if atoms[chain.start].survivor.is_none() || sizes[chain.start] > 0 {
@@ -99,7 +99,7 @@ impl Placer<'_> {
             }
             for index in chain.clone() {
                 offsets[index] = size;
-                size += sizes[index] + if atoms[index].glued { gap_after(index) } else { 0 };
+                size += sizes[index] + if atoms[index].is_tied_to_next { gap_after(index) } else { 0 };
             }
         }
         let (bodies, size) = bodies.map_or((size, size + module.outlined.size()), |bodies| (bodies, size));
@@ -113,7 +113,7 @@ impl Placer<'_> {
                 Some(survivor) => builder.fold(atom.len(), atoms[survivor].range.start, atom.taken),
                 None => describe(module, atom, &mut builder),
             }
-            if atom.glued { builder.keep(gap_after(index)) } else { builder.delete(gap_after(index)) }
+            if atom.is_tied_to_next { builder.keep(gap_after(index)) } else { builder.delete(gap_after(index)) }
         }
         Text { map: builder.finish(old.start, 0), size, bodies }
     }

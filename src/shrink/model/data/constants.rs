@@ -152,7 +152,7 @@ fn references(
     // A jump table has no symbol, so it may lie in the atom of the constant before it. Its bytes will change.
     let tables = preserved.unnamed_data.iter().map(|table| table.start);
     let pins = ends.chain(bounds).chain(fields.entries().chain(tables).map(|at| (at, 0))).filter(|pin| is_near(pin.0));
-    // The addend of a self-relative field only counts from its atom to the field, so it spans nothing.
+    // The addend of a self-relative field is only the field's offset in its atom, so it ties no units together.
     all.extend(pins.map(|(anchor, addend)| Reference {
         anchor,
         addend: addend.clamp(0, 1),

@@ -37,7 +37,7 @@ use crate::remap::Unwind;
 use crate::shrink::model::area::{Area, Body, Step};
 use crate::shrink::model::atoms::Atom;
 use crate::shrink::model::module::Module;
-use crate::shrink::model::op::{Link, Op};
+use crate::shrink::model::op::{BodyLink, Op};
 
 /// Which repeated sequences are outlined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,7 +82,7 @@ pub fn outline(
     models.dedup_by_key(|site| key(site));
     let body = |site: &Site| {
         let own = &items.all[site.items()];
-        let encoding = encoding_at(&own[own.len() - 1]).filter(|_| site.link == Link::Jump);
+        let encoding = encoding_at(&own[own.len() - 1]).filter(|_| site.link == BodyLink::Jump);
         Body { steps: steps_of(module, own, site.link, reach), encoding: encoding.unwrap_or(ARM64_FRAMELESS) }
     };
     let bodies: Vec<_> = models.par_iter().map(body).collect();
@@ -91,11 +91,11 @@ pub fn outline(
 }
 
 /// The body for the sequence `items`.
-fn steps_of(module: &Module, items: &[Item], link: Link, reach: Reach) -> Vec<Step> {
+fn steps_of(module: &Module, items: &[Item], link: BodyLink, reach: Reach) -> Vec<Step> {
     let start = module.code.range().start;
     let step = |item: &Item| match (item.token.skipped(), module.code.op(start + item.offset.into())) {
         (Some(steps), op) => Step::Skip { word: op.word(), steps },
-        (_, Op::Plain(word)) if link == Link::Stashed && stores_link(word) => {
+        (_, Op::Plain(word)) if link == BodyLink::Stashed && stores_link(word) => {
             Step::Op(Op::Plain(with_stashed_link(word)))
         }
         (_, op) => Step::Op(in_body(op, reach)),

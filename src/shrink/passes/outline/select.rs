@@ -17,7 +17,7 @@ use rayon::prelude::*;
 use super::items::{Item, Items};
 use super::sequence::{MAX_LEN, Sequence};
 use super::trie::{Node, ROOT, Trie};
-use crate::shrink::model::op::Link;
+use crate::shrink::model::op::BodyLink;
 
 /// A body is offered for a little less than it costs. Where two cuts are as short, the one with more in bodies then
 /// wins, and leaves more ends for others to share.
@@ -59,7 +59,7 @@ pub struct Site {
     pub len: u8,
     /// The node that holds its first instruction.
     pub node: u32,
-    pub link: Link,
+    pub link: BodyLink,
 }
 
 impl Site {
@@ -161,7 +161,7 @@ struct Best {
     cost: f32,
     /// The items of its last step, and the node and link if that is a site.
     len: u8,
-    site: Option<(u32, Link)>,
+    site: Option<(u32, BodyLink)>,
 }
 
 /// Finds shortest paths, for one set of prices.

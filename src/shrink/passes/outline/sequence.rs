@@ -3,7 +3,7 @@
 use super::items::Item;
 use super::token::{Role, Token};
 use crate::arm64::{Reg, stores_link};
-use crate::shrink::model::op::Link;
+use crate::shrink::model::op::BodyLink;
 
 /// The most instructions in one sequence. A longer repeat is outlined in parts.
 pub const MAX_LEN: usize = 128;
@@ -65,15 +65,15 @@ impl Sequence {
 
     /// How the site that holds `items` would enter the body, if it can.
     #[inline]
-    pub fn link(self, items: &[Item]) -> Option<Link> {
+    pub fn link(self, items: &[Item]) -> Option<BodyLink> {
         let last = items.last()?;
         if self.last == Role::Exit {
-            Some(Link::Jump)
+            Some(BodyLink::Jump)
         } else if !self.returns() || last.link_is_dead_after {
-            Some(if self.stores_link { Link::Stashed } else { Link::Call })
+            Some(if self.stores_link { BodyLink::Stashed } else { BodyLink::Call })
         } else if self.last == Role::Inner && !self.stores_link {
             let spare = items.iter().fold(last.spare, |spare, item| spare & !item.named);
-            spare.checked_ilog2().map(|number| Link::Saved(Reg(number as u8)))
+            spare.checked_ilog2().map(|number| BodyLink::Saved(Reg(number as u8)))
         } else {
             None
         }
