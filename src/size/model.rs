@@ -265,6 +265,7 @@ impl std::ops::Index<Text> for Texts {
 impl Add for Size {
     type Output = Self;
 
+    #[inline]
     fn add(self, other: Self) -> Self {
         Self { installed: self.installed + other.installed, download: self.download + other.download }
     }
@@ -279,6 +280,7 @@ impl Sub for Size {
 }
 
 impl AddAssign for Size {
+    #[inline]
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;
     }

@@ -70,8 +70,10 @@ impl<'a> Labels<'a> {
         let functions = if marks_its_functions(image)? { function_starts(image)? } else { Vec::new() };
         let is_code = |&offset: &Offset| sections.at(offset).content == Content::Code;
         let mut unnamed_functions: Vec<_> = functions.iter().filter_map(|&addr| place(addr)).filter(is_code).collect();
-        unnamed_functions.retain(|offset| named.binary_search_by_key(offset, |(offset, _)| *offset).is_err());
         unnamed_functions.sort_unstable();
+        let mut named_ahead = named.iter().map(|(offset, _)| offset).peekable();
+        unnamed_functions
+            .retain(|start| std::iter::from_fn(|| named_ahead.next_if(|&next| next <= start)).last() != Some(start));
 
         let constants = evidence.preserved.iter().flat_map(|preserved| &preserved.data).flat_map(|data| &data.atoms);
         let constants = constants.filter_map(|atom| place(atom.addr));

@@ -52,11 +52,9 @@ impl<'a> Owners<'a> {
         pieces: Pieces,
         references: &[Reference],
     ) -> Self {
-        let lineages = || labels.named.par_iter().map(|(_, name)| Lineage::of(name)).collect::<Vec<_>>();
-        let (lineages, graph) = rayon::join(lineages, || Graph::new(&pieces, references));
-        let of_piece = vec![None; pieces.starts.len()];
-        let mut owners = Self { file: File::default(), pieces, of_piece, unplaced: HashMap::default(), sections };
-        owners.add_placed(labels, lineages);
+        let placed = || place_owners(sections, labels, &pieces);
+        let ((file, of_piece), graph) = rayon::join(placed, || Graph::new(&pieces, references));
+        let mut owners = Self { file, pieces, of_piece, unplaced: HashMap::default(), sections };
         owners.give_slots_to_their_symbols(tables);
         if !labels.unnamed_functions.is_empty() {
             owners.group_unnamed_functions(&graph);
@@ -86,26 +84,6 @@ impl<'a> Owners<'a> {
             let owner = symbol_owner(file, name, if symbol.section == 0 { imported() } else { Lineage::of(name) });
             file.add(owner)
         }))
-    }
-
-    /// Makes an owner of each symbol and each unnamed function, in the order of their addresses.
-    fn add_placed(&mut self, labels: &Labels, lineages: Vec<Lineage>) {
-        let (file, mut named) = (&mut self.file, labels.named.iter().zip(&labels.aliases).zip(lineages));
-        let unnamed = file.texts.add(UNNAMED);
-        file.owners.reserve(labels.named.len() + labels.unnamed_functions.len());
-        for (&(offset, start), slot) in self.pieces.starts.iter().zip(&mut self.of_piece) {
-            let owner = match start {
-                Start::Named => {
-                    let (((_, name), &aliases), lineage) = named.next().expect("each label starts a piece");
-                    Owner { aliases, ..symbol_owner(file, name, lineage) }
-                }
-                Start::UnnamedFunction => Owner::new(Name::Unnamed { user: None }, unnamed),
-                _ => continue,
-            };
-            let addr = self.sections.at(offset).addr_of(offset);
-            let library = labels.library_at(addr).map(|name| file.texts.add(&String::from_utf8_lossy(name)));
-            *slot = Some(file.add(Owner { addr: Some(addr), library, ..owner }));
-        }
     }
 
     /// Many functions may use a stub or a GOT slot, which is the cost of the symbol that it leads to.
@@ -164,18 +142,44 @@ impl<'a> Owners<'a> {
         while !frontier.is_empty() {
             let mut next = Vec::new();
             for from in frontier {
-                let claimant = self.of_piece[from];
+                let claimant = self.of_piece[from].expect("the frontier has owners");
                 for to in graph.targets(from).filter(|&to| !is_settled[to]) {
-                    if self.of_piece[to].is_none() {
-                        next.push(to);
+                    match self.of_piece[to] {
+                        None => next.push(to),
+                        Some(holder) if holder == claimant || rank(holder) < rank(claimant) => continue,
+                        Some(_) => {}
                     }
-                    self.of_piece[to] = self.of_piece[to].into_iter().chain(claimant).min_by_key(|&owner| rank(owner));
+                    self.of_piece[to] = Some(claimant);
                 }
             }
             next.iter().for_each(|&piece| is_settled[piece] = true);
             frontier = next;
         }
     }
+}
+
+/// Makes an owner of each symbol and each unnamed function, in the order of their addresses.
+/// Returns the file that holds them, and the owner of each piece so far.
+fn place_owners(sections: &Sections, labels: &Labels, pieces: &Pieces) -> (File, Vec<Option<u32>>) {
+    let lineages: Vec<_> = labels.named.par_iter().map(|(_, name)| Lineage::of(name)).collect();
+    let (mut file, mut named) = (File::default(), labels.named.iter().zip(&labels.aliases).zip(lineages));
+    let unnamed = file.texts.add(UNNAMED);
+    file.owners.reserve(labels.named.len() + labels.unnamed_functions.len());
+    let place = |&(offset, start): &(Offset, Start)| {
+        let owner = match start {
+            Start::Named => {
+                let (((_, name), &aliases), lineage) = named.next().expect("each label starts a piece");
+                Owner { aliases, ..symbol_owner(&mut file, name, lineage) }
+            }
+            Start::UnnamedFunction => Owner::new(Name::Unnamed { user: None }, unnamed),
+            _ => return None,
+        };
+        let addr = sections.at(offset).addr_of(offset);
+        let library = labels.library_at(addr).map(|name| file.texts.add(&String::from_utf8_lossy(name)));
+        Some(file.add(Owner { addr: Some(addr), library, ..owner }))
+    };
+    let of_piece = pieces.starts.iter().map(place).collect();
+    (file, of_piece)
 }
 
 fn symbol_owner(file: &mut File, name: &[u8], Lineage { group, scope, generic }: Lineage) -> Owner {

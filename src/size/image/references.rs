@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 
-use foldhash::HashSet;
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 use rayon::prelude::*;
 
@@ -21,6 +20,8 @@ use crate::read::runtime::lsda_uses;
 const SWIFT_STRING_BIAS: u64 = 32;
 /// About the bytes of code that one task scans.
 const TASK_SIZE: usize = 256 << 10;
+/// How many of its targets a function remembers.
+const RECENT: usize = 61;
 
 /// The bytes at `from` are a reason for those at `to` to be in the image.
 #[derive(Clone, Copy)]
@@ -46,16 +47,13 @@ pub fn find(sections: &Sections, labels: &Labels, tables: &Tables, evidence: &Ev
     references
 }
 
+/// The references that the tables and the data make.
 struct Found<'a> {
     sections: &'a Sections<'a>,
     references: Vec<Reference>,
 }
 
-impl<'a> Found<'a> {
-    fn new(sections: &'a Sections<'a>) -> Self {
-        Self { sections, references: Vec::new() }
-    }
-
+impl Found<'_> {
     #[inline]
     fn add(&mut self, from: Addr, to: Addr, kind: Kind) {
         if let (Some(from), Some(to)) = (self.sections.offset_of(from), self.sections.offset_of(to)) {
@@ -73,7 +71,7 @@ impl<'a> Found<'a> {
 }
 
 fn in_data(sections: &Sections, tables: &Tables, evidence: &Evidence) -> Vec<Reference> {
-    let (image, mut found) = (sections.image, Found::new(sections));
+    let (image, mut found) = (sections.image, Found { sections, references: Vec::new() });
     let is_swift = has_swift(image);
     for rebase in &tables.fixups.rebases {
         let bias = if is_swift && rebase.tag != 0 { SWIFT_STRING_BIAS } else { 0 };
@@ -95,7 +93,8 @@ fn in_data(sections: &Sections, tables: &Tables, evidence: &Evidence) -> Vec<Ref
         found.add_pointer(target.place, target.referent, Kind::Guess);
     }
     for part in sections.parts.iter().filter(|part| is_swift && holds_swift_metadata(part)) {
-        for (place, word) in words(part, part.range.clone()).filter(|&(_, word)| word != 0) {
+        for (offset, word) in words(part, part.range.clone()).filter(|&(_, word)| word != 0) {
+            let place = part.addr_of(offset);
             // Strings lie at any address. Elsewhere the low bits are flags.
             found.add_pointer(place, relative_target(place, word), Kind::Guess);
             if word & 3 != 0 {
@@ -112,10 +111,11 @@ fn holds_swift_metadata(part: &Part) -> bool {
     is_named_so && part.section.segment_name == b"__TEXT" && part.content != Content::Strings
 }
 
-fn words<'a>(part: &Part<'a>, range: Range<Offset>) -> impl Iterator<Item = (Addr, u32)> + use<'a> {
-    let (start, skipped) = (part.addr_of(range.start), (range.start - part.range.start) as usize);
-    let words = part.section.data[skipped..][..range.len()].as_chunks().0.iter().enumerate();
-    words.map(move |(index, word)| (start + 4 * index as u64, u32::from_le_bytes(*word)))
+#[inline]
+fn words<'a>(part: &Part<'a>, range: Range<Offset>) -> impl Iterator<Item = (Offset, u32)> + use<'a> {
+    let bytes = &part.section.data[(range.start - part.range.start) as usize..][..range.len()];
+    let words = bytes.as_chunks().0.iter().enumerate();
+    words.map(move |(index, word)| (range.start + 4 * index as Offset, u32::from_le_bytes(*word)))
 }
 
 fn in_code(sections: &Sections, labels: &Labels) -> Vec<Reference> {
@@ -125,58 +125,100 @@ fn in_code(sections: &Sections, labels: &Labels) -> Vec<Reference> {
     let mut starts: Vec<_> = labels.named.iter().map(|(offset, _)| *offset).collect();
     starts.extend(&labels.unnamed_functions);
     starts.sort();
-    // A call matters only if its target has no name, and so needs a user.
-    let unnamed = labels.unnamed_functions.iter().map(|&offset| sections.at(offset).addr_of(offset)).collect();
+    let unnamed = WordSet::of(&labels.unnamed_functions);
     let mut references = Vec::new();
     for part in sections.parts.iter().filter(|part| part.content == Content::Code) {
         let inside = starts.iter().copied().filter(|start| part.range.contains(start));
         let bounds: Vec<_> = [part.range.start].into_iter().chain(inside).chain([part.range.end]).collect();
         let per_task = (bounds.len() * TASK_SIZE / part.range.len()).max(1);
-        let tasks = bounds.par_windows(2).fold_chunks(
-            per_task,
-            || Found::new(sections),
-            |mut found, function| {
-                scan(words(part, function[0]..function[1]), &unnamed, &mut found);
-                found
-            },
-        );
-        tasks.collect::<Vec<_>>().into_iter().for_each(|found| references.extend(found.references));
+        let tasks = bounds.par_windows(2).fold_chunks(per_task, Vec::new, |mut found, function| {
+            Scanner { sections, part, unnamed: &unnamed, from: function[0], found: &mut found, recent: [0; RECENT] }
+                .scan(function[1]);
+            found
+        });
+        tasks.collect::<Vec<_>>().into_iter().for_each(|found| references.extend(found));
     }
     references
 }
 
-fn scan(function: impl Iterator<Item = (Addr, u32)>, unnamed: &HashSet<Addr>, found: &mut Found) {
-    // The registers that hold a page from an `adrp`, and which page each holds.
-    let (mut holding, mut pages) = (RegSet::NONE, [Addr(0); 32]);
-    for (pc, word) in function {
-        if Flow::is_jump_or_call(word) {
-            let target = pc.offset(Flow::distance(word));
-            if unnamed.contains(&target) {
-                found.add(pc, target, Kind::Guess);
-            }
-            if Flow::is_call(word) {
-                holding = holding - convention::CALLER_SAVED;
-            }
-            continue;
-        }
-        let (source, destination) = (Reg::rn(word), Reg::rd(word));
-        if !(Insn::refers_by_pc(word) | holding.contains(source) | holding.contains(destination)) {
-            continue;
-        }
-        let page = pages[source.index()];
-        match Insn::decode(word, pc) {
-            Insn::Adrp { rd, page } => {
-                (holding, pages[rd.index()]) = (holding.with(rd), page);
+/// The offsets of some instructions, with a bit for each. Every call is looked up here.
+struct WordSet(Vec<u64>);
+
+impl WordSet {
+    fn of(ascending: &[Offset]) -> Self {
+        let mut bits = vec![0; ascending.last().map_or(0, |&last| last as usize / 256 + 1)];
+        let aligned = ascending.iter().filter(|offset| offset.is_multiple_of(4));
+        aligned.for_each(|&offset| bits[offset as usize / 256] |= 1 << (offset / 4 % 64));
+        Self(bits)
+    }
+
+    #[inline]
+    fn contains(&self, offset: Offset) -> bool {
+        let bits = self.0.get(offset as usize / 256).copied().unwrap_or(0);
+        offset.is_multiple_of(4) && bits >> (offset / 4 % 64) & 1 == 1
+    }
+}
+
+/// Finds the references of one function.
+struct Scanner<'a> {
+    sections: &'a Sections<'a>,
+    part: &'a Part<'a>,
+    /// A call matters only if its target is one of these, which need a user to name them by.
+    unnamed: &'a WordSet,
+    /// The start of the function.
+    from: Offset,
+    found: &'a mut Vec<Reference>,
+    /// Some of the targets that it has called or taken the address of. Most are used many times, and once is enough.
+    recent: [Offset; RECENT],
+}
+
+impl Scanner<'_> {
+    fn scan(&mut self, end: Offset) {
+        // The registers that hold a page from an `adrp`, and which page each holds.
+        let (mut holding, mut pages) = (RegSet::NONE, [Addr(0); 32]);
+        for (place, word) in words(self.part, self.from..end) {
+            if Flow::is_jump_or_call(word) {
+                // Code lies in one segment, so a distance in memory is the same in the file.
+                let target = place.wrapping_add_signed(Flow::distance(word) as i32);
+                if self.unnamed.contains(target) {
+                    self.add(target, Kind::Guess);
+                }
+                holding = if Flow::is_call(word) { holding - convention::CALLER_SAVED } else { holding };
                 continue;
             }
-            Insn::Adr { target, .. } => found.add(pc, target, Kind::Address),
-            Insn::Literal { op, target, .. } => found.add(pc, target, Kind::Access(1 << op.scale())),
-            Insn::Add { rn, imm, .. } if holding.contains(rn) => found.add(pc, page.offset(imm), Kind::Address),
-            Insn::Access { op, rn, offset, .. } if holding.contains(rn) => {
-                found.add(pc, page.offset(offset), Kind::Access(1 << op.scale()));
+            let (source, destination) = (Reg::rn(word), Reg::rd(word));
+            if !(Insn::refers_by_pc(word) | holding.contains(source) | holding.contains(destination)) {
+                continue;
             }
-            _ => {}
+            let page = pages[source.index()];
+            match Insn::decode(word, self.part.addr_of(place)) {
+                Insn::Adrp { rd, page } => {
+                    (holding, pages[rd.index()]) = (holding.with(rd), page);
+                    continue;
+                }
+                Insn::Adr { target, .. } => self.add_address(target, Kind::Address),
+                Insn::Literal { op, target, .. } => self.add_address(target, Kind::Access(1 << op.scale())),
+                Insn::Add { rn, imm, .. } if holding.contains(rn) => self.add_address(page.offset(imm), Kind::Address),
+                Insn::Access { op, rn, offset, .. } if holding.contains(rn) => {
+                    self.add_address(page.offset(offset), Kind::Access(1 << op.scale()));
+                }
+                _ => {}
+            }
+            holding = holding - Effects::of(word).writes;
         }
-        holding = holding - Effects::of(word).writes;
+    }
+
+    fn add_address(&mut self, target: Addr, kind: Kind) {
+        if let Some(to) = self.sections.offset_of(target) {
+            self.add(to, kind);
+        }
+    }
+
+    #[inline]
+    fn add(&mut self, to: Offset, kind: Kind) {
+        let recent = &mut self.recent[to as usize / 4 % RECENT];
+        if matches!(kind, Kind::Access(_)) || std::mem::replace(recent, to) != to {
+            self.found.push(Reference { from: self.from, to, kind });
+        }
     }
 }

@@ -76,6 +76,7 @@ impl<'a> Sections<'a> {
 }
 
 impl Part<'_> {
+    #[inline]
     pub fn addr_of(&self, offset: Offset) -> Addr {
         self.section.addr + u64::from(offset - self.range.start)
     }
