@@ -74,16 +74,22 @@ fn write(out: &mut dyn Write, outcome: &Outcome) -> io::Result<()> {
 }
 
 fn write_slice(out: &mut dyn Write, slice: &SliceOutcome, strict: bool) -> io::Result<()> {
-    let mut failing = slice.problems.iter().filter(|problem| strict || problem.verdict == "wrong");
-    failing.try_for_each(|problem| write!(out, "{problem}"))?;
-    slice.faults.iter().try_for_each(|fault| writeln!(out, "wrong: {}", printable(&fault.message)))?;
+    // A failure that may be the search's is no evidence against the image.
+    let failure = if slice.notes.contains(&Note::CodeNotFound) { "unsettled" } else { "wrong" };
+    for mut problem in slice.problems.iter().filter(|problem| strict || problem.verdict == "wrong").cloned() {
+        if problem.verdict == "wrong" {
+            problem.verdict = failure;
+        }
+        write!(out, "{problem}")?;
+    }
+    slice.faults.iter().try_for_each(|fault| writeln!(out, "{failure}: {}", printable(&fault.message)))?;
     slice.notes.iter().try_for_each(|note| writeln!(out, "note: {note}"))?;
     match slice.counts {
         Counts { proved: 0, assumed: 0, wrong: 0 } if !slice.notes.contains(&Note::Shrunk) => {
             writeln!(out, "{}: no change to the code", slice.arch)
         }
         Counts { proved, assumed, wrong } => {
-            writeln!(out, "{}: {proved} proved, {assumed} assumed, {wrong} wrong", slice.arch)
+            writeln!(out, "{}: {proved} proved, {assumed} assumed, {wrong} {failure}", slice.arch)
         }
     }
 }

@@ -3,6 +3,7 @@
 mod images;
 mod maps;
 mod mutation;
+mod search;
 mod seeded;
 
 use std::collections::BTreeSet;

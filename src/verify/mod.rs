@@ -153,10 +153,19 @@ fn check_images(before: &Image<'_>, after: &Image<'_>, evidence: Evidence<'_>) -
     Ok(if has_moved || shrunk.counts().wrong == 0 { shrunk } else { in_place })
 }
 
-/// Checks a shrunk image. `shrink` first restores the instructions that a linker or `optimize` had
-/// rewritten, so the same is done here. The objects say what those were. A restoration that only the
-/// certificate claims is judged like any other rewrite.
-fn check_moved(
+/// Checks a shrunk image. A failure is the search's as likely as the image's, unless no certificate could avoid it.
+fn check_moved(before: &Image<'_>, after: &Image<'_>, evidence: Evidence<'_>) -> Result<SliceReport> {
+    let mut report = check_restored_and_moved(before, after, evidence)?;
+    if evidence.certificate.is_none() && report.counts().wrong > 0 && shrunk::may_have_certificate(before, after)? {
+        report.note(Note::CodeNotFound);
+    }
+    Ok(report)
+}
+
+/// `shrink` first restores the instructions that a linker or `optimize` had rewritten, so the same is
+/// done here. The objects say what those were. A restoration that only the certificate claims is judged
+/// like any other rewrite.
+fn check_restored_and_moved(
     before: &Image<'_>,
     after: &Image<'_>,
     Evidence { preserved, certificate: given }: Evidence<'_>,

@@ -120,7 +120,7 @@ pub struct Fault {
     pub message: String,
 }
 
-/// A difference that is reported and allowed.
+/// A difference that is reported and allowed, or a limit of the check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -135,6 +135,8 @@ pub enum Note {
     Shrunk,
     /// With no map or sidecar, every pointer to code is assumed to have been found. It counts as one assumption.
     PointersAssumed,
+    /// The search for where the code went has failed. What counts as wrong may be that search's mistake.
+    CodeNotFound,
 }
 
 /// How many regions have each verdict. Faults outside the code count as wrong.
@@ -259,6 +261,10 @@ impl std::fmt::Display for Note {
         f.write_str(match self {
             Self::Shrunk => "the code has been shrunk",
             Self::PointersAssumed => "with no map or sidecar, it is assumed that every pointer to code was found",
+            Self::CodeNotFound => {
+                "could not find where all the code went, so the image may be correct; --address-map with the file \
+                 from `shrink --address-map` would settle it, with the --map or --relocs that `shrink` had"
+            }
             Self::NewUuid => "the UUID is new",
             Self::NewSignature => "the signature is new",
             Self::NewDebugMapTime => "an object's time in the debug map is new",

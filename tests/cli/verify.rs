@@ -66,3 +66,14 @@ fn accepts_shrunk_images_and_says_what_it_assumes() {
     assert!(run(&[&"verify", &image, &out, &"--strict"]).expect(1).stdout.contains("every pointer to code"));
     run(&[&"verify", &image, &out, &"--map", &"testdata/shrink/program.map"]).expect(2);
 }
+
+/// Without the map, the program's relative pointer cannot be followed.
+#[test]
+fn a_failed_search_does_not_call_the_image_wrong() {
+    let (folder, image) = (TempDir::new().unwrap(), "testdata/shrink/program");
+    let (out, moves, map) = (folder.path().join("out"), folder.path().join("moves"), format!("{image}.map"));
+    run(&[&"shrink", &image, &"--map", &map, &"--no-dsym", &"--address-map", &moves, &"-o", &out]).expect(0);
+    let stdout = run(&[&"verify", &image, &out]).expect(1).stdout;
+    assert!(stdout.starts_with("unsettled: ") && stdout.contains("--address-map") && !stdout.contains("wrong"));
+    run(&[&"verify", &image, &out, &"--address-map", &moves, &"--map", &map]).expect(0);
+}

@@ -18,7 +18,7 @@ use crate::verify::{self, Evidence};
 const IMAGES: [&str; 4] = ["shrink/program", "sample/lld", "sample/ld64-nohints", "sample/chained"];
 const MUTANTS: usize = 100;
 
-fn shuffled(image: &Image<'_>) -> SymbolList {
+pub fn shuffled(image: &Image<'_>) -> SymbolList {
     let symbols = Symbols::parse(image).unwrap();
     let labels = symbols.iter().filter_map(|symbol| symbols.label(&symbol));
     let mut names: Vec<_> = labels.filter(|(at, _)| image.sections[0].range().contains(at)).map(|one| one.1).collect();

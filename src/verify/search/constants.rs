@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::words::{Reference, page_sum};
+use super::words::{Reference, Use, page_sum};
 use crate::addr::Addr;
 use crate::arm64::{Insn, RegSet};
 use crate::certificate::{Fate, Row};
@@ -16,6 +16,9 @@ use crate::read::runtime::Fixups;
 use crate::read::{Image, Section};
 use crate::verify::shrunk::original::{OldCode, Original};
 use crate::verify::shrunk::within;
+
+/// How many parts without a place may lie between a part and the neighbour that it is guessed to move with.
+const MAX_UNPLACED: usize = 16;
 
 struct Part {
     section: usize,
@@ -70,6 +73,27 @@ impl<'a> Constants<'a> {
         Some(old.offset(self.parts[self.part_at(old)?].shift?))
     }
 
+    /// Whether a reference to `old` may now lead to `new`, for all that is known of the data.
+    pub fn may_have_moved(&self, old: Addr, new: Addr) -> bool {
+        let Some(part) = self.part_at(old).map(|index| &self.parts[index]) else { return true };
+        let is_end = || self.forward(old.offset(-1)) == Some(new.offset(-1));
+        part.shift.map_or_else(|| self.is_at(part, new - old), |shift| shift == new - old) || is_end()
+    }
+
+    pub fn part_count(&self) -> usize {
+        self.parts.len()
+    }
+
+    /// Guesses that a part with pointers, which has no place yet, has moved with the part before it. Gives that
+    /// guess, and then the pointers that the part would have.
+    pub fn guess_from_neighbour(&self, index: usize) -> Option<Vec<Reference>> {
+        let part = Some(&self.parts[index]).filter(|part| part.shift.is_none())?;
+        let shift = self.parts[..index].iter().rev().take(MAX_UNPLACED).find_map(|earlier| earlier.shift)?;
+        let own = Reference { old: part.old.start, new: part.old.start.offset(shift), usage: Use::Address };
+        let pointers = self.pointers(part, shift);
+        (!pointers.is_empty()).then(|| [vec![own], pointers].concat())
+    }
+
     /// The pointers of the data whose place is known from the start.
     pub fn pointers_of_whole_sections(&self) -> Vec<Reference> {
         self.parts.iter().filter_map(|part| Some(self.pointers(part, part.shift?))).flatten().collect()
@@ -82,7 +106,7 @@ impl<'a> Constants<'a> {
                 self.fixups[1].rebase_at(old.place.offset(shift))?,
                 self.preserved.map_or(0, |all| all.addend_at(old.place)),
             );
-            Some(Reference { old: old.target.offset(-addend), new: new.target.offset(-addend), is_taken: true })
+            Some(Reference { old: old.target.offset(-addend), new: new.target.offset(-addend), usage: Use::Address })
         });
         pairs.collect()
     }
@@ -177,26 +201,28 @@ impl<'a> Constants<'a> {
 /// Every address that the original's pointers hold or its code builds from a page, ascending.
 fn targets(code: &OldCode, fixups: &Fixups, preserved: Option<&Preserved>) -> Vec<Addr> {
     let of_function = |targets: &mut TargetReader, number| {
-        let Some(original) = Original::new(code, number, targets.within(&code.function(number))) else {
-            return Vec::new();
-        };
-        let insns = || (0..original.words.len()).map(|index| (index, original.insn(index)));
-        let pages =
-            insns().fold(
-                RegSet::NONE,
-                |all, (_, insn)| if let Insn::Adrp { rd, .. } = insn { all | RegSet::of(rd) } else { all },
-            );
-        let built = insns().filter_map(|(index, insn)| match insn {
-            Insn::Adr { target, .. } | Insn::Literal { target, .. } => Some(target),
-            Insn::Add { rn, .. } | Insn::Access { rn, .. } if pages.contains(rn) => page_sum(&original, index),
-            _ => None,
-        });
-        built.collect()
+        let original = Original::new(code, number, targets.within(&code.function(number)));
+        original.map_or_else(Vec::new, |original| addresses_built(&original))
     };
     let functions = (0..code.code.function_count()).into_par_iter();
     let mut all: Vec<_> = functions.map_init(|| TargetReader::new(preserved), of_function).flatten_iter().collect();
-    all.extend(fixups.rebases.iter().map(|rebase| rebase.target));
+    // A pointer belongs to its symbol, wherever the addend carries it.
+    let addend = |place| preserved.map_or(0, |all| all.addend_at(place));
+    all.extend(fixups.rebases.iter().map(|rebase| rebase.target.offset(-addend(rebase.place))));
     all.par_sort_unstable();
     all.dedup();
     all
+}
+
+/// The addresses that an old function builds from a page or from its own place.
+pub fn addresses_built(original: &Original) -> Vec<Addr> {
+    let insns = || (0..original.words.len()).map(|index| (index, original.insn(index)));
+    let with_page = |all, (_, insn)| if let Insn::Adrp { rd, .. } = insn { all | RegSet::of(rd) } else { all };
+    let pages = insns().fold(RegSet::NONE, with_page);
+    let built = insns().filter_map(|(index, insn)| match insn {
+        Insn::Adr { target, .. } | Insn::Literal { target, .. } => Some(target),
+        Insn::Add { rn, .. } | Insn::Access { rn, .. } if pages.contains(rn) => page_sum(original, index),
+        _ => None,
+    });
+    built.collect()
 }

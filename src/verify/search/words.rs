@@ -4,19 +4,13 @@ use std::ops::Range;
 
 use foldhash::HashSet;
 
+use super::new_code::{Cursor, NewCode, NewWord};
 use crate::addr::Addr;
-use crate::arm64::{
-    Flow, Insn, NOP, RET, Reg, RegSet, page_offset_field, pc_relative, with_link, without_stashed_link,
-};
+use crate::arm64::{Flow, Insn, NOP, Reg, RegSet, page_offset_field, pc_relative};
 use crate::certificate::{Fate, Row};
-use crate::error::Result;
 use crate::preserve::{InstructionField, Preserved, Rewrite};
-use crate::read::{Code, Image};
 use crate::verify::shrunk::original::{OldCode, Original};
-use crate::verify::shrunk::stream::Linkage;
 
-/// No outlined body is longer.
-const MAX_BODY: usize = 1 << 12;
 /// Attempts for each old word, on average, before an alignment is given up.
 const ATTEMPTS_PER_WORD: usize = 16;
 /// How far the user of a restored instruction is looked for.
@@ -27,90 +21,33 @@ const MAX_USER_DISTANCE: usize = 256;
 pub struct Reference {
     pub old: Addr,
     pub new: Addr,
-    /// Whether the reference takes an address. A branch, in contrast, may go to any equal function.
-    pub is_taken: bool,
+    pub usage: Use,
+}
+
+/// What a reference does with its target.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Use {
+    /// It branches there. A branch may now go to any equal function.
+    Branch,
+    /// It is a symbol. That of a folded function is at its thunk, or else at the function that it was folded into.
+    Name,
+    /// It takes the address, so a function that it leads to has an address of its own.
+    Address,
 }
 
 /// An old function that has been lined up with new code.
 pub struct Aligned {
     /// Where the new code is.
-    pub start: Addr,
+    pub new: Range<Addr>,
     /// The size of the old function in bytes.
     pub size: u64,
+    /// The least range that holds the outlined instructions. It is empty if there are none.
+    pub bodies: Range<Addr>,
+    /// Whether the new function ends with the old one, and differs from it only where an address is seen to be used.
+    pub is_exact: bool,
     pub rows: Vec<Row>,
     pub references: Vec<Reference>,
     pub restored: Vec<Rewrite>,
-}
-
-pub struct NewCode<'a> {
-    code: Code<'a>,
-    pub bodies: Range<Addr>,
-}
-
-/// A new instruction, as the original would have it.
-#[derive(Clone, Copy)]
-struct NewWord {
-    word: u32,
-    pc: Addr,
-    /// The word's place in the new function: its own address, or that of the branch to its outlined body.
-    place: Addr,
-}
-
-impl NewWord {
-    fn insn(self) -> Insn {
-        Insn::decode(self.word, self.pc)
-    }
-}
-
-impl<'a> NewCode<'a> {
-    pub fn new(image: &Image<'a>) -> Result<Self> {
-        Ok(Self { code: Code::with_stubs(image)?, bodies: Range::default() })
-    }
-
-    fn word(&self, at: Addr) -> Option<u32> {
-        self.code.pos_of(at).map(|pos| self.code.word(pos))
-    }
-
-    /// Where the function at an address leads, if it is one `b` to another function.
-    pub fn thunk_target(&self, start: Addr) -> Option<Addr> {
-        let pos = self.code.pos_of(start)?;
-        let Flow::Jump(distance) = Flow::of(self.code.word(pos)) else { return None };
-        let is_alone = (pos + 1..self.code.function_around(pos).end).all(|pos| matches!(self.code.word(pos), 0 | NOP));
-        Some(start.offset(distance)).filter(|target| is_alone && !self.bodies.contains(target))
-    }
-
-    /// Appends the instructions that the code at `place` stands for, and gives the next place.
-    fn expand(&self, place: Addr, out: &mut Vec<NewWord>) -> Option<Addr> {
-        let pos = self.code.pos_of(place)?;
-        let (words, first) = (self.code.words(pos..self.code.end().min(pos + 3)), out.len());
-        if let Some((link, mut pc)) = Linkage::at(words, place).filter(|(_, body)| self.bodies.contains(body)) {
-            for _ in 0..MAX_BODY {
-                let word = self.word(pc)?;
-                match Flow::of(word) {
-                    Flow::Jump(distance) if self.bodies.contains(&pc.offset(distance)) => pc = pc.offset(distance),
-                    _ if word == RET && link != Linkage::Jump => return Some(place + 4 * link.len() as u64),
-                    flow if flow.falls_through() => {
-                        let word = without_stashed_link(word).filter(|_| link == Linkage::Stashed).unwrap_or(word);
-                        out.push(NewWord { word, pc, place });
-                        pc = pc + 4;
-                    }
-                    // A body that ends in a call is never entered with `x30` saved, so the move is the original's.
-                    _ if matches!(link, Linkage::Saved(_)) => break,
-                    _ => {
-                        out.push(NewWord {
-                            word: if link == Linkage::Jump { word } else { with_link(word) },
-                            pc,
-                            place,
-                        });
-                        return Some(place + 4 * link.len() as u64);
-                    }
-                }
-            }
-        }
-        out.truncate(first);
-        out.push(NewWord { word: self.code.word(pos), pc: place, place });
-        Some(place + 4)
-    }
 }
 
 /// What may have become of an old word.
@@ -137,8 +74,8 @@ struct Aligner<'a> {
     /// Whether the original may hold a linker's or `optimize`'s rewrites, which `shrink` has undone.
     may_restore: bool,
     new: Vec<NewWord>,
-    /// The place after the last of `new`.
-    end: Option<Addr>,
+    /// The cursor at each old word so far, and at the next one.
+    cursors: Vec<Cursor>,
     /// For each old word so far, the words of `new` that stand for it.
     spans: Vec<Range<usize>>,
 }
@@ -151,20 +88,30 @@ pub fn align(
     start: Addr,
     preserved: Option<&Preserved>,
 ) -> Option<Aligned> {
-    let (may_restore, capacity) = (preserved.is_none(), original.words.len());
-    let mut aligner = Aligner {
-        old,
-        original,
-        code,
-        may_restore,
-        new: Vec::with_capacity(capacity),
-        end: Some(start),
-        spans: Vec::with_capacity(capacity),
-    };
-    aligner.search()?;
+    let (new, cursors, spans) = (Vec::new(), vec![Cursor::at(start)], Vec::new());
+    let mut aligner = Aligner { old, original, code, may_restore: preserved.is_none(), new, cursors, spans };
+    let end = aligner.search()?;
     aligner.prefer_readers();
-    let references = aligner.references(preserved);
-    Some(Aligned { start, size: 4 * capacity as u64, rows: aligner.rows()?, references, restored: aligner.restored() })
+    aligner.prefer_last_nops();
+    let outlined = aligner.new.iter().filter(|new| new.is_outlined());
+    Some(Aligned {
+        new: start..end,
+        size: 4 * original.words.len() as u64,
+        bodies: outlined.fold(Range::default(), |all, new| hull(&all, &(new.pc..new.pc + 4))),
+        is_exact: code.ends_function(end) && aligner.is_exact(),
+        rows: aligner.rows(end),
+        references: aligner.references(preserved, end),
+        restored: aligner.restored(),
+    })
+}
+
+/// The least range that holds two others. An empty range holds nothing.
+pub fn hull(one: &Range<Addr>, other: &Range<Addr>) -> Range<Addr> {
+    match (one.is_empty(), other.is_empty()) {
+        (true, _) => other.clone(),
+        (_, true) => one.clone(),
+        _ => one.start.min(other.start)..one.end.max(other.end),
+    }
 }
 
 fn destination(insn: Insn) -> Option<Reg> {
@@ -177,40 +124,50 @@ fn destination(insn: Insn) -> Option<Reg> {
 }
 
 impl Aligner<'_> {
-    fn new_word(&mut self, index: usize) -> Option<NewWord> {
-        while self.new.len() <= index {
-            self.end = self.code.expand(self.end?, &mut self.new);
-        }
-        Some(self.new[index])
+    /// Reads the new instruction that may stand for an old word.
+    ///
+    /// No outlined sequence starts with a `b` or `bl`. So a branch leads to a body if the original has no branch here.
+    fn new_word(&self, index: usize, cursor: Cursor) -> Option<(NewWord, Cursor)> {
+        let (old, at) = (self.original.word(index), self.original.addr(index));
+        self.code.read(cursor, |_| {
+            !Flow::is_jump_or_call(old)
+                && self.code.word(cursor.pc) != Some(old)
+                && self.old.data_in(&(at..at + 4)).is_empty()
+        })
     }
 
-    /// Tries the readings of each old word in turn, and backtracks where none fits.
-    fn search(&mut self) -> Option<()> {
+    /// Tries the readings of each old word in turn, and backtracks where none fits. Returns the new function's end.
+    fn search(&mut self) -> Option<Addr> {
         let (mut choices, mut failed, mut first_reading) = (Vec::new(), HashSet::default(), 0);
         for _ in 0..ATTEMPTS_PER_WORD * self.original.words.len() + 1 {
-            let (index, next) = (self.spans.len(), self.spans.last().map_or(0, |span| span.end));
-            if index == self.original.words.len() {
-                return Some(());
+            let (index, first) = (self.spans.len(), self.new.len());
+            let (cursor, is_done) = (self.cursors[index], index == self.original.words.len());
+            if is_done && !cursor.is_in_body() {
+                return Some(cursor.place);
             }
-            let is_hopeless = !failed.is_empty() && failed.contains(&(index, next));
+            let state = (index, cursor.place, cursor.pc);
+            let is_hopeless = is_done || !failed.is_empty() && failed.contains(&state);
             match (first_reading..READINGS.len())
                 .filter(|_| !is_hopeless)
-                .find_map(|number| Some((number, self.read(index, next, READINGS[number])?)))
+                .find_map(|number| Some((number, self.read(index, cursor, READINGS[number])?)))
             {
-                Some((reading, count)) => {
+                Some((reading, next)) => {
                     if self.original.word(index) == NOP
                         || destination(self.original.insn(index)).is_some()
                         || Insn::refers_by_pc(self.original.word(index))
                     {
                         choices.push((index, reading + 1));
                     }
-                    self.spans.push(next..next + count);
+                    self.spans.push(first..self.new.len());
+                    self.cursors.push(next);
                     first_reading = 0;
                 }
                 None => {
-                    failed.insert((index, next));
+                    failed.insert(state);
                     let (index, reading) = choices.pop()?;
+                    self.new.truncate(self.spans[index].start);
                     self.spans.truncate(index);
+                    self.cursors.truncate(index + 1);
                     first_reading = reading;
                 }
             }
@@ -218,18 +175,20 @@ impl Aligner<'_> {
         None
     }
 
-    /// How many new words from `next` stand for an old word under one reading.
-    fn read(&mut self, index: usize, next: usize, reading: Reading) -> Option<usize> {
+    /// Appends the new words that stand for an old word under one reading, and gives the cursor after them.
+    fn read(&mut self, index: usize, cursor: Cursor, reading: Reading) -> Option<Cursor> {
         let old = self.original.insn(index);
         if reading == Reading::Deleted {
-            return (old == Insn::Nop && self.may_restore || self.builds_address(index)).then_some(0);
+            return (old == Insn::Nop && self.may_restore || self.builds_address(index)).then_some(cursor);
         }
-        let new = self.new_word(next)?;
-        match (reading, new.insn()) {
-            (Reading::Kept, _) => self.resembles(index, new).then_some(1),
+        let (new, next) = self.new_word(index, cursor)?;
+        let fits = match (reading, new.insn()) {
+            (Reading::Kept, _) => self.resembles(index, new),
             (Reading::Split, Insn::Adrp { rd, .. }) if destination(old) == Some(rd) && self.builds_address(index) => {
-                let second = self.new_word(next + 1)?;
-                matches!(second.insn(), Insn::Add { rd: sum, rn, .. } if sum == rd && rn == rd).then_some(2)
+                let (second, next) = self.new_word(index, next)?;
+                matches!(second.insn(), Insn::Add { rd: sum, rn, .. } if sum == rd && rn == rd).then_some(())?;
+                self.new.extend([new, second]);
+                return Some(next);
             }
             (Reading::RestoredPage, Insn::Adrp { rd, .. }) if self.may_restore => {
                 let mut later = (index + 1..self.original.words.len()).map(|at| self.original.insn(at));
@@ -240,13 +199,12 @@ impl Aligner<'_> {
                     Insn::Adr { .. } => later.take(MAX_USER_DISTANCE).any(|insn| insn == Insn::Nop),
                     _ => false,
                 }
-                .then_some(1)
             }
-            (Reading::RestoredSum, Insn::Adr { .. } | Insn::Add { .. }) if self.may_restore => {
-                (old == Insn::Nop).then_some(1)
-            }
-            _ => None,
-        }
+            (Reading::RestoredSum, Insn::Adr { .. } | Insn::Add { .. }) => self.may_restore && old == Insn::Nop,
+            _ => false,
+        };
+        self.new.extend(fits.then_some(new));
+        fits.then_some(next)
     }
 
     fn builds_address(&self, index: usize) -> bool {
@@ -273,18 +231,30 @@ impl Aligner<'_> {
         }
     }
 
-    /// Where one word is left of `add x8, x8, #a; add x8, x8, #b`, lets that word stand for the second `add`.
+    /// Where one word is left of `adr x8, a; nop; add x8, x8, #b`, lets that word stand for the `add`.
     fn prefer_readers(&mut self) {
+        let (original, mut earlier) = (self.original, None);
+        for index in 0..self.spans.len() {
+            let is_deleted = self.spans[index].is_empty();
+            if is_deleted && original.word(index) == NOP {
+                continue;
+            }
+            let Some(writer) = earlier.replace(index).filter(|_| is_deleted) else { continue };
+            let Insn::Add { rd, .. } = original.insn(index) else { continue };
+            let kept = self.spans[writer].clone();
+            if !kept.is_empty() && destination(original.insn(writer)) == Some(rd) && self.builds_address(writer) {
+                self.spans[writer..index].fill(kept.start..kept.start);
+                self.spans[index] = kept;
+            }
+        }
+    }
+
+    /// Lets a restored `adrp` stand for the last of several `nop`s. An earlier one may end the sequence before it.
+    fn prefer_last_nops(&mut self) {
         for index in 1..self.spans.len() {
-            let (kept, is_add) =
-                (self.spans[index - 1].clone(), |at| matches!(self.original.insn(at), Insn::Add { .. }));
-            let same_register = || destination(self.original.insn(index - 1)) == destination(self.original.insn(index));
-            if self.spans[index].is_empty()
-                && !kept.is_empty()
-                && is_add(index)
-                && same_register()
-                && self.builds_address(index - 1)
-            {
+            let are_nops = self.original.word(index - 1) == NOP && self.original.word(index) == NOP;
+            if are_nops && self.spans[index].is_empty() && matches!(self.new_insn(index - 1), Insn::Adrp { .. }) {
+                let kept = self.spans[index - 1].clone();
                 (self.spans[index - 1], self.spans[index]) = (kept.start..kept.start, kept);
             }
         }
@@ -302,23 +272,44 @@ impl Aligner<'_> {
         }
     }
 
-    fn rows(&mut self) -> Option<Vec<Row>> {
+    /// The place of the first new word at or after an old word.
+    fn place(&self, index: usize, end: Addr) -> Addr {
+        self.new.get(self.spans[index].start).map_or(end, |new| new.place)
+    }
+
+    /// Whether each changed offset is part of an address, and each branch inside the function follows its target.
+    fn is_exact(&self) -> bool {
+        let original = self.original;
+        self.spans.iter().enumerate().filter(|(_, span)| !span.is_empty()).all(|(index, span)| {
+            let new = self.new[span.start];
+            match (original.branch_target(index), original.insn(index)) {
+                (Some(to), _) if to > 0 && !new.is_outlined() => self
+                    .new
+                    .get(self.spans[to].start)
+                    .is_none_or(|to| to.place == new.pc.offset(Flow::distance(new.word))),
+                (_, Insn::Add { .. } | Insn::Access { .. }) if new.word != original.word(index) => {
+                    original.old_address(index).is_some()
+                }
+                _ => true,
+            }
+        })
+    }
+
+    fn rows(&self, end: Addr) -> Vec<Row> {
         let mut rows = Vec::new();
-        for index in 0..self.spans.len() {
-            let span = self.spans[index].clone();
-            let next = self.new_word(span.start);
-            let fate = match next {
-                _ if span.is_empty() => Fate::Deleted,
-                Some(word) if word.pc != word.place => Fate::Outlined,
+        for (index, span) in self.spans.iter().enumerate() {
+            let fate = match self.new[span.clone()] {
+                [] => Fate::Deleted,
+                [new, ..] if new.is_outlined() => Fate::Outlined,
                 _ => Fate::Kept,
             };
-            Row { old: self.original.addr(index), size: 4, new: next?.place, fate }.push_to(&mut rows);
+            Row { old: self.original.addr(index), size: 4, new: self.place(index, end), fate }.push_to(&mut rows);
         }
-        Some(rows)
+        rows
     }
 
     /// The old and new target of each reference that leaves the function.
-    fn references(&self, preserved: Option<&Preserved>) -> Vec<Reference> {
+    fn references(&self, preserved: Option<&Preserved>, end: Addr) -> Vec<Reference> {
         let (original, mut references, mut bases) = (self.original, Vec::new(), RegSet::NONE);
         for index in 0..self.spans.len() {
             for insn in [original.insn(index), self.new_insn(index)] {
@@ -343,11 +334,12 @@ impl Aligner<'_> {
                 references.extend((!original.range().contains(&old)).then_some(Reference {
                     old,
                     new,
-                    is_taken: false,
+                    usage: Use::Branch,
                 }));
                 continue;
             }
             let target = match self.new_insn(index) {
+                Insn::Adr { rd, .. } | Insn::Add { rd, .. } if old == NOP => self.built_for_reader(index, rd),
                 Insn::Adr { .. } => original.old_result(index),
                 Insn::Literal { .. } => original.old_address(index),
                 Insn::Add { .. } | Insn::Access { .. } if old != new.word => original.old_address(index),
@@ -356,8 +348,10 @@ impl Aligner<'_> {
             };
             let pair = target.filter(|&old| old == original.start || !original.range().contains(&old));
             let pair = pair.and_then(|old| Some((old, original.address(&|at| self.new_insn(at), index)?)));
-            references.extend(pair.map(|(old, new)| Reference { old, new, is_taken: true }));
+            references.extend(pair.map(|(old, new)| Reference { old, new, usage: Use::Address }));
         }
+        let next = Reference { old: original.range().end, new: end, usage: Use::Branch };
+        references.extend(original.falls_out.then_some(next));
         references
     }
 
@@ -394,19 +388,7 @@ impl Aligner<'_> {
                 }
                 (Insn::Nop, Insn::Adr { rd, .. } | Insn::Add { rd, .. }) => {
                     let Some(target) = self.built_for_reader(index, rd) else { continue };
-                    let base = self
-                        .new_insn(index)
-                        .offset_from(Reg::rn(self.new[self.spans[index].start].word))
-                        .map(|_| Reg::rn(self.new[self.spans[index].start].word));
-                    let is_page = |rn| {
-                        original
-                            .definition(&|at| self.new_insn(at), index, rn)
-                            .is_some_and(|def| matches!(self.new_insn(def), Insn::Adrp { .. }))
-                    };
-                    match base.filter(|&rn| is_page(rn)) {
-                        Some(rn) => restore(index, Insn::Add { rd, rn, imm: target - target.page() }),
-                        None => restore(index, Insn::Adr { rd, target }),
-                    }
+                    restore(index, self.restored_sum(index, rd, target));
                     if let Some(reader) =
                         self.user_of(index, rd).filter(|&reader| original.old_address(reader).is_some())
                     {
@@ -419,6 +401,29 @@ impl Aligner<'_> {
         restored.sort_by_key(|rewrite| rewrite.place);
         restored.dedup_by_key(|rewrite| rewrite.place);
         restored
+    }
+
+    /// The instruction that put `target` in `rd` before a rewrite left a `nop` at `index`. That is an `add`
+    /// if a register held the target's page, and otherwise an `adr`.
+    fn restored_sum(&self, index: usize, rd: Reg, target: Addr) -> Insn {
+        let original = self.original;
+        let is_new_page = |&rn: &Reg| {
+            let definition = original.definition(&|at| self.new_insn(at), index, rn);
+            definition.is_some_and(|def| matches!(self.new_insn(def), Insn::Adrp { .. }))
+        };
+        let new_base = match self.new_insn(index) {
+            Insn::Add { rn, .. } => Some(rn).filter(is_new_page),
+            _ => None,
+        };
+        // A linker may have moved the page offset into the reader, which then has the page as its base.
+        let old_base = || {
+            let base = self.user_of(index, rd).map(|reader| Reg::rn(original.word(reader)));
+            base.filter(|&rn| original.old_held(index, rn) == Some(target.page()))
+        };
+        match new_base.or_else(old_base) {
+            Some(rn) => Insn::Add { rd, rn, imm: target - target.page() },
+            None => Insn::Adr { rd, target },
+        }
     }
 
     /// The next new instruction that adds an offset to what the one at `index` puts in `reg`.

@@ -110,6 +110,12 @@ pub(super) fn has_layout(before: &Image<'_>, after: &Image<'_>) -> bool {
     layout::compare_identity(before, after).is_ok()
 }
 
+/// Whether `after` passes the checks that need no certificate: those of its layout, symbols and signature.
+pub(super) fn may_have_certificate(before: &Image<'_>, after: &Image<'_>) -> Result<bool> {
+    let is_signed = check_signature(after, Signature::read(before)?.as_ref()).is_none();
+    Ok(is_signed && layout::compare(before, after).is_ok() && linkedit::compare_symbols(before, after).is_ok())
+}
+
 /// Checks `after` against `before`, which has its instructions as first linked.
 ///
 /// An error means that `before` is damaged. Whatever is wrong with `after` is in the report.
