@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use macho_opt::audit::{self, Filter, Snapshot, Subject};
+use macho_opt::certificate::Certificate;
 use macho_opt::preserve::Source;
 use macho_opt::{Input, Result, optimize, preserve, release, resolve, shrink, size, verify};
 
@@ -58,6 +59,27 @@ pub fn verify_before(after: Vec<u8>) -> Command {
 /// The damaged file is the result.
 pub fn verify_after(before: Vec<u8>) -> Command {
     command(move |_, file| verify::verify(&before, file, &Default::default()))
+}
+
+/// The damaged file is the address map.
+pub fn verify_by_address_map(before: Vec<u8>, after: Vec<u8>, source: Option<Source>) -> Command {
+    command(move |_, file| {
+        let certificate = Some(Certificate::parse(file)?);
+        verify::verify(&before, &after, &verify::Options { source: source.clone(), certificate, strict: false })
+    })
+}
+
+/// The damaged file is both the order file and the hot list.
+pub fn shrink_by_list(image: Vec<u8>, source: Option<Source>) -> Command {
+    command(move |_, file| {
+        let list = shrink::SymbolList::parse(file)?;
+        shrink::shrink(&image, &shrink::Options { order: list.clone(), hot: list, ..shrink_options(source.clone()) })
+    })
+}
+
+/// The damaged file is a linker's response file. The arguments are only parsed, and no linker runs.
+pub fn parse_link() -> Command {
+    command(|path, _| release::StandIn::parse(&[format!("@{}", path.display()).into()], None, None))
 }
 
 pub fn audit() -> Command {

@@ -40,6 +40,9 @@ pub fn cases(target: &str) -> Vec<Case> {
         "hints" => objects(),
         "map" => maps(),
         "sidecar" => sidecars(),
+        "address-map" => address_maps(),
+        "symbol-list" => symbol_lists(),
+        "response" => response_files(),
         "snapshot" => snapshots(),
         "size" => sizes(),
         "size-snapshot" => size_snapshots(),
@@ -148,8 +151,11 @@ fn maps() -> Vec<Case> {
     cases
 }
 
+/// `preserve` writes version 2. Version 1 is a fixture.
 fn sidecars() -> Vec<Case> {
-    let mut cases = Vec::new();
+    let old = "shrink/program.v1.relocs";
+    let shrink = on("shrink/program", commands::shrink(Some(Source::Sidecar(old.into()))));
+    let mut cases = Case::all(old, parts::whole, &[shrink]);
     for image in MAPPED {
         let (sidecar, optimized) = (format!("{image}.sidecar"), format!("{image}-optimized"));
         macho_opt::preserve::preserve(image.as_ref(), format!("{image}.map").as_ref(), sidecar.as_ref()).unwrap();
@@ -165,6 +171,33 @@ fn sidecars() -> Vec<Case> {
         cases.extend(Case::all(&sidecar, parts::whole, &commands));
     }
     cases
+}
+
+fn address_maps() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for image in MAPPED {
+        let (before, path) = (read(image), format!("{image}.moves"));
+        let shrunk = macho_opt::shrink::shrink(&before, &commands::shrink_options(map_of(image))).unwrap();
+        fs::write(&path, shrunk.certificate.to_string()).unwrap();
+        let verify = |source| commands::verify_by_address_map(before.clone(), shrunk.bytes.clone(), source);
+        cases.extend(Case::all(&path, parts::whole, &[map_of(image), None].map(verify)));
+    }
+    cases
+}
+
+fn symbol_lists() -> Vec<Case> {
+    let (image, path) = ("shrink/program", "launch.order");
+    fs::write(path, "# At launch\r\n_main\narm64:main.o:_choose\nx86_64:_different\nlib.a(b.o):taken_b\n").unwrap();
+    Case::all(path, parts::whole, &[map_of(image), None].map(|source| commands::shrink_by_list(read(image), source)))
+}
+
+fn response_files() -> Vec<Case> {
+    let path = "link.rsp";
+    fs::write("more.rsp", "-arch arm64 -Wl,-map,a.map\n").unwrap();
+    let words =
+        "-o \"a b\" c\\ d.o 'e.o'\r\n@more.rsp -Wl,--macho-opt-shrink,@more.rsp -Xlinker --macho-opt-linker=ld\n";
+    fs::write(path, words).unwrap();
+    Case::all(path, parts::whole, &[commands::parse_link()])
 }
 
 fn snapshots() -> Vec<Case> {
