@@ -1,6 +1,7 @@
 """The cases of testdata/hazards, linked as their header lines ask."""
 
 import hashlib
+import json
 import re
 import shlex
 import struct
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import macho
-from .checks import CACHE, ROOT, run, selected
+from .checks import CACHE, ROOT, Word, macho_opt, require, run, selected
 from .toolchain import LINKERS, NO_HINTS, cc, libcxx, link, map_of
 
 SOURCES = ROOT / "testdata/hazards"
@@ -23,10 +24,17 @@ def header(source: Path, name: str) -> str:
     return found[1] if found else ""
 
 
-def refusals(source: Path, linker: str) -> set[str]:
-    """The ways of shrinking that a case's header says are refused. It must shrink in all others."""
+def refusals(source: Path, linker: str) -> dict[str, str]:
+    """The cause for each way of shrinking that a case's header says is refused. It must shrink in all others."""
     entries = (entry.partition("/") for entry in header(source, "shrink-refuses").split())
-    return {way for way, _, only in entries if only in ("", linker)}
+    return {way: header(source, "refusal") for way, _, only in entries if only in ("", linker)}
+
+
+def require_refusal(cause: str, *arguments: Word) -> str:
+    """`shrink` must refuse for this cause: a wrong flag gives the same exit status. Returns the message."""
+    report = json.loads(macho_opt("shrink", *arguments, "--json", status=2).stdout)
+    require(report.get("refusal") == cause, f"the refusal should be for `{cause}`: {report}")
+    return str(report["error"])
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@
 // expect-proved: 1
 // origin: constructed
 // shrink-refuses: map/ld64 image-only/ld64
+// refusal: layout
 
         .text
         .p2align 2

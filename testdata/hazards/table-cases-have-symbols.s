@@ -4,6 +4,7 @@
 // expect-proved: 1
 // origin: constructed
 // shrink-refuses: image-only
+// refusal: code
 
         .text
         .p2align 2

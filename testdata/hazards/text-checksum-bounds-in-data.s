@@ -3,6 +3,7 @@
 // expect-removed: 0
 // origin: constructed
 // shrink-refuses: map image-only
+// refusal: passed-through
 
         .text
         .p2align 2

@@ -1,6 +1,7 @@
 // A program reads its own code by counting from its Mach-O header, and takes no address of code to load from.
 // origin: constructed
 // shrink-refuses: map image-only
+// refusal: self-hashing
 
         .text
         .p2align 2

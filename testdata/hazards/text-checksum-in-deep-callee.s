@@ -1,6 +1,7 @@
 // A program reads its own code four calls away from where it takes the address, as a MAC over a hash does.
 // origin: constructed
 // shrink-refuses: map image-only
+// refusal: self-hashing
 
         .text
         .p2align 2

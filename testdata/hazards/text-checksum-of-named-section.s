@@ -1,6 +1,7 @@
 // A program finds __text by name among its own load commands, and reads it.
 // origin: constructed
 // shrink-refuses: map image-only
+// refusal: self-hashing
 
         .text
         .p2align 2

@@ -1,6 +1,7 @@
 // A program reads its own code, and the address goes through stack slots on the way, as all do at -O0.
 // origin: compiler
 // shrink-refuses: map image-only
+// refusal: self-hashing
 
         .text
         .p2align 2

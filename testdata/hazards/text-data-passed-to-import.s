@@ -4,6 +4,7 @@
 // expect-proved: 0
 // origin: constructed
 // shrink-refuses: map image-only
+// refusal: self-hashing
         .text
         .p2align 2
         .globl _main

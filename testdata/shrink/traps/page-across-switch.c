@@ -1,5 +1,6 @@
 // One page of code serves two addresses, and the second is completed in a case of a switch.
 // shrink-refuses: image-only
+// refusal: code
 volatile long one = 1;
 int ten = 10;
 __attribute__((noinline)) int first(void) { return ten + one; }

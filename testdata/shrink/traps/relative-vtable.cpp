@@ -1,6 +1,7 @@
 // The vtable holds 32-bit distances to its functions, with no fixup.
 // flags: -fno-rtti -fno-exceptions -fexperimental-relative-c++-abi-vtables
 // shrink-refuses: image-only
+// refusal: code
 volatile int one = 1;
 struct Shape { virtual int corners() const; virtual int sides() const; };
 int Shape::corners() const { return one + 2; }

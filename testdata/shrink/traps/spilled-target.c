@@ -1,6 +1,7 @@
 // A table's entries count from the table, as older compilers wrote them, and the sum reaches its
 // branch through the stack.
 // shrink-refuses: image-only
+// refusal: code
 int ten = 10, twenty = 20;
 volatile long one = 1;
 
