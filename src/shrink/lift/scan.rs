@@ -20,7 +20,7 @@ use crate::read::{Image, UnmarkedData};
 use crate::shrink::lift::jump_tables::TableSearch;
 use crate::shrink::lift::pages;
 use crate::shrink::model::atoms::{Atom, Atoms, has_objects, input_section};
-use crate::shrink::model::code::{Code, within};
+use crate::shrink::model::code::{Code, addresses, within};
 use crate::shrink::model::data::{Data, MAX_BIAS, Mobility};
 use crate::shrink::model::jump_table::JumpTable;
 use crate::shrink::model::op::Op;
@@ -392,23 +392,42 @@ impl Scan<'_> {
         Ok(())
     }
 
-    /// Assembly may keep a distance among its data, as `.quad variable - .` does, and add it to the data's address.
+    /// Assembly may keep distances among its data, as `.quad variable - .` and a table of cases do, and add them to
+    /// the data's address.
     fn stored_distances(&mut self) -> Result<()> {
         let Surroundings { image, text, unmarked, .. } = self.around;
+        let leads_to = |at: Addr, origin: Addr| {
+            Some(origin.offset((image.word_at(at)? as i32).into())).filter(|target| target.0.is_multiple_of(4))
+        };
         for &(_, label) in self.built.iter().filter(|&&(_, label)| unmarked.is_data(label)) {
-            let Some(low) = image.word_at(label) else { continue };
-            let target = label.offset((low as i32).into());
-            if !target.0.is_multiple_of(4) || image.section_at(target).is_none() {
-                continue;
-            } else if !text.contains(&target) {
-                bail!(
-                    Refused(NeedsObjects),
-                    "the data at {label} may hold a distance to {target}; give --map or --relocs"
-                );
+            let first = leads_to(label, label);
+            if let Some(target) = first.filter(|&target| !text.contains(&target) && image.section_at(target).is_some()) {
+                bail!(Refused(NeedsObjects), "the data at {label} may hold a distance to {target}; give --map or --relocs");
             }
-            self.found.spans.push(label.min(target)..label.max(target));
+            // The entries count either from the table, or each from its own place.
+            for counts_from_label in [true, false] {
+                let entries = addresses(&(label..text.end)).take_while(|&at| unmarked.is_data(at));
+                let targets = entries.map_while(|at| leads_to(at, if counts_from_label { label } else { at }));
+                let hull = targets.take_while(|target| text.contains(target));
+                let hull = hull.fold(label..label, |hull, target| hull.start.min(target)..hull.end.max(target));
+                self.found.spans.push(hull);
+            }
+            // A table of bytes or halfwords can be read in too many ways, so all that is near it stays as it is.
+            let has_own_cases = first.is_some_and(|case| case != label && self.range.contains(&case));
+            if self.has_indirect_transfer() && !has_own_cases {
+                let near = UnmarkedData::NEAR;
+                self.found.spans.push(label.offset(-near.min(label - text.start))..label.offset(near).min(text.end.offset(-4)));
+            }
         }
         Ok(())
+    }
+
+    /// Whether it has a `br` or a `blr`.
+    fn has_indirect_transfer(&self) -> bool {
+        let mut oddities = self.code.marked(self.range, |marks| marks.oddities);
+        oddities.any(|at| {
+            matches!(Flow::of(self.code.word(at)), Flow::JumpTo(_) | Flow::CallTo(_)) && !self.around.unmarked.is_data(at)
+        })
     }
 
     fn jump_tables(&self, dispatches: &[Dispatch]) -> Option<Vec<JumpTable>> {
