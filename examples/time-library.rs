@@ -38,8 +38,10 @@ struct Args {
     dead_strip: bool,
     #[arg(long)]
     outline: bool,
+    #[arg(long = "for")]
+    preset: Option<String>,
     #[arg(long)]
-    compact_unwind: bool,
+    image_only: bool,
     #[arg(long)]
     no_dsym: bool,
     #[arg(long)]
@@ -66,13 +68,18 @@ fn main() -> Result<()> {
 }
 
 fn call(args: &Args, images: &[Input]) -> Result<()> {
-    let &Args { resign, outline, compact_unwind, dead_strip, ref paths, .. } = args;
+    let &Args { resign, outline, dead_strip, ref paths, .. } = args;
     let source = args.map.clone().map(Source::Map).or(args.relocs.clone().map(Source::Sidecar));
     let options = optimize::Options { source: source.clone(), resign, ..Default::default() };
     match (&*args.command, images, &args.map, &args.output) {
         ("optimize", [image], ..) => optimize::optimize(image, &options).map(drop),
         ("shrink", [image], ..) => {
-            shrink::shrink(image, &shrink::Options { source, outline, compact_unwind, ..Default::default() }).map(drop)
+            let preset = match args.preset.as_deref() {
+                Some("download") => shrink::Preset::Download,
+                Some("disk") => shrink::Preset::Disk,
+                _ => shrink::Preset::Plain,
+            };
+            shrink::shrink(image, &shrink::Options { source, preset, outline, resign, ..Default::default() }).map(drop)
         }
         ("verify", [before, after], ..) => verify::verify(before, after, &Default::default()).map(drop),
         ("diff", [before, after], ..) => Ok(audit::diff(before, after, None)?.write_text(&mut sink())?),

@@ -401,8 +401,12 @@ impl Scan<'_> {
         };
         for &(_, label) in self.built.iter().filter(|&&(_, label)| unmarked.is_data(label)) {
             let first = leads_to(label, label);
-            if let Some(target) = first.filter(|&target| !text.contains(&target) && image.section_at(target).is_some()) {
-                bail!(Refused(NeedsObjects), "the data at {label} may hold a distance to {target}; give --map or --relocs");
+            if let Some(target) = first.filter(|&target| !text.contains(&target) && image.section_at(target).is_some())
+            {
+                bail!(
+                    Refused(NeedsObjects),
+                    "the data at {label} may hold a distance to {target}; give --map or --relocs"
+                );
             }
             // The entries count either from the table, or each from its own place.
             for counts_from_label in [true, false] {
@@ -416,7 +420,9 @@ impl Scan<'_> {
             let has_own_cases = first.is_some_and(|case| case != label && self.range.contains(&case));
             if self.has_indirect_transfer() && !has_own_cases {
                 let near = UnmarkedData::NEAR;
-                self.found.spans.push(label.offset(-near.min(label - text.start))..label.offset(near).min(text.end.offset(-4)));
+                self.found
+                    .spans
+                    .push(label.offset(-near.min(label - text.start))..label.offset(near).min(text.end.offset(-4)));
             }
         }
         Ok(())
@@ -426,7 +432,8 @@ impl Scan<'_> {
     fn has_indirect_transfer(&self) -> bool {
         let mut oddities = self.code.marked(self.range, |marks| marks.oddities);
         oddities.any(|at| {
-            matches!(Flow::of(self.code.word(at)), Flow::JumpTo(_) | Flow::CallTo(_)) && !self.around.unmarked.is_data(at)
+            matches!(Flow::of(self.code.word(at)), Flow::JumpTo(_) | Flow::CallTo(_))
+                && !self.around.unmarked.is_data(at)
         })
     }
 

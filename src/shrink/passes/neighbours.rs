@@ -24,7 +24,9 @@ const FRESH: u64 = 4096;
 /// The most chains that one sight of a run credits, which keeps the time linear.
 const MAX_CREDITED: usize = 64;
 /// A chain's score is divided by this power of its number of runs. At 1, tiny functions would always win.
-const SIZE_PENALTY: f32 = 0.8;
+const SIZE_PENALTY: f64 = 0.8;
+/// Of the chains that one placement credits, only so many of the best compete for the next places.
+const SHORTLIST: usize = 32;
 
 /// Reorders the chains that are neither named nor marked in `must_stay`. Those that must stay go last, in their order.
 pub fn order_for_compression(module: &Module, order: &mut Order, must_stay: &[bool]) {
@@ -115,15 +117,36 @@ impl Index {
     }
 }
 
-/// How much of a chain the compressor remembered when `time` bytes had been placed.
-#[derive(Clone, Copy, Default)]
-struct Score {
-    value: f32,
-    time: u64,
-}
-
 fn fade(age: u64) -> f32 {
     (-(age as f32) / HALF_LIFE).exp2()
+}
+
+/// How much of each chain the compressor remembers. All memories fade alike, so rather than lower every
+/// score as code is placed, this makes each new credit count for more.
+struct Scores {
+    values: Vec<f64>,
+    /// The bytes that had been placed when a credit counted as itself.
+    epoch: u64,
+}
+
+impl Scores {
+    /// The factor for a credit that is given after `time` bytes.
+    fn boost(&mut self, time: u64) -> f64 {
+        const MAX_DOUBLINGS: f64 = 500.0;
+        let doublings = (time - self.epoch) as f64 / f64::from(HALF_LIFE);
+        if doublings < MAX_DOUBLINGS {
+            return doublings.exp2();
+        }
+        let fading = (-doublings).exp2();
+        self.values.iter_mut().for_each(|value| *value *= fading);
+        self.epoch = time;
+        1.0
+    }
+
+    /// A key by which a score of now can be compared with one of any other time.
+    fn key(&self, score: f64) -> i64 {
+        ((score.log2() + self.epoch as f64 / f64::from(HALF_LIFE)) * 1024.0) as i64
+    }
 }
 
 /// The numbers of the chains in their new order.
@@ -131,9 +154,10 @@ fn arrange(mut index: Index, sizes: &[u64]) -> Vec<usize> {
     let count = sizes.len();
     // A run that many chains have says little about any of them.
     let weights: Vec<_> = index.ranges.iter().map(|owners| (owners.len() as f32).sqrt().recip()).collect();
-    let mut seen_at = vec![None::<u64>; weights.len()];
-    let (mut scores, mut is_placed) = (vec![Score::default(); count], vec![false; count]);
-    let (mut heap, mut credited, mut credits) = (BinaryHeap::new(), Vec::new(), vec![0_f32; count]);
+    let penalties: Vec<_> = index.counts.iter().map(|&runs| (f64::from(runs) + 4.0).powf(-SIZE_PENALTY)).collect();
+    let (mut seen_at, mut is_placed) = (vec![None::<u64>; weights.len()], vec![false; count]);
+    let (mut scores, mut credits) = (Scores { values: vec![0.0; count], epoch: 0 }, vec![0_f32; count]);
+    let (mut heap, mut credited) = (BinaryHeap::new(), Vec::<(f64, usize)>::new());
     let (mut placed, mut time, mut as_linked) = (Vec::with_capacity(count), 0, 0..count);
     loop {
         let best = std::iter::from_fn(|| heap.pop()).map(|(_, Reverse(chain))| chain);
@@ -147,18 +171,22 @@ fn arrange(mut index: Index, sizes: &[u64]) -> Vec<usize> {
                 seen_at[feature] = Some(time);
                 let credit = weights[feature] * (1.0 - age.map_or(0.0, fade));
                 index.visit_unplaced(feature, &is_placed, |other| {
-                    credited.extend((credits[other] == 0.0).then_some(other));
+                    if credits[other] == 0.0 {
+                        credited.push((0.0, other));
+                    }
                     credits[other] += credit;
                 });
             }
         }
-        for other in credited.drain(..) {
-            let value = scores[other].value * fade(time - scores[other].time) + std::mem::take(&mut credits[other]);
-            scores[other] = Score { value, time };
-            // All scores fade alike, so adding the time to the logarithm makes keys of any age comparable.
-            let share = value / (index.counts[other] as f32 + 4.0).powf(SIZE_PENALTY);
-            let key = f64::from(share).log2() + time as f64 / f64::from(HALF_LIFE);
-            heap.push(((key * 1024.0) as i64, Reverse(other)));
+        let boost = scores.boost(time);
+        for (score, other) in &mut credited {
+            scores.values[*other] += boost * f64::from(std::mem::take(&mut credits[*other]));
+            *score = scores.values[*other] * penalties[*other];
         }
+        if credited.len() > SHORTLIST {
+            credited.select_nth_unstable_by(SHORTLIST, |one, other| other.0.total_cmp(&one.0));
+            credited.truncate(SHORTLIST);
+        }
+        heap.extend(credited.drain(..).map(|(score, other)| (scores.key(score), Reverse(other))));
     }
 }

@@ -60,10 +60,13 @@ impl NoReturn {
         called(op).map_or(Flow::of(op.word()) == Flow::Trap, |callee| self.0.contains(&callee))
     }
 
-    /// A quick test for whether a function has any cold code.
+    /// A quick test for whether a function has cold code that is worth a look. A lone call or trap, as in the
+    /// failure of a stack check, is too short to outline.
     pub fn may_be_cold(&self, module: &Module, atom: &Atom) -> bool {
+        let ends_a_sequence =
+            |at: Addr| at > atom.range.start && Flow::of(module.code.word(at.offset(-4))) == Flow::Next;
         let mut exits = module.code.marked_ops(&atom.range, |marks| marks.jumps | marks.oddities);
-        !module.pads_in(&atom.range).is_empty() || exits.any(|(_, op)| self.ends(op))
+        !module.pads_in(&atom.range).is_empty() || exits.any(|(at, op)| ends_a_sequence(at) && self.ends(op))
     }
 }
 
