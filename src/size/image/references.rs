@@ -13,6 +13,7 @@ use super::sections::{Content, Offset, Part, Sections};
 use super::tables::Tables;
 use crate::addr::Addr;
 use crate::arm64::{Effects, Flow, Insn, Reg, RegSet, convention};
+use crate::graph::Marks;
 use crate::read::has_swift;
 use crate::read::runtime::lsda_uses;
 
@@ -125,7 +126,9 @@ fn in_code(sections: &Sections, labels: &Labels) -> Vec<Reference> {
     let mut starts: Vec<_> = labels.named.iter().map(|(offset, _)| *offset).collect();
     starts.extend(&labels.unnamed_functions);
     starts.sort();
-    let unnamed = WordSet::of(&labels.unnamed_functions);
+    let unnamed = Marks::new(sections.image.data.len() / 4);
+    let aligned = labels.unnamed_functions.iter().filter(|offset| offset.is_multiple_of(4));
+    aligned.for_each(|&offset| unnamed.set(offset as usize / 4));
     let mut references = Vec::new();
     for part in sections.parts.iter().filter(|part| part.content == Content::Code) {
         let inside = starts.iter().copied().filter(|start| part.range.contains(start));
@@ -141,30 +144,12 @@ fn in_code(sections: &Sections, labels: &Labels) -> Vec<Reference> {
     references
 }
 
-/// The offsets of some instructions, with a bit for each. Every call is looked up here.
-struct WordSet(Vec<u64>);
-
-impl WordSet {
-    fn of(ascending: &[Offset]) -> Self {
-        let mut bits = vec![0; ascending.last().map_or(0, |&last| last as usize / 256 + 1)];
-        let aligned = ascending.iter().filter(|offset| offset.is_multiple_of(4));
-        aligned.for_each(|&offset| bits[offset as usize / 256] |= 1 << (offset / 4 % 64));
-        Self(bits)
-    }
-
-    #[inline]
-    fn contains(&self, offset: Offset) -> bool {
-        let bits = self.0.get(offset as usize / 256).copied().unwrap_or(0);
-        offset.is_multiple_of(4) && bits >> (offset / 4 % 64) & 1 == 1
-    }
-}
-
 /// Finds the references of one function.
 struct Scanner<'a> {
     sections: &'a Sections<'a>,
     part: &'a Part<'a>,
-    /// A call matters only if its target is one of these, which need a user to name them by.
-    unnamed: &'a WordSet,
+    /// The words of the file at which unnamed functions start. Only they need their callers, to be named by.
+    unnamed: &'a Marks,
     /// The start of the function.
     from: Offset,
     found: &'a mut Vec<Reference>,
@@ -180,7 +165,8 @@ impl Scanner<'_> {
             if Flow::is_jump_or_call(word) {
                 // Code lies in one segment, so a distance in memory is the same in the file.
                 let target = place.wrapping_add_signed(Flow::distance(word) as i32);
-                if self.unnamed.contains(target) {
+                let is_word = target.is_multiple_of(4) && (target as usize) < self.sections.image.data.len();
+                if is_word && self.unnamed.get(target as usize / 4) {
                     self.add(target, Kind::Guess);
                 }
                 holding = if Flow::is_call(word) { holding - convention::CALLER_SAVED } else { holding };

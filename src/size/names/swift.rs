@@ -12,31 +12,15 @@ const TYPE_KINDS: [char; 5] = ['C', 'V', 'O', 'P', 'a'];
 const MAX_WORDS: usize = 26;
 /// Each letter can repeat a long word, so a crafted name could grow without bound.
 const MAX_IDENTIFIER_LEN: usize = 1024;
-/// The commonest of the standard library's types that `S` and a letter stand for.
-const STANDARD_TYPES: [(&str, &str); 22] = [
-    ("Sa", "Array"),
-    ("Sb", "Bool"),
-    ("SD", "Dictionary"),
-    ("Sd", "Double"),
-    ("Sh", "Set"),
-    ("Si", "Int"),
-    ("SJ", "Character"),
-    ("Sk", "RandomAccessCollection"),
-    ("SK", "BidirectionalCollection"),
-    ("Sl", "Collection"),
-    ("SM", "MutableCollection"),
-    ("Sm", "RangeReplaceableCollection"),
-    ("Sn", "Range"),
-    ("Sp", "UnsafeMutablePointer"),
-    ("SR", "UnsafeBufferPointer"),
-    ("Sr", "UnsafeMutableBufferPointer"),
-    ("Sq", "Optional"),
-    ("SS", "String"),
-    ("Ss", "Substring"),
-    ("ST", "Sequence"),
-    ("SY", "RawRepresentable"),
-    ("Sy", "StringProtocol"),
-];
+/// The types of the standard library that `S` and one letter stand for, each after its letter.
+const STANDARD_TYPES: &str = "aArray bBool BBinaryFloatingPoint dDouble DDictionary eDecodable EEncodable fFloat \
+    FFloatingPoint GRandomNumberGenerator hSet HHashable iInt IDefaultIndices jNumeric JCharacter \
+    kRandomAccessCollection KBidirectionalCollection lCollection LComparable mRangeReplaceableCollection \
+    MMutableCollection nRange NClosedRange OObjectIdentifier pUnsafeMutablePointer PUnsafePointer qOptional \
+    QEquatable rUnsafeMutableBufferPointer RUnsafeBufferPointer sSubstring SString tIteratorProtocol TSequence uUInt \
+    UUnsignedInteger vUnsafeMutableRawPointer VUnsafeRawPointer wUnsafeMutableRawBufferPointer \
+    WUnsafeRawBufferPointer xStrideable XRangeExpression yStringProtocol YRawRepresentable zBinaryInteger \
+    ZSignedInteger";
 
 struct Reader<'a> {
     rest: &'a str,
@@ -101,11 +85,10 @@ impl<'a> Reader<'a> {
             Some(vec!["Swift".into()])
         } else if take(&mut self.rest, "So") || take(&mut self.rest, "SC") {
             Some(vec!["__C".into()])
-        } else if self.rest.starts_with('S') {
-            // The concurrency library's types take a letter more.
-            let code;
-            (code, self.rest) = self.rest.split_at_checked(if self.rest.starts_with("Sc") { 3 } else { 2 })?;
-            let name = STANDARD_TYPES.iter().find(|known| known.0 == code).map_or(code, |known| known.1);
+        } else if let Some(code) = self.rest.strip_prefix('S') {
+            let (letter, rest) = code.split_at_checked(1)?;
+            let name = STANDARD_TYPES.split(' ').find_map(|known| known.strip_prefix(letter))?;
+            self.rest = rest;
             Some(vec!["Swift".into(), name.into()])
         } else {
             Some(vec![self.identifier()?])

@@ -69,9 +69,16 @@ function layOut(group, x, y, width, height) {
   const nodes = sorted.filter((node, rank) => isLarge(node) || (group === zoomed && group.parent && rank < 100));
   const rest = { name: `${count(sorted.length - nodes.length)} more`, parent: group, children: sorted.slice(nodes.length), isRest: true, ...noBytes() };
   for (const node of rest.children) addBytes(rest, node);
-  if (rest.children.length) nodes.push(rest.children.length > 1 ? rest : rest.children[0]);
+  const scale = (width * height) / ASPECT / group[area];
+  if (rest.children.length) {
+    // The rest is cut off the far end first, since it may be larger than any other cell.
+    const [last, share] = [rest.children.length > 1 ? rest : rest.children[0], rest[area] / group[area]];
+    const [restWidth, restHeight] = width > height ? [width * share, height] : [width, height * share];
+    place(last, x + width - restWidth, y + height - restHeight, restWidth, restHeight);
+    if (width > height) width -= restWidth;
+    else height -= restHeight;
+  }
   width /= ASPECT;
-  const scale = (width * height) / group[area];
   for (let start = 0, end = 0; start < nodes.length; start = end) {
     const side = Math.min(width, height);
     const worst = (sum, last) => Math.max(...[nodes[start], last].map((node) => {
@@ -141,6 +148,11 @@ function drawLabel(pen, { node, x, y, width, height, open }) {
   for (let at = 0; at < text.length && lines.length < Math.min(room, 4); at += letters) lines.push(text.slice(at, at + letters));
   if (lines.length * letters < text.length) lines.push(`${lines.pop().slice(0, -1)}…`);
   if (lines.length < room) lines.push(size);
+  // A cell of many small things names the largest of them.
+  for (const child of node.isRest ? node.children.slice(0, Math.max(0, room - lines.length)) : []) {
+    const line = `${bytes(child[$("area").value])}  ${shortName(child)}`;
+    lines.push(line.length > letters ? `${line.slice(0, letters - 1)}…` : line);
+  }
   lines.forEach((line, index) => pen.fillText(line, x + 3, y + (open ? 12 : 11) + index * LINE, width - 5));
 }
 
