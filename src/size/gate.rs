@@ -24,11 +24,18 @@ pub struct Gate {
 /// The outcome of one limit.
 #[derive(Debug, Serialize)]
 pub struct Check {
-    limit: &'static str,
+    pub limit: Limit,
     allowed: u64,
     actual: i64,
     pub passed: bool,
     pub message: Sentence,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Limit {
+    Budget,
+    MaxGrowth,
 }
 
 impl Gate {
@@ -54,7 +61,7 @@ fn check_budget(allowed: u64, sizes: &Sizes, comparison: Option<&Comparison>) ->
             }
         }
     };
-    Check { limit: "budget", allowed, actual: actual as i64, passed: actual <= allowed, message }
+    Check { limit: Limit::Budget, allowed, actual: actual as i64, passed: actual <= allowed, message }
 }
 
 fn check_growth(limit: Growth, comparison: &Comparison) -> Check {
@@ -71,7 +78,7 @@ fn check_growth(limit: Growth, comparison: &Comparison) -> Check {
         _ if passed => Sentence::new(format!("Passed: {grew}")),
         _ => blame_growth(Sentence::new(format!("Failed: {grew}")), comparison),
     };
-    Check { limit: "max-growth", allowed, actual, passed, message }
+    Check { limit: Limit::MaxGrowth, allowed, actual, passed, message }
 }
 
 /// Names the symbols if a few of them make up half of the growth, and otherwise the groups.

@@ -188,7 +188,7 @@ fn the_gate_fails_one_byte_past_each_limit_and_says_what_is_to_blame() {
         ("--no-download", 1),
     ] {
         let text = size(&app, &[&snapshot, limit]).expect(status).stdout;
-        assert_eq!(text.ends_with("Most to blame: splash.png (+5.00 KB).\n"), status == 1, "{limit}: {text}");
+        assert_eq!(text.contains("Most to blame: splash.png (+5.00 KB).\n"), status == 1, "{limit}: {text}");
     }
     assert!(size(&app, &["--budget=1KiB"]).expect(1).stdout.contains("Largest: filler (48.1 KB)"));
     assert_refused(&[&"size", &app, &"--budget=1,5MB"], "write one as 4096, 100KB or 1.5 MiB");

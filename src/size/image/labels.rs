@@ -92,6 +92,8 @@ impl<'a> Labels<'a> {
             [.., b')'] => b"([",
             // rustc cuts a crate into units, and names each `CRATE-HASH.UNIT.rcgu.o`.
             _ if file.ends_with(b".rcgu.o") => b".",
+            // An object that link-time optimisation made has only a number for a name.
+            _ if file == b"lto.o" || file.ends_with(b".lto.o") || file.ends_with(b".thinlto.o") => return None,
             _ => b"",
         };
         file.split(|byte| separators.contains(byte)).next().filter(|_| range.contains(&addr))

@@ -95,7 +95,8 @@ fn add_referenced(starts: &mut Vec<(Offset, Start)>, sections: &Sections, labels
     let may_hold_anonymous = |part: &Part| match part.content {
         Content::Unwinding => true,
         // Every variable that can be written has a name, unless that was stripped.
-        Content::Data => !labels.is_complete && !(labels.has_locals && part.section.name == b"__data"),
+        Content::Data if labels.has_locals && part.section.name == b"__data" => false,
+        Content::Data => !labels.is_complete,
         _ => false,
     };
     let target = |reference: &Reference| match reference.kind {

@@ -6,6 +6,7 @@ use super::Report;
 use crate::shrink::Change;
 use crate::size::amount::{Bytes, grouped, percent, signed};
 use crate::size::compare::{Comparison, Difference};
+use crate::size::gate::Limit;
 use crate::size::model::{NO_LIBRARY, NOT_GENERIC, Size, Sizes, UNEXPLAINED, is_ours, is_overhead};
 use crate::size::savings::{Savings, Trial};
 use crate::size::sentence::Sentence;
@@ -54,12 +55,14 @@ impl Report {
             remarks.push(Sentence::new(format!("The JSON and the HTML have {left_out} more such notes.")));
         }
         remarks.extend(sizes.savings.iter().flat_map(advice));
-        Screen {
-            summary: self.summary(),
-            tables,
-            remarks,
-            verdicts: checks.iter().map(|it| it.message.clone()).collect(),
+        let mut verdicts: Vec<_> = checks.iter().map(|check| check.message.clone()).collect();
+        let is_of_snapshot = comparison.as_ref().is_some_and(|comparison| comparison.floor > 0);
+        if is_of_snapshot && checks.iter().any(|check| !check.passed && check.limit == Limit::MaxGrowth) {
+            verdicts.push(
+                Sentence::new("To accept the growth, write the snapshot again with ").quote("--update").words("."),
+            );
         }
+        Screen { summary: self.summary(), tables, remarks, verdicts }
     }
 
     fn summary(&self) -> Vec<Sentence> {
@@ -79,7 +82,7 @@ impl Report {
 
 fn growth_summary(comparison: &Comparison) -> Sentence {
     let show = |Change { before, after }| match after.abs_diff(before) {
-        0 => "no change".into(),
+        0 => "+0 B".into(),
         bytes => format!("{} ({})", signed(after as i64 - before as i64), percent(bytes, before)),
     };
     let download = comparison.download.map(|change| format!(", {} to download", show(change))).unwrap_or_default();
@@ -93,7 +96,7 @@ fn share_lines<T>(tables: &mut [Candidates<T>]) {
     let mut left = TABLE_LINES.saturating_sub(LINES_AROUND_ROWS * tables.len());
     let mut limits = vec![0; tables.len()];
     let turns = |view| if matches!(view, View::Symbol | View::Group | View::File) { 2 } else { 1 };
-    for _ in 0..left {
+    for _ in 0..TABLE_LINES {
         for (limit, table) in limits.iter_mut().zip(&*tables) {
             let more = turns(table.view).min(table.rows.len() - *limit).min(left);
             (*limit, left) = (*limit + more, left - more);
@@ -144,8 +147,9 @@ fn largest(sizes: &Sizes) -> Vec<Grid> {
         Line { figures: figures.into_iter().chain(download).collect(), name, command: None }
     };
     let grid = |Candidates { view, rows: shown, count }: Candidates<Row>| {
-        let name = |row: &Row| match view {
-            View::Generic => Sentence::new(format!("{} × ", row.symbols)).quote(&row.name),
+        let name = |row: &Row| match (view, row.file.as_deref().and_then(|file| file.rsplit('/').next())) {
+            (_, Some(file)) => Sentence::default().quote(&row.name).words(" in ").quote(file),
+            (View::Generic, _) => Sentence::new(format!("{} × ", row.symbols)).quote(&row.name),
             _ => Sentence::default().quote(&row.name),
         };
         let mut rows: Vec<_> = shown.iter().map(|row| line(row.size, name(row))).collect();

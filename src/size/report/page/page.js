@@ -82,7 +82,7 @@ function showOverview() {
   addFigure(bytes(installed), `installed: ${count(installed)} bytes`);
   if (page.has_download) addFigure(bytes(download), "to download");
   if (comparison) {
-    const change = ({ before, after }, what) => addFigure(signed(after - before), `${what}: ${percent(Math.abs(after - before) / (before || 1))} of the baseline`);
+    const change = ({ before, after }, what) => addFigure(signed(after - before), `${what}: ${after > before ? "+" : ""}${percent((after - before) / (before || 1))}`);
     $("subtitle").textContent = `against ${comparison.baseline}`;
     change(comparison.installed, "installed");
     if (comparison.download) change(comparison.download, "to download");

@@ -103,7 +103,7 @@ function layOut(group, x, y, width, height) {
 function place(node, x, y, width, height) {
   // A group that holds only its namesake, such as the padding, is drawn as that.
   if (node.children?.length === 1 && node.children[0].name.endsWith(node.name)) [node] = node.children;
-  const open = node.children && !node.isRest && width > 70 && height > 3 * HEADING;
+  const open = node.children && !node.isRest && width > 120 && height > 4 * HEADING;
   cells.push({ node, x, y, width, height, open });
   if (open) layOut(node, x + 2, y + HEADING, width - 4, height - HEADING - 2);
 }
@@ -142,14 +142,16 @@ function drawLabel(pen, { node, x, y, width, height, open }) {
   pen.font = `${node.children && !node.isRest ? "600 " : ""}11px system-ui, sans-serif`;
   const size = bytes(node[$("area").value]);
   const text = (open ? `${node.name}  ${size}` : shortName(node)).slice(0, 400);
-  const letters = Math.max(2, Math.floor(((width - 6) * text.length) / pen.measureText(text).width) || 0);
+  const fitting = Math.max(2, Math.floor(((width - 6) * text.length) / pen.measureText(text).width) || 0);
+  // A name that nearly fits is squeezed, which reads better than a line of one letter.
+  const letters = text.length <= 1.3 * fitting ? Math.max(fitting, text.length) : fitting;
   const room = open ? 1 : Math.floor((height - 1) / LINE) || 1;
   const lines = [];
   for (let at = 0; at < text.length && lines.length < Math.min(room, 4); at += letters) lines.push(text.slice(at, at + letters));
   if (lines.length * letters < text.length) lines.push(`${lines.pop().slice(0, -1)}…`);
   if (lines.length < room) lines.push(size);
   // A cell of many small things names the largest of them.
-  for (const child of node.isRest ? node.children.slice(0, Math.max(0, room - lines.length)) : []) {
+  for (const child of node.isRest && width > 170 ? node.children.slice(0, Math.max(0, room - lines.length)) : []) {
     const line = `${bytes(child[$("area").value])}  ${shortName(child)}`;
     lines.push(line.length > letters ? `${line.slice(0, letters - 1)}…` : line);
   }
