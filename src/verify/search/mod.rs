@@ -22,10 +22,11 @@ use rayon::prelude::*;
 use self::constants::Constants;
 use self::new_code::NewCode;
 use self::words::{Aligned, Reference, Use, hull};
+use super::shrunk::frames::Tables;
 use super::shrunk::linkedit::compare_symbols;
 use super::shrunk::original::{OldCode, Original};
 use super::shrunk::stored::{bytes_of, differences, new_referent, sorted_exports};
-use super::shrunk::{Check, wrong};
+use super::shrunk::{Check, within, wrong};
 use crate::addr::Addr;
 use crate::certificate::{Certificate, Fate, Row};
 use crate::preserve::{Preserved, TargetReader};
@@ -61,6 +62,8 @@ struct CertificateSearch<'a> {
     preserved: Option<&'a Preserved>,
     functions: Vec<Function>,
     constants: Constants<'a>,
+    /// Old addresses in assembly that keep their distance. Each pair is there in both orders, and they ascend.
+    ties: Vec<(Addr, Addr)>,
     /// The references to functions that have no place yet.
     pending: Vec<Reference>,
     /// The entries and addresses of the functions that have been found.
@@ -77,12 +80,16 @@ pub fn find_certificate(before: &Image<'_>, after: &Image<'_>, preserved: Option
     let old = &OldCode::new(before, preserved, &fixups, differences.iter().map(bytes_of))?;
     let text = after.sections[0].range();
     let first_body = symbols.outlined.or(symbols.is_stripped.then_some(text.start));
+    let mut ties: Vec<_> =
+        old.unmarked.spans.iter().flat_map(|span| [(span.start, span.end), (span.end, span.start)]).collect();
+    ties.sort_unstable();
     let mut search = CertificateSearch {
         old,
         new: NewCode::new(after, first_body.unwrap_or(text.end)..text.end)?,
         preserved,
         functions: std::iter::repeat_with(Function::default).take(old.code.function_count()).collect(),
         constants: Constants::new([before, after], [&fixups, &new_fixups], old, preserved),
+        ties,
         pending: Vec::new(),
         claimed: BTreeSet::new(),
         bodies: Range::default(),
@@ -106,7 +113,7 @@ pub fn find_certificate(before: &Image<'_>, after: &Image<'_>, preserved: Option
     search.follow_references();
     search.narrow_room_for_bodies();
     let starts = function_starts(after)?.into_iter().filter(|start| text.contains(start));
-    search.place_unreferenced(starts.collect(), &fixups);
+    search.place_unreferenced(starts.collect(), &fixups, &[Tables::read(before)?, Tables::read(after)?]);
     search.settle_thunks();
     search.into_certificate()
 }
@@ -160,7 +167,11 @@ impl CertificateSearch<'_> {
         // The target of a thunk is tried first. Otherwise a function that ends in a jump could match the thunk
         // itself, with all its other instructions counted as deleted.
         let target = self.new.thunk_target(entry).filter(|_| original.words.len() > 1);
-        target.and_then(attempt).or_else(|| attempt(entry))
+        let mut aligned = target.and_then(attempt).or_else(|| attempt(entry))?;
+        let shift = aligned.new.start - original.start;
+        let tied = within(&self.ties, &self.old.function(number), |tie| tie.0).iter();
+        aligned.references.extend(tied.map(|&(_, old)| Reference { old, new: old.offset(shift), usage: Use::Branch }));
+        Some(aligned)
     }
 
     /// Looks for each function where the pending references lead, and so finds more references.

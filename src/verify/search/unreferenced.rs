@@ -18,6 +18,7 @@ use crate::arm64::convention::FRAME_POINTER;
 use crate::arm64::{Flow, Insn, Reg, is_padding, pc_relative};
 use crate::preserve::TargetReader;
 use crate::read::runtime::Fixups;
+use crate::verify::shrunk::frames::{Frame, Tables};
 
 /// How many words one pass may align for each word of the original. This keeps the time linear.
 const BUDGET_PER_WORD: usize = 64;
@@ -33,7 +34,7 @@ struct Pass {
     roots_only: bool,
     /// Whether to try only the starts of the same shape. A shape is wrong if a body was taken for a function.
     by_shape: bool,
-    /// Whether every address has to fit too, and not only every branch. An address may have been misread.
+    /// Whether the addresses and the unwind data have to fit too, and not only the branches. Those may be misread.
     is_strict: bool,
 }
 
@@ -46,7 +47,7 @@ const PASSES: [Pass; 4] = [
 
 impl CertificateSearch<'_> {
     /// Pairs the old functions that have no place with the new function starts that have no function.
-    pub(super) fn place_unreferenced(&mut self, mut starts: Vec<Addr>, fixups: &Fixups<'_>) {
+    pub(super) fn place_unreferenced(&mut self, mut starts: Vec<Addr>, fixups: &Fixups<'_>, frames: &[Tables<'_>; 2]) {
         // A function may equal an outlined body, so the starts that may be those of bodies are tried last.
         starts.sort_by_key(|start| self.new.room_for_bodies.contains(start));
         for pass in PASSES {
@@ -60,7 +61,7 @@ impl CertificateSearch<'_> {
                 referenced.extend(fixups.rebases.iter().map(|rebase| rebase.target));
                 numbers.retain(|&number| !referenced.contains(&self.old.function(number).start));
             }
-            self.run_pass(pass, &numbers, &starts);
+            self.run_pass(pass, &numbers, &starts, frames);
             self.place_unreferenced_constants();
         }
     }
@@ -81,19 +82,21 @@ impl CertificateSearch<'_> {
         !self.claimed.contains(&start) && !self.bodies.contains(&start)
     }
 
-    /// The addresses outside themselves that some old functions branch to or build.
+    /// The addresses outside themselves that some old functions branch to, run on into or build.
     fn targets_of(&self, numbers: &[usize]) -> HashSet<Addr> {
         let (mut all, mut targets) = (HashSet::default(), TargetReader::new(self.preserved));
         for &number in numbers {
             let Some(original) = self.original(&mut targets, number) else { continue };
-            let branches = (0..original.words.len()).filter(|&index| Flow::is_jump_or_call(original.word(index)));
+            let is_branch = |word| Flow::is_call(word) || Flow::is_direct_branch(word);
+            let branches = (0..original.words.len()).filter(|&index| is_branch(original.word(index)));
             let callees = branches.map(|index| original.addr(index).offset(Flow::distance(original.word(index))));
             all.extend(callees.chain(addresses_built(&original)).filter(|at| !original.range().contains(at)));
+            all.extend(original.falls_out.then_some(original.range().end));
         }
         all
     }
 
-    fn run_pass(&mut self, pass: Pass, numbers: &[usize], starts: &[Addr]) {
+    fn run_pass(&mut self, pass: Pass, numbers: &[usize], starts: &[Addr], frames: &[Tables<'_>; 2]) {
         let mut by_shape = HashMap::<_, VecDeque<_>>::default();
         for &start in starts {
             // A thunk stands for a function with the shape of its target.
@@ -115,7 +118,10 @@ impl CertificateSearch<'_> {
                     continue;
                 }
                 let guess = Reference { old, new, usage: Use::Name };
-                if self.fits(&[guess], pass.is_strict, &mut targets, &mut budget) {
+                let code = self.new.thunk_target(new).unwrap_or(new);
+                let may_fit = !pass.is_strict || [new, code].into_iter().any(|new| unwinds_alike(frames, old, new));
+                budget = budget.saturating_sub(1);
+                if may_fit && self.fits(&[guess], pass.is_strict, &mut targets, &mut budget) {
                     self.suggest(guess);
                     self.follow_references();
                     break;
@@ -175,6 +181,14 @@ impl CertificateSearch<'_> {
             Some(new.word)
         }))
     }
+}
+
+/// Whether two functions may have the same unwind data. That data alone tells some equal functions apart.
+fn unwinds_alike([old_tables, new_tables]: &[Tables<'_>; 2], old: Addr, new: Addr) -> bool {
+    let (old, new) = (old_tables.describe(old), new_tables.describe(new));
+    // An FDE may have become a compact encoding.
+    let is_same_frame = matches!(old.frame, Frame::Dwarf(_)) && new.frame != Frame::Missing || old.frame == new.frame;
+    is_same_frame && old.lsda.is_some() == new.lsda.is_some()
 }
 
 /// A hash of those parts of a function's words that `shrink` cannot change.

@@ -216,7 +216,13 @@ impl Aligner<'_> {
         let differs_only_in = |field: Option<&crate::reloc::Field>| {
             field.is_some_and(|field| (old ^ new.word) & !field.mask() as u32 == 0)
         };
-        if old == new.word || differs_only_in(pc_relative(old)) || differs_only_in(page_offset_field(old)) {
+        if old == new.word {
+            return true;
+        }
+        if let [data] = self.old.data_in(&(at..at + 4)) {
+            return data.is_field;
+        }
+        if differs_only_in(pc_relative(old)) || differs_only_in(page_offset_field(old)) {
             return true;
         }
         match (self.original.insn(index), new.insn()) {
@@ -227,7 +233,7 @@ impl Aligner<'_> {
             (old, Insn::Adr { rd, .. } | Insn::Add { rd, .. }) if destination(old) == Some(rd) => {
                 self.builds_address(index)
             }
-            _ => self.old.data_in(&(at..at + 4)).iter().any(|word| word.is_field),
+            _ => false,
         }
     }
 

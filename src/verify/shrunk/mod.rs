@@ -13,7 +13,7 @@ mod compare;
 mod correspondence;
 mod data;
 mod distances;
-mod frames;
+pub(super) mod frames;
 mod function;
 mod jump_tables;
 mod layout;
