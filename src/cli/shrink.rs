@@ -30,7 +30,7 @@ pub struct Args {
     paths: Vec<PathBuf>,
     #[command(flatten)]
     targets: Targets,
-    /// Promise that the image holds nothing but the output of C, C++ and Rust compilers, with no relative vtables
+    /// Promise that the image is C, C++ or Rust, with no relative vtables and only ordinary assembly
     #[arg(long, group = "source")]
     image_only: bool,
     /// Write the result here, even if no page is saved, instead of replacing the input
@@ -213,7 +213,7 @@ fn write_next_steps(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     }
     write!(
         out,
-        "On other programs, --for disk saves 3-30% more of the code, and --for download 0-15% more of the download"
+        "On other programs, --for disk saves 1-30% more of the code, and --for download 0-15% more of the download"
     )?;
     match report.local_symbols {
         bytes @ WORTH_STRIPPING.. => writeln!(out, "; here, --strip would save about {bytes} bytes."),

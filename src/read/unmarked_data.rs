@@ -264,7 +264,8 @@ impl<'a> Function<'a> {
             let can_keep_distance = is_worth_it && text.contains(&at) && text.contains(&target);
             if can_keep_distance {
                 found.spans.extend((may_run || is_far).then(|| at.min(target)..at.max(target)));
-            } else if !is_code && (may_run || is_far && self.lies_among_instructions(index)) {
+            } else if is_far && !is_code && (may_run || self.lies_among_instructions(index)) {
+                // Only these forms have relocations, so no other word of assembly can refer out of its section.
                 bail!(
                     Refused(NeedsObjects),
                     "the word at {at} may be data, or may refer to {target}; give --map or --relocs"

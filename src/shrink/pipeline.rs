@@ -58,10 +58,12 @@ impl Pipeline<'_> {
         // The passes only estimate what a compressor will do, so it has the last word.
         let measure = |passes| -> Result<_> {
             let shrunk = Self { passes, ..self }.fit()?;
-            Ok((timed("deflate", || deflated_size(&shrunk.bytes)), shrunk))
+            Ok((timed("deflate", || download_sizes(&shrunk.bytes))?, shrunk))
         };
         match rayon::join(|| measure(self.passes), || measure(plain)) {
-            (Ok((size, _)), Ok((plain_size, mut plain))) if plain_size < size => {
+            (Ok((sizes, _)), Ok((plain_sizes, mut plain)))
+                if plain_sizes[0] < sizes[0] || plain_sizes[1] < sizes[1] =>
+            {
                 plain.report.dropped.push(Dropped::new("for download", "the plain result deflates to less"));
                 Ok(plain)
             }
@@ -204,4 +206,11 @@ impl Pipeline<'_> {
         let (bytes, added_symbols) = (reported.and(bytes)?, parts.added_symbols());
         Ok(Shrunk { bytes, report, certificate, map: layout.map, added_symbols })
     }
+}
+
+/// An image's deflated size without `__LINKEDIT`, most of which may yet be stripped, and with it.
+fn download_sizes(data: &[u8]) -> Result<[u64; 2]> {
+    let (mapped, linkedit) = data.split_at(Image::parse(data)?.segments.last().map_or(0, |last| last.offset));
+    let size = deflated_size(mapped);
+    Ok([size, size + deflated_size(linkedit)])
 }

@@ -6,9 +6,9 @@ mod optimize;
 mod preserve;
 mod shrink;
 mod shrunk;
-mod stray_bytes;
 pub mod support;
 mod tables;
+mod unclaimed_bytes;
 mod verify;
 mod write;
 

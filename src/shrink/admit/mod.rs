@@ -1,7 +1,7 @@
 //! The images that are refused before any code is read, each by name.
 
 mod custom_sections;
-mod stray_bytes;
+mod unclaimed_bytes;
 
 use goblin::mach::constants::{S_DTRACE_DOF, VM_PROT_EXECUTE};
 use goblin::mach::header::{MH_EXECUTE, MH_PIE, SIZEOF_HEADER_64};
@@ -43,7 +43,7 @@ pub fn admit(image: &Image<'_>) -> Result<()> {
     if function_starts(image)?.is_empty() {
         bail!(Refused, "it has no function starts, symbols or unwind tables to tell its functions by");
     }
-    stray_bytes::refuse(image)?;
+    unclaimed_bytes::refuse(image)?;
     custom_sections::refuse_payloads(image)?;
     let text = text(image)?;
     match image

@@ -115,7 +115,7 @@ impl<'a> Module<'a> {
     /// A pointer before a table, as `table - first_index` is, would be moved with the wrong thing.
     fn refuse_biased_pointers(&self, fields: &Fields, base: Addr) -> Result<()> {
         let text = self.code.range();
-        let is_stray = |at: Addr| {
+        let is_suspect = |at: Addr| {
             let Some(atom) = self.atoms.index_at(at).map(|index| &self.atoms[index].range) else {
                 return at < text.start && at != base;
             };
@@ -125,7 +125,7 @@ impl<'a> Module<'a> {
             !fields.unmarked_data.is_data(at)
                 && (!at.0.is_multiple_of(4) || at != atom.start && flow(at.offset(-4)) == Flow::Next && !has_br())
         };
-        match fields.fixups.rebases.iter().find(|rebase| is_stray(rebase.target)) {
+        match fields.fixups.rebases.iter().find(|rebase| is_suspect(rebase.target)) {
             Some(rebase) => bail!(Refused, "what the pointer at {} refers to cannot be told", rebase.place),
             None => Ok(()),
         }

@@ -31,7 +31,7 @@ pub fn refuse(image: &Image<'_>) -> Result<()> {
     claims.add_code_tables(image)?;
     claims.add_symbols(image)?;
     Signature::read(image)?.iter().try_for_each(|signature| claims.add_signature(signature))?;
-    let Some(offset) = claims.first_stray() else { return Ok(()) };
+    let Some(offset) = claims.first_unclaimed() else { return Ok(()) };
     let segment = image.segments.iter().rfind(|segment| !segment.data.is_empty() && segment.offset <= offset);
     bail!(
         Refused,
@@ -162,7 +162,7 @@ impl Claims<'_> {
     }
 
     /// The offset of the first byte that is neither claimed nor zero.
-    fn first_stray(mut self) -> Option<usize> {
+    fn first_unclaimed(mut self) -> Option<usize> {
         self.ranges.sort_unstable_by_key(|range| range.start);
         let mut end = 0;
         self.ranges.into_iter().chain(std::iter::once(self.file.len()..self.file.len())).find_map(|next| {
