@@ -17,10 +17,10 @@ use super::{Atom, DataTarget, Hint, InstructionField, InstructionTarget, Owner, 
 use crate::addr::Addr;
 use crate::arm64::NOP;
 use crate::error::{Context, Result, bail, in_order};
-use crate::read::Image;
 use crate::read::input::Input;
 use crate::read::link_map::LinkMap;
 use crate::read::runtime::Fixups;
+use crate::read::{Image, Symbols};
 use crate::reloc::{Origin, Via};
 
 /// What one object contributes to a [`Preserved`].
@@ -99,11 +99,28 @@ fn merge<T: Clone + Send, K: Ord>(
     merged
 }
 
+/// Whether rustc named every function of an object's section. Code that builds no address has no hints, and a
+/// codegen unit of Rust is often so small that it has no other code.
+fn holds_only_rust(symbols: &Symbols<'_>, section: usize) -> bool {
+    // A name of C++ may pass for one of Rust, but for the hash, which the alternate form leaves out.
+    let is_rust = |name: &[u8]| {
+        let demangled = str::from_utf8(name).ok().and_then(|name| rustc_demangle::try_demangle(name).ok());
+        demangled.is_some_and(|demangled| format!("{demangled:#}") != demangled.to_string())
+    };
+    let own = symbols.iter().filter(|symbol| usize::from(symbol.section) == section + 1);
+    let mut names = own.filter_map(|symbol| symbols.label(&symbol)).map(|(_, name)| name).peekable();
+    names.peek().is_some() && names.all(is_rust)
+}
+
 impl Share {
     fn of<'a>(link: &FinishedLink<'a>, placed: &Placed<'a>, owner: u32, purpose: Purpose) -> Result<Self> {
         let mut share = Self::default();
         let (mut targets, mut constants) = (Vec::new(), unnamed::Constants::new(placed));
-        let hinted_sections = share.take_hints(placed)?;
+        let mut compiled_sections = share.take_hints(placed)?;
+        for (index, section) in placed.object.image.sections.iter().enumerate() {
+            compiled_sections[index] =
+                compiled_sections[index] || section.is_code() && holds_only_rust(&placed.object.symbols, index);
+        }
         if purpose == Purpose::Moving {
             share.data = DataFacts::of_object(link.image, placed, link.bounds_named_by(placed));
         }
@@ -122,7 +139,7 @@ impl Share {
                     section: section as u8,
                     align: align as u8,
                     section_align: section_align.min(31) as u8,
-                    section_has_hints: hinted_sections[section],
+                    section_is_compiled: compiled_sections[section],
                 });
                 share.rewrites.extend_from_slice(replayed.rewrites);
             }

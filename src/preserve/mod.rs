@@ -75,8 +75,8 @@ pub(crate) struct Atom {
     pub align: u8,
     /// The alignment of the input section, as a power of two. Data inside the atom may rely on it.
     pub section_align: u8,
-    /// Whether any hint lies in that input section, in this atom or another.
-    pub section_has_hints: bool,
+    /// Whether a compiler made that input section: a hint lies somewhere in it, or rustc named all its functions.
+    pub section_is_compiled: bool,
 }
 
 impl Atom {

@@ -102,9 +102,9 @@ fn atoms_keep_their_owners_and_flags() {
         assert_ne!(first.owner, second.owner);
         for member in [first, second] {
             assert_eq!(preserved.owners[member.owner as usize].name, "obj/libparts.a(part.o)");
-            assert!(member.section_has_hints && preserved.owners[member.owner as usize].subsections);
+            assert!(member.section_is_compiled && preserved.owners[member.owner as usize].subsections);
         }
-        assert_eq!((assembly.size, assembly.align, assembly.section_has_hints), (28, 4, false));
+        assert_eq!((assembly.size, assembly.align, assembly.section_is_compiled), (28, 4, false));
         assert!(!preserved.owners[assembly.owner as usize].subsections);
         assert_eq!(preserved.owners[atom("_shared").owner as usize].name, "obj/main.o");
     }

@@ -314,7 +314,7 @@ fn rejects_changes_to_what_the_objects_show_to_be_rigid() {
     let atom = |all: &Preserved, at| all.atoms.iter().position(|atom| atom.addr == at).unwrap();
     let by_hand = edited(&|all, at| {
         let index = atom(all, at);
-        all.atoms[index].section_has_hints = false;
+        all.atoms[index].section_is_compiled = false;
     });
     assert_eq!(by_hand, "_choose: code that may hold data has changed inside");
     let aligned = edited(&|all, at| {

@@ -61,7 +61,7 @@ fn write_atoms(out: &mut Writer, atoms: &[Atom]) {
         write_ascending(out, &mut last, atom.addr);
         write_ascending(out, &mut last, atom.range().end);
         out.number(atom.owner.into());
-        out.number(u64::from(atom.section) << 1 | u64::from(atom.section_has_hints));
+        out.number(u64::from(atom.section) << 1 | u64::from(atom.section_is_compiled));
         out.number(u64::from(atom.section_align) << 5 | u64::from(atom.align));
     });
 }
@@ -83,7 +83,7 @@ fn read_atoms(reader: &mut Reader, owners: usize) -> Result<Vec<Atom>> {
             section: (section >> 1) as u8,
             align,
             section_align,
-            section_has_hints: section & 1 == 1,
+            section_is_compiled: section & 1 == 1,
         })
     })
 }

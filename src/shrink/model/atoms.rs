@@ -265,7 +265,7 @@ fn from_starts(range: &Range<Addr>, starts: &[Addr], section_align: u64) -> Vec<
 fn from_objects(code: &Code, preserved: &Preserved, section_align: u64) -> Result<Vec<Atom>> {
     let range = code.range();
     let is_assembly =
-        |input: &preserve::Atom| !input.section_has_hints || !preserved.owners[input.owner as usize].subsections;
+        |input: &preserve::Atom| !input.section_is_compiled || !preserved.owners[input.owner as usize].subsections;
     let inputs = within(&preserved.atoms, &range, |input| input.addr).iter().map(|input| {
         let (start, end) = (input.addr.0 & !3, input.range().end.0.next_multiple_of(4));
         let mut atom = Atom::new(Addr(start)..Addr(end).min(range.end), 1 << input.align, 1 << input.section_align);

@@ -94,6 +94,8 @@ impl<'a> Correspondence<'a> {
         };
         self.places[number].as_ref().is_some_and(|place| match self.address(old) {
             Some(expected) if old < place.old.end => expected == new,
+            // A function that was folded and left no thunk gives its symbol to the survivor.
+            None if old == place.old.start => new == place.code,
             // A symbol inside an outlined sequence may go anywhere in the site, which has up to three instructions.
             _ if old < place.old.end => {
                 self.certificate.translate(old).is_some_and(|site| (site..=site + 12).contains(&new))

@@ -68,7 +68,7 @@ impl<'a> Pair<'a> {
 
     /// Whether an atom may have been written by hand, so that any of its words may be data.
     pub fn is_assembly(&self, atom: &Atom) -> bool {
-        !atom.section_has_hints || self.preserved.is_some_and(|all| !all.owners[atom.owner as usize].subsections)
+        !atom.section_is_compiled || self.preserved.is_some_and(|all| !all.owners[atom.owner as usize].subsections)
     }
 
     /// Where the new code goes, if it has a `b` at an address.
