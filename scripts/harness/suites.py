@@ -173,8 +173,8 @@ def build_googletest(number: int, _scratch: Path) -> Program:
 
 
 def comparable(output: str) -> str:
-    """Leaves out the time that Rust's tests took, and the addresses and raw bytes that a few other tests print."""
-    return re.sub(r"finished in [\d.]+s|\b0x[0-9a-f]{6,}|byte object <[^>]*>", "", output)
+    """Leaves out the times that tests took, and the addresses and raw bytes that a few other tests print."""
+    return re.sub(r"finished in [\d.]+s|\(\d+ ms\)|\b0x[0-9a-f]{6,}|byte object <[^>]*>", "", output)
 
 
 SUITES = (
