@@ -35,7 +35,7 @@ pub fn preserve(image: &Path, map: &Path, sidecar: &Path) -> Result<Summary> {
         bail!(Refused, "{}: the sidecar would replace the image or its map", sidecar.display());
     }
     let preserved = Preserved::load(&slice, &Source::Map(map.into()))?;
-    let bytes = input.unless_changed(preserved.to_sidecar(&slice))?;
+    let bytes = input.unless_changed(|| preserved.to_sidecar(&slice))?;
     Staged::bytes(sidecar, Like::Data, &bytes)?.commit()?;
     Ok(Summary {
         objects: preserved.owners.len(),

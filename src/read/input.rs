@@ -4,6 +4,7 @@ use std::fs::{self, File, Metadata};
 use std::io::Read;
 use std::ops::Deref;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
@@ -87,10 +88,12 @@ impl Input {
         Ok(())
     }
 
-    /// Returns `outcome`, unless the file has changed since it was opened. A file that changes while it is
-    /// read looks damaged or fails verification, so the change is reported in place of any other error.
-    pub(crate) fn unless_changed<T>(&self, outcome: Result<T>) -> Result<T> {
-        self.check_unchanged().and(outcome.in_file(&self.path))
+    /// Returns what `work` does, unless the file has changed since it was opened. A file that changes while it is
+    /// read looks damaged, fails verification or breaks an invariant, so the change is reported in place of all those.
+    pub(crate) fn unless_changed<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outcome = panic::catch_unwind(AssertUnwindSafe(work));
+        self.check_unchanged()?;
+        outcome.unwrap_or_else(|cause| panic::resume_unwind(cause)).in_file(&self.path)
     }
 }
 

@@ -22,8 +22,8 @@ use super::runtime::{UnwindInfo, encoding};
 use super::{Code, Image, Pos, data_in_code};
 use crate::addr::Addr;
 use crate::arm64::{
-    Flow, Insn, is_adrp, is_instruction, is_padding, is_udf, is_unallocated, is_vector_extension, pc_relative,
-    stores_link,
+    Flow, Insn, is_adrp, is_instruction, is_padding, is_table_entry, is_udf, is_unallocated, is_vector_extension,
+    pc_relative, stores_link,
 };
 use crate::error::{Result, bail};
 
@@ -71,7 +71,12 @@ impl UnmarkedData {
             let known = found.words.len();
             function.add_to(&mut found)?;
             // Data at the end of a function may go on under the next label, or be a prefix of the next function.
-            let last = found.words[known..].last().filter(|&&last| last + 4 == code.addr_of(function.positions.end));
+            // A compiler's jump table is neither.
+            let is_table = |&at: &Addr| image.word_at(at).is_some_and(is_table_entry);
+            let is_compiled = found.words[known..].iter().all(is_table) && !surroundings.starts_with_data(range.end);
+            let last = found.words[known..]
+                .last()
+                .filter(|&&last| !is_compiled && last + 4 == code.addr_of(function.positions.end));
             found
                 .spans
                 .extend(last.filter(|_| image.sections[0].range().contains(&range.end)).map(|&last| last..range.end));
@@ -175,6 +180,10 @@ impl Surroundings<'_> {
             false => (self.image.base()..=end).contains(&target),
         });
         reaches_something && !is_udf(word) && (is_vector_extension(word) || is_instruction(word))
+    }
+
+    fn starts_with_data(self, function: Addr) -> bool {
+        self.code.pos_of(function).is_some_and(|pos| !self.may_be_instruction(pos))
     }
 
     /// Whether the word at `pos` is one that fewer than one in ten million random words are.

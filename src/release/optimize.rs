@@ -44,7 +44,7 @@ pub(super) fn optimize_image(input: &Input, job: &Job) -> Result<Entry> {
         let target = job.output.as_deref().or((!result.is_unchanged()).then_some(input.path()));
         target.filter(|_| !job.dry_run).map(|target: &Path| Staged::patched(target, Like::Input(input), result))
     };
-    let (optimized, staged) = input.unless_changed(optimize_and_stage(input, &job.options, stage))?;
+    let (optimized, staged) = input.unless_changed(|| optimize_and_stage(input, &job.options, stage))?;
     staged.into_iter().try_for_each(|staged| staged?.commit())?;
     let entry = Entry::new(input.path(), input.len(), Ok(optimized.report));
     Ok(Entry { changed: !optimized.result.is_unchanged(), ..entry })

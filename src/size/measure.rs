@@ -94,7 +94,7 @@ impl<'a> Job<'a> {
     fn run(&self, path: &Path) -> Result<Sizes> {
         if !holds_images(path) {
             let input = open_macho(path)?;
-            let measured = input.unless_changed(self.image(&file_name(path), &input, None))?;
+            let measured = input.unless_changed(|| self.image(&file_name(path), &input, None))?;
             return Ok(self.gather(path, vec![measured]));
         }
         let mut files = map_files(path, |name, contents| self.file(&name.to_string_lossy(), contents))?;

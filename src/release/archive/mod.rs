@@ -54,7 +54,7 @@ pub(super) fn rework<S: Step>(input: &Input, walk: &Walk<'_>, step: &S) -> Resul
     let members = Members::parse(input).in_file(path)?;
     let archive = Archive::new(path, &members).in_file(path)?;
     let skipped_part = |name| glob::matched_in(walk.skip, path, path_of(name));
-    let outcomes = input.unless_changed(archive.rework(|name| skipped_part(name).is_none(), walk, step))?;
+    let outcomes = input.unless_changed(|| archive.rework(|name| skipped_part(name).is_none(), walk, step))?;
 
     let sealed = archive.sealed.iter().filter(|folder| skipped_part(&folder[..folder.len() - 1]).is_none());
     let mut entries: Vec<_> = sealed.map(|folder| archive.sealed_entry(folder)).collect();

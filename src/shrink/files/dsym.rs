@@ -99,7 +99,7 @@ impl Dwarf {
 
     /// The bytes of this file, rewritten for the new image.
     pub fn rewrite(&self, old: &Image<'_>, shrunk: &Shrunk) -> Result<Vec<u8>> {
-        self.input.unless_changed(rewrite_dwarf(&self.input, old, shrunk))
+        self.input.unless_changed(|| rewrite_dwarf(&self.input, old, shrunk))
     }
 
     /// The object that the debug map of `image` names. `bytes` are this file as rewritten for `image`.

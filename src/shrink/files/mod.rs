@@ -81,7 +81,7 @@ pub fn shrink_file(input: &Input, job: &Job) -> Result<Outcome> {
     let made = OnceLock::new();
     let stage = |shrunk: &Shrunk| files.stage(shrunk, &made);
     let object_name = object_name.as_ref().map(|name| name.as_os_str().as_bytes());
-    let (shrunk, outputs) = input.unless_changed(shrink_and_stage(input, &job.options, object_name, stage))?;
+    let (shrunk, outputs) = input.unless_changed(|| shrink_and_stage(input, &job.options, object_name, stage))?;
 
     let written = outputs?.map(Outputs::commit).transpose()?.unwrap_or_default();
     if !written.is_empty() && !files.writes_object() && !files.old_image_needs_object() {

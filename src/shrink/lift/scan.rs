@@ -399,7 +399,12 @@ impl Scan<'_> {
         let leads_to = |at: Addr, origin: Addr| {
             Some(origin.offset((image.word_at(at)? as i32).into())).filter(|target| target.0.is_multiple_of(4))
         };
-        for &(_, label) in self.built.iter().filter(|&&(_, label)| unmarked.is_data(label)) {
+        // Apple's compiler may put a switch's table in `__text`. Its entries count from a label in the function.
+        let is_own_label =
+            |target: Addr| self.range.start < target && target < self.range.end && !unmarked.is_data(target);
+        let has_switch = !self.indirect.is_empty() && self.built.iter().any(|&(_, target)| is_own_label(target));
+        let is_switch_table = |label: Addr| has_switch && image.word_at(label).is_some_and(is_table_entry);
+        for &(_, label) in self.built.iter().filter(|&&(_, label)| unmarked.is_data(label) && !is_switch_table(label)) {
             let first = leads_to(label, label);
             if let Some(target) = first.filter(|&target| !text.contains(&target) && image.section_at(target).is_some())
             {

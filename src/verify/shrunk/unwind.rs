@@ -48,7 +48,10 @@ pub fn check_symbols(
     let moved = OnceCell::new();
     let find_moved = || -> HashSet<_> {
         let lsdas = |place: &Place| old.describe(place.old.start).lsda.zip(new.describe(place.code).lsda);
-        moves.places.iter().flatten().filter_map(lsdas).collect()
+        // A function that is missing from the function starts lies inside another's place, which then moves whole.
+        let inner = |start: Addr| old.describe(start).lsda.zip(new.describe(moves.address(start)?).lsda);
+        let inner = old.info.entries.iter().filter_map(|entry| inner(entry.start));
+        moves.places.iter().flatten().filter_map(lsdas).chain(inner).collect()
     };
     symbols.iter().try_for_each(|&(old, new)| {
         let Some(table) = moves.pair.rewritten_table_at(old) else { return Ok(()) };

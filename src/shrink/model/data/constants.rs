@@ -93,7 +93,8 @@ pub fn fold_all(
         }
     }
     all.iter_mut().for_each(Constants::lay_out);
-    let gains = |(_, constants): &(usize, Constants)| constants.range.start + constants.size < constants.range.end;
+    // A section of nothing but padding stays as it is, as no linker writes one that is empty.
+    let gains = |(_, one): &(usize, Constants)| one.size > 0 && one.range.start + one.size < one.range.end;
     indices.into_iter().zip(all).filter(gains).collect()
 }
 

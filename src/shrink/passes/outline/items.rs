@@ -194,6 +194,11 @@ impl Reader<'_, '_> {
                 self.indices.push(index);
             }
         }
+        // The checker looks at the original, so an instruction that has been deleted or restated counts too.
+        for at in code.marked(range, |marks| marks.resized() | marks.builders()) {
+            let effects = Effects::of(code.word(at));
+            named |= effects.reads | effects.clobbers;
+        }
         if named.contains(LINK_STASH) {
             items.iter_mut().filter(|item| stores_link(item.token.word())).for_each(|item| item.token = Token::BARRIER);
         }
