@@ -126,7 +126,8 @@ struct Optimized<'a> {
 }
 
 fn warn_of(dropped: &[Dropped], image: &Path) {
-    for Dropped { pass, cause, .. } in dropped {
+    // Where the plain result is the smallest download, the build has what it asked for.
+    for Dropped { pass, cause, .. } in dropped.iter().filter(|one| !one.cause.ends_with("deflates to less")) {
         terminal::print_warning(format_args!("{}: macho-opt did not apply --{pass}: {cause}", image.display()));
     }
 }

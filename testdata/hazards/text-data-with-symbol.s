@@ -3,6 +3,8 @@
 // expect-removed: 1
 // expect-proved: 1
 // origin: constructed
+// shrink-refuses: image-only
+// refusal: needs-objects
 
         .text
         .p2align 2
