@@ -271,7 +271,9 @@ fn handlers(image: &Image<'_>, calls: &[Addr]) -> Reading {
                 found[index] = format!("{call} terminates");
                 continue;
             };
-            let selector = site.action.checked_sub(1).map_or(Some(&0), |action| actions.get(action as usize));
+            // A number has several encodings, so its value is what counts.
+            let read = |action: u64| scroll::Sleb128::read(actions, &mut (action as usize)).ok();
+            let selector = site.action.checked_sub(1).map_or(Some(0), read);
             found[index] = format!("{call} lands at {:x?}", site.landing_pad.map(|pad| (pad, selector)));
         }
     }
