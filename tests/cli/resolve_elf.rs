@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use goblin::elf::Elf;
 use goblin::elf::reloc as r;
+use goblin::elf::section_header::{SHF_ALLOC, SHF_EXECINSTR, SHF_TLS};
 use macho_opt::resolve::factor::{Class, CodeBlock, Cpu, Literal, Relocation, Symbols, Type};
 use macho_opt::resolve::{self, Comparison, Options};
 use macho_opt::{Addr, ErrorKind};
@@ -188,6 +189,20 @@ fn never_writes_over_an_input() {
     fs::copy(fixture("library.o"), &object).unwrap();
     run(&[&"resolve", &object, &"--dylib", &"-o", &folder.path().join("./library.o")]).expect(2);
     assert_eq!(fs::read(object).unwrap(), fs::read(fixture("library.o")).unwrap());
+}
+
+#[test]
+fn thread_local_code_is_refused() {
+    const FLAGS_FIELD: usize = 8;
+    let (folder, original) = (tempfile::tempdir().unwrap(), fs::read(fixture("library.o")).unwrap());
+    let (object, elf) = (folder.path().join("library.o"), Elf::parse(&original).unwrap());
+    let code = elf.section_headers.iter().position(|header| header.is_executable()).unwrap();
+    let place = elf.header.e_shoff as usize + code * usize::from(elf.header.e_shentsize) + FLAGS_FIELD;
+    let mut damaged = original.clone();
+    damaged[place..][..4].copy_from_slice(&(SHF_TLS | SHF_ALLOC | SHF_EXECINSTR).to_le_bytes());
+    fs::write(&object, damaged).unwrap();
+    let refusal = run(&[&"resolve", &object, &"--dylib", &"-o", &folder.path().join("out")]).expect(2);
+    assert!(refusal.stderr.contains("thread-local section must be loaded, and hold no code"), "{}", refusal.stderr);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use goblin::elf32::header::{self, EM_ARM, ET_DYN, ET_EXEC};
 use goblin::elf32::program_header::{self as ph, PF_R, PF_W, PF_X};
 use goblin::elf32::section_header as sh;
 use goblin::elf32::sym;
+use memmap2::MmapMut;
 use rayon::prelude::*;
 
 use super::dynamic::Strings;
@@ -18,10 +19,14 @@ use crate::resolve::elf::program::{Definition, SymbolId};
 const EF_ARM_EABI_VER5: u32 = 0x0500_0000;
 const EXIDX_CANTUNWIND: u32 = 1;
 
-/// Where the section table is in the file, and how many entries it has.
-struct SectionTable {
-    offset: u32,
-    count: usize,
+/// What follows the sections in the file: the symbols, the strings and the section table.
+struct Trailer {
+    /// Where `bytes` start in the file.
+    start: usize,
+    bytes: Vec<u8>,
+    /// Where the section table is in the file.
+    sections_at: u32,
+    section_count: usize,
 }
 
 /// The contents of `.symtab` and `.strtab`.
@@ -33,11 +38,13 @@ struct SymbolTable {
 }
 
 impl ElfLink<'_> {
-    pub fn image(&self) -> Result<Vec<u8>> {
+    pub fn image(&self) -> Result<MmapMut> {
         let entry = self.entry_point()?;
-        let mut image = vec![0; self.layout.file_size as usize];
-        self.fill(&mut image)?;
-        let SectionTable { offset: sections_at, count: section_count } = self.append_section_table(&mut image);
+        let Trailer { start, bytes: trailer, sections_at, section_count } = self.trailer();
+        // A large alignment can make most of the image padding, which takes no memory in a mapping.
+        let mut image = MmapMut::map_anon(start + trailer.len())?;
+        self.fill(&mut image[..self.layout.file_size as usize])?;
+        image[start..].copy_from_slice(&trailer);
         let segments = self.program_headers();
         let e_type = if self.mode.shared { ET_DYN } else { ET_EXEC };
         let halves = |low: usize, high: usize| (high << 16 | low) as u32;
@@ -150,8 +157,7 @@ impl ElfLink<'_> {
         headers
     }
 
-    /// Appends the symbols and the section table.
-    fn append_section_table(&self, image: &mut Vec<u8>) -> SectionTable {
+    fn trailer(&self) -> Trailer {
         let mut names = Strings::default();
         let mut headers = vec![[0; 10]];
         headers.extend(self.layout.outputs.iter().map(|output| self.section_header(output, names.add(output.name))));
@@ -162,15 +168,26 @@ impl ElfLink<'_> {
             (strtab, sh::SHT_STRTAB, strings.bytes, 0, 0, 0),
             (shstrtab, sh::SHT_STRTAB, names.bytes, 0, 0, 0),
         ];
-        image.resize(image.len().next_multiple_of(4), 0);
-        for (name, sh_type, bytes, link, info, entry_size) in tables {
-            headers.push([name, sh_type, 0, 0, image.len() as u32, bytes.len() as u32, link, info, 4, entry_size]);
-            image.extend(bytes);
-            image.resize(image.len().next_multiple_of(4), 0);
+        let (start, mut bytes) = ((self.layout.file_size as usize).next_multiple_of(4), Vec::new());
+        for (name, sh_type, table, link, info, entry_size) in tables {
+            headers.push([
+                name,
+                sh_type,
+                0,
+                0,
+                (start + bytes.len()) as u32,
+                table.len() as u32,
+                link,
+                info,
+                4,
+                entry_size,
+            ]);
+            bytes.extend(table);
+            bytes.resize(bytes.len().next_multiple_of(4), 0);
         }
-        let placed = SectionTable { offset: image.len() as u32, count: headers.len() };
-        image.extend(bytes_of(headers.into_iter().flatten()));
-        placed
+        let (sections_at, section_count) = ((start + bytes.len()) as u32, headers.len());
+        bytes.extend(bytes_of(headers.into_iter().flatten()));
+        Trailer { start, bytes, sections_at, section_count }
     }
 
     fn section_header(&self, output: &Output, name: u32) -> [u32; 10] {

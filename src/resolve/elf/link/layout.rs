@@ -151,6 +151,9 @@ impl<'a> ElfLayout<'a> {
                     program.place(id, 0)
                 );
             }
+            if output.is_thread_local() && output.segment() != Segment::Relocated {
+                bail!(Malformed, "{}: a thread-local section must be loaded, and hold no code", program.place(id, 0));
+            }
             output.align = output.align.max(section.align());
             if section.describes.is_none() {
                 output.pieces.push((Piece::Input(id), 0));
