@@ -27,6 +27,7 @@ VARIANTS = {
         "CORPUS_LDFLAGS": "-arch x86_64",
     },
 }
+RUNNABLE = [variant for variant in VARIANTS if variant != "corpus-x86_64"]
 
 
 @dataclass(frozen=True)
