@@ -144,7 +144,7 @@ pub(crate) use {bail, error};
 
 /// Collects the results of parallel work, or returns the error that comes first in their order. rayon's own
 /// `collect` returns whichever error a thread meets first, so the message would vary from run to run.
-pub(crate) fn in_order<T: Send>(results: impl ParallelIterator<Item = Result<T>>) -> Result<Vec<T>> {
+pub(crate) fn in_order<T: Send, E: Send>(results: impl ParallelIterator<Item = Result<T, E>>) -> Result<Vec<T>, E> {
     results.collect::<Vec<_>>().into_iter().collect()
 }
 

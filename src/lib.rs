@@ -35,6 +35,7 @@ pub mod verify;
 mod addr;
 mod apply;
 mod arm64;
+mod buckets;
 mod candidates;
 mod emit;
 mod error;

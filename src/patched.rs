@@ -78,6 +78,11 @@ impl<'a> Patched<'a> {
             .map(|run| (run.offset, &self.replacements[run.source..][..run.len]))
     }
 
+    /// Whether any byte of `range` is replaced.
+    pub(crate) fn touches(&self, range: &Range<usize>) -> bool {
+        self.patches_in(range.clone()).next().is_some()
+    }
+
     /// The resulting bytes of `range`, copied through `buffer` only if some were replaced.
     pub(crate) fn read<'b>(&'b self, range: Range<usize>, buffer: &'b mut Vec<u8>) -> &'b [u8] {
         let mut patches = self.patches_in(range.clone()).peekable();

@@ -7,7 +7,12 @@ use std::process::Command;
 use object::read::macho::MachOFile64;
 use object::{Object, ObjectSection};
 
-pub use crate::shared::{assert_snapshot, read, testdata};
+pub use crate::shared::{SAMPLE_LINKS, assert_snapshot, read, testdata};
+
+pub const SAMPLE: &str = "testdata/sample/lld-nohints";
+pub const SAMPLE_MAP: &str = "--map=testdata/sample/lld-nohints.map";
+pub const SHRINKABLE: &str = "testdata/shrink/program";
+pub const SHRINKABLE_MAP: &str = "--map=testdata/shrink/program.map";
 
 #[derive(Debug)]
 pub struct Run {

@@ -1,6 +1,6 @@
 //! Where control goes after an instruction.
 
-use super::{Reg, bits};
+use super::{Family, Reg, bits};
 use crate::reloc::arm64::{BRANCH14, BRANCH26, OFFSET19};
 
 /// Whether compilers emit `brk` with this code to end a program. The codes are those of LLVM's trap, GCC's
@@ -38,10 +38,10 @@ impl Flow {
     /// group has [`Flow::Next`], except `udf`.
     #[inline]
     pub const fn in_branch_group(word: u32) -> bool {
-        bits(word, 26, 3) == 0b101
+        Family::BRANCH_GROUP.contains(word)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn of(word: u32) -> Self {
         if !Self::in_branch_group(word) {
             return if word >> 16 == 0 { Self::Trap } else { Self::Next };
@@ -60,6 +60,7 @@ impl Flow {
         }
     }
 
+    #[inline]
     fn through_register(word: u32) -> Self {
         let target = Reg::at(word, 5);
         let authenticated = bits(word, 11, 1) == 1;

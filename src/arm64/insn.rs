@@ -1,6 +1,6 @@
 //! The instruction forms that build or use an address: all that a rewrite reads or writes.
 
-use super::{Flow, NOP, Reg, bits};
+use super::{Family, Flow, NOP, Reg, bits};
 use crate::addr::Addr;
 use crate::reloc::Field;
 use crate::reloc::arm64::{ADR21, BRANCH14, BRANCH26, OFFSET19, PAGE21, SCALED12, UNSCALED9};
@@ -101,22 +101,22 @@ impl Insn {
     /// A quick test for scans, true exactly when `word` decodes as `adr` or `adrp`.
     #[inline]
     pub const fn is_adr_or_adrp(word: u32) -> bool {
-        word & 0x1f00_0000 == 0x1000_0000
+        Family::ADR_OR_ADRP.contains(word)
     }
 
     /// A quick test for scans: a literal load or prefetch.
     #[inline]
     pub const fn is_literal(word: u32) -> bool {
-        word & 0x3b00_0000 == 0x1800_0000
+        Family::LITERAL.contains(word)
     }
 
     /// A quick test for scans: `adr`, `adrp`, or a literal load or prefetch.
     #[inline]
     pub const fn refers_by_pc(word: u32) -> bool {
-        Self::is_adr_or_adrp(word) | Self::is_literal(word)
+        Family::PC_RELATIVE.contains(word)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn decode(word: u32, pc: Addr) -> Self {
         let (rd, rn, wide) = (Reg::at(word, 0), Reg::at(word, 5), u64::from(word));
         let access = |op, field: &Field| Self::Access { op, rt: rd, rn, offset: field.decode(wide) };

@@ -5,13 +5,14 @@
 //! - [`Flow`]: where control goes next.
 //! - [`Effects`]: which general registers any instruction reads and writes.
 //!
-//! Beside them are quick tests of a word's class, the [`opcode`]s that are written whole, and the
+//! Beside them are quick tests of a word's class or [`Family`], the [`opcode`]s that are written whole, and the
 //! calling [`convention`]. No other module knows how an instruction is encoded.
 
 mod class;
 mod computed;
 pub mod convention;
 mod effects;
+mod family;
 mod flow;
 mod insn;
 mod integer;
@@ -29,6 +30,7 @@ mod tests;
 pub use class::*;
 pub use computed::Computed;
 pub use effects::Effects;
+pub use family::{Family, TopBytes};
 pub use flow::{Flow, with_link, without_link};
 pub use insn::{Insn, MemOp, page_offset_field, pc_relative};
 pub use integer::{Condition, Flags, Integer, Test, may_set_flags, width_mask};

@@ -1,24 +1,24 @@
 //! The parts of [`Flow::of`] that scans over all the code need, with no branch to mispredict.
 
-use super::{Flow, RET};
+use super::{Family, Flow, RET};
 
 impl Flow {
     /// Whether `word` is a [`Flow::Call`].
     #[inline]
     pub const fn is_call(word: u32) -> bool {
-        word >> 26 == 0b10_0101
+        Family::CALL.contains(word)
     }
 
     /// Whether `word` is a [`Flow::Jump`].
     #[inline]
     pub const fn is_jump(word: u32) -> bool {
-        word >> 26 == 0b00_0101
+        Family::JUMP.contains(word)
     }
 
     /// Whether `word` is a [`Flow::Jump`] or a [`Flow::Call`].
     #[inline]
     pub const fn is_jump_or_call(word: u32) -> bool {
-        word & 0x7c00_0000 == 0x1400_0000 // b, bl
+        Family::JUMP_OR_CALL.contains(word)
     }
 
     /// Whether `word` is `br`, `blr`, `ret` or a relative of theirs.
@@ -27,23 +27,28 @@ impl Flow {
         word >> 25 == 0x6b
     }
 
+    /// Whether `word` is a [`Flow::CallTo`].
+    #[inline]
+    pub const fn is_indirect_call(word: u32) -> bool {
+        word & 0xfee0_0000 == 0xd620_0000
+    }
+
     /// Whether `word` is a [`Flow::Jump`] or a [`Flow::Branch`].
     #[inline]
     pub const fn is_direct_branch(word: u32) -> bool {
-        Self::is_jump(word) | Self::is_conditional(word)
+        Family::DIRECT_BRANCH.contains(word)
     }
 
     /// Whether `word` is a [`Flow::Branch`].
     #[inline]
     pub const fn is_conditional(word: u32) -> bool {
-        (word >> 24 == 0x54) | (word & 0x7c00_0000 == 0x3400_0000)
+        Family::CONDITIONAL.contains(word)
     }
 
     /// Whether `word` may be a [`Flow::JumpTo`] or a [`Flow::Unknown`]. No call or direct branch passes.
     #[inline]
     pub const fn may_jump_indirectly(word: u32) -> bool {
-        let is_system = word >> 25 == 0x6a;
-        (word & 0x5c00_0000 == 0x5400_0000) & (word >> 24 != 0x54) & !is_system & (word != RET)
+        Family::INDIRECT_OR_UNKNOWN.contains(word) & (word != RET) & !Self::is_indirect_call(word)
     }
 
     /// The distance of a call or direct branch.
@@ -78,6 +83,7 @@ mod tests {
         for word in std::iter::repeat_with(|| random.u32(..)).take(1_000_000) {
             let quick = (Flow::is_call(word), Flow::is_direct_branch(word), Flow::distance(word));
             assert!(!(Flow::may_jump_indirectly(word) && (quick.0 || quick.1)));
+            assert_eq!(Flow::is_indirect_call(word), matches!(Flow::of(word), Flow::CallTo(_)));
             match Flow::of(word) {
                 Flow::Call(distance) => assert_eq!(quick, (true, false, distance)),
                 Flow::Jump(distance) | Flow::Branch(distance) => assert_eq!(quick, (false, true, distance)),

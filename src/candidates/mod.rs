@@ -5,9 +5,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::arm64::{Insn, Reg};
+use crate::arm64::{Family, Insn, Reg};
 use crate::preserve::{Hint, HintKind};
-use crate::read::{Code, Pos};
+use crate::read::{Code, Pos, Sieve};
 
 /// The pc-relative instructions in one piece of the code. A piece is the unit of work for a thread.
 pub struct Piece {
@@ -21,9 +21,10 @@ pub struct Piece {
 /// Scans all the code in parallel.
 pub fn find(code: &Code<'_>) -> Vec<Piece> {
     let code_pages: Vec<_> = code.sections().map(|s| code.addr_of(s.start).page()..=code.addr_of(s.end - 1)).collect();
-    let scan = |sites: &mut Vec<u32>, range: Range<Pos>| {
+    let scan = |(sieve, sites): &mut (Sieve, Vec<u32>), range: Range<Pos>| {
         sites.clear();
-        code.select(range.clone(), Insn::refers_by_pc, sites);
+        sieve.load(code.words(range.clone()), range.start);
+        sieve.select(Family::PC_RELATIVE, sites);
         let (start, addr) = (range.start, code.addr_of(range.start));
         let mut piece = Piece { range, pages: Vec::with_capacity(sites.len()), code_references: Vec::new() };
         for &site in &*sites {
@@ -42,7 +43,7 @@ pub fn find(code: &Code<'_>) -> Vec<Piece> {
         }
         piece
     };
-    code.pieces().into_par_iter().map_init(Vec::new, scan).collect()
+    code.pieces().into_par_iter().map_init(Default::default, scan).collect()
 }
 
 /// What the hints say about one `adrp`.

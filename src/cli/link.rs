@@ -126,8 +126,7 @@ struct Optimized<'a> {
 }
 
 fn warn_of(dropped: &[Dropped], image: &Path) {
-    // Where the plain result is the smallest download, the build has what it asked for.
-    for Dropped { pass, cause, .. } in dropped.iter().filter(|one| !one.cause.ends_with("deflates to less")) {
+    for Dropped { pass, cause, .. } in dropped.iter().filter(|one| !one.was_needless) {
         terminal::print_warning(format_args!("{}: macho-opt did not apply --{pass}: {cause}", image.display()));
     }
 }

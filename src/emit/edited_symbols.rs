@@ -34,16 +34,14 @@ impl EditedSymbols {
             table.push(name, symbol);
         }
         let mut indices = Vec::with_capacity(old.entries.len() + 1);
-        // Symbols that shared a name still do.
-        let (mut names, mut name_bytes) = (HashMap::with_capacity(old.entries.len()), 0);
+        let mut names = HashMap::with_capacity(old.entries.len());
         for (index, symbol) in old.iter().enumerate() {
             indices.push(table.count());
             let Some(symbol) = edit(index, symbol) else { continue };
-            let name_offset = *names.entry(symbol.name_offset).or_insert_with(|| {
-                name_bytes += old.name(&symbol).len();
-                table.add_name(old.name(&symbol))
-            });
-            if name_bytes > 4 * image.data.len() {
+            let name = old.name(&symbol);
+            // Linkers repeat the name of a local symbol for each object that has one. One copy serves them all.
+            let name_offset = *names.entry(name).or_insert_with(|| table.add_name(name));
+            if table.string_bytes() > 4 * image.data.len() {
                 bail!(Malformed, "the symbols' names overlap each other many times over");
             }
             table.push_named(Symbol { name_offset, ..symbol });

@@ -3,14 +3,14 @@
 use std::cell::Cell;
 use std::ops::{Deref, Range};
 
-use crate::arm64::{Flow, Insn};
+use crate::arm64::{Family, Insn, TopBytes};
 use crate::graph::{Graph, Marks};
 use crate::read::{Code, Pos};
 
 /// A function's [`Graph`], with caches for the questions that the planner asks most often.
 pub struct Body<'a> {
     graph: Graph<'a>,
-    /// One bit for each word that is, or was before an edit, a [landmark](is_landmark).
+    /// One bit for each word that is, or was before an edit, a [landmark](landmarks_in).
     landmarks: Vec<u64>,
     /// The first and last positions of the straight-line run that was most recently found reachable.
     pub(super) reached: Cell<Option<(Pos, Pos)>>,
@@ -25,23 +25,24 @@ impl<'a> Deref for Body<'a> {
     }
 }
 
-/// Whether `word` is a landmark: an `adr`, an `adrp`, a call, or an instruction that may not fall through.
+/// One bit for each landmark in a block: an `adr`, an `adrp`, a call, or an instruction that may not fall through.
 /// A backward search for nearby addresses can skip every other word.
 #[inline]
-fn is_landmark(word: u32) -> bool {
-    Insn::is_adr_or_adrp(word) | Flow::in_branch_group(word) & !Flow::is_conditional(word)
+fn landmarks_in(block: &[[u8; 4]]) -> u64 {
+    let bytes = TopBytes::of(block);
+    bytes.matching(Family::ADR_OR_ADRP) | bytes.matching(Family::BRANCH_GROUP) & !bytes.matching(Family::CONDITIONAL)
 }
 
 impl<'a> Body<'a> {
     pub(super) fn new(code: &'a Code<'a>, joins: &'a Marks, range: Range<Pos>) -> Self {
-        let landmarks = code.test_blocks(range.clone(), is_landmark).collect();
+        let landmarks = code.blocks(range.clone()).map(landmarks_in).collect();
         Self { graph: Graph::in_image(code, joins, range), landmarks, reached: Cell::new(None) }
     }
 
     /// Replaces the instruction at `pos`. Neither the old nor the new instruction may be a branch.
     pub fn set(&mut self, pos: Pos, word: u32) {
         self.graph.set(pos, word);
-        self.landmarks[pos / 64 - self.graph.range.start / 64] |= u64::from(is_landmark(word)) << (pos % 64);
+        self.landmarks[pos / 64 - self.graph.range.start / 64] |= u64::from(Insn::is_adr_or_adrp(word)) << (pos % 64);
     }
 
     /// The nearest position before `pos` that is a landmark or one of `entries`, but never one below

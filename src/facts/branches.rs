@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use crate::arm64::Flow;
+use crate::arm64::{Family, Flow};
 use crate::graph::{Marks, Sites};
-use crate::read::{Code, Pos};
+use crate::read::{Code, Pos, Sieve};
 
 /// A call to a function, or a branch into it from another function.
 #[derive(Clone, Copy)]
@@ -30,14 +30,22 @@ impl Branches {
     /// Words that are really data are scanned too. A false branch only makes the analysis more cautious.
     pub fn scan(code: &Code<'_>, entries: &Marks) -> Self {
         let joins = Marks::new(code.end());
-        let scan = |sites: &mut Vec<u32>, piece: Range<Pos>| {
+        let scan = |(sieve, sites): &mut (Sieve, Vec<u32>), piece: Range<Pos>| {
+            sieve.load(code.words(piece.clone()), piece.start);
             sites.clear();
-            code.select(piece.clone(), Flow::is_direct_branch, sites);
+            sieve.select(Family::DIRECT_BRANCH, sites);
             Self::take_joins(code, &piece, sites, &joins);
-            code.select(piece, |word| Flow::is_call(word) | Flow::may_jump_indirectly(word), sites);
-            Self::edges_and_indirect(code, sites, entries)
+            sieve.select(Family::CALL, sites);
+            let edges = Self::edges(code, sites, entries);
+            sites.clear();
+            sieve.select(Family::INDIRECT_OR_UNKNOWN, sites);
+            let indirect = sites.iter().map(|&site| site as Pos).filter(|&pos| {
+                let word = code.word(pos);
+                Flow::may_jump_indirectly(word) && matches!(Flow::of(word), Flow::JumpTo(_) | Flow::Unknown)
+            });
+            (edges, indirect.collect::<Vec<_>>())
         };
-        let (edges, indirect): (_, Vec<_>) = code.pieces().into_par_iter().map_init(Vec::new, scan).unzip();
+        let (edges, indirect): (_, Vec<_>) = code.pieces().into_par_iter().map_init(Default::default, scan).unzip();
         Self { joins, indirect: Sites::new(indirect.concat()), edges }
     }
 
@@ -60,23 +68,17 @@ impl Branches {
         all.fill(piece.start / 64, &joins);
     }
 
-    /// Splits `sites` into the edges between functions and the positions of indirect branches.
-    fn edges_and_indirect(code: &Code<'_>, sites: &[u32], entries: &Marks) -> (Vec<Edge>, Vec<Pos>) {
-        let (mut edges, mut indirect) = (Vec::with_capacity(sites.len()), Vec::new());
+    /// The edges of the calls and branches at `sites`, which leave their functions.
+    fn edges(code: &Code<'_>, sites: &[u32], entries: &Marks) -> Vec<Edge> {
+        let mut edges = Vec::with_capacity(sites.len());
         for &from in sites {
-            let (pos, word) = (from as Pos, code.word(from as Pos));
-            if Flow::may_jump_indirectly(word) {
-                if matches!(Flow::of(word), Flow::JumpTo(_) | Flow::Unknown) {
-                    indirect.push(pos);
-                }
-            } else if let Some(to) = code.target(pos, Flow::distance(word)) {
-                if !code.is_bound(to) {
-                    entries.set(to);
-                }
-                edges.push(Edge { from, function: code.function_of(to) as u32 });
+            let Some(to) = code.target(from as Pos, Flow::distance(code.word(from as Pos))) else { continue };
+            if !code.is_bound(to) {
+                entries.set(to);
             }
+            edges.push(Edge { from, function: code.function_of(to) as u32 });
         }
-        (edges, indirect)
+        edges
     }
 }
 

@@ -11,7 +11,7 @@ use std::ops::ControlFlow;
 use super::Facts;
 use super::body::Body;
 use crate::addr::Addr;
-use crate::arm64::{Computed, Effects, Flow, Insn, Reg, RegSet};
+use crate::arm64::{Computed, Effects, Family, Flow, Insn, Reg, RegSet};
 use crate::graph::{Seen, Step};
 use crate::read::Pos;
 
@@ -62,7 +62,7 @@ impl Reached {
     fn follow(facts: &Facts<'_>, body: &Body<'_>) -> Self {
         let mut carried = Self::default();
         let mut pending = Vec::new();
-        facts.code.for_each(body.range.clone(), Insn::is_adr_or_adrp, |pos, _| {
+        facts.code.for_each(body.range.clone(), Family::ADR_OR_ADRP, |pos, _| {
             if let Insn::Adrp { page, .. } = body.insn(pos) {
                 pending.push((pos, Pages::Only(page)));
             }

@@ -5,7 +5,8 @@ use rayon::prelude::*;
 
 use super::addresses::Tracer;
 use super::{Facts, Reason, Sources};
-use crate::arm64::{Flow, Reg, uses_as_address};
+use crate::arm64::{Family, Flow, Reg, uses_as_address};
+use crate::read::input::warm;
 use crate::read::{Code, Image, Pos, Section};
 
 /// The prefixes of the names that compilers and linkers give to data sections in `__TEXT`.
@@ -40,6 +41,7 @@ impl Facts<'_> {
         let of_piece = |piece: std::ops::Range<Pos>| {
             let mut tracer = Tracer::new(sources, &self.joins, &self.imports);
             let (mut found, mut done) = (Vec::new(), None);
+            warm(code.words(piece.clone()));
             for entry in self.entries.within(piece.clone()).filter(|&entry| may_use_return_address(code, entry)) {
                 let function = code.function_of(entry);
                 if done != Some(function) && self.callers.of(function).len() > 0 && tracer.uses_return_address(entry) {
@@ -50,7 +52,7 @@ impl Facts<'_> {
             // Code in an unmarked section is not analysed, so it may branch back to any instruction of a
             // function that branches to it.
             if has_hidden_code {
-                code.for_each(piece, Flow::is_direct_branch, |pos, word| {
+                code.for_each(piece, Family::DIRECT_BRANCH, |pos, word| {
                     let section = image.section_at(code.addr_of(pos).offset(Flow::distance(word)));
                     found.extend(section.filter(|section| !section.is_code()).map(|_| (pos, Reason::Entered)));
                 });

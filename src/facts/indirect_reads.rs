@@ -16,6 +16,7 @@ use crate::addr::Addr;
 use crate::arm64::convention::{ARGUMENTS, CALLEE_SAVED_VARIABLES, RESULT};
 use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, RegSet, Transfer, ignores_register};
 use crate::candidates::Piece;
+use crate::read::input::warm;
 use crate::read::runtime::Fixups;
 use crate::read::{Code, Image, Pos};
 
@@ -84,6 +85,7 @@ impl<'a> IndirectReads<'a> {
 
     /// Follows the result of each `adrp`, `adr` and literal load in `piece`.
     pub fn follow_all(&self, piece: &Piece, tracer: &mut Tracer<'_>) {
+        warm(self.code.words(piece.range.clone()));
         let is_page = |pos: u32| matches!(Insn::decode(self.code.word(pos as Pos), Addr(0)), Insn::Adrp { .. });
         let others = piece.code_references.iter().filter(|&&pos| !is_page(pos));
         piece.pages.iter().chain(others).for_each(|&pos| self.follow(pos as Pos, tracer));
@@ -91,9 +93,13 @@ impl<'a> IndirectReads<'a> {
 
     #[inline]
     fn follow(&self, origin: Pos, tracer: &mut Tracer<'_>) {
+        let insn = Insn::decode(self.code.word(origin), self.code.addr_of(origin));
+        if matches!(insn, Insn::Adrp { page, .. } if !self.pages.contains_key(&page)) {
+            return;
+        }
         tracer.start_path(origin);
-        match Insn::decode(self.code.word(origin), self.code.addr_of(origin)) {
-            Insn::Adrp { rd, page } if self.pages.contains_key(&page) => self.walk(origin, rd, page, tracer),
+        match insn {
+            Insn::Adrp { rd, page } => self.walk(origin, rd, page, tracer),
             Insn::Adr { rd, target } if self.note_address(origin, rd, target, tracer) => {
                 self.walk(origin, rd, target, tracer)
             }

@@ -6,10 +6,13 @@
 //!
 //! Each callee is searched once for each question. The code after a call is searched only once the callee
 //! is seen to return with the value intact.
+//!
+//! In a very long function, thousands of values may each stay intact to its end. The first search may go that far.
+//! It leaves behind the joins from which the register is dead, and the later searches stop at those.
 
 use std::ops::ControlFlow;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::body::Body;
 use super::{Facts, Reason};
@@ -25,6 +28,11 @@ const LIMIT: usize = 1 << 11;
 const VOUCHED_LIMIT: usize = 1 << 19;
 /// The total budget of those longer searches, for each instruction of the code being planned.
 const VOUCHED_EFFORT: usize = 256;
+/// In a function that is longer than [`LIMIT`], a search that stays in the function may go on past that limit. This is
+/// the total budget of those searches, for each of its instructions.
+const OWN_EFFORT: usize = 16;
+/// A search that passes fewer joins than this is quicker to repeat than to remember.
+const JOINS_WORTH_KEEPING: usize = 64;
 
 /// A value whose readers are sought.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,7 +69,7 @@ struct Callee {
 pub struct Liveness {
     search: ReaderSearch,
     /// The answers for the code after calls to the current function. They serve all of its `ret`s.
-    after_return: Vec<(Pos, Question, Answer)>,
+    after_return: Vec<(Question, Answer)>,
 }
 
 #[derive(Default)]
@@ -77,6 +85,16 @@ struct ReaderSearch {
     own_returns: bool,
     /// The budget that is left for searches beyond [`LIMIT`].
     reserve: usize,
+    /// The part of [`OWN_EFFORT`] that is left.
+    own_reserve: usize,
+    /// The steps in the frame [`OWN`] since the search last got fuel.
+    own_steps: usize,
+    /// The joins of the current function that this search has passed, if the function is longer than [`LIMIT`].
+    own_joins: Vec<Pos>,
+    /// Whether a reader was found after the first of those joins.
+    is_read_past_join: bool,
+    /// For a register, and whether it holds a page: joins of the current function from which nothing reads it.
+    dead_from: HashMap<(Reg, bool), HashSet<Pos>>,
 }
 
 /// What stays the same throughout one search.
@@ -104,8 +122,34 @@ impl Liveness {
         Self { search: ReaderSearch { reserve, ..ReaderSearch::default() }, after_return: Vec::new() }
     }
 
+    /// Prepares for the questions about another function.
+    pub fn start_function(&mut self, body: &Body<'_>) {
+        self.after_return.clear();
+        self.search.dead_from.clear();
+        self.search.own_reserve = if body.range.len() > LIMIT { OWN_EFFORT * body.range.len() } else { 0 };
+    }
+
     /// Searches forward from `def`. Each reader in the same function is passed to `reader`, which may reject it.
     pub fn ask(
+        &mut self,
+        facts: &Facts<'_>,
+        body: &Body<'_>,
+        def: Pos,
+        question: Question,
+        reader: &mut dyn FnMut(Pos) -> Result<(), Reason>,
+    ) -> Answer {
+        self.search.own_joins.clear();
+        self.search.is_read_past_join = false;
+        let answer = self.search_everywhere(facts, body, def, question, reader);
+        let ReaderSearch { own_joins, is_read_past_join, dead_from, .. } = &mut self.search;
+        if answer == Ok(None) && !*is_read_past_join && own_joins.len() >= JOINS_WORTH_KEEPING {
+            dead_from.entry((question.reg, question.is_page)).or_default().extend(&*own_joins);
+        }
+        answer
+    }
+
+    /// Searches the function and its callees, and then its callers.
+    fn search_everywhere(
         &mut self,
         facts: &Facts<'_>,
         body: &Body<'_>,
@@ -125,21 +169,33 @@ impl Liveness {
         if !self.search.own_returns {
             return Ok(doubt);
         }
-        self.after_return.retain(|known| known.0 == body.range.start);
-        if let Some(known) = self.after_return.iter().find(|known| known.1 == question) {
-            return Ok(doubt.or(known.2?));
+        if let Some(&(_, answer)) = self.after_return.iter().find(|&&(asked, _)| asked == question) {
+            return Ok(doubt.or(answer?));
         }
         self.search.reset(question);
         self.search.returned_from.push(facts.code.function_of(def));
         let answer = self.search.run(Subject { has_returned: true, ..subject }, reader);
-        self.after_return.push((body.range.start, question, answer));
+        self.after_return.push((question, answer));
         Ok(doubt.or(answer?))
     }
 
-    /// Drops the cached answers, which an edit may have changed because a function can be its own caller.
-    /// Answers that reached the search limit are kept, as they are costly and unlikely to change.
+    /// Drops every cached answer that an edit may have changed.
     pub fn forget(&mut self) {
-        self.after_return.retain(|known| known.2 == Err(Reason::SearchLimit));
+        self.forget_callers();
+        self.search.dead_from.clear();
+    }
+
+    /// As [`Liveness::forget`], after an edit that removed a definition of `reg` which was proved dead, and added
+    /// no reader. An earlier value of the same kind now runs on through that place, and is just as dead after it.
+    pub fn note_removal(&mut self, reg: Reg, is_page: bool) {
+        self.forget_callers();
+        self.search.dead_from.remove(&(reg, !is_page));
+    }
+
+    /// A function can be its own caller, so an edit may change the answers for the code after its calls. Answers
+    /// that reached the search limit are kept, as they are costly and unlikely to change.
+    fn forget_callers(&mut self) {
+        self.after_return.retain(|&(_, answer)| answer == Err(Reason::SearchLimit));
     }
 }
 
@@ -159,16 +215,19 @@ impl ReaderSearch {
             Question { is_page: true, .. } => VOUCHED_LIMIT,
         });
         (self.fuel, self.reserve) = (LIMIT + extra, self.reserve - extra);
-        (self.doubt, self.own_returns) = (None, false);
+        (self.doubt, self.own_returns, self.own_steps) = (None, false, 0);
     }
 
     fn run(&mut self, subject: Subject<'_>, reader: &mut dyn FnMut(Pos) -> Result<(), Reason>) -> Answer {
         loop {
-            let progress = if self.fuel == 0 {
+            let progress = if self.fuel == 0 && !self.refuel() {
                 // A definite read may lie just beyond the limit, so no hint can excuse this.
                 return Err(Reason::SearchLimit);
             } else if let Some((pos, frame)) = self.pending.pop() {
-                self.follow(subject, pos, frame, reader)
+                let fuel = self.fuel;
+                let progress = self.follow(subject, pos, frame, reader);
+                self.own_steps += if frame == OWN { fuel - self.fuel } else { 0 };
+                progress
             } else if let Some(function) = self.returned_from.pop() {
                 self.visit_callers(subject, function)
             } else {
@@ -178,6 +237,27 @@ impl ReaderSearch {
                 return Err(reason);
             }
         }
+    }
+
+    /// Gives more fuel to a search that has spent most of its last on its own function, if the reserve has any.
+    fn refuel(&mut self) -> bool {
+        if std::mem::take(&mut self.own_steps) > LIMIT / 2 {
+            self.fuel = LIMIT.min(self.own_reserve);
+            self.own_reserve -= self.fuel;
+        }
+        self.fuel > 0
+    }
+
+    /// Whether a path that arrives at the join at `pos` has to be followed on from there.
+    fn passes_join(&mut self, Subject { body, question, .. }: Subject<'_>, pos: Pos, frame: Frame) -> bool {
+        let is_own = body.range.len() > LIMIT && frame == OWN && body.range.contains(&pos);
+        let is_dead =
+            || self.dead_from.get(&(question.reg, question.is_page)).is_some_and(|joins| joins.contains(&pos));
+        let goes_on = !(is_own && is_dead()) && self.first_time(Once::Join, pos, frame);
+        if goes_on && is_own {
+            self.own_joins.push(pos);
+        }
+        goes_on
     }
 
     fn first_time(&mut self, what: Once, pos: Pos, frame: Frame) -> bool {
@@ -208,7 +288,7 @@ impl ReaderSearch {
         let Subject { facts, body, question: Question { reg, .. }, .. } = subject;
         loop {
             self.fuel -= 1;
-            if (facts.joins.get(pos) || facts.entries.get(pos)) && !self.first_time(Once::Join, pos, frame) {
+            if (facts.joins.get(pos) || facts.entries.get(pos)) && !self.passes_join(subject, pos, frame) {
                 return ControlFlow::Continue(());
             }
             let word = body.word(pos);
@@ -219,6 +299,7 @@ impl ReaderSearch {
             let effects = Effects::of(word);
             if effects.reads.contains(reg) {
                 if frame == OWN && body.range.contains(&pos) {
+                    self.is_read_past_join |= !self.own_joins.is_empty();
                     reader(pos).map_or_else(ControlFlow::Break, ControlFlow::Continue)?;
                 } else if frame < CALLER && KEPT_FOR_CALLER.contains(reg) && is_stack_save(word) {
                     // The callee saves the value and will restore it, so the caller may still read it. The

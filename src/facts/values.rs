@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::ops::{ControlFlow, Range};
 
+use smallvec::SmallVec;
+
 use super::body::Body;
 use super::{CarriedPages, Facts, Geometry, Reason};
 use crate::addr::Addr;
@@ -219,8 +221,8 @@ impl<'a> Values<'a> {
 
     /// The registers that hold an address near `target` on one path to `pos`. They are only candidates:
     /// [`Values::before`] must confirm that a register holds the address on every path.
-    pub fn likely_near(&self, pos: Pos, target: Addr) -> impl Iterator<Item = (Reg, Known)> + use<> {
-        let (mut path, mut len) = (Vec::with_capacity(32), 0);
+    pub fn likely_near(&self, pos: Pos, target: Addr) -> SmallVec<[(Reg, Known); 4]> {
+        let (mut path, mut len) = (SmallVec::<[_; 16]>::new(), 0);
         self.one_path_back(pos, |run, word| {
             if self.builds_address_near(run.start, word, target) {
                 len = path.len() + 1;
@@ -229,7 +231,7 @@ impl<'a> Values<'a> {
         });
         let mut values = [Known { addr: Addr(0), is_page: false, is_biased: false }; 32];
         let mut known = RegSet::NONE;
-        for pos in path.drain(..len).rev().flatten() {
+        for pos in path[..len].iter().rev().cloned().flatten() {
             let word = self.body.word(pos);
             if !Insn::is_adr_or_adrp(word) && ignores_registers(word, known) {
                 continue;
@@ -243,6 +245,6 @@ impl<'a> Values<'a> {
                 known |= effects.writes;
             }
         }
-        known.iter().map(move |reg| (reg, values[reg.index()]))
+        known.iter().map(|reg| (reg, values[reg.index()])).collect()
     }
 }

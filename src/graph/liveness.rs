@@ -18,6 +18,9 @@ pub struct Transfer {
 }
 
 impl Transfer {
+    /// Stands for an instruction that was not looked at.
+    pub const READS_ALL: Self = Self { reads: RegSet::ALL, writes: RegSet::NONE, falls_through: true };
+
     /// `stays` says that the instruction is a branch whose targets are all in the function. Any other
     /// transfer of control counts as reading every register.
     #[inline]

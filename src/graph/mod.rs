@@ -18,8 +18,8 @@ use std::ops::Range;
 pub use self::marks::{Marks, Sites};
 pub use self::walk::{Seen, Step};
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn};
-use crate::read::{Code, Pos, for_each_word};
+use crate::arm64::{Family, Flow, Insn};
+use crate::read::{Code, Pos, Sieve};
 
 pub struct Graph<'a> {
     pub range: Range<Pos>,
@@ -36,20 +36,23 @@ pub struct Graph<'a> {
 
 /// The branches within a function, as a linked list for each target. Links count from 1.
 struct Sources {
+    /// For each word, the link to the last branch that goes there.
     first: Vec<u32>,
     /// A branch's position, and the next link.
     links: Vec<(u32, u32)>,
 }
 
 impl Sources {
-    /// Adds an edge to the word `index` places from the function's start, unless it repeats the last edge
-    /// to that word.
+    /// Adds an edge to the word `index` places from the function's start.
+    #[inline]
     fn add(&mut self, from: Pos, index: usize) {
-        let first = &mut self.first[index];
-        if first.checked_sub(1).is_none_or(|link| self.links[link as usize].0 != from as u32) {
-            self.links.push((from as u32, *first));
-            *first = self.links.len() as u32;
-        }
+        let next = std::mem::replace(&mut self.first[index], self.links.len() as u32 + 1);
+        self.links.push((from as u32, next));
+    }
+
+    /// Whether the last edge to that word comes from `from`.
+    fn repeats(&self, from: Pos, index: usize) -> bool {
+        self.first[index].checked_sub(1).is_some_and(|link| self.links[link as usize].0 == from as u32)
     }
 }
 
@@ -70,7 +73,11 @@ impl<'a> Graph<'a> {
     /// Adds the edges from the `br` at `branch` to the cases of its table, which lie in the function.
     pub fn add_cases(&mut self, branch: Addr, cases: &[Addr]) {
         let mut sources = self.sources.take().unwrap_or_else(|| self.find_sources());
-        cases.iter().for_each(|&case| sources.add(self.pos(branch), self.pos(case) - self.range.start));
+        for index in cases.iter().map(|&case| self.pos(case) - self.range.start) {
+            if !sources.repeats(self.pos(branch), index) {
+                sources.add(self.pos(branch), index);
+            }
+        }
         (self.sources, self.joins) = (sources.into(), None);
     }
 
@@ -154,13 +161,15 @@ impl<'a> Graph<'a> {
     }
 
     fn find_sources(&self) -> Sources {
-        let mut sources = Sources { first: vec![0; self.range.len()], links: Vec::with_capacity(self.range.len() / 4) };
-        for_each_word(&self.words, Flow::is_direct_branch, |index, word| {
-            let pos = self.range.start + index;
-            if let Some(to) = self.branch_target(pos, Flow::Jump(Flow::distance(word))) {
+        let (mut sieve, mut branches) = (Sieve::default(), Vec::with_capacity(self.range.len() / 2));
+        sieve.load(&self.words, self.range.start);
+        sieve.select(Family::DIRECT_BRANCH, &mut branches);
+        let mut sources = Sources { first: vec![0; self.range.len()], links: Vec::with_capacity(branches.len()) };
+        for pos in branches.into_iter().map(|pos| pos as Pos) {
+            if let Some(to) = self.branch_target(pos, Flow::Jump(Flow::distance(self.word(pos)))) {
                 sources.add(pos, to - self.range.start);
             }
-        });
+        }
         sources
     }
 }

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ops::ControlFlow;
 
 use foldhash::HashSet;
+use smallvec::SmallVec;
 
 use super::Graph;
 use crate::arm64::{Effects, Flow, Reg, ignores_register};
@@ -22,11 +23,15 @@ pub enum Step<T> {
     Stop(T),
 }
 
+/// The paths that a walk has yet to take.
+type Pending = SmallVec<[Pos; 16]>;
+
 /// The joins that a walk has passed. Most walks pass few, which need no hashing or allocation.
 #[derive(Default)]
 pub struct Seen {
     few: [u64; 8],
     count: usize,
+    /// Every key, once `few` is full.
     many: Option<HashSet<u64>>,
 }
 
@@ -39,18 +44,21 @@ impl Seen {
     /// Whether `key` is new.
     #[inline]
     pub fn insert(&mut self, key: u64) -> bool {
-        if self.few[..self.count].contains(&key) {
-            return false;
-        }
         if self.count == self.few.len() {
-            return self
-                .many
-                .get_or_insert_with(|| HashSet::with_capacity_and_hasher(100, Default::default()))
-                .insert(key);
+            return self.insert_among_many(key);
         }
+        let is_new = !self.few[..self.count].contains(&key);
         self.few[self.count] = key;
-        self.count += 1;
-        true
+        self.count += usize::from(is_new);
+        is_new
+    }
+
+    fn insert_among_many(&mut self, key: u64) -> bool {
+        let many = self.many.get_or_insert_with(|| HashSet::with_capacity_and_hasher(100, Default::default()));
+        if many.is_empty() {
+            many.extend(self.few);
+        }
+        many.insert(key)
     }
 }
 
@@ -69,7 +77,7 @@ impl Graph<'_> {
         mut visit: impl FnMut(Pos) -> Step<T>,
     ) -> Result<Option<T>, OutOfFuel> {
         let spend = || fuel.get().checked_sub(1).map(|left| fuel.set(left)).ok_or(OutOfFuel);
-        let (mut seen, mut pending) = (Seen::default(), Vec::new());
+        let (mut seen, mut pending) = (Seen::default(), Pending::new());
         for mut pos in ends {
             'paths: loop {
                 if let ControlFlow::Break(answer) = arrive(pos) {
@@ -111,7 +119,7 @@ impl Graph<'_> {
         fuel: &mut usize,
         mut visit: impl FnMut(Pos, Effects) -> Step<T>,
     ) -> Result<Option<T>, OutOfFuel> {
-        let (mut seen, mut pending) = (Seen::default(), Vec::new());
+        let (mut seen, mut pending) = (Seen::default(), Pending::new());
         let mut next = Some(def + 1);
         while let Some(pos) = next.take().or_else(|| pending.pop()) {
             *fuel = fuel.checked_sub(1).ok_or(OutOfFuel)?;
@@ -127,7 +135,7 @@ impl Graph<'_> {
             match visit(pos, effects) {
                 Step::Continue if !effects.writes.contains(reg) => {
                     let flow = Flow::of(word);
-                    pending.extend(self.branch_target(pos, flow));
+                    self.branch_target(pos, flow).into_iter().for_each(|target| pending.push(target));
                     next = flow.falls_through().then_some(pos + 1);
                 }
                 Step::Continue | Step::Prune => {}

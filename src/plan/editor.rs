@@ -26,6 +26,10 @@
 //! still hold a live value. The two other rewrites are [`Editor::remove_repeat`] and
 //! [`Editor::bypass_slot`].
 
+use std::cell::RefCell;
+
+use smallvec::SmallVec;
+
 use crate::addr::Addr;
 use crate::arm64::{Effects, Insn, MemOp, NOP, Reg, opcode};
 use crate::facts::{Body, CarriedPages, Facts, Known, Liveness, Protected, Question, Reason, Values};
@@ -67,7 +71,7 @@ pub struct Rewritten {
     /// The most permissive base that any restated reader needed.
     pub base: Base,
     /// The readers that changed, with the address that each builds or accesses.
-    pub users: Vec<(Pos, Addr)>,
+    pub users: SmallVec<[(Pos, Addr); 2]>,
 }
 
 /// The replacement for a reader, and the base that it computes its address from.
@@ -82,14 +86,15 @@ pub struct Editor<'a> {
     pub body: Body<'a>,
     /// The protected ranges that overlap the function.
     protected: &'a [Protected],
-    liveness: &'a mut Liveness,
+    liveness: &'a RefCell<Liveness>,
     carried_pages: CarriedPages,
     is_code: bool,
 }
 
 impl<'a> Editor<'a> {
-    pub fn new(facts: &'a Facts<'a>, function: usize, liveness: &'a mut Liveness) -> Self {
+    pub fn new(facts: &'a Facts<'a>, function: usize, liveness: &'a RefCell<Liveness>) -> Self {
         let body = facts.body(function);
+        liveness.borrow_mut().start_function(&body);
         let (start, last) = (body.addr(body.range.start), body.addr(body.range.end - 1));
         let rest = &facts.protected[facts.protected.partition_point(|protected| protected.range.end <= start)..];
         let protected = &rest[..rest.iter().take_while(|protected| protected.range.start <= last).count()];
@@ -106,7 +111,7 @@ impl<'a> Editor<'a> {
     /// Drops the cached answers that edits may have made too cautious.
     pub fn refresh(&mut self) {
         self.carried_pages.forget();
-        self.liveness.forget();
+        self.liveness.borrow_mut().forget();
     }
 
     pub fn values(&self) -> Values<'_> {
@@ -139,8 +144,8 @@ impl<'a> Editor<'a> {
             return Err(Reason::Entered);
         }
         self.body.set(def.pos, NOP);
-        self.liveness.forget();
-        Ok(Rewritten { vouched: false, base: Base::Page, users: Vec::new() })
+        self.liveness.borrow_mut().forget();
+        Ok(Rewritten { vouched: false, base: Base::Page, users: SmallVec::new() })
     }
 
     /// A quick test before [`Editor::remove`]: whether `user` could be restated if `def` were gone.
@@ -155,7 +160,7 @@ impl<'a> Editor<'a> {
     /// Removes a definition by restating each of its readers.
     pub fn remove(&mut self, def: Definition, allowed: Base) -> Result<Rewritten, Reason> {
         let mut done = self.users_of(def, allowed)?;
-        let before: Vec<_> = done.users.iter().map(|&(pos, _)| (pos, self.body.word(pos))).collect();
+        let before: SmallVec<[_; 2]> = done.users.iter().map(|&(pos, _)| (pos, self.body.word(pos))).collect();
         let removed = self.body.word(def.pos);
         // Remove the definition first, so that other registers are judged on the code as it will be.
         self.body.set(def.pos, NOP);
@@ -173,7 +178,10 @@ impl<'a> Editor<'a> {
             self.body.set(pos, restated);
             done.base = done.base.max(needed);
         }
-        self.liveness.forget();
+        match done.base == Base::Pc && !done.vouched {
+            true => self.liveness.borrow_mut().note_removal(def.reg, def.value.is_page),
+            false => self.liveness.borrow_mut().forget(),
+        }
         Ok(done)
     }
 
@@ -219,10 +227,10 @@ impl<'a> Editor<'a> {
     /// and sees this definition on every path.
     fn users_of(&mut self, def: Definition, allowed: Base) -> Result<Rewritten, Reason> {
         self.check_editable(def.pos)?;
-        let (mut users, mut doubt) = (Vec::new(), None);
+        let (mut users, mut doubt) = (SmallVec::new(), None);
         // A hint is consulted only after the proof fails, so that the report can say which rewrites rest on one.
         for vouched in [false, true] {
-            let mut liveness = std::mem::take(self.liveness);
+            let mut liveness = self.liveness.borrow_mut();
             users.clear();
             let mut note_user = |pos| {
                 let offset =
@@ -238,7 +246,6 @@ impl<'a> Editor<'a> {
             };
             let question = Question { reg: def.reg, is_page: def.value.is_page, vouched };
             let answer = liveness.ask(self.facts, &self.body, def.pos, question, &mut note_user);
-            *self.liveness = liveness;
             match answer {
                 Ok(answer) => {
                     doubt = answer;
@@ -310,7 +317,8 @@ impl<'a> Editor<'a> {
             let looks_relocated = insn == form && !geometry.keeps_page(target);
             (needed <= allowed && stays_near && !looks_relocated).then_some((needed, word, rn, base))
         };
-        let mut options: Vec<_> = self.values().likely_near(pos, target).filter_map(encode).collect();
+        let mut options: SmallVec<[_; 2]> =
+            self.values().likely_near(pos, target).into_iter().filter_map(encode).collect();
         options.sort_by_key(|option| option.0);
         let proved = options.into_iter().find(|&(_, _, reg, base)| self.values().before(reg, pos) == Ok(base));
         proved.map(|(needed, word, ..)| Restated { word, base: needed })

@@ -5,7 +5,9 @@
 //! `adrp` of a page would have to stay, because later sequences would depend on it.
 //!
 //! One rewrite can enable another, so both passes repeat until nothing changes. A second run of `optimize`
-//! therefore finds nothing. Each round retries only the candidates that an edit could have helped.
+//! therefore finds nothing, unless a very long function has used up the budget that its searches share. Each round retries only the candidates that an edit could have helped.
+
+use std::cell::RefCell;
 
 use super::editor::{Base, Definition, Editor, Rewritten};
 use super::shape::{FOLLOWER_LIMIT, Shape, follower};
@@ -26,6 +28,8 @@ struct Candidate {
     claim: Claim,
     /// The sequence as the code now stands. `None` if the `adrp` is gone or protected.
     shape: Option<Shape>,
+    /// How many edits had been made when `shape` was last brought up to date.
+    shaped_after: usize,
     /// Whether the `adrp` had a user at first. If that user now takes its page from another `adrp`, this
     /// one may be dead.
     had_user: bool,
@@ -50,7 +54,7 @@ struct FailedSearch {
 pub struct FunctionPlanner<'a> {
     facts: &'a Facts<'a>,
     hints_only: bool,
-    liveness: Liveness,
+    liveness: RefCell<Liveness>,
     candidates: Vec<Candidate>,
     touched: Vec<(Pos, Addr)>,
     pub outcomes: Vec<Outcome>,
@@ -60,7 +64,7 @@ pub struct FunctionPlanner<'a> {
 impl<'a> FunctionPlanner<'a> {
     pub fn new(facts: &'a Facts<'a>, hints_only: bool, piece: &Piece) -> Self {
         let (outcomes, edits) = (Vec::with_capacity(piece.pages.len()), Vec::new());
-        let (liveness, candidates, touched) = (Liveness::new(piece.range.len()), Vec::new(), Vec::new());
+        let (liveness, candidates, touched) = (Liveness::new(piece.range.len()).into(), Vec::new(), Vec::new());
         Self { facts, hints_only, liveness, candidates, touched, outcomes, edits }
     }
 
@@ -125,6 +129,7 @@ impl Passes<'_> {
             pos,
             claim,
             shape,
+            shaped_after: 0,
             had_user: user.is_some(),
             adrp_must_stay: false,
             add_must_stay: false,
@@ -145,13 +150,15 @@ impl Passes<'_> {
         }
     }
 
-    /// Recomputes the candidate's shape. That is skipped for an adjacent pair if neither it nor the `more`
-    /// words after it have been edited.
+    /// Recomputes the candidate's shape. That is skipped if nothing has been edited since the last time, and for an
+    /// adjacent pair if neither it nor the `more` words after it have been edited at all.
     #[inline]
     fn reshape(&self, candidate: &mut Candidate, more: usize) {
         let Editor { facts, body, .. } = &self.editor;
         let (adrp, Some(shape)) = (candidate.pos, candidate.shape) else { return };
-        if shape.user != Some(adrp + 1) || body.is_edited(adrp..adrp + 2 + more) {
+        let may_differ = || shape.user != Some(adrp + 1) || body.is_edited(adrp..adrp + 2 + more);
+        if candidate.shaped_after != self.touched.len() && may_differ() {
+            candidate.shaped_after = self.touched.len();
             candidate.shape = Shape::of(facts, body, adrp);
             candidate.no_neighbour.take_if(|_| candidate.shape.is_none_or(|now| now.user != shape.user));
         }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::link::{Derived, Piece, Placed, Treatment};
 use crate::addr::Addr;
+use crate::buckets::Buckets;
 use crate::read::Image;
 
 /// The prefixes of the names that compilers give to constants whose address the language leaves unspecified.
@@ -17,6 +18,8 @@ pub(crate) struct DataFacts {
     pub atoms: Vec<DataAtom>,
     /// The place and addend of each instruction and pointer whose relocation has one.
     pub addends: Vec<(Addr, i64)>,
+    /// An index of `addends`, which [`DataFacts::indexed`] makes.
+    pub(super) addend_places: Buckets,
     /// The addresses of symbols that mark an edge and name no bytes, such as `section$end$...`.
     pub bounds: Vec<Addr>,
     /// Whether an object holds a difference of two addresses, one of which the map does not give.
@@ -102,7 +105,18 @@ impl DataFacts {
         all.addends.dedup_by_key(|addend| addend.0);
         all.bounds.sort_unstable();
         all.bounds.dedup();
-        all
+        all.indexed()
+    }
+
+    /// Makes [`DataFacts::addend_at`] quick. No addend may be added afterwards.
+    pub(super) fn indexed(self) -> Self {
+        Self { addend_places: Buckets::new(&self.addends, |&(place, _)| place), ..self }
+    }
+
+    #[inline]
+    pub(super) fn addend_at(&self, place: Addr) -> i64 {
+        let nearest = self.addend_places.last_up_to(&self.addends, place, |&(place, _)| place);
+        nearest.filter(|&&(found, _)| found == place).map_or(0, |&(_, addend)| addend)
     }
 }
 

@@ -165,7 +165,7 @@ impl Preserved {
     #[inline]
     pub fn addend_at(&self, place: Addr) -> i64 {
         match &self.data {
-            Some(data) => data.addends.binary_search_by_key(&place, |one| one.0).map_or(0, |at| data.addends[at].1),
+            Some(data) => data.addend_at(place),
             None => self.data_targets.binary_search_by_key(&place, |one| one.place).map_or(0, |at| {
                 let target = &self.data_targets[at];
                 if target.subtrahend.is_none() { data::untagged(target.addend) } else { 0 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use goblin::mach::constants::S_SYMBOL_STUBS;
 
+use super::word_scan::Wanted;
 use super::{Image, Section, function_starts};
 use crate::addr::Addr;
 use crate::error::{Result, bail};
@@ -189,74 +190,21 @@ impl<'a> Code<'a> {
     }
 
     /// Calls `visit` with each word of `range` that is `wanted`, in order.
-    #[inline]
-    pub fn for_each(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool, mut visit: impl FnMut(Pos, u32)) {
-        for_each_word(self.words(range.clone()), wanted, |index, word| visit(range.start + index, word));
-    }
-
-    /// One bit for each word that is `wanted`, in the blocks of 64 positions that `range` touches.
-    #[inline]
-    pub fn test_blocks(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool) -> impl Iterator<Item = u64> {
-        let blocks = self.words[range.start / 64 * 64..].chunks(64).take(range.end.div_ceil(64) - range.start / 64);
-        blocks.map(move |block| test_block(block, &wanted))
-    }
-
-    /// Appends the positions in `range` whose words are `wanted`, in order.
-    ///
-    /// For a pass over all the code this beats [`Code::for_each`]: no branch depends on how many
-    /// words match, so the processor can overlap the cache misses of the loop that follows.
-    #[inline]
-    pub fn select(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool, found: &mut Vec<u32>) {
+    #[inline(always)]
+    pub fn for_each(&self, range: Range<Pos>, wanted: impl Wanted, mut visit: impl FnMut(Pos, u32)) {
         for (block, start) in self.words(range.clone()).chunks(64).zip(range.step_by(64)) {
-            let mut mask = test_block(block, &wanted);
-            let len = found.len() + mask.count_ones() as usize;
-            loop {
-                found.extend_from_slice(&[(); 8].map(|()| {
-                    let pos = start as u32 + mask.trailing_zeros();
-                    mask &= mask.wrapping_sub(1);
-                    pos
-                }));
-                if mask == 0 {
-                    break;
-                }
+            let mut mask = wanted.in_block(block);
+            while mask != 0 {
+                let index = mask.trailing_zeros() as usize;
+                visit(start + index, u32::from_le_bytes(block[index]));
+                mask &= mask - 1;
             }
-            found.truncate(len);
         }
     }
-}
 
-/// Calls `visit` with the index and the value of each word that is `wanted`, in order.
-#[inline]
-pub fn for_each_word(words: &[[u8; 4]], wanted: impl Fn(u32) -> bool, mut visit: impl FnMut(usize, u32)) {
-    for (number, block) in words.chunks(64).enumerate() {
-        let mut mask = test_block(block, &wanted);
-        while mask != 0 {
-            let index = mask.trailing_zeros() as usize;
-            visit(64 * number + index, u32::from_le_bytes(block[index]));
-            mask &= mask - 1;
-        }
-    }
-}
-
-/// Tests up to 64 words, and returns one bit for each. There is no branch on any word, so the compiler
-/// vectorises it.
-#[inline]
-pub fn test_block(block: &[[u8; 4]], wanted: impl Fn(u32) -> bool) -> u64 {
-    const BITS: [u32; 32] = {
-        let (mut bits, mut index) = ([0; 32], 0);
-        while index < 32 {
-            bits[index] = 1 << index;
-            index += 1;
-        }
-        bits
-    };
-    let test = |half: &[[u8; 4]]| {
-        let bits = half.iter().zip(BITS).map(|(word, bit)| if wanted(u32::from_le_bytes(*word)) { bit } else { 0 });
-        u64::from(bits.fold(0, |mask, bit| mask | bit))
-    };
-    match block.as_chunks::<32>() {
-        ([low, high], _) => test(low) | test(high) << 32,
-        ([low], high) => test(low) | test(high) << 32,
-        _ => test(block),
+    /// The whole blocks of 64 positions that `range` touches.
+    #[inline]
+    pub fn blocks(&self, range: Range<Pos>) -> impl Iterator<Item = &'a [[u8; 4]]> {
+        self.words[range.start / 64 * 64..].chunks(64).take(range.end.div_ceil(64) - range.start / 64)
     }
 }

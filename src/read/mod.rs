@@ -12,14 +12,16 @@ pub mod limits;
 pub mod link_inputs;
 pub mod link_map;
 mod names;
+mod page_hashes;
 pub mod runtime;
 pub mod signature;
 mod structure;
 mod swift;
 mod symbols;
 mod unmarked_data;
+mod word_scan;
 
-pub use code::{Code, Pos, for_each_word, test_block};
+pub use code::{Code, Pos};
 pub use data_in_code::{DataInCode, data_in_code};
 pub use debug_map::{DebugEntry, DebugMap, DebugObject};
 pub use function_starts::function_starts;
@@ -28,6 +30,7 @@ pub use names::Names;
 pub use swift::{has_swift, swift_symbols};
 pub use symbols::{Symbol, Symbols, indirect_symbols};
 pub use unmarked_data::UnmarkedData;
+pub use word_scan::{Sieve, Wanted, test_block};
 
 /// The load command of a mergeable library's atoms.
 pub const LC_ATOM_INFO: u32 = 0x36;

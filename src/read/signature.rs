@@ -18,10 +18,11 @@ use object::macho::{
 };
 use object::read::macho::{CodeDirectory, CodeSignature};
 use scroll::Pread;
-use sha2::Digest;
 
 use super::Image;
+pub use super::page_hashes::HashKind;
 use crate::error::{Context, Result, bail, error};
+use crate::patched::Patched;
 
 /// The magic number and the length that start every blob.
 pub const BLOB_HEADER_SIZE: usize = 8;
@@ -82,43 +83,6 @@ pub struct Directory<'a> {
     pub runtime: u32,
     /// Whether the directory also lists the hashes that the pages had before App Store encryption.
     pub has_pre_encryption_hashes: bool,
-}
-
-/// A directory's hash function, numbered as the format does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HashKind {
-    Sha1 = 1,
-    Sha256 = 2,
-    Sha256Truncated = 3,
-    Sha384 = 4,
-}
-
-impl HashKind {
-    /// The length of the longest hash.
-    pub const MAX_SIZE: usize = 48;
-
-    pub fn size(self) -> usize {
-        match self {
-            Self::Sha1 | Self::Sha256Truncated => 20,
-            Self::Sha256 => 32,
-            Self::Sha384 => 48,
-        }
-    }
-
-    /// Fills `hash`, which is [`size`](Self::size) bytes long.
-    pub fn write(self, data: &[u8], hash: &mut [u8]) {
-        match self {
-            Self::Sha1 => hash.copy_from_slice(&sha1::Sha1::digest(data)),
-            Self::Sha256 | Self::Sha256Truncated => hash.copy_from_slice(&sha2::Sha256::digest(data)[..self.size()]),
-            Self::Sha384 => hash.copy_from_slice(&sha2::Sha384::digest(data)),
-        }
-    }
-
-    pub fn matches(self, data: &[u8], expected: &[u8]) -> bool {
-        let hash = &mut [0; Self::MAX_SIZE][..self.size()];
-        self.write(data, hash);
-        hash == expected
-    }
 }
 
 impl<'a> Signature<'a> {
@@ -236,17 +200,22 @@ impl<'a> Directory<'a> {
         })
     }
 
-    pub fn page_count(&self) -> usize {
-        self.code_limit.div_ceil(self.page_size)
+    /// The bytes of the slice that each page holds.
+    pub fn pages(&self) -> Vec<Range<usize>> {
+        pages(self.page_size, self.code_limit)
     }
 
-    /// The bytes of the slice that a page holds; the last page may be short.
-    pub fn page(&self, index: usize) -> Range<usize> {
-        index * self.page_size..self.code_limit.min((index + 1) * self.page_size)
+    /// Where in `page_hashes` the hash of one of [`Directory::pages`] is.
+    pub fn hash_place(&self, page: &Range<usize>) -> Range<usize> {
+        let start = page.start / self.page_size * self.hash.size();
+        start..start + self.hash.size()
     }
 
-    pub fn page_hash(&self, index: usize) -> &'a [u8] {
-        &self.page_hashes[index * self.hash.size()..][..self.hash.size()]
+    /// The first of `pages` whose bytes in `contents` do not have the hash that the directory lists.
+    pub fn first_stale_page(&self, contents: &Patched<'_>, pages: &[Range<usize>]) -> Option<Range<usize>> {
+        let hashes = self.hash.of_pages(contents, pages);
+        let mut hashed = pages.iter().zip(hashes.chunks(self.hash.size()));
+        hashed.find(|&(page, hash)| self.page_hashes[self.hash_place(page)] != *hash).map(|(page, _)| page.clone())
     }
 
     /// The hash in a special slot, unless the slot is absent or empty.
@@ -254,4 +223,9 @@ impl<'a> Directory<'a> {
         let hash = self.special_hashes.rchunks(self.hash.size()).nth((slot.0 as usize).checked_sub(1)?)?;
         hash.iter().any(|&byte| byte != 0).then_some(hash)
     }
+}
+
+/// Cuts the bytes before `limit` into pages. The last may be short.
+pub fn pages(page_size: usize, limit: usize) -> Vec<Range<usize>> {
+    (0..limit).step_by(page_size).map(|start| start..limit.min(start + page_size)).collect()
 }

@@ -11,7 +11,7 @@ use super::archive::Members;
 use super::file_kind::{is_archive, is_image, is_image_file};
 use super::glob::{self, Glob};
 use super::place::path_of;
-use crate::error::{Context, Result, error};
+use crate::error::{Context, Result, error, in_order};
 use crate::read::fat;
 use crate::read::input::Input;
 
@@ -68,8 +68,7 @@ pub(crate) fn map_files<T: Send>(root: &Path, work: impl Fn(&Path, Contents) -> 
     let mut names = side.names(&[])?;
     names.retain(|name| !name.as_os_str().as_bytes().ends_with(b"/"));
     names.sort();
-    let outcomes: Vec<_> = names.par_iter().with_max_len(1).map(|name| work(name, side.contents(name)?)).collect();
-    outcomes.into_iter().collect()
+    in_order(names.par_iter().with_max_len(1).map(|name| work(name, side.contents(name)?)))
 }
 
 type Visitor<'a> = dyn FnMut(&Path, Vec<Option<Input>>) -> Result<()> + 'a;

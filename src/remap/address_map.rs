@@ -14,9 +14,7 @@
 use std::ops::Range;
 
 use crate::addr::Addr;
-
-/// Old bytes for each entry of the index that finds a run.
-const BUCKET: usize = 128;
+use crate::buckets::Buckets;
 
 /// Old code, up to the next run, and what stands in its place. Offsets count from the start of `__text`.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +23,12 @@ struct Run {
     new: u32,
     new_size: u32,
     fate: Fate,
+}
+
+impl Run {
+    fn old_offset(&self) -> Addr {
+        Addr(self.old.into())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,15 +133,9 @@ impl MapBuilder {
     /// Unless exactly the whole of `__text` has been described.
     pub fn finish(self, new_text_start: Addr, shift: i64) -> AddressMap {
         assert_eq!(self.old_position(), self.old_text.end, "the map does not cover __text");
-        let mut index = 0;
-        let buckets = (0..self.old).step_by(BUCKET).map(|offset| {
-            while self.runs.get(index + 1).is_some_and(|next| next.old <= offset) {
-                index += 1;
-            }
-            index as u32
-        });
         AddressMap {
-            buckets: buckets.collect(),
+            run_starts: Buckets::new(&self.runs, Run::old_offset),
+            block_starts: Buckets::default(),
             runs: self.runs,
             seams: self.seams,
             old_lsda_section: Range::default(),
@@ -155,11 +153,11 @@ pub struct AddressMap {
     old_text: Range<Addr>,
     new_text: Range<Addr>,
     runs: Vec<Run>,
-    /// The run that holds the first byte of each bucket.
-    buckets: Vec<u32>,
+    run_starts: Buckets,
     seams: Vec<Addr>,
     /// The old and new start of each block after `__text`, ascending. A block runs up to the next.
     blocks: Vec<(Addr, Addr)>,
+    block_starts: Buckets,
     /// The old `__gcc_except_tab` if it is written anew, and otherwise empty.
     old_lsda_section: Range<Addr>,
     /// The old and new address of each LSDA that is still in use, ascending.
@@ -169,6 +167,7 @@ pub struct AddressMap {
 impl AddressMap {
     /// Gives `__text` and the blocks of data their places. The first block starts at the old end of `__text`.
     pub fn settle(&mut self, new_text: Range<Addr>, blocks: Vec<(Addr, Addr)>) {
+        self.block_starts = Buckets::new(&blocks, |block| block.0);
         (self.new_text, self.blocks) = (new_text, blocks);
     }
 
@@ -280,11 +279,8 @@ impl AddressMap {
     #[inline]
     fn run_at(&self, old: Addr) -> Option<(Run, u32)> {
         let offset = self.old_text.contains(&old).then(|| (old - self.old_text.start) as u32)?;
-        let mut index = self.buckets[offset as usize / BUCKET] as usize;
-        while self.runs.get(index + 1).is_some_and(|next| next.old <= offset) {
-            index += 1;
-        }
-        Some((self.runs[index], offset - self.runs[index].old))
+        let run = *self.run_starts.last_up_to(&self.runs, Addr(offset.into()), Run::old_offset)?;
+        Some((run, offset - run.old))
     }
 
     fn new_address(&self, offset: u32) -> Addr {
@@ -301,7 +297,7 @@ impl AddressMap {
                 Err(_) => old = section.start,
             }
         }
-        let block = self.blocks[..self.blocks.partition_point(|block| block.0 <= old)].last();
+        let block = self.block_starts.last_up_to(&self.blocks, old, |block| block.0);
         block.map_or(old, |&(start, new)| new.offset(old - start))
     }
 }

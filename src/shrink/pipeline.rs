@@ -58,13 +58,14 @@ impl Pipeline<'_> {
         // The passes only estimate what a compressor will do, so it has the last word.
         let measure = |passes| -> Result<_> {
             let shrunk = Self { passes, ..self }.fit()?;
-            Ok((timed("deflate", || download_sizes(&shrunk.bytes))?, shrunk))
+            Ok((timed("deflate", || Download::of(&shrunk.bytes))?, shrunk))
         };
         match rayon::join(|| measure(self.passes), || measure(plain)) {
-            (Ok((sizes, _)), Ok((plain_sizes, mut plain)))
-                if plain_sizes[0] < sizes[0] || plain_sizes[1] < sizes[1] =>
+            (Ok((size, _)), Ok((plain_size, mut plain)))
+                if plain_size.mapped < size.mapped || plain_size.whole < size.whole =>
             {
-                plain.report.dropped.push(Dropped::new("for download", "the plain result deflates to less"));
+                let dropped = Dropped::new("for download", "the plain result deflates to less");
+                plain.report.dropped.push(Dropped { was_needless: true, ..dropped });
                 Ok(plain)
             }
             (Err(refusal), Ok((_, mut plain))) if refusal.kind() == ErrorKind::Refused => {
@@ -208,9 +209,17 @@ impl Pipeline<'_> {
     }
 }
 
-/// An image's deflated size without `__LINKEDIT`, most of which may yet be stripped, and with it.
-fn download_sizes(data: &[u8]) -> Result<[u64; 2]> {
-    let (mapped, linkedit) = data.split_at(Image::parse(data)?.segments.last().map_or(0, |last| last.offset));
-    let size = deflated_size(mapped);
-    Ok([size, size + deflated_size(linkedit)])
+/// The deflated size of an image.
+struct Download {
+    /// The size without `__LINKEDIT`, most of which may yet be stripped.
+    mapped: u64,
+    whole: u64,
+}
+
+impl Download {
+    fn of(data: &[u8]) -> Result<Self> {
+        let (segments, linkedit) = data.split_at(Image::parse(data)?.segments.last().map_or(0, |last| last.offset));
+        let mapped = deflated_size(segments);
+        Ok(Self { mapped, whole: mapped + deflated_size(linkedit) })
+    }
 }

@@ -7,7 +7,7 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::DeflateEncoder;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use goblin::mach::load_command::LC_CODE_SIGNATURE;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -59,12 +59,15 @@ pub struct Dropped {
     pub pass: &'static str,
     /// Why, in a phrase.
     pub cause: String,
+    /// Whether the result met the aim of the pass better without it, so that the user has lost nothing.
+    #[serde(skip)]
+    pub was_needless: bool,
 }
 
 impl Dropped {
     /// Notes that `pass` was dropped.
     pub fn new(pass: &'static str, cause: impl Into<String>) -> Self {
-        Self { pass, cause: cause.into() }
+        Self { pass, cause: cause.into(), was_needless: false }
     }
 }
 
@@ -145,7 +148,12 @@ fn slack(image: &Image<'_>) -> u64 {
 fn local_symbol_bytes(image: &Image<'_>) -> Result<u64> {
     let symbols = Symbols::parse(image)?;
     let locals = symbols.iter().filter(|symbol| !symbol.is_stab() && !symbol.is_external());
-    Ok(locals.map(|symbol| (size_of_val(&symbols.entries[0]) + symbols.name(&symbol).len() + 1) as u64).sum())
+    let mut counted = HashSet::default();
+    let size = |symbol: Symbol| {
+        size_of_val(&symbols.entries[0])
+            + if counted.insert(symbol.name_offset) { symbols.name(&symbol).len() + 1 } else { 0 }
+    };
+    Ok(locals.map(size).sum::<usize>() as u64)
 }
 
 /// The parts of `file` that `strip -S` would leave of `image`, its slice, in no particular order.

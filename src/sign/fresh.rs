@@ -11,17 +11,17 @@ use object::macho::{
     CSSLOT_SIGNATURESLOT, CsSlot,
 };
 
-use super::{admit, hash_pages};
+use super::admit;
 use crate::error::{Result, bail};
 use crate::patched::Patched;
 use crate::read::Image;
-use crate::read::signature::{Directory, HashKind, Signature, Signer};
+use crate::read::signature::{Directory, HashKind, Signature, Signer, pages};
 
 /// Slots below this are hashed into each directory.
 const SPECIAL_SLOT_LIMIT: u32 = 64;
 
 /// Makes a UUID from the first 16 bytes of a hash. Like linkers, it sets version 3 and the RFC 4122 variant.
-pub fn uuid_from_hash<const N: usize>(hash: [u8; N]) -> [u8; 16] {
+pub fn uuid_from_hash(hash: &[u8]) -> [u8; 16] {
     let mut uuid: [u8; 16] = std::array::from_fn(|index| hash[index]);
     (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x30, uuid[8] & 0x3f | 0x80);
     uuid
@@ -115,13 +115,12 @@ impl Fresh {
         let (mut result, mut signature) = (Patched::new(slice), first.clone());
         if let Some(command) = image.command(LC_UUID).filter(|command| command.bytes.len() >= 24) {
             let directories = Signature::parse(&first, start)?.directories;
-            let (mut hash, at) = ([0; 32], command.offset + 8);
-            HashKind::Sha256.write(directories[0].page_hashes, &mut hash);
-            result.put(at, &uuid_from_hash(hash));
+            let at = command.offset + 8;
+            result.put(at, &uuid_from_hash(&HashKind::Sha256.of(directories[0].page_hashes)));
             for Directory { hash, page_size, page_hashes_offset, .. } in directories {
                 let hashes =
-                    &mut signature[page_hashes_offset - start..][..(at + 16).div_ceil(page_size) * hash.size()];
-                hash_pages(&result, hash, pages(page_size, start), hashes);
+                    hash.of_pages(&result, &pages(page_size, start.min((at + 16).next_multiple_of(page_size))));
+                signature[page_hashes_offset - start..][..hashes.len()].copy_from_slice(&hashes);
             }
         }
         result.put(start, &signature);
@@ -134,9 +133,7 @@ impl Fresh {
         let start = command.parse::<LinkeditDataCommand>()?.dataoff as usize;
         let space = start..start + image.linkedit_data(LC_CODE_SIGNATURE)?.len();
         let hash_all = |&Recipe { hash, page_size, .. }: &Recipe| {
-            let mut hashes = vec![0; start.div_ceil(page_size) * hash.size()];
-            hash_pages(&Patched::new(image.data), hash, pages(page_size, start), &mut hashes);
-            hashes
+            hash.of_pages(&Patched::new(image.data), &pages(page_size, start))
         };
         if space.is_empty() {
             bail!(Malformed, "no space for a signature");
@@ -215,7 +212,7 @@ impl Recipe {
         for slot in (1..SPECIAL_SLOT_LIMIT).rev().map(CsSlot) {
             let mut hash = vec![0; old.hash.size()];
             if let Some((_, bytes)) = blobs.iter().find(|(other, _)| *other == slot) {
-                old.hash.write(bytes, &mut hash);
+                hash = old.hash.of(bytes);
             } else if let (CSSLOT_INFOSLOT | CSSLOT_RESOURCEDIR, Some(kept)) = (slot, old.special_hash(slot)) {
                 hash.copy_from_slice(kept);
             } else if special_hashes.is_empty() {
@@ -225,11 +222,6 @@ impl Recipe {
         }
         Self { slot: old.slot, hash: old.hash, page_size: old.page_size, special_hashes }
     }
-}
-
-/// A function from a page's number to its range of bytes, for the bytes before `limit`.
-fn pages(page_size: usize, limit: usize) -> impl Fn(usize) -> Option<Range<usize>> + Sync {
-    move |index| Some(index * page_size..limit.min((index + 1) * page_size))
 }
 
 fn big_endian<const N: usize>(words: [u32; N]) -> Vec<u8> {

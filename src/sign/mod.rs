@@ -8,30 +8,23 @@ mod fresh;
 #[cfg(test)]
 mod tests;
 
-use rayon::prelude::*;
-
 pub use fresh::{Fresh, uuid_from_hash};
 
 use crate::error::{Result, bail};
 use crate::patched::Patched;
 use crate::read::Image;
-use crate::read::signature::{Directory, HashKind, Signature, Signer};
-
-/// Hashing fewer pages than this takes less time than waking another thread.
-const PAGES_PER_TASK: usize = 32;
+use crate::read::signature::{Directory, Signature, Signer};
 
 /// Fails unless every hash in `signature` matches `data`, the slice that it signs.
 pub fn check(data: &[u8], signature: &Signature) -> Result<()> {
     const ADVICE: &str = "the file is damaged, or was changed after it was signed";
     for directory in &signature.directories {
-        let differs = |&page: &usize| !directory.hash.matches(&data[directory.page(page)], directory.page_hash(page));
-        if let Some(page) = (0..directory.page_count()).into_par_iter().with_min_len(PAGES_PER_TASK).find_first(differs)
-        {
-            let offset = directory.page(page).start;
+        if let Some(page) = directory.first_stale_page(&Patched::new(data), &directory.pages()) {
+            let offset = page.start;
             bail!(Malformed, "the page at offset {offset:#x} does not match the code signature: {ADVICE}");
         }
         for blob in &signature.blobs {
-            if directory.special_hash(blob.slot).is_some_and(|hash| !directory.hash.matches(blob.bytes, hash)) {
+            if directory.special_hash(blob.slot).is_some_and(|hash| directory.hash.of(blob.bytes) != hash) {
                 bail!(Malformed, "blob {} of the code signature does not match its hash: {ADVICE}", blob.slot.0);
             }
         }
@@ -62,7 +55,7 @@ fn needs_replacing(signature: &Signature) -> bool {
 pub fn update(image: &Image, result: &mut Patched, resign: bool) -> Result<()> {
     let Some(signature) = Signature::read(image)?.filter(|_| !result.is_unchanged()) else { return Ok(()) };
     admit(&signature, resign)?;
-    if result.patches_in(signature.space.clone()).next().is_some() {
+    if result.touches(&signature.space) {
         bail!(Malformed, "the code signature overlaps the image's contents");
     }
     let hashes: Vec<_> = signature.directories.iter().map(|directory| updated_hashes(directory, result)).collect();
@@ -79,23 +72,10 @@ pub fn update(image: &Image, result: &mut Patched, resign: bool) -> Result<()> {
 
 /// A directory's page hashes, with new ones for the pages that `result` changes.
 fn updated_hashes(directory: &Directory, result: &Patched) -> Vec<u8> {
-    let mut hashes = directory.page_hashes.to_vec();
-    let changed = |index| Some(directory.page(index)).filter(|page| result.patches_in(page.clone()).next().is_some());
-    hash_pages(result, directory.hash, changed, &mut hashes);
+    let (mut hashes, mut changed) = (directory.page_hashes.to_vec(), directory.pages());
+    changed.retain(|page| result.touches(page));
+    for (page, hash) in changed.iter().zip(directory.hash.of_pages(result, &changed).chunks(directory.hash.size())) {
+        hashes[directory.hash_place(page)].copy_from_slice(hash);
+    }
     hashes
-}
-
-/// Writes the hash of `page(i)` as element `i` of `hashes`. Where `page` gives `None`, the old hash stays.
-fn hash_pages(
-    contents: &Patched,
-    kind: HashKind,
-    page: impl Fn(usize) -> Option<std::ops::Range<usize>> + Sync,
-    hashes: &mut [u8],
-) {
-    hashes.par_chunks_mut(kind.size()).enumerate().with_min_len(PAGES_PER_TASK).for_each_init(
-        Vec::new,
-        |buffer, (index, hash)| {
-            page(index).into_iter().for_each(|page| kind.write(contents.read(page, buffer), hash));
-        },
-    );
 }

@@ -132,7 +132,7 @@ fn a_new_uuid_follows_the_contents_and_is_signed() {
         let data = Fresh::linker(b"tool").sign_with_new_uuid(&data).unwrap().to_vec();
         let signature = signature(&data).unwrap();
         assert_eq!(signature.signer(), Signer::Linker);
-        assert_eq!(signature.directories[0].page_hash(0), &sha2::Sha256::digest(&data[..4096])[..]);
+        assert_eq!(&signature.directories[0].page_hashes[..32], &sha2::Sha256::digest(&data[..4096])[..]);
         data[UUID_OFFSET..][..16].to_vec()
     });
     assert_ne!(first, second);

@@ -10,7 +10,7 @@ use crate::preserve::Source;
 use crate::read::runtime::Fixups;
 use crate::read::{Image, fat};
 use crate::shrink::{Function, Options, Reason, Shrunk, shrink};
-use crate::tests::support::{read, testdata};
+use crate::tests::support::{SAMPLE_LINKS, read, testdata};
 
 fn with_map(name: &str) -> Options {
     Options { source: Some(Source::Map(testdata(&format!("{name}.map")))), ..Options::default() }
@@ -99,18 +99,7 @@ fn a_jump_table_is_rewritten_only_with_the_objects() {
 
 #[test]
 fn every_kind_of_image_shrinks_with_every_pass() {
-    let names = [
-        "lld-nohints",
-        "ld64-nohints",
-        "lld",
-        "ld64",
-        "chained",
-        "chained-ld64",
-        "library.dylib",
-        "plugin.bundle",
-        "ios",
-    ];
-    for name in names.map(|name| format!("sample/{name}")) {
+    for name in SAMPLE_LINKS.map(|name| format!("sample/{name}")) {
         let data = read(&name);
         for options in [with_map(&name), all_passes(with_map(&name))] {
             let shrunk = shrink(&data, &options).unwrap_or_else(|error| panic!("{name}: {error}"));

@@ -2,6 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+/// The sample program in `testdata/sample`, as each kind of link leaves it.
+pub const SAMPLE_LINKS: [&str; 9] =
+    ["lld-nohints", "ld64-nohints", "lld", "ld64", "chained", "chained-ld64", "library.dylib", "plugin.bundle", "ios"];
+
 pub fn testdata(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata").join(name)
 }

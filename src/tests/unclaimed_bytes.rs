@@ -137,8 +137,7 @@ fn a_signature_may_be_followed_by_the_hashes_of_an_earlier_one() {
 
     let signature = Signature::read(&Image::parse(&data).unwrap()).unwrap().unwrap();
     let end = signature.blobs.last().map(|blob| blob.offset + blob.bytes.len()).unwrap();
-    let mut hash = [0; 32];
-    HashKind::Sha256.write(&data[4096..8192], &mut hash);
+    let hash = HashKind::Sha256.of(&data[4096..8192]);
     data[end..][..32].copy_from_slice(&hash);
     assert!(!is_refused(&data));
     data[end..][..PAYLOAD.len()].copy_from_slice(PAYLOAD);

@@ -116,7 +116,7 @@ impl<'a> Code<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insn(&self, side: Side, pos: Pos) -> Insn {
         let far = (side == Side::After && !self.far_targets.is_empty()).then(|| self.far_targets.get(&pos)).flatten();
         Insn::decode(self.word(side, pos), far.copied().unwrap_or_else(|| self.addr(pos)))
@@ -184,22 +184,21 @@ impl<'a> Code<'a> {
         self.original.sections().map(clip).filter(|words| !words.is_empty())
     }
 
-    /// The original's instructions in `range` whose words are `wanted`, in order.
-    #[inline]
-    pub fn select<'b>(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool, found: &'b mut Vec<Pos>) -> &'b [Pos] {
-        found.clear();
-        self.in_sections(range.clone()).for_each(|words| self.original.select(words, &wanted, found));
-        if !self.instructions.is_full(range) {
-            found.retain(|&pos| self.is_instruction(pos));
-        }
-        found
+    /// The original's words in `range`, as far as the last code section goes. They need not all be instructions.
+    pub fn words(&self, range: Range<Pos>) -> &'a [[u8; 4]] {
+        self.original.words(range.start.min(self.end()) as usize..range.end.min(self.end()) as usize)
+    }
+
+    /// Whether every word of `range` is an instruction.
+    pub fn are_instructions(&self, range: Range<Pos>) -> bool {
+        self.instructions.is_full(range)
     }
 
     /// Visits the original's instructions in `range` whose words are `wanted`, in order.
-    #[inline]
-    pub fn for_each(&self, range: Range<Pos>, wanted: impl Fn(u32) -> bool, mut visit: impl FnMut(Pos, u32)) {
+    #[inline(always)]
+    pub fn for_each(&self, range: Range<Pos>, wanted: impl read::Wanted, mut visit: impl FnMut(Pos, u32)) {
         for words in self.in_sections(range) {
-            self.original.for_each(words, &wanted, |pos, word| {
+            self.original.for_each(words, wanted, |pos, word| {
                 if self.is_instruction(pos as Pos) {
                     visit(pos as Pos, word);
                 }

@@ -11,7 +11,7 @@ use super::solver::{Analysis, Answer, Needs, Solver};
 use super::trace::{Spot, Stop, Tracer};
 use crate::addr::Addr;
 use crate::arm64::convention::CALLEE_SAVED;
-use crate::arm64::{Computed as Arithmetic, Effects, Flow, Insn, Reg, RegSet, loads_table_word};
+use crate::arm64::{Computed as Arithmetic, Effects, Family, Flow, Insn, Reg, RegSet, loads_table_word};
 
 /// The computed branches of one function.
 struct Computed {
@@ -124,7 +124,7 @@ fn stored_by(word: u32) -> RegSet {
 
 fn stores_a_page(code: &Code<'_>, side: Side, function: &Range<Pos>) -> bool {
     let mut stores = false;
-    code.for_each(function.clone(), Insn::is_adr_or_adrp, |pos, _| {
+    code.for_each(function.clone(), Family::ADR_OR_ADRP, |pos, _| {
         if let Insn::Adrp { rd, .. } = code.insn(side, pos) {
             stores |= users(code, side, pos, rd).any(|user| stored_by(code.word(side, user)).contains(rd));
         }

@@ -1,14 +1,10 @@
-//! Checks a signature's hashes, with none of the signer's code.
+//! Checks a signature's hashes. It decides for itself which pages may have changed, and does not ask the signer.
 
 use object::macho::CSSLOT_SIGNATURESLOT;
-use rayon::prelude::*;
-use sha2::Digest;
 
 use super::report::Fault;
 use crate::patched::Patched;
-use crate::read::signature::{Directory, HashKind, Signature, Signer};
-
-const PAGES_PER_TASK: usize = 32;
+use crate::read::signature::{Directory, Signature, Signer};
 
 /// Checks that `signature` matches `contents`, and returns the first fault.
 ///
@@ -24,11 +20,17 @@ pub fn check(
     for directory in &signature.directories {
         let same_form = |old: &&Directory<'_>| (old.hash, old.page_size) == (directory.hash, directory.page_size);
         let trusted = original.filter(|_| base_is_signed).and_then(|old| old.directories.iter().find(same_form));
-        if let Some(offset) = first_stale_page(contents, directory, trusted) {
+        let mut doubtful = directory.pages();
+        doubtful.retain(|page| {
+            let place = directory.hash_place(page);
+            trusted.is_none_or(|old| old.page_hashes[place.clone()] != directory.page_hashes[place])
+                || contents.touches(page)
+        });
+        if let Some(offset) = directory.first_stale_page(contents, &doubtful).map(|page| page.start) {
             return fault(offset, format!("the page at offset {offset:#x} does not match the code signature"));
         }
         for blob in &signature.blobs {
-            if directory.special_hash(blob.slot).is_some_and(|hash| !hashes_to(directory.hash, blob.bytes, hash)) {
+            if directory.special_hash(blob.slot).is_some_and(|hash| directory.hash.of(blob.bytes) != hash) {
                 return fault(
                     blob.offset,
                     format!("blob {} of the code signature does not match its hash", blob.slot.0),
@@ -42,27 +44,4 @@ pub fn check(
         return fault(signature.space.start, "the identity's signature is still that of the original's hashes".into());
     }
     None
-}
-
-fn first_stale_page(
-    contents: &Patched<'_>,
-    directory: &Directory<'_>,
-    trusted: Option<&Directory<'_>>,
-) -> Option<usize> {
-    let is_stale = |buffer: &mut Vec<u8>, index: usize| {
-        let (page, hash) = (directory.page(index), directory.page_hash(index));
-        let kept = trusted.is_some_and(|old| old.page_hash(index) == hash)
-            && contents.patches_in(page.clone()).next().is_none();
-        (!kept && !hashes_to(directory.hash, contents.read(page.clone(), buffer), hash)).then_some(page.start)
-    };
-    let pages = (0..directory.page_count()).into_par_iter().with_min_len(PAGES_PER_TASK);
-    pages.map_init(Vec::new, is_stale).flatten_iter().min()
-}
-
-fn hashes_to(kind: HashKind, data: &[u8], hash: &[u8]) -> bool {
-    match kind {
-        HashKind::Sha1 => sha1::Sha1::digest(data).starts_with(hash),
-        HashKind::Sha256 | HashKind::Sha256Truncated => sha2::Sha256::digest(data).starts_with(hash),
-        HashKind::Sha384 => sha2::Sha384::digest(data).starts_with(hash),
-    }
 }

@@ -25,12 +25,7 @@ pub enum Wanted {
 
 /// Judges the words at `changes`, which must be ascending.
 pub fn judge(program: &Program<'_>, changes: &[Pos], wanted: Wanted) -> Vec<Region> {
-    // Each share of the changes caches its own answers. A fixed number of shares keeps the work linear, and
-    // makes it the same for any number of threads.
-    const SHARES: usize = 32;
-    const SMALLEST_SHARE: usize = 512;
-    let shares = changes.par_chunks(changes.len().div_ceil(SHARES).max(SMALLEST_SHARE)).with_max_len(1);
-    let judged = shares.flat_map_iter(|share| {
+    let judged = shares(program, changes).into_par_iter().with_max_len(1).flat_map_iter(|share| {
         let mut judge = Judge { program, values: Values::new(program), reads: Reads::new(program) };
         share.iter().map(move |&pos| judge.word(pos))
     });
@@ -40,6 +35,21 @@ pub fn judge(program: &Program<'_>, changes: &[Pos], wanted: Wanted) -> Vec<Regi
         .filter(|word| !word.verdict.passes(strict))
         .map(|word| Region { words: vec![word] })
         .collect()
+}
+
+/// Cuts the changes into shares, each of which caches its own answers. A fixed number of shares keeps the work linear,
+/// and makes it the same for any number of threads. A share holds whole functions, as their changes need the same answers.
+fn shares<'a>(program: &Program<'_>, mut changes: &'a [Pos]) -> Vec<&'a [Pos]> {
+    const SHARES: usize = 32;
+    const SMALLEST_SHARE: usize = 512;
+    let (size, mut shares) = (changes.len().div_ceil(SHARES).max(SMALLEST_SHARE), Vec::new());
+    while let Some(&last) = changes.get(size).or(changes.last()) {
+        let end = program.code.function(last).end;
+        let (share, rest) = changes.split_at(changes.partition_point(|&pos| pos < end));
+        shares.push(share);
+        changes = rest;
+    }
+    shares
 }
 
 struct Judged {

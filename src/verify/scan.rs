@@ -10,7 +10,8 @@ use super::code::{Code, Pos, Side};
 use super::edges::{Edge, LIST};
 use crate::addr::Addr;
 use crate::arm64::convention::CALLEE_SAVED;
-use crate::arm64::{Effects, Flow, Insn, RET, Reg};
+use crate::arm64::{Effects, Family, Flow, Insn, Reg};
+use crate::read::Sieve;
 
 /// What one part of the code holds.
 #[derive(Default)]
@@ -34,13 +35,38 @@ pub struct Findings {
 /// Scans all the code. Returns the targets of branches within functions, and the findings of each part in order.
 pub fn scan(code: &Code<'_>) -> (Bitmap, Vec<Findings>) {
     let mut labels = Bitmap::new(code.end());
-    let scan_part = |sites: &mut Vec<Pos>, (index, labels)| {
+    let scan_part = |sites: &mut Sites, (index, labels)| {
         let mut part = Part { code, first: (index * LIST) as Pos, labels, found: Findings::default() };
         part.scan(sites);
         part.found
     };
-    let findings = labels.0.par_chunks_mut(LIST / 64).enumerate().map_init(Vec::new, scan_part).collect();
+    let findings = labels.0.par_chunks_mut(LIST / 64).enumerate().map_init(Sites::default, scan_part).collect();
     (labels, findings)
+}
+
+/// Lists the instructions of one family after another, in buffers that serve many parts.
+#[derive(Default)]
+struct Sites {
+    sieve: Sieve,
+    has_only_instructions: bool,
+    found: Vec<Pos>,
+}
+
+impl Sites {
+    fn load(&mut self, code: &Code<'_>, range: Range<Pos>) {
+        self.sieve.load(code.words(range.clone()), range.start as usize);
+        self.has_only_instructions = code.are_instructions(range);
+    }
+
+    #[inline(always)]
+    fn of(&mut self, code: &Code<'_>, family: Family) -> &[Pos] {
+        self.found.clear();
+        self.sieve.select(family, &mut self.found);
+        if !self.has_only_instructions {
+            self.found.retain(|&pos| code.is_instruction(pos));
+        }
+        &self.found
+    }
 }
 
 /// A part of the code with [`LIST`] words, so that its calls and branches fit in one list of edges.
@@ -52,15 +78,16 @@ struct Part<'a> {
 }
 
 impl Part<'_> {
-    fn scan(&mut self, sites: &mut Vec<Pos>) {
-        let (code, words) = (self.code, self.first..self.first + LIST as Pos);
+    fn scan(&mut self, sites: &mut Sites) {
+        let code = self.code;
+        sites.load(code, self.first..self.first + LIST as Pos);
         let distance = |site| Flow::distance(code.word(Side::Before, site));
         let edge = |site| Some(Edge { site, target: code.reach(site, distance(site))? });
-        let calls = code.select(words.clone(), Flow::is_call, sites);
+        let calls = sites.of(code, Family::CALL);
         self.found.crossings.reserve(calls.len() * 5 / 4);
         self.found.crossings.extend(calls.iter().filter_map(|&site| edge(site)));
         let mut function = 0..0;
-        for &site in code.select(words.clone(), Flow::is_direct_branch, sites) {
+        for &site in sites.of(code, Family::DIRECT_BRANCH) {
             if site >= function.end {
                 function = code.function(site);
             }
@@ -72,9 +99,11 @@ impl Part<'_> {
             }
         }
         self.found.crossings.shrink_to_fit();
-        // These instructions are rare enough to decode in full. The second test matches every `br`.
-        let rare = |word| Insn::refers_by_pc(word) | Flow::goes_through_register(word) & (word != RET);
-        code.select(words, rare, sites).iter().for_each(|&site| self.note_rare(site));
+        sites.of(code, Family::PC_RELATIVE).iter().for_each(|&site| self.note_reference(site));
+        let is_branch = |&&site: &&Pos| {
+            Flow::may_jump_indirectly(code.word(Side::Before, site)) && matches!(code.flow(site), Flow::JumpTo(_))
+        };
+        self.found.indirect_branches.extend(sites.of(code, Family::INDIRECT_OR_UNKNOWN).iter().filter(is_branch));
     }
 
     #[inline]
@@ -86,7 +115,7 @@ impl Part<'_> {
     }
 
     #[inline]
-    fn note_rare(&mut self, site: Pos) {
+    fn note_reference(&mut self, site: Pos) {
         let code = self.code;
         match code.insn(Side::Before, site) {
             Insn::Adrp { rd, page } if !code.positions(page..page + 0x1000).is_empty() => {
@@ -94,7 +123,6 @@ impl Part<'_> {
             }
             Insn::Adr { rd, target } => self.note_address(site, rd, target),
             Insn::Literal { op, target, .. } => self.note_access(target, 1 << op.scale()),
-            Insn::Other if matches!(code.flow(site), Flow::JumpTo(_)) => self.found.indirect_branches.push(site),
             _ => {}
         }
     }

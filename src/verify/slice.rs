@@ -79,7 +79,7 @@ pub fn check_patched(
     if after.patches_in(space.end..before.data.len()).any(|(offset, bytes)| offset + bytes.len() > space.end) {
         report.faults.push(Fault { offset: Some(space.end), message: "bytes after the code signature differ".into() });
     }
-    if after.patches_in(space).next().is_some() {
+    if after.touches(&space) {
         report.note(Note::NewSignature);
     }
     Ok(report)

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::code::{Code, Pos, Side};
 use super::edges::{Edge, Edges, LIST};
 use super::program::Program;
-use crate::arm64::{Effects, Flow, Reg, ignores_register};
+use crate::arm64::{Effects, Family, Flow, Reg, ignores_register};
 
 /// A register of one version, just before an instruction runs.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -102,7 +102,7 @@ impl<'a> Tracer<'a> {
 fn branches_within(code: &Code<'_>, function: Range<Pos>) -> Edges {
     let list = |start: Pos| {
         let mut list = Vec::new();
-        code.for_each(start..function.end.min(start + LIST as Pos), Flow::is_direct_branch, |site, word| {
+        code.for_each(start..function.end.min(start + LIST as Pos), Family::DIRECT_BRANCH, |site, word| {
             let target = code.reach(site, Flow::distance(word)).filter(|target| function.contains(target));
             list.extend(target.map(|target| Edge { site, target }));
         });

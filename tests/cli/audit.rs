@@ -9,12 +9,9 @@ use tempfile::{TempDir, tempdir};
 
 use super::release::assert_refused;
 use super::size::stripped_with_dsym;
-use crate::support::{Run, assert_snapshot, code_ranges, command, finish, run, testdata};
-
-const SAMPLE: &str = "testdata/sample/lld-nohints";
-const SAMPLE_MAP: &str = "--map=testdata/sample/lld-nohints.map";
-const SHRINKABLE: &str = "testdata/shrink/program";
-const SHRINKABLE_MAP: &str = "--map=testdata/shrink/program.map";
+use crate::support::{
+    Run, SAMPLE, SAMPLE_MAP, SHRINKABLE, SHRINKABLE_MAP, assert_snapshot, code_ranges, command, finish, run, testdata,
+};
 
 fn audit(image: impl AsRef<OsStr>, flags: &[&str]) -> Run {
     finish(command().arg("audit").arg(image).args(flags))

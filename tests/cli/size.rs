@@ -9,12 +9,10 @@ use tempfile::{TempDir, tempdir};
 
 use super::audit::{edited, items, rename};
 use super::release::{assert_holds, assert_refused, put, sample, zip_of};
-use crate::support::{Run, assert_snapshot, command, finish, read, run};
+use crate::support::{
+    Run, SAMPLE, SAMPLE_MAP, SHRINKABLE, SHRINKABLE_MAP, assert_snapshot, command, finish, read, run,
+};
 
-const SAMPLE: &str = "testdata/sample/lld-nohints";
-const SAMPLE_MAP: &str = "--map=testdata/sample/lld-nohints.map";
-const SHRINKABLE: &str = "testdata/shrink/program";
-const SHRINKABLE_MAP: &str = "--map=testdata/shrink/program.map";
 /// Never rebuilt, and neither is its snapshot.
 const FROZEN: &str = "testdata/audit/version-1/image";
 

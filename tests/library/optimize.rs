@@ -4,7 +4,7 @@ use macho_opt::ErrorKind;
 use macho_opt::optimize::{Options, optimize};
 
 use super::map_of;
-use crate::support::read;
+use crate::support::{SAMPLE_LINKS, read};
 
 fn with_map(name: &str) -> Options {
     Options { source: Some(map_of(name)), ..Options::default() }
@@ -21,17 +21,7 @@ fn only_a_hint_can_vouch() {
 
 #[test]
 fn a_second_run_changes_nothing() {
-    for name in [
-        "lld-nohints",
-        "ld64-nohints",
-        "lld",
-        "ld64",
-        "chained",
-        "chained-ld64",
-        "library.dylib",
-        "plugin.bundle",
-        "ios",
-    ] {
+    for name in SAMPLE_LINKS {
         let name = format!("sample/{name}");
         for options in [Options::default(), with_map(&name)] {
             let first = optimize(&read(&name), &options).unwrap().result.to_vec();

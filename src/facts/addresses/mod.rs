@@ -9,6 +9,8 @@ mod memory;
 mod path;
 mod replay;
 
+use std::ops::Range;
+
 use self::path::{Hop, PathId, Paths};
 use self::replay::{Edge, Replay};
 use super::Sources;
@@ -144,6 +146,8 @@ pub struct Tracer<'a> {
     pending: Vec<Tracked>,
     seen: Seen,
     paths: Paths,
+    /// The function in which the paths start.
+    own_function: Range<Pos>,
     /// The part of the path that comes before any register holds an address of code.
     prefix: PathId,
     /// Where the address that is being followed was loaded from, if it was loaded.
@@ -158,14 +162,31 @@ pub struct Tracer<'a> {
 
 impl<'a> Tracer<'a> {
     pub fn new(sources: Sources<'a>, joins: &'a Marks, imports: &'a Imports) -> Self {
-        let (pending, seen, paths, prefix, record, refuted, scans, readers, findings) = Default::default();
+        let (pending, seen, paths, own_function, prefix, record, refuted, scans, readers, findings) =
+            Default::default();
         let code = sources.code;
-        Self { sources, code, joins, imports, pending, seen, paths, prefix, record, refuted, scans, readers, findings }
+        Self {
+            sources,
+            code,
+            joins,
+            imports,
+            pending,
+            seen,
+            paths,
+            own_function,
+            prefix,
+            record,
+            refuted,
+            scans,
+            readers,
+            findings,
+        }
     }
 
     /// Starts a new path at `origin`, for [`Tracer::trace_pointer`] to continue.
     pub fn start_path(&mut self, origin: Pos) {
         (self.prefix, self.record) = (self.paths.start_path(origin), None);
+        self.own_function = self.code.function_around(origin);
     }
 
     /// Adds a branch or a call to that path.
@@ -273,17 +294,33 @@ impl<'a> Tracer<'a> {
         while let Some(tracked) = self.pending.pop() {
             // Only these searches can find new entries, so they get the larger budget.
             let finds_entries = tracked.form == Form::Page || self.is_in_own_function(tracked);
-            let fuel = if finds_entries { &mut own_fuel } else { &mut callee_fuel };
-            match self.next_of_interest(tracked, fuel) {
-                Some(pos) => self.step(Tracked { pos, ..tracked }),
-                None if *fuel == 0 => self.note_limit(tracked),
-                None => {}
+            self.follow(tracked, if finds_entries { &mut own_fuel } else { &mut callee_fuel });
+        }
+    }
+
+    /// Follows one straight line of code as far as the next use of the register, and queues the paths that leave it.
+    fn follow(&mut self, mut tracked: Tracked, fuel: &mut usize) {
+        while let Some(pos) = self.next_of_interest(tracked, fuel) {
+            tracked.pos = pos;
+            let word = self.code.word(pos);
+            let (effects, flow) = (Effects::of(word), Flow::of(word));
+            let next = if effects.writes.contains(tracked.reg) { None } else { self.pass(tracked, flow) };
+            if effects.reads.contains(tracked.reg) && effects != Effects::UNKNOWN {
+                next.into_iter().for_each(|next| self.continue_after(next));
+                return self.note_use(tracked, word, effects.writes, flow);
             }
+            match next {
+                Some(next) if !self.code.is_bound(pos + 1) => tracked = Tracked { pos: pos + 1, ..next },
+                _ => return,
+            }
+        }
+        if *fuel == 0 {
+            self.note_limit(tracked);
         }
     }
 
     fn is_in_own_function(&self, tracked: Tracked) -> bool {
-        self.code.function_of(tracked.pos) == self.code.function_of(self.paths.origin)
+        self.own_function.contains(&tracked.pos)
     }
 
     fn note_limit(&mut self, tracked: Tracked) {
@@ -334,19 +371,10 @@ impl<'a> Tracer<'a> {
         }
     }
 
-    fn step(&mut self, tracked: Tracked) {
-        let word = self.code.word(tracked.pos);
-        let (effects, flow) = (Effects::of(word), Flow::of(word));
-        if !effects.writes.contains(tracked.reg) {
-            self.pass(tracked, flow);
-        }
-        if effects.reads.contains(tracked.reg) && effects != Effects::UNKNOWN {
-            self.note_use(tracked, word, effects.writes, flow);
-        }
-    }
-
-    /// Queues the successors of an instruction that leaves the register intact.
-    fn pass(&mut self, tracked: Tracked, flow: Flow) {
+    /// Queues the targets of an instruction that leaves the register intact. Returns what is known after the
+    /// instruction, if the path goes on with the next one.
+    #[inline]
+    fn pass(&mut self, tracked: Tracked, flow: Flow) -> Option<Tracked> {
         let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
         let is_callee_saved = tracked.reg.0 >= 19;
         let taken_on_error = self.swift_error_test(tracked, flow);
@@ -379,12 +407,11 @@ impl<'a> Tracer<'a> {
         if flow == Flow::Return && tracked.call != 0 && !tracked.has_thrown {
             let path = self.paths.extend(tracked.path, Hop::branch(tracked.pos, tracked.call + 1, 0));
             self.continue_after(Tracked { pos: tracked.call, call: 0, path, ..tracked });
-        } else if flow.falls_through()
-            && !self.is_refuted(tracked, false)
-            && (!is_call || is_callee_saved && !self.is_last_call(tracked.pos))
-        {
-            self.continue_after(Tracked { has_thrown: tracked.has_thrown || taken_on_error == Some(false), ..tracked });
         }
+        let goes_on = flow.falls_through()
+            && !self.is_refuted(tracked, false)
+            && (!is_call || is_callee_saved && !self.is_last_call(tracked.pos));
+        goes_on.then_some(Tracked { has_thrown: tracked.has_thrown || taken_on_error == Some(false), ..tracked })
     }
 
     /// If this branch in a callee tests for a Swift error, returns whether it is taken when there is an error.

@@ -22,8 +22,8 @@ use super::path::Hop;
 use crate::addr::Addr;
 use crate::arm64::convention::{ARGUMENTS, CALLER_SAVED, FRAME_POINTER, RESULT_ADDRESS};
 use crate::arm64::{
-    Condition, Effects, Flags, Flow, Insn, Integer, Pair, Reg, RegSet, Test, Transfer, is_64_bit, may_set_flags,
-    width_mask,
+    Condition, Effects, Family, Flags, Flow, Insn, Integer, Pair, Reg, RegSet, Test, Transfer, is_64_bit,
+    may_set_flags, width_mask,
 };
 use crate::facts::Sources;
 use crate::graph::Marks;
@@ -345,7 +345,7 @@ fn prelude(code: &Code<'_>, joins: &Marks, origin: Pos) -> (Pos, Vec<Hop>) {
         }
         let mut branches = Vec::new();
         if joins.get(start) {
-            code.for_each(function.clone(), Flow::is_direct_branch, |pos, word| {
+            code.for_each(function.clone(), Family::DIRECT_BRANCH, |pos, word| {
                 branches.extend((code.target(pos, Flow::distance(word)) == Some(start)).then_some(pos));
             });
         }
@@ -364,7 +364,7 @@ fn prelude(code: &Code<'_>, joins: &Marks, origin: Pos) -> (Pos, Vec<Hop>) {
 /// The loops of `function`, each as the range from a backward branch's target to that branch.
 fn loops_in(code: &Code<'_>, function: std::ops::Range<Pos>) -> Vec<RangeInclusive<Pos>> {
     let mut loops = Vec::new();
-    code.for_each(function.clone(), Flow::is_direct_branch, |pos, word| {
+    code.for_each(function.clone(), Family::DIRECT_BRANCH, |pos, word| {
         let head = code.target(pos, Flow::distance(word)).filter(|head| (function.start..=pos).contains(head));
         loops.extend(head.map(|head| head..=pos));
     });

@@ -204,7 +204,7 @@ fn write_data(out: &mut Writer, data: &DataFacts) {
 
 fn read_data(reader: &mut Reader) -> Result<DataFacts> {
     let [mut atom_start, mut place, mut bound] = [Addr(0); 3];
-    Ok(DataFacts {
+    let facts = DataFacts {
         atoms: reader.list(|reader| {
             let (addr, size, flags): (_, _, u8) =
                 (read_ascending(reader, &mut atom_start)?, reader.narrow()?, reader.narrow()?);
@@ -213,5 +213,7 @@ fn read_data(reader: &mut Reader) -> Result<DataFacts> {
         addends: reader.list(|reader| Ok((read_ascending(reader, &mut place)?, untagged(reader.signed()?))))?,
         bounds: reader.list(|reader| read_ascending(reader, &mut bound))?,
         lacks_a_difference: reader.number()? != 0,
-    })
+        ..DataFacts::default()
+    };
+    Ok(facts.indexed())
 }

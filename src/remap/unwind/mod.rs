@@ -15,15 +15,13 @@ use super::frame_program;
 use super::lsda::Handlers;
 use crate::addr::Addr;
 use crate::arm64::NOP;
+use crate::buckets::Buckets;
 use crate::error::{Context, Result, bail};
 use crate::read::Image;
 use crate::read::runtime::{EhFrame, Fde, LandingPads, LsdaUse, UnwindEntry, UnwindInfo, encoding, lsda_uses};
 
 /// The bits of an encoding that describe the frame.
 const FRAME_BITS: u32 = !(encoding::PERSONALITY_MASK | encoding::HAS_LSDA);
-
-/// Bytes of code for each item of [`Unwind::entries_before`].
-const STRIDE: u64 = 0x1000;
 
 /// Code that may move only as a whole, because a table about it cannot be rewritten.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,8 +41,8 @@ struct Frame<'a> {
 pub struct Unwind<'a> {
     image: &'a Image<'a>,
     info: UnwindInfo,
-    /// For each stride from the header on, how many entries of `info` start before it.
-    entries_before: Vec<u32>,
+    /// An index of the entries of `info`.
+    entry_starts: Buckets,
     eh_frame: EhFrame<'a>,
     cies: Vec<CieRecord<'a>>,
     /// Ascending and disjoint.
@@ -65,7 +63,7 @@ impl<'a> Unwind<'a> {
         let mut unwind = Self {
             image,
             info,
-            entries_before: Vec::new(),
+            entry_starts: Buckets::default(),
             eh_frame,
             cies: Vec::new(),
             frames: Vec::new(),
@@ -132,20 +130,13 @@ impl<'a> Unwind<'a> {
     }
 
     fn index_entries(&mut self) {
-        let (base, entries, mut passed) = (self.image.base(), &self.info.entries, 0);
-        let strides = (0..self.image.data.len() as u64 / STRIDE + 2).map(|stride| {
-            passed += entries[passed..].iter().take_while(|entry| entry.start < base + stride * STRIDE).count();
-            passed as u32
-        });
-        self.entries_before = strides.collect();
+        self.entry_starts = Buckets::new(&self.info.entries, |entry| entry.start);
     }
 
     /// As [`UnwindInfo::index_at`], with few reads of memory.
     fn index_at(&self, addr: Addr) -> Option<usize> {
-        let stride = ((addr - self.image.base()) as u64 / STRIDE) as usize;
-        let Some(&[first, end]) = self.entries_before.get(stride..stride + 2) else { return self.info.index_at(addr) };
-        let near = self.info.entries[first as usize..end as usize].partition_point(|entry| entry.start <= addr);
-        (first as usize + near).checked_sub(1).filter(|_| addr < self.info.end)
+        let count = self.entry_starts.count_up_to(&self.info.entries, addr, |entry| entry.start);
+        count.checked_sub(1).filter(|_| addr < self.info.end)
     }
 
     fn read_lsdas(&mut self) {

@@ -1,6 +1,6 @@
 //! Builds the whole image in memory.
 
-use memmap2::MmapMut;
+use memmap2::{MmapMut, MmapOptions};
 use rayon::prelude::*;
 
 use super::code_tables;
@@ -78,10 +78,8 @@ pub fn build(layout: &mut MachOLayout, signature: &Fresh) -> Result<Relocated> {
         image[..header.len()].copy_from_slice(&header);
     };
 
-    let mut bytes = MmapMut::map_anon(place.file_size())?;
-    // Large pages spare most of the page faults, which otherwise cost as much as the copying.
-    #[cfg(target_os = "linux")]
-    let _ = bytes.advise(memmap2::Advice::HugePage);
+    // Asking for all the pages at once spares the page faults, which otherwise cost as much as the copying.
+    let mut bytes = MmapOptions::new().len(place.file_size()).populate().map_anon()?;
     write_runs(layout, &mut bytes)?;
     stubs::write(layout, &fixups.lazy_programs, &mut bytes)?;
     let mut put = |addr, content: &[u8]| bytes[layout.offset_of(addr)..][..content.len()].copy_from_slice(content);

@@ -72,7 +72,7 @@ impl<'a> Inputs<'a> {
         let libraries: Vec<_> = (0..files.len()).filter(|&position| parsed[position].is_none()).collect();
         let objects: Vec<_> = parsed.into_iter().flatten().flatten().collect();
         let target = Target { arch, deployment: deployment(&objects)? };
-        let load = |&position: &usize| {
+        let load = |&position: &usize| -> Result<_> {
             let (path, data) = files[position];
             Ok(libraries::load(path, data, &target).in_file(path)?.into_iter().map(move |dylib| (position, dylib)))
         };

@@ -147,7 +147,7 @@ impl<'a> MachOLink<'a> {
     }
 
     fn add(&mut self, objects: Vec<Candidate<'a>>) -> Result<()> {
-        let read = objects.into_par_iter().map(|Candidate { origin, object, .. }| {
+        let read = objects.into_par_iter().map(|Candidate { origin, object, .. }| -> Result<_> {
             let mut unit = Unit::new(origin, object, &self.settings)?;
             if self.settings.is_image() {
                 unit.frames = frames::read(&unit, self.settings.target.arch).context(|| origin)?;

@@ -12,12 +12,12 @@ use goblin::mach::load_command::*;
 use memchr::memmem;
 use object::LittleEndian as LE;
 use object::macho::{CS_SUPPORTSTEAMID, DyldInfoCommand as Opcodes};
-use rayon::prelude::*;
 use scroll::{BE, Pread, Uleb128};
 
 use crate::error::{Context, Result, bail, error};
+use crate::patched::Patched;
 use crate::read::runtime::occupied::{self, Stream};
-use crate::read::signature::{HashKind, Signature};
+use crate::read::signature::{HashKind, Signature, pages};
 use crate::read::{Image, Section, Symbols, indirect_symbols};
 
 /// How the names that compilers make begin.
@@ -176,10 +176,7 @@ impl Claims<'_> {
 /// The page hashes of a linker's signature. `codesign` writes over it in place, and may leave its end.
 fn linker_hashes(code: &[u8]) -> Vec<u8> {
     const PAGE_SIZE: usize = 4096;
-    let kind = HashKind::Sha256;
-    let mut hashes = vec![0; code.len().div_ceil(PAGE_SIZE) * kind.size()];
-    code.par_chunks(PAGE_SIZE).zip(hashes.par_chunks_mut(kind.size())).for_each(|(page, hash)| kind.write(page, hash));
-    hashes
+    HashKind::Sha256.of_pages(&Patched::new(code), &pages(PAGE_SIZE, code.len()))
 }
 
 /// Whether a string is spelt as a compiler spells a symbol, or an Objective-C method.

@@ -3,6 +3,7 @@
 mod jump_tables;
 mod pages;
 mod scan;
+mod stored_distances;
 mod suspects;
 
 use std::ops::Range;

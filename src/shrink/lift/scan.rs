@@ -12,15 +12,15 @@ use crate::addr::Addr;
 use crate::arm64::{
     ADRP_PAGE, Flow, Insn, is_adrp, is_table_entry, is_unallocated, loads_table_word, page_offset_field,
 };
-use crate::error::{Result, bail};
+use crate::error::{Result, bail, in_order};
 use crate::graph::Graph;
 use crate::graph::dispatch::{Dispatch, Recogniser, calls_relative_pointer, sum_before};
 use crate::preserve::{InstructionField, InstructionTarget, Preserved, TargetReader};
 use crate::read::{Image, UnmarkedData};
 use crate::shrink::lift::jump_tables::TableSearch;
-use crate::shrink::lift::pages;
+use crate::shrink::lift::{pages, stored_distances};
 use crate::shrink::model::atoms::{Atom, Atoms, has_objects, input_section};
-use crate::shrink::model::code::{Code, addresses, within};
+use crate::shrink::model::code::{Code, within};
 use crate::shrink::model::data::{Data, MAX_BIAS, Mobility};
 use crate::shrink::model::jump_table::JumpTable;
 use crate::shrink::model::op::Op;
@@ -69,7 +69,9 @@ struct Scan<'a> {
     relocations: &'a [InstructionTarget],
     /// Each address in `__text` that is built or loaded from, after the instruction that does so.
     built: Vec<(Addr, Addr)>,
+    /// Each `br`.
     indirect: Vec<Addr>,
+    has_indirect_call: bool,
     found: Findings,
 }
 
@@ -80,8 +82,7 @@ pub fn scan(around: &Surroundings, code: &Code, atoms: &Atoms, has_objects: bool
         let found = scan_atom(around, code, atom, has_objects, targets.within(&atom.range));
         found.map(|found| (found != Findings::default()).then_some((index, found))).transpose()
     });
-    // Collected in order first, so that the same refusal wins at any number of threads.
-    all.flatten_iter().collect::<Vec<_>>().into_iter().collect()
+    in_order(all.flatten_iter())
 }
 
 fn scan_atom(
@@ -95,11 +96,28 @@ fn scan_atom(
     let relocations = if objects.is_some() { relocations } else { &[] };
     let found = Findings { rigid: atom.rigid, ..Findings::default() };
     let (graph, built, indirect) = (code.graph(&atom.range, &[]), Vec::new(), Vec::new());
-    let mut scan = Scan { around, code, range: &atom.range, graph, objects, relocations, built, indirect, found };
+    let mut scan = Scan {
+        around,
+        code,
+        range: &atom.range,
+        graph,
+        objects,
+        relocations,
+        built,
+        indirect,
+        has_indirect_call: false,
+        found,
+    };
     scan.words(around.preserved.is_none() && has_objects)?;
     scan.page_offsets()?;
     scan.indirect_branches()?;
-    scan.stored_distances()?;
+    let function = stored_distances::Function {
+        range: &atom.range,
+        built: &scan.built,
+        has_indirect_branch: !scan.indirect.is_empty(),
+        has_indirect_call: scan.has_indirect_call,
+    };
+    scan.found.spans.extend(function.spans(around.image, &around.text, around.unmarked)?);
     scan.found.unnamed.sort_unstable();
     Ok(scan.found)
 }
@@ -153,6 +171,7 @@ impl Scan<'_> {
             Flow::CallTo(_) if promised && calls_relative_pointer(&self.graph, self.graph.pos(at)) => {
                 bail!(Refused, "the call at {at} goes through a relative pointer, which only the objects tell of")
             }
+            Flow::CallTo(_) => self.has_indirect_call = true,
             flow if flow == Flow::Unknown || is_unallocated(word) => self.hold(Reason::DataInCode),
             Flow::Trap if at == self.range.start && is_table_entry(word) => self.hold(Reason::DataInCode),
             _ => {}
@@ -390,56 +409,6 @@ impl Scan<'_> {
             self.found.spans.push(table.min(case)..table.max(case));
         }
         Ok(())
-    }
-
-    /// Assembly may keep distances among its data, as `.quad variable - .` and a table of cases do, and add them to
-    /// the data's address.
-    fn stored_distances(&mut self) -> Result<()> {
-        let Surroundings { image, text, unmarked, .. } = self.around;
-        let leads_to = |at: Addr, origin: Addr| {
-            Some(origin.offset((image.word_at(at)? as i32).into())).filter(|target| target.0.is_multiple_of(4))
-        };
-        // Apple's compiler may put a switch's table in `__text`. Its entries count from a label in the function.
-        let is_own_label =
-            |target: Addr| self.range.start < target && target < self.range.end && !unmarked.is_data(target);
-        let has_switch = !self.indirect.is_empty() && self.built.iter().any(|&(_, target)| is_own_label(target));
-        let is_switch_table = |label: Addr| has_switch && image.word_at(label).is_some_and(is_table_entry);
-        for &(_, label) in self.built.iter().filter(|&&(_, label)| unmarked.is_data(label) && !is_switch_table(label)) {
-            let first = leads_to(label, label);
-            if let Some(target) = first.filter(|&target| !text.contains(&target) && image.section_at(target).is_some())
-            {
-                bail!(
-                    Refused(NeedsObjects),
-                    "the data at {label} may hold a distance to {target}; give --map or --relocs"
-                );
-            }
-            // The entries count either from the table, or each from its own place.
-            for counts_from_label in [true, false] {
-                let entries = addresses(&(label..text.end)).take_while(|&at| unmarked.is_data(at));
-                let targets = entries.map_while(|at| leads_to(at, if counts_from_label { label } else { at }));
-                let hull = targets.take_while(|target| text.contains(target));
-                let hull = hull.fold(label..label, |hull, target| hull.start.min(target)..hull.end.max(target));
-                self.found.spans.push(hull);
-            }
-            // A table of bytes or halfwords can be read in too many ways, so all that is near it stays as it is.
-            let has_own_cases = first.is_some_and(|case| case != label && self.range.contains(&case));
-            if self.has_indirect_transfer() && !has_own_cases {
-                let near = UnmarkedData::NEAR;
-                self.found
-                    .spans
-                    .push(label.offset(-near.min(label - text.start))..label.offset(near).min(text.end.offset(-4)));
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether it has a `br` or a `blr`.
-    fn has_indirect_transfer(&self) -> bool {
-        let mut oddities = self.code.marked(self.range, |marks| marks.oddities);
-        oddities.any(|at| {
-            matches!(Flow::of(self.code.word(at)), Flow::JumpTo(_) | Flow::CallTo(_))
-                && !self.around.unmarked.is_data(at)
-        })
     }
 
     fn jump_tables(&self, dispatches: &[Dispatch]) -> Option<Vec<JumpTable>> {

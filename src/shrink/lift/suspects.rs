@@ -80,11 +80,12 @@ pub fn hold(
     held.into_iter().for_each(|(index, reason)| module.atoms[index].hold(reason));
 
     // Only a compiler is sure to end a function with a call that never returns.
-    let imports = Imports::new(image, &fields.fixups);
+    let imports = preserved.is_none().then(|| Imports::new(image, &fields.fixups));
     let may_run_on = |(atom, row): (&Atom, &Option<_>)| {
         let last = last_word(&module.code, &atom.range).map(Flow::of);
-        let is_unproved =
-            || preserved.is_none() && lacks_unwind_data(atom) && !ends_for_good(module, &imports, atom, 0);
+        let is_unproved = || {
+            imports.as_ref().is_some_and(|imports| lacks_unwind_data(atom) && !ends_for_good(module, imports, atom, 0))
+        };
         matches!(last, Some(Flow::Call(_) | Flow::CallTo(_))) && (row.is_some() || is_frameless(atom) || is_unproved())
     };
     let running_on: Vec<_> = module.atoms.par_iter().zip(&rows).positions(may_run_on).collect();

@@ -162,6 +162,6 @@ impl Parts<'_> {
     fn renew_uuid(&self, out: &mut [u8]) {
         let Some(command) = self.image.command(LC_UUID).filter(|_| self.image.uuid().is_some()) else { return };
         let size = self.layout.sections.segments[self.image.sections[0].segment].file_size;
-        set_uuid(out, command.offset, uuid_from_hash(XxHash3_128::oneshot(&out[..size]).to_be_bytes()));
+        set_uuid(out, command.offset, uuid_from_hash(&XxHash3_128::oneshot(&out[..size]).to_be_bytes()));
     }
 }

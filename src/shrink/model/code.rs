@@ -8,7 +8,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::arm64::{Flow, Insn, RET, is_udf, is_unallocated};
+use crate::arm64::{Family, Flow, RET, TopBytes, is_udf, is_unallocated};
 use crate::graph::Graph;
 use crate::read::{Section, test_block};
 use crate::shrink::model::jump_table::JumpTable;
@@ -37,13 +37,13 @@ pub struct Marks {
 
 impl Marks {
     fn of(words: &[[u8; 4]]) -> Self {
-        let jumps = test_block(words, Flow::is_jump_or_call);
-        let conditionals = test_block(words, Flow::is_conditional);
+        let bytes = TopBytes::of(words);
+        let (jumps, conditionals) = (bytes.matching(Family::JUMP_OR_CALL), bytes.matching(Family::CONDITIONAL));
         let odd = |word| Flow::in_branch_group(word) & (word != RET) | is_unallocated(word) | is_udf(word);
         Self {
             jumps,
             conditionals,
-            addresses: test_block(words, Insn::refers_by_pc),
+            addresses: bytes.matching(Family::PC_RELATIVE),
             oddities: test_block(words, odd) & !jumps & !conditionals,
             ..Self::default()
         }
@@ -134,7 +134,7 @@ impl<'a> Code<'a> {
         graph
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn op(&self, at: Addr) -> Op {
         let (block, bit) = self.bit(at);
         let marks = &self.marks[block];
@@ -168,10 +168,16 @@ impl<'a> Code<'a> {
         self.marked(range, choose).map(|at| (at, self.op(at)))
     }
 
+    /// The addresses of the operations of a range that are not gone.
+    #[inline]
+    pub fn remaining(&self, range: &Range<Addr>) -> impl Iterator<Item = Addr> {
+        self.marked(range, |marks| !marks.gone)
+    }
+
     /// The operations of a range that are not gone.
     #[inline]
     pub fn ops(&self, range: &Range<Addr>) -> impl Iterator<Item = (Addr, Op)> {
-        self.marked_ops(range, |marks| !marks.gone)
+        self.remaining(range).map(|at| (at, self.op(at)))
     }
 
     /// How many operations of a range are not gone.
@@ -185,7 +191,7 @@ impl<'a> Code<'a> {
         let mut rest = range.clone();
         std::iter::from_fn(move || {
             let first = self.marked(&rest, |marks| marks.gone | marks.grown).next()?;
-            let stays = self.marked(&(first..rest.end), |marks| !marks.gone).next().unwrap_or(rest.end);
+            let stays = self.remaining(&(first..rest.end)).next().unwrap_or(rest.end);
             rest.start = stays.max(first + 4);
             Some((first..rest.start, if stays == first { self.op(first).size() } else { 0 }))
         })

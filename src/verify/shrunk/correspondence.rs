@@ -10,6 +10,7 @@ use super::pair::{Pair, is_padding};
 use super::{Check, Moved, ensure, wrong};
 use crate::addr::Addr;
 use crate::certificate::{self, Certificate};
+use crate::error::in_order;
 use crate::verify::geometry::Geometry;
 
 /// What the certificate says of one old function.
@@ -43,8 +44,7 @@ impl<'a> Correspondence<'a> {
             text.start <= bodies.start && bodies.end <= text.end && (bodies.start.0 | bodies.end.0).is_multiple_of(4);
         ensure(bodies.is_empty() || is_inside, None, "the outlined bodies lie outside __text")?;
         let numbers = (0..pair.old.code.function_count()).into_par_iter().with_min_len(1 << 10);
-        let places: Vec<_> = numbers.map(|number| Place::read(pair, certificate, number)).collect();
-        Ok(Self { pair, certificate, places: places.into_iter().collect::<Check<_>>()? })
+        Ok(Self { pair, certificate, places: in_order(numbers.map(|number| Place::read(pair, certificate, number)))? })
     }
 
     /// The place of the function that holds an old address, and the offset into it.

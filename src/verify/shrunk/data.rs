@@ -8,6 +8,7 @@ use super::pair::Pair;
 use super::{Check, ensure, within};
 use crate::addr::Addr;
 use crate::arm64::{ADRP_PAGE, PAGE};
+use crate::buckets::Buckets;
 use crate::certificate::{Certificate, Fate};
 use crate::preserve::DataFacts;
 use crate::read::runtime::Fixups;
@@ -33,6 +34,7 @@ pub struct DataMap {
     pub new_text: Range<Addr>,
     /// Ascending by old address. Each segment after `__TEXT` starts with an empty block.
     blocks: Vec<Block>,
+    block_starts: Buckets,
     /// For each section, its blocks. An unwind table that is written anew has none.
     of_section: Vec<Range<usize>>,
     /// The old sections of which some bytes have no block.
@@ -96,7 +98,9 @@ impl DataMap {
             .zip(&of_section)
             .filter(|(old, own)| !own.is_empty() && covered(own) < old.size as i64);
         let with_padding_dropped = cut.map(|(old, _)| old.range()).collect();
-        let mut map = Self { old_text, new_text, blocks, of_section, with_padding_dropped, moves_finely: false };
+        let block_starts = Buckets::new(&blocks, |block| block.old.start);
+        let mut map =
+            Self { old_text, new_text, blocks, block_starts, of_section, with_padding_dropped, moves_finely: false };
         map.moves_finely = map.needs_relocations(before);
         Ok(map)
     }
@@ -131,7 +135,8 @@ impl DataMap {
         if old < self.old_text.end {
             return (old < self.old_text.start).then_some(old);
         }
-        let (earlier, later) = self.blocks.split_at(self.blocks.partition_point(|block| block.old.start <= old));
+        let (earlier, later) =
+            self.blocks.split_at(self.block_starts.count_up_to(&self.blocks, old, |block| block.old.start));
         let shift = match (earlier.last(), later.first()) {
             (Some(block), _) if old <= block.old.end => block.shift,
             (Some(block), Some(next)) if block.shift == next.shift => block.shift,

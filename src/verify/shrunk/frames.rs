@@ -6,6 +6,7 @@ use gimli::{AArch64, CfaRule, Register, RegisterRule, UnwindContext, UnwindSecti
 use goblin::mach::constants::cputype::CPU_TYPE_ARM64;
 
 use crate::addr::Addr;
+use crate::buckets::Buckets;
 use crate::error::Result;
 use crate::read::Image;
 use crate::read::runtime::{EhFrame, Fde, UnwindInfo, encoding};
@@ -18,6 +19,7 @@ const SAVED_PAIRS: [(u32, u16); 9] =
 /// The unwind tables of one image.
 pub struct Tables<'a> {
     pub info: UnwindInfo,
+    entry_starts: Buckets,
     eh_frame: EhFrame<'a>,
     /// Ascending by function.
     fdes: Vec<Fde>,
@@ -84,7 +86,7 @@ impl<'a> Tables<'a> {
         info.end.0 &= !3;
         let mut fdes: Vec<_> = eh_frame.fdes.iter().filter(|fde| !fde.function.is_empty()).cloned().collect();
         fdes.sort_by_key(|fde| fde.function.start);
-        Ok(Self { info, eh_frame, fdes })
+        Ok(Self { entry_starts: Buckets::new(&info.entries, |entry| entry.start), info, eh_frame, fdes })
     }
 
     /// Whether every FDE, LSDA and personality that `__unwind_info` names exists.
@@ -108,7 +110,7 @@ impl<'a> Tables<'a> {
     /// The description that covers an address.
     pub fn describe(&self, at: Addr) -> Description<'_> {
         let entries = &self.info.entries;
-        let next = entries.partition_point(|entry| entry.start <= at);
+        let next = self.entry_starts.count_up_to(entries, at, |entry| entry.start);
         let entry = next.checked_sub(1).map(|index| &entries[index]).filter(|_| at < self.info.end);
         let beyond = Some(self.info.end).filter(|&end| at < end).unwrap_or(Addr(u64::MAX));
         let end = entries.get(next).map_or(beyond, |entry| entry.start);

@@ -141,7 +141,8 @@ impl Dispatch {
 
     /// Checks that each entry follows its target, adds the cases to `edges`, and returns the table's extent.
     ///
-    /// Only the objects tell that extent. Without them the table is taken to end at the first entry that does not fit.
+    /// Only the objects tell that extent. Without them the table is taken to end where the program refers to other
+    /// data, or at the first entry that does not fit.
     fn compare_table(
         &self,
         pair: &Pair<'_>,
@@ -162,8 +163,9 @@ impl Dispatch {
             let known = all.unnamed_data.binary_search_by_key(&place, |data| data.start);
             known.map_or(0, |index| (all.unnamed_data[index].end - place) as usize / self.size)
         });
-        let entries =
-            (0..extent.unwrap_or(found.len() * SEARCH_BUDGET)).map(|index| place + (index * self.size) as u64);
+        let room = || pair.old.next_data_in_use(place).map_or(usize::MAX, |next| (next - place) as usize / self.size);
+        let most = extent.unwrap_or_else(|| room().min(found.len() * SEARCH_BUDGET));
+        let entries = (0..most).map(|index| place + (index * self.size) as u64);
         let before = edges.len();
         edges.extend(entries.map_while(follows));
         let count = edges.len() - before;

@@ -44,7 +44,7 @@ use super::judge::Wanted;
 use super::report::{Fault, Note, SliceReport};
 use crate::addr::Addr;
 use crate::certificate::Certificate;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, in_order};
 use crate::patched::Patched;
 use crate::preserve::{Preserved, TargetReader};
 use crate::read::runtime::Fixups;
@@ -201,8 +201,7 @@ fn compare_functions(moves: &Correspondence<'_>) -> Check<Vec<Option<Match>>> {
             }
         },
     );
-    // The results are collected in order first, so that the same fault is reported at any number of threads.
-    compared.collect::<Vec<_>>().into_iter().collect()
+    in_order(compared)
 }
 
 fn check_frames(moves: &Correspondence<'_>, matches: &[Option<Match>], stored: &StoredAddresses) -> Check {

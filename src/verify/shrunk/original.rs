@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use foldhash::HashSet;
 use goblin::mach::constants::S_NON_LAZY_SYMBOL_POINTERS;
@@ -9,10 +10,11 @@ use goblin::mach::constants::S_NON_LAZY_SYMBOL_POINTERS;
 use super::{Check, within};
 use crate::addr::Addr;
 use crate::arm64::convention::CALLEE_SAVED;
-use crate::arm64::{Effects, Flow, Insn, MemOp, NOP, Reg, is_small_negative};
+use crate::arm64::{Effects, Family, Flow, Insn, MemOp, NOP, Reg, is_small_negative};
+use crate::buckets::Buckets;
 use crate::preserve::{Atom, InstructionField, InstructionTarget, Preserved};
 use crate::read::runtime::Fixups;
-use crate::read::{Code, Image, Section, UnmarkedData, data_in_code};
+use crate::read::{Code, Image, Pos, Section, UnmarkedData, data_in_code};
 
 /// How many instructions [`Original::definition`] visits. The optimiser gives up far sooner.
 const MAX_STEPS: usize = 1 << 13;
@@ -23,7 +25,8 @@ const MAX_DEPTH: usize = 32;
 pub struct OldCode<'a> {
     pub code: Code<'a>,
     pub text: Range<Addr>,
-    preserved: Option<&'a Preserved>,
+    atoms: &'a [Atom],
+    atom_ends: Buckets,
     fixups: &'a Fixups<'a>,
     /// The words of code that are data, ascending.
     data: Vec<DataWord>,
@@ -31,6 +34,8 @@ pub struct OldCode<'a> {
     pub unmarked: UnmarkedData,
     /// The sections of non-lazy pointers.
     slots: Vec<Range<Addr>>,
+    /// The addresses past `__text` that the program is seen to refer to, ascending. They are found on first use.
+    data_in_use: OnceLock<Vec<Addr>>,
 }
 
 #[derive(Clone, Copy)]
@@ -48,10 +53,10 @@ impl<'a> OldCode<'a> {
         fixups: &'a Fixups<'a>,
         fields: impl Iterator<Item = Range<Addr>>,
     ) -> Check<Self> {
-        let atoms = preserved
-            .iter()
-            .flat_map(|all| all.atoms.iter().map(|atom| atom.addr).chain(all.synthesized.iter().map(|one| one.start)));
-        let code = Code::with_stubs_and_cuts(image, &atoms.collect::<Vec<_>>())?;
+        let atoms = preserved.map_or(&[][..], |preserved| &preserved.atoms);
+        let synthesized = preserved.iter().flat_map(|all| &all.synthesized).map(|range| range.start);
+        let cuts: Vec<_> = atoms.iter().map(|atom| atom.addr).chain(synthesized).collect();
+        let code = Code::with_stubs_and_cuts(image, &cuts)?;
         let unmarked = if preserved.is_none() { UnmarkedData::find(image, &code)? } else { UnmarkedData::default() };
         let marked = data_in_code(image)?.into_iter().map(|data| data.range);
         let marked = marked.chain(unmarked.words.iter().map(|&at| at..at + 4)).map(|range| (range, false));
@@ -72,7 +77,9 @@ impl<'a> OldCode<'a> {
         Ok(Self {
             code,
             text: image.sections[0].range(),
-            preserved,
+            atoms,
+            atom_ends: Buckets::new(atoms, |atom| atom.range().end),
+            data_in_use: OnceLock::new(),
             fixups,
             data,
             unmarked,
@@ -86,8 +93,7 @@ impl<'a> OldCode<'a> {
 
     /// The atoms that overlap a range.
     pub fn atoms_in(&self, range: &Range<Addr>) -> &'a [Atom] {
-        let atoms = self.preserved.map_or(&[][..], |preserved| &preserved.atoms);
-        let rest = &atoms[atoms.partition_point(|atom| atom.range().end <= range.start)..];
+        let rest = &self.atoms[self.atom_ends.count_up_to(self.atoms, range.start, |atom| atom.range().end)..];
         &rest[..rest.iter().take_while(|atom| atom.addr < range.end).count()]
     }
 
@@ -101,6 +107,35 @@ impl<'a> OldCode<'a> {
 
     pub fn function(&self, number: usize) -> Range<Addr> {
         self.code.addresses(self.code.function(number))
+    }
+
+    /// The first address of data after `at` that the program is seen to refer to.
+    pub fn next_data_in_use(&self, at: Addr) -> Option<Addr> {
+        let all = self.data_in_use.get_or_init(|| {
+            let mut found: Vec<_> = self.fixups.rebases.iter().map(|rebase| rebase.target).collect();
+            for section in self.code.sections() {
+                self.code.for_each(section, Family::PC_RELATIVE, |pos, _| found.extend(self.referent(pos)));
+            }
+            found.retain(|&addr| addr >= self.text.end);
+            found.sort_unstable();
+            found
+        });
+        all.get(all.partition_point(|&addr| addr <= at)).copied()
+    }
+
+    /// The address that an `adr` or a literal load gives, or an `adrp` together with its first user in a straight line.
+    fn referent(&self, pos: Pos) -> Option<Addr> {
+        const MAX_USER_DISTANCE: usize = 32;
+        match Insn::decode(self.code.word(pos), self.code.addr_of(pos)) {
+            Insn::Adr { target, .. } | Insn::Literal { target, .. } => Some(target),
+            Insn::Adrp { rd, page } => {
+                let later = (pos + 1..self.code.end()).take(MAX_USER_DISTANCE).map(|pos| self.code.word(pos));
+                let mut line = later.take_while(|&word| Flow::of(word).falls_through());
+                let user = line.find(|&word| (Effects::of(word).reads | Effects::of(word).clobbers).contains(rd))?;
+                Some(page.offset(Insn::decode(user, page).offset_from(rd)?))
+            }
+            _ => None,
+        }
     }
 
     /// The address in a non-lazy pointer to the image itself.

@@ -19,6 +19,7 @@ use rayon::prelude::*;
 
 use crate::addr::Addr;
 use crate::arm64::Reg;
+use crate::buckets::Buckets;
 use crate::preserve::{DataAtom, DataFacts, InstructionField, Preserved, TargetReader};
 use crate::read::{Image, Section};
 use crate::shrink::model::code::{Code, within};
@@ -33,6 +34,7 @@ pub struct Constants {
     pub size: u64,
     /// Ascending. The first starts the section.
     pub units: Vec<Unit>,
+    unit_starts: Buckets,
 }
 
 #[derive(Clone)]
@@ -237,7 +239,7 @@ impl Constants {
             }
             follows_anonymous = may_fold;
         }
-        Self { size: section.size, range, units }
+        Self { size: section.size, range, unit_starts: Buckets::new(&units, |unit| unit.range.start), units }
     }
 
     fn bytes<'a>(&self, section: &Section<'a>, unit: usize) -> &'a [u8] {
@@ -299,7 +301,7 @@ impl Constants {
 
     #[inline]
     fn unit_at(&self, at: Addr) -> &Unit {
-        &self.units[self.units.partition_point(|unit| unit.range.start <= at) - 1]
+        &self.units[self.unit_starts.count_up_to(&self.units, at, |unit| unit.range.start) - 1]
     }
 
     /// The same byte in the unit that stays.

@@ -100,17 +100,36 @@ pub fn cold_instructions(exits: &[Exit], edges: &[(usize, usize)]) -> Vec<bool> 
                 _ => own.iter().all(|edge| is_cold[edge.1]) && (*exit == Exit::Branch || is_cold[index + 1]),
             };
         }
-    }
-    let (mut is_reached, mut pending) = (vec![false; exits.len()], vec![0]);
-    while let Some(mut index) = pending.pop() {
-        let mut rest = &edges[edges.partition_point(|edge| edge.0 < index)..];
-        while index < exits.len() && !std::mem::replace(&mut is_reached[index], true) {
-            let own = rest.split_off(..rest.iter().take_while(|edge| edge.0 == index).count()).unwrap_or_default();
-            pending.extend(own.iter().map(|edge| edge.1));
-            index = if exits[index] == Exit::Next { index + 1 } else { exits.len() };
+        // Only a backward branch can have seen its target before that was found to be cold.
+        if edges.iter().all(|&(from, to)| from < to || !is_cold[to]) {
+            break;
         }
     }
+    let mut is_reached = vec![false; exits.len()];
+    spread(&mut is_reached, vec![0], edges, |index| exits[index] == Exit::Next);
     is_cold.into_iter().zip(is_reached).map(|(is_cold, is_reached)| is_cold || !is_reached).collect()
+}
+
+/// Marks the instructions in `pending` and all that they lead to. A path ends at one that is marked already.
+pub fn spread(
+    marks: &mut [bool],
+    mut pending: Vec<usize>,
+    edges: &[(usize, usize)],
+    falls_through: impl Fn(usize) -> bool,
+) {
+    while let Some(first) = pending.pop() {
+        let mut end = first;
+        while marks.get_mut(end).is_some_and(|mark| !std::mem::replace(mark, true)) {
+            end += 1;
+            if !falls_through(end - 1) {
+                break;
+            }
+        }
+        if end > first {
+            let later = &edges[edges.partition_point(|&(from, _)| from < first)..];
+            pending.extend(later.iter().take_while(|&&(from, _)| from < end).map(|&(_, to)| to));
+        }
+    }
 }
 
 /// Whether each of so many instructions lies between a branch back and its target.

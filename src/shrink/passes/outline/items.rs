@@ -4,16 +4,17 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::cold::{Exit, NoReturn, cold_instructions, in_loops};
+use super::cold::{Exit, NoReturn, cold_instructions, in_loops, spread};
 use super::sequence::MAX_LEN;
 use super::token::{Reach, Token};
 use crate::addr::Addr;
-use crate::arm64::{Effects, Flow, LINK_STASH, Reg, RegSet, is_exclusive, stores_link};
+use crate::arm64::{Effects, Flow, LINK_STASH, Reg, RegSet, ignores_register, is_exclusive, is_udf, stores_link};
 use crate::graph::liveness::{Transfer, live_before_each};
 use crate::remap::Unwind;
 use crate::shrink::model::atoms::Atom;
-use crate::shrink::model::code::Marks;
+use crate::shrink::model::code::{Code, Marks};
 use crate::shrink::model::module::Module;
+use crate::shrink::model::op::Op;
 
 /// Functions are read, and later cut into sites, so many at a time.
 const FUNCTIONS_IN_PART: usize = 64;
@@ -65,6 +66,17 @@ pub struct Scope<'a> {
     pub takes_straight_code: bool,
 }
 
+impl Scope<'_> {
+    /// Whether each instruction of a function may be outlined.
+    fn instructions(self, exits: &[Exit], edges: &[(usize, usize)]) -> Vec<bool> {
+        let mut in_scope = cold_instructions(exits, edges);
+        if self.takes_straight_code {
+            in_scope.iter_mut().zip(in_loops(exits.len(), edges)).for_each(|(in_scope, in_loop)| *in_scope |= !in_loop);
+        }
+        in_scope
+    }
+}
+
 pub struct Items {
     pub all: Vec<Item>,
     /// Ranges that cover them, each of whole functions.
@@ -96,11 +108,6 @@ impl Items {
     }
 }
 
-fn note_skip(items: &mut [Item], word: u32, from: usize, to: usize) {
-    items[from].token = Token::skip(word, to - from);
-    items[to].entered_from = items[to].entered_from.max((to - from) as u8);
-}
-
 /// Makes the items of one function after another, in the same buffers.
 struct Reader<'a, 'u> {
     module: &'a Module<'a>,
@@ -123,85 +130,135 @@ impl Reader<'_, '_> {
         if module.code.words(range).iter().fold(false, |any, &word| any | is_exclusive(u32::from_le_bytes(word))) {
             return;
         }
-        self.read_ops(atom, items);
-        let Self { edges, steps, live, indices, exits, .. } = self;
-        let (index_of, tables) =
-            (|at: Addr| indices[(at - range.start) as usize / 4] as usize, module.tables_in(range));
-        edges.clear();
-        for (at, op) in module.code.marked_ops(range, Marks::branches) {
-            let Some(to) = op.jump_target().filter(|to| range.contains(to)).map(index_of) else { continue };
-            let from = index_of(at);
-            edges.push((from, to));
-            if Flow::is_conditional(op.word()) && from < to && to - from <= MAX_LEN && to < items.len() {
-                note_skip(items, op.word(), from, to);
-            } else {
-                items[from].token = Token::BARRIER;
-            }
-        }
-        for table in tables {
-            let (start, branch) = (index_of(table.dispatch.start), index_of(table.dispatch.branch));
-            let word = module.code.word(table.dispatch.branch);
-            steps[branch] = Transfer::new(Effects::of(word), Flow::of(word), !table.targets.is_empty());
-            exits[branch] = Exit::Branch;
-            edges.extend(table.targets.iter().map(|&to| (branch, index_of(to))));
-            items[start..=branch].iter_mut().for_each(|item| item.token = Token::BARRIER);
-        }
-        let cases = tables.iter().flat_map(|table| table.targets.iter().copied().chain([table.dispatch.base]));
-        for at in module.pads_in(range).iter().copied().chain(cases).chain(self.unwind.frame_changes(range.clone())) {
-            items.get_mut(index_of(at)).into_iter().for_each(|item| item.entered_from = OUTSIDE);
-        }
-        edges.sort();
-        edges.dedup();
-        if let Some(scope) = self.scope {
-            let (is_cold, in_loop) = (cold_instructions(exits, edges), in_loops(exits.len(), edges));
-            let is_hot = |&index: &usize| !is_cold[index] && (in_loop[index] || !scope.takes_straight_code);
-            (0..exits.len()).filter(is_hot).for_each(|index| items[index].token = Token::BARRIER);
-        }
-        for &(from, to) in edges.iter() {
-            if items[from].token.skipped().is_none() {
-                items.get_mut(to).into_iter().for_each(|item| item.entered_from = OUTSIDE);
-            }
-        }
-        live_before_each(steps, edges, live);
-        for (item, after) in items.iter_mut().zip(&live[1..]) {
+        self.read_flow(atom, items);
+        let in_scope = match self.scope {
+            Some(scope) => scope.instructions(&self.exits, &self.edges),
+            None => vec![true; items.len()],
+        };
+        self.read_operations(atom, &in_scope, items);
+        self.note_entries(atom, &in_scope, items);
+        live_before_each(&self.steps, &self.edges, &mut self.live);
+        for (item, after) in items.iter_mut().zip(&self.live[1..]) {
             (item.spare, item.link_is_dead_after) = (!after.bits() as u16, !after.contains(Reg::LR));
         }
     }
 
-    fn read_ops(&mut self, atom: &Atom, items: &mut [Item]) {
+    /// The item that stands for the old word at `at`, or follows it.
+    #[inline]
+    fn index_of(&self, atom: &Atom, at: Addr) -> usize {
+        self.indices[(at - atom.range.start) as usize / 4] as usize
+    }
+
+    /// Gives each item its place, and finds the function's control flow.
+    fn read_flow(&mut self, atom: &Atom, items: &mut [Item]) {
         let (code, range) = (&self.module.code, &atom.range);
-        let (text_start, has_tables) = (code.range().start, !self.module.tables_in(range).is_empty());
-        self.steps.clear();
+        let text_start = code.range().start;
         self.indices.clear();
         self.exits.clear();
-        let mut named = RegSet::NONE;
-        for (index, ((at, op), item)) in (0..).zip(code.ops(range).zip(&mut *items)) {
-            let (effects, flow) = (Effects::of(op.word()), Flow::of(op.word()));
-            let may_dispatch = has_tables && matches!(flow, Flow::JumpTo(_));
-            let token = if may_dispatch { Token::BARRIER } else { Token::of(op, effects, flow, self.reach) };
-            let (offset, own) = ((at - text_start) as u32, effects.reads | effects.clobbers);
-            *item = Item { token, offset, named: own.bits() as u16, entered_from: 0, ..Item::START };
-            let stays = op.jump_target().is_some_and(|to| range.contains(&to));
-            named |= own;
-            self.steps.push(Transfer::new(effects, flow, stays));
-            self.exits.push(match flow {
-                _ if self.scope.is_some_and(|scope| scope.no_return.ends(op)) => Exit::Ends,
-                _ if flow.falls_through() => Exit::Next,
-                _ if stays => Exit::Branch,
-                _ => Exit::Leaves,
-            });
+        for (index, (at, item)) in (0..).zip(code.remaining(range).zip(&mut *items)) {
+            (item.offset, item.entered_from) = ((at - text_start) as u32, 0);
+            // No pass before this one makes or changes a branch, so the old word tells the flow.
+            let word = code.word(at);
+            let may_end_block = Flow::in_branch_group(word) & !Flow::is_conditional(word) | is_udf(word);
+            self.exits.push(if may_end_block { self.exit(code.op(at), range) } else { Exit::Next });
             while self.indices.len() <= (at - range.start) as usize / 4 {
                 self.indices.push(index);
             }
         }
-        // The checker looks at the original, so an instruction that has been deleted or restated counts too.
-        for at in code.marked(range, |marks| marks.resized() | marks.builders()) {
-            let effects = Effects::of(code.word(at));
-            named |= effects.reads | effects.clobbers;
+        self.indices.resize(atom.len() as usize / 4, items.len() as u32);
+
+        self.edges.clear();
+        for (at, op) in code.marked_ops(range, Marks::branches) {
+            let Some(to) = op.jump_target().filter(|to| range.contains(to)) else { continue };
+            self.edges.push((self.index_of(atom, at), self.index_of(atom, to)));
         }
-        if named.contains(LINK_STASH) {
-            items.iter_mut().filter(|item| stores_link(item.token.word())).for_each(|item| item.token = Token::BARRIER);
+        for table in self.module.tables_in(range) {
+            let branch = self.index_of(atom, table.dispatch.branch);
+            self.exits[branch] = Exit::Branch;
+            table.targets.iter().for_each(|&to| self.edges.push((branch, self.index_of(atom, to))));
         }
-        self.indices.resize(atom.len() as usize / 4, self.steps.len() as u32);
+        self.edges.sort();
+        self.edges.dedup();
     }
+
+    fn exit(&self, op: Op, function: &Range<Addr>) -> Exit {
+        match op {
+            _ if self.scope.is_some_and(|scope| scope.no_return.ends(op)) => Exit::Ends,
+            _ if Flow::of(op.word()).falls_through() => Exit::Next,
+            _ if op.jump_target().is_some_and(|to| function.contains(&to)) => Exit::Branch,
+            _ => Exit::Leaves,
+        }
+    }
+
+    /// The items on which the registers that are live in scope depend: those in scope, and those that they lead to
+    /// before a call. A call counts as reading every register, whatever follows it.
+    fn relevant_to_liveness(&self, in_scope: &[bool], items: &[Item]) -> Vec<bool> {
+        let code = &self.module.code;
+        let is_call = |index: usize| Flow::is_call(code.word(code.range().start + items[index].offset.into()));
+        let by_branch = self.edges.iter().filter(|&&(from, _)| in_scope[from]).map(|&(_, to)| to);
+        let by_falling = in_scope.windows(2).enumerate().filter(|(_, pair)| *pair == [true, false]);
+        let successors = by_branch.chain(by_falling.map(|(index, _)| index + 1)).collect();
+        let mut is_relevant = in_scope.to_vec();
+        spread(&mut is_relevant, successors, &self.edges, |index| self.exits[index] == Exit::Next && !is_call(index));
+        is_relevant
+    }
+
+    /// Gives a token to each item that is in scope. The others stay barriers.
+    fn read_operations(&mut self, atom: &Atom, in_scope: &[bool], items: &mut [Item]) {
+        let (code, range, tables) = (&self.module.code, &atom.range, self.module.tables_in(&atom.range));
+        let mut may_stash = None;
+        self.steps.clear();
+        self.steps.resize(items.len(), Transfer::READS_ALL);
+        for (index, _) in
+            self.relevant_to_liveness(in_scope, items).into_iter().enumerate().filter(|&(_, is_relevant)| is_relevant)
+        {
+            let item = &mut items[index];
+            let op = code.op(code.range().start + item.offset.into());
+            let (effects, flow) = (Effects::of(op.word()), Flow::of(op.word()));
+            let stays = op.jump_target().is_some_and(|to| range.contains(&to));
+            let may_dispatch = !tables.is_empty() && matches!(flow, Flow::JumpTo(_));
+            let cannot_stash =
+                stores_link(op.word()) && !*may_stash.get_or_insert_with(|| leaves_stash_alone(code, range));
+            if in_scope[index] && !stays && !may_dispatch && !cannot_stash {
+                item.token = Token::of(op, effects, flow, self.reach);
+            }
+            item.named = (effects.reads | effects.clobbers).bits() as u16;
+            self.steps[index] = Transfer::new(effects, flow, stays);
+        }
+        for table in tables {
+            let [start, branch] = [table.dispatch.start, table.dispatch.branch].map(|at| self.index_of(atom, at));
+            let word = code.word(table.dispatch.branch);
+            self.steps[branch] = Transfer::new(Effects::of(word), Flow::of(word), !table.targets.is_empty());
+            items[start..=branch].iter_mut().for_each(|item| item.token = Token::BARRIER);
+        }
+    }
+
+    /// Marks the short forward branches that a sequence may hold, and the items that any other way leads to.
+    fn note_entries(&self, atom: &Atom, in_scope: &[bool], items: &mut [Item]) {
+        let (module, range) = (self.module, &atom.range);
+        for &(from, to) in self.edges.iter().filter(|&&(_, to)| to < in_scope.len()) {
+            let is_short = in_scope[from] && from < to && to - from <= MAX_LEN;
+            let word = is_short.then(|| module.code.op(module.code.range().start + items[from].offset.into()).word());
+            let mut entered_from = OUTSIDE;
+            if let Some(word) = word.filter(|&word| Flow::is_conditional(word)) {
+                (items[from].token, entered_from) = (Token::skip(word, to - from), (to - from) as u8);
+            }
+            items[to].entered_from = items[to].entered_from.max(entered_from);
+        }
+        let bases = module.tables_in(range).iter().map(|table| table.dispatch.base);
+        for at in module.pads_in(range).iter().copied().chain(bases).chain(self.unwind.frame_changes(range.clone())) {
+            items.get_mut(self.index_of(atom, at)).into_iter().for_each(|item| item.entered_from = OUTSIDE);
+        }
+    }
+}
+
+/// Whether a function never names the register in which a shared prologue finds the return address. The checker
+/// looks at the original, so an instruction that has been deleted or restated counts too.
+fn leaves_stash_alone(code: &Code, function: &Range<Addr>) -> bool {
+    let old = code.words(function).iter().map(|&word| u32::from_le_bytes(word));
+    let new = code.marked_ops(function, Marks::builders).map(|(_, op)| op.word());
+    old.chain(new).filter(|&word| !ignores_register(word, LINK_STASH)).all(|word| {
+        let effects = Effects::of(word);
+        !(effects.reads | effects.clobbers).contains(LINK_STASH)
+    })
 }
