@@ -24,7 +24,7 @@ pub struct Builder<'a, Key> {
     pub listing: Listing<'a>,
     /// The index of each class in the listing.
     classes: HashMap<Key, u32>,
-    /// The index of each target in `in_order`, which will be that of its referent in the listing.
+    /// The index of each target in `in_order`, which is also the index that its referent will have in the listing.
     targets: HashMap<Target, u32>,
     in_order: Vec<Target>,
     /// The function that holds the last entry added.
@@ -74,7 +74,7 @@ impl<'a, Key: Hash + Eq> Builder<'a, Key> {
         listing.entries.push(Entry { addr, function, class, referent, removed, words, detail });
     }
 
-    /// Names the referents of all entries, and gives up the listing.
+    /// Names the referents of all entries, and returns the finished listing.
     pub fn finish(self, image: &Image<'_>, fixups: &Fixups<'_>) -> Listing<'a> {
         let Self { mut listing, in_order, .. } = self;
         let namer = Namer { image, fixups, names: &listing.names };

@@ -31,7 +31,8 @@ enum Key {
 
 /// Explains how `after` differs from `before`. Either may be fat.
 ///
-/// `source` is the map or the sidecar of `before`. It names the objects, and the pointers that shrinking must have moved.
+/// `source` is the map or the sidecar of `before`. It names the objects, and the pointers that shrinking must
+/// have moved.
 pub fn diff<'a>(before: &'a Input, after: &Input, source: Option<&Source>) -> Result<Listing<'a>> {
     diff_with(before, after, source, None)
 }
@@ -135,11 +136,11 @@ fn add_changes(builder: &mut Builder<'_, Key>, old: &Image<'_>, slice: &SliceRep
 /// entries of its rewritten sequences account for already.
 fn losses(function: &Moved, listed: i32) -> impl Iterator<Item = (&'static str, Item)> {
     let words = |range: &Range<Addr>| ((range.end - range.start) / 4) as i32;
-    let rest = words(&function.before) - function.after.as_ref().map_or(0, words) - listed;
-    let deleted = if function.outlined.is_empty() { rest } else { function.deleted as i32 - listed };
+    let unlisted = words(&function.before) - function.after.as_ref().map_or(0, words) - listed;
+    let deleted = if function.outlined.is_empty() { unlisted } else { function.deleted as i32 - listed };
     let parts = match function.folded_into {
-        Some(_) => [(FOLD, rest), (DELETE, 0)],
-        None => [(DELETE, deleted), (OUTLINE, rest - deleted)],
+        Some(_) => [(FOLD, unlisted), (DELETE, 0)],
+        None => [(DELETE, deleted), (OUTLINE, unlisted - deleted)],
     };
     let (addr, target) = (function.before.start, function.folded_into.map(|survivor| (survivor, None)));
     let parts = parts.into_iter().filter(|&(kind, removed)| kind == FOLD || removed != 0);

@@ -12,7 +12,7 @@ use crate::error::{Error, Result, bail};
 use crate::facts::Reason;
 use crate::plan::Kind;
 
-/// An entry is kept if it matches one value of each list that has any.
+/// Which entries to list. An entry is kept if it matches some value in each list that is not empty.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     /// Part of a function's name, mangled or not.
@@ -144,7 +144,8 @@ fn is_named(listing: &Listing<'_>, function: &Function, text: &str) -> bool {
     names.any(|name| name.text.contains(text) || memmem::find(&name.symbol, text.as_bytes()).is_some())
 }
 
-/// The addresses at which `--address` finds an entry: its own words, and all up to the function's next entry.
+/// The addresses at which `--address` finds an entry: its own instructions, and everything up to the next
+/// entry or the end of the function.
 fn extent(listing: &Listing<'_>, function: &Function, entries: &[Entry], entry: &Entry) -> Range<Addr> {
     let next = entries.get(entries.partition_point(|other| other.addr <= entry.addr));
     let end = next.map_or(function.range.end, |next| next.addr);

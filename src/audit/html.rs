@@ -31,7 +31,7 @@ struct Columns<'a> {
     texts: Vec<Cow<'a, str>>,
     #[serde(skip)]
     indices: HashMap<Cow<'a, str>, u32>,
-    /// The texts of `adrp`s, by register and page. Nearly every entry has one, and few differ.
+    /// The texts of `adrp`s, by register and page. Nearly every entry has one, and few are distinct.
     #[serde(skip)]
     pages: HashMap<(Reg, Addr), u32>,
     function_name: Vec<u32>,

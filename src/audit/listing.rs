@@ -41,11 +41,12 @@ pub struct Listing<'a> {
 
 pub struct Function {
     pub range: Range<Addr>,
-    /// Indices into the sorted names. A function has several if equal functions were folded, and none if it was stripped.
+    /// Indices into the sorted names. A function has several if equal functions were folded, and none if it
+    /// was stripped.
     pub names: Range<usize>,
     /// An index into [`Listing::owners`].
     pub owner: Option<u32>,
-    /// The function that it branches to, if that is all it does.
+    /// The index of the function that this one branches to, if the branch is its only instruction.
     pub thunk_to: Option<u32>,
     pub shown: Shown,
 }
@@ -55,7 +56,7 @@ pub struct Function {
 pub enum Shown {
     No,
     Yes,
-    /// The filter named it, so it is listed even if it has no entries.
+    /// The filter named the function, so it is listed even if it has no entries.
     Requested,
 }
 
@@ -77,7 +78,7 @@ pub enum Verdict {
     Vouched,
     /// The verifier's proof has a gap.
     Assumed,
-    /// `shrink` would do it.
+    /// `shrink` would make the change.
     Planned,
     /// The code is left as it is.
     Left,
@@ -97,7 +98,7 @@ pub struct Entry {
     pub function: u32,
     pub class: u32,
     pub referent: Option<u32>,
-    /// How many instructions go.
+    /// How many instructions are removed.
     pub removed: i32,
     pub words: Range<u32>,
     /// In a diff, the verifier's sentence on why the change is not proved.

@@ -61,7 +61,7 @@ pub fn audit<'a>(input: &'a Input, subject: &Subject, filter: &Filter) -> Result
     audit_with(input, subject, filter, None)
 }
 
-/// As [`audit`], with the names of the image's dSYM if that is among `dsyms`.
+/// As [`audit`], also taking names from the image's dSYM if `dsyms` has it.
 pub fn audit_with<'a>(
     input: &'a Input,
     subject: &Subject,
@@ -76,7 +76,7 @@ pub fn snapshot(input: &Input, subject: &Subject, filter: &Filter) -> Result<Sna
     snapshot_with(input, subject, filter, None)
 }
 
-/// As [`snapshot`], with the names of the image's dSYM if that is among `dsyms`.
+/// As [`snapshot`], also taking names from the image's dSYM if `dsyms` has it.
 pub fn snapshot_with(input: &Input, subject: &Subject, filter: &Filter, dsyms: Option<&Dsyms>) -> Result<Snapshot> {
     Ok(Snapshot::of(&list(input, subject, filter, dsyms, Naming::Stable).in_file(input.path())?))
 }
@@ -112,7 +112,7 @@ fn size_options(source: Option<&Source>, dsym: Option<&Path>) -> size::Options {
     size::Options { source: source.cloned(), dsym: dsym.map(Into::into), no_download: true, savings: false }
 }
 
-/// The slice that can be rewritten, and a note on each that is passed through.
+/// The slice that can be rewritten, and a note on each slice that is passed through.
 fn open(data: &[u8]) -> Result<(Option<Image<'_>>, Vec<String>)> {
     let (mut found, mut notes) = (None, Vec::new());
     for slice in fat::slices(data)? {

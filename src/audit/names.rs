@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::read::{Image, Symbols};
 use crate::text::{demangle, without_numbers};
 
-/// How much of a name or a place is told.
+/// How much detail the name of a symbol or an address has.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Naming {
     /// As much as is known.
@@ -32,7 +32,7 @@ pub struct Name<'a> {
 pub struct Table<'a> {
     /// By address and then by name, so that link order does not decide among aliases.
     pub sorted: Vec<Name<'a>>,
-    /// Without local symbols, what follows a symbol need not be part of it.
+    /// Whether there are local symbols. Without them, the bytes after a symbol need not be part of it.
     pub has_locals: bool,
     pub naming: Naming,
 }
@@ -60,7 +60,7 @@ impl<'a> Table<'a> {
         Ok(Self { sorted, has_locals: own.has_locals() || of_dsym.has_locals(), naming })
     }
 
-    /// The names of exactly this address.
+    /// The indices in `sorted` of the names at exactly this address.
     pub fn at(&self, addr: Addr) -> Range<usize> {
         self.run_from(self.sorted.partition_point(|name| name.addr < addr), addr)
     }

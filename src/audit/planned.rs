@@ -9,7 +9,7 @@ use crate::optimize::{Analysis, Options};
 use crate::plan::{self, Kind, Outcome};
 use crate::read::Image;
 
-/// `names` is called while the image is being analysed.
+/// Lists the candidates of an image. `names` is called in parallel with the analysis.
 pub fn list<'a>(
     image: &Image<'a>,
     options: &Options,

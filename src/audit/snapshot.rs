@@ -28,9 +28,9 @@ pub struct Snapshot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Change<'a> {
-    /// Only the stored one has it.
+    /// Only the stored snapshot has the line.
     Removed(&'a str),
-    /// Only the new one has it.
+    /// Only the new snapshot has the line.
     Added(&'a str),
 }
 
@@ -103,8 +103,8 @@ impl Snapshot {
         loop {
             match (old.peek(), new.peek()) {
                 (None, None) => return changes,
-                (one, another) if one == another => drop((old.next(), new.next())),
-                (Some(one), another) if another.is_none_or(|another| one < another) => {
+                (old_line, new_line) if old_line == new_line => drop((old.next(), new.next())),
+                (Some(old_line), new_line) if new_line.is_none_or(|new_line| old_line < new_line) => {
                     changes.extend(old.next().map(|line| Change::Removed(line)));
                 }
                 _ => changes.extend(new.next().map(|line| Change::Added(line))),

@@ -10,7 +10,7 @@ use crate::text::printable;
 
 /// The width of the column that shows each instruction as it was.
 const BEFORE_WIDTH: usize = 32;
-/// The functions that a summary names.
+/// How many functions a summary names.
 const SUMMARY_FUNCTIONS: usize = 8;
 
 impl Listing<'_> {
@@ -28,7 +28,7 @@ impl Listing<'_> {
         write_totals(out, &self.totals())
     }
 
-    /// Writes the functions that lose most and then the totals, without the listing.
+    /// Writes the functions that lose the most code and then the totals, without the listing.
     pub fn write_summary(&self, out: &mut dyn Write) -> io::Result<()> {
         let saved = |entries: &[Entry]| entries.iter().map(|entry| 4 * i64::from(entry.removed)).sum::<i64>();
         let functions = self.by_function(0..self.functions.len()).map(|(function, entries)| (saved(entries), function));

@@ -120,7 +120,7 @@ impl Output {
         }
     }
 
-    /// For the listings of several images.
+    /// Starts a report on several images, which HTML cannot show.
     pub fn reports(&self) -> Result<Reports> {
         match self.format {
             Format::Html => Err(Error::new(ErrorKind::Refused, "an HTML page shows one image; name that image")),
@@ -155,7 +155,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             let source = if shrink { sources.require(input) } else { Ok(sources.of(input)) };
             match source.and_then(|source| audit::audit_with(input, &subject(source), &filter, dsyms)) {
                 Ok(listing) => reports.add(name, 0, |out| output.write(out, &listing)),
-                // As in a run of `shrink`, an image that is declined fails nothing.
+                // As in a run of `shrink`, an image that is declined does not fail the command.
                 Err(error) => reports.add_error(name, &error, error.refusal().filter(|_| shrink).map(|_| 0)),
             }
         })?;

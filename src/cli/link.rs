@@ -86,7 +86,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let dsymutil = (!args.no_dsym).then(|| args.dsymutil.unwrap_or_else(|| "dsymutil".into()));
     let mut dropped = Vec::new();
     if let (true, Some(image)) = (args.shrink, &link.image) {
-        // No setting of the build would help these, so they are no reason to fail it.
+        // No build setting would make a passed-through image shrinkable, so such an image does not fail the build.
         if let Some(skip) = link.passed_through()? {
             dropped.push(Dropped::new("shrink", skip.to_string()));
         } else if let Some(outcome) = link.shrink(&passes, dsymutil.as_deref())? {
@@ -126,7 +126,7 @@ struct Optimized<'a> {
 }
 
 fn warn_of(dropped: &[Dropped], image: &Path) {
-    for Dropped { pass, cause, .. } in dropped.iter().filter(|one| !one.was_needless) {
+    for Dropped { pass, cause, .. } in dropped.iter().filter(|pass| !pass.was_needless) {
         terminal::print_warning(format_args!("{}: macho-opt did not apply --{pass}: {cause}", image.display()));
     }
 }

@@ -18,7 +18,7 @@ pub fn run(_: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// One page, with a section for each command, since only one file has to be installed then.
+/// Writes one page with a section for each command, so that only one file has to be installed.
 fn write_page(out: &mut dyn Write) -> io::Result<()> {
     let mut cli = Cli::command().disable_help_subcommand(true);
     cli.build();

@@ -65,7 +65,7 @@ impl Reports {
         Ok(())
     }
 
-    /// Adds an image that has no report, with the status that this calls for if not the usual one.
+    /// Adds an image that has an error and no report. `status` overrides the exit status that the error calls for.
     pub fn add_error(&mut self, name: &Path, error: &Error, status: Option<u8>) -> Result<()> {
         match status {
             Some(0) => terminal::print_warning(error),

@@ -107,7 +107,7 @@ fn finish(outcome: macho_opt::Result<ExitCode>, json: bool) -> ExitCode {
     outcome.unwrap_or_else(|error| {
         terminal::print_error(&error);
         if json {
-            // The status tells of the failure even if this cannot be written.
+            // The exit status reports the failure even if the JSON cannot be written.
             let fields =
                 serde_json::json!({ "error": error.to_string(), "kind": error.kind(), "refusal": error.refusal() });
             let _ = terminal::print_json(&fields);

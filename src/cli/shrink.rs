@@ -13,9 +13,9 @@ use super::many::Skip;
 use super::targets::Targets;
 use super::{shrink_summary, summary, terminal};
 
-/// The rigid functions that are named for each reason.
+/// How many rigid functions are named for each reason.
 const EXAMPLES: usize = 3;
-/// Even a stripped image has a few bytes of local symbols.
+/// The fewest bytes of local symbols for which `--strip` is suggested. Even a stripped image has a few.
 const WORTH_STRIPPING: u64 = 1024;
 
 /// Make images smaller, by deleting code and moving everything that refers to it
@@ -36,7 +36,8 @@ pub struct Args {
     /// Write the result here, even if no page is saved, instead of replacing the input
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
-    /// Rewrite this dSYM, instead of looking for it: in place, or with --output as OUT.dSYM; for several images, a folder of dSYMs
+    /// Rewrite this dSYM, instead of looking for it: in place, or with --output as OUT.dSYM; for several
+    /// images, a folder of dSYMs
     #[arg(long, value_name = "PATH")]
     dsym: Option<PathBuf>,
     /// The program that makes a dSYM, if the image has a debug map and none yet
@@ -206,7 +207,7 @@ pub fn write(out: &mut dyn Write, outcome: &Outcome, dry_run: bool) -> io::Resul
     }
 }
 
-/// The ranges are those of the programs in `docs/shrink.md`.
+/// Suggests other presets. The percentages are those measured on the programs in `docs/shrink.md`.
 fn write_next_steps(out: &mut dyn Write, report: &Report) -> io::Result<()> {
     if report.preset != Preset::Plain {
         return Ok(());

@@ -47,7 +47,7 @@ pub fn write(out: &mut dyn Write, summary: &Summary<Report>) -> io::Result<()> {
     if summary.dry_run { writeln!(out, "Dry run: nothing was written.") } else { Ok(()) }
 }
 
-/// Why an image was declined, or lacks a pass. The totals tell of those with nothing to gain.
+/// Writes why an image was declined, or why a pass was dropped. An image with nothing to gain is only counted.
 fn write_causes(out: &mut dyn Write, entry: &Entry<Report>) -> io::Result<()> {
     match &entry.outcome {
         Err(cause) if entry.declined => writeln!(out, "Declined: {}", printable(&cause.to_string())),

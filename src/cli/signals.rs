@@ -20,5 +20,6 @@ extern "C" fn mapped_file_failed(_: c_int) {
     }
 }
 
-/// Unlike ignoring the signal, this does not pass to a linker that is run.
+/// Catches `SIGXFSZ` so that the write returns an error. Ignoring the signal would do that too, but a linker
+/// that we run would inherit the setting.
 extern "C" fn let_the_write_fail(_: c_int) {}

@@ -78,7 +78,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         (Some(baseline), _) => size::compare(&path, &baseline, &options).map(|(sizes, found)| (sizes, Some(found)))?,
         (None, Some(file)) if !update => {
             let (stored, sizes) = (Snapshot::read(file)?, size::measure(&path, &options)?);
-            // A check of a snapshot that could not fail would guard nothing.
+            // With no limit given, the check could never fail. So any growth is then a failure.
             gate.max_growth = max_growth.or(budget.is_none().then_some(Growth::Bytes(0)));
             let comparison = Comparison::new(&sizes, &stored, &file.to_string_lossy());
             (sizes, Some(comparison))

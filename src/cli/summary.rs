@@ -10,10 +10,10 @@ use macho_opt::release::{ArchiveSize, Entry, Summary};
 
 use super::{status_of, terminal};
 
-/// `audit` lists them all.
+/// How many reasons for leaving code alone are shown. `audit` lists them all.
 const REASONS_SHOWN: usize = 4;
 
-/// Prints each error, and returns the highest exit status that any calls for.
+/// Prints each error, and returns the highest exit status that any of them calls for.
 pub fn print_errors<R>(summary: &Summary<R>) -> ExitCode {
     summary.errors().for_each(terminal::print_error);
     summary.errors().map(|error| status_of(error.kind())).max().unwrap_or(0).into()

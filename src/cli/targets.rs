@@ -22,7 +22,7 @@ impl Targets {
         self.map.map(Source::Map).or(self.relocs.map(Source::Sidecar))
     }
 
-    /// The source of one image, which a folder of sidecars has to hold.
+    /// The source of one image. It is an error if `--relocs` names a folder that has no sidecar for the image.
     pub fn source_of(self, image: &Input) -> Result<Option<Source>> {
         Sources::new(self.source())?.require(image)
     }

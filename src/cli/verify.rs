@@ -74,7 +74,7 @@ fn write(out: &mut dyn Write, outcome: &Outcome) -> io::Result<()> {
 }
 
 fn write_slice(out: &mut dyn Write, slice: &SliceOutcome, strict: bool) -> io::Result<()> {
-    // A failure that may be the search's is no evidence against the image.
+    // If the search for moved code failed, the search may be at fault, so the image is not called wrong.
     let failure = if slice.notes.contains(&Note::CodeNotFound) { "unsettled" } else { "wrong" };
     for mut problem in slice.problems.iter().filter(|problem| strict || problem.verdict == "wrong").cloned() {
         if problem.verdict == "wrong" {

@@ -5,7 +5,7 @@ use crate::addr::Addr;
 use crate::error::{Result, error};
 use crate::read::DataInCode;
 
-/// Encodes ascending addresses. A repeated one is written once, since a step of zero ends the table.
+/// Encodes ascending addresses. A repeated address is written once, since a step of zero ends the table.
 pub fn function_starts(starts: impl IntoIterator<Item = Addr>, base: Addr) -> Vec<u8> {
     let mut table = Vec::new();
     let mut previous = base;

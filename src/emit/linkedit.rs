@@ -136,7 +136,7 @@ impl<'a> Linkedit<'a> {
         Ok(LinkeditPlace { offset, signature, page })
     }
 
-    /// Writes the tables into `slice`, and points its load commands at them. The caller still has to sign it.
+    /// Writes the tables into `slice`, and points its load commands at them. The caller still has to sign the slice.
     pub fn write(&self, slice: &mut [u8], place: &LinkeditPlace) -> Result<()> {
         let mut at = place.offset;
         for table in &self.tables {
@@ -161,7 +161,7 @@ impl<'a> Linkedit<'a> {
             for &(table, at) in Table::in_command(kind) {
                 let extent = self.extent(table);
                 let count = if table.unit() == 1 { extent.len() } else { self.get(table).len() / table.unit() };
-                // These two commands give an absent table no offset; the others give it an empty range.
+                // These commands give an absent table an offset of zero; the others give it an empty range.
                 let absent = count == 0 && matches!(kind, LC_DYLD_INFO | LC_DYLD_INFO_ONLY | LC_DYSYMTAB);
                 point(at, if absent { 0 } else { place.offset + extent.start }, count)?;
             }

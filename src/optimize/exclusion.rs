@@ -8,7 +8,7 @@ use crate::error::{Error, Result, bail};
 use crate::read::{Code, Image, Symbols};
 use crate::text::demangle;
 
-/// A piece of code to leave alone. It parses from `SYMBOL` or `START-END`, in hexadecimal.
+/// Some code to leave alone. It parses from `SYMBOL` or `START-END`, in hexadecimal.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Exclusion {
     /// Every function of this name: as the symbol table has it, without its underscore, or demangled.
@@ -29,7 +29,7 @@ impl FromStr for Exclusion {
     }
 }
 
-/// The address ranges that `exclusions` name. One that matches no code is an error, since a mistyped
+/// The address ranges that `exclusions` name. An exclusion that matches no code is an error, since a mistyped
 /// exclusion would protect nothing.
 pub fn resolve(exclusions: &[Exclusion], image: &Image<'_>, code: &Code<'_>) -> Result<Vec<Range<Addr>>> {
     let symbols = Symbols::parse(image)?;

@@ -70,7 +70,7 @@ pub fn optimize<'a>(data: &'a [u8], options: &Options) -> Result<Optimized<'a>> 
     Ok(optimize_and_stage(data, options, |_| ())?.0)
 }
 
-/// As [`optimize`], but also runs `stage` on the result while that is being verified, and returns its
+/// As [`optimize`], but also runs `stage` on the result during verification, and returns the stage's
 /// value. This lets a caller prepare the output file in parallel.
 ///
 /// `stage` may see results that are later rejected, so it must commit nothing.
@@ -178,7 +178,7 @@ impl<'a> Analysis<'a> {
         resign: bool,
         stage: impl Fn(&Patched<'_>) -> T + Sync,
     ) -> Result<(Patched<'a>, T)> {
-        const WITHDRAWALS: usize = 4;
+        const MAX_WITHDRAWALS: usize = 4;
         let (strict, mut withdrawals) = (self.preserved.is_none(), 0);
         loop {
             let mut result = timed("apply", || apply(image, &self.code, &self.plan.edits));
@@ -188,7 +188,7 @@ impl<'a> Analysis<'a> {
                 || timed("write", || stage(&result)),
             );
             let objections = objections?;
-            if withdrawals == WITHDRAWALS || !self.can_withdraw(&objections) {
+            if withdrawals == MAX_WITHDRAWALS || !self.can_withdraw(&objections) {
                 return objections.require(image, strict).map(|()| (result, staged));
             }
             self.plan.withdraw(&self.code, objections.regions.iter().map(Region::addr));

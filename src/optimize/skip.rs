@@ -19,21 +19,21 @@ const LC_LAZY_LOAD_DYLIB_INFO: u32 = 0x3a;
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Skip {
-    /// It is for another processor.
+    /// The slice is for another processor.
     OtherArchitecture,
-    /// It uses pointer authentication.
+    /// The code uses pointer authentication.
     Arm64e,
-    /// Its code cannot be read.
+    /// The code cannot be read.
     Encrypted,
-    /// The shared cache builder may move its segments apart, and patches its `adrp`s by address.
+    /// The shared cache builder may move the image's segments apart, and patches its `adrp`s by address.
     SplitSegments,
     /// Go has its own calling convention, and may hash its own code.
     Go,
-    /// A later link may merge it into another image, and then fills in its `adrp`s again.
+    /// A later link may merge the library into another image, and then fills in its `adrp`s again.
     Mergeable,
-    /// A runtime reads its registers, or enters its functions, at places that only LLVM's maps list.
+    /// A runtime reads registers, or enters functions, at places that only LLVM's maps list.
     StackMaps,
-    /// It has a load command that is not understood, which may refer to its instructions or GOT slots.
+    /// A load command is not understood, and may refer to instructions or GOT slots.
     UnknownCommand,
 }
 

@@ -92,7 +92,7 @@ fn uuids<'a>(
         if !is_archive(path) {
             found.extend(uuid_of(&input, kind).map(|uuid| (uuid, Place::file(path))));
         } else if let Ok(members) = Members::parse(&input) {
-            for (index, name) in members.names().into_iter().enumerate().filter(|one| wanted(path_of(one.1))) {
+            for (index, name) in members.names().into_iter().enumerate().filter(|(_, name)| wanted(path_of(name))) {
                 let uuid = members.clone().macho(index).ok().flatten().and_then(|contents| uuid_of(&contents, kind));
                 found.extend(uuid.map(|uuid| (uuid, Place::member(path, name))));
             }

@@ -77,7 +77,7 @@ fn is_wanted_file(path: &Path) -> Result<bool> {
     if is_archive(path) || is_image_file(path)? {
         return Ok(true);
     }
-    let is_framework = |folder: &Path| folder.extension().is_some_and(|one| one == "framework" || one == "xcframework");
+    let is_framework = |folder: &Path| folder.extension().is_some_and(|ext| ext == "framework" || ext == "xcframework");
     if path.extension().is_some_and(|extension| extension != "a") || !path.ancestors().any(is_framework) {
         return Ok(false);
     }

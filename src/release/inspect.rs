@@ -49,9 +49,9 @@ pub fn for_each_pair(
 /// A file of a folder, or a member of an archive.
 pub(crate) struct Contents {
     pub size: u64,
-    /// What a member takes in its archive.
+    /// A member's compressed size. `None` for a file of a folder.
     pub packed: Option<u64>,
-    /// `None` for a member that is not an image, which is not unpacked.
+    /// `None` for a member of an archive that is not an image.
     pub input: Option<Input>,
 }
 

@@ -20,7 +20,7 @@ pub struct Job {
     /// A map, a sidecar and exclusions each describe one image, and are refused for several.
     /// A folder of sidecars serves any number.
     pub options: Options,
-    /// Where to write the single result, even if it is unchanged. Without it, each file that changes is replaced.
+    /// Where to write the single result, even if it is unchanged. By default, each file that changes is replaced.
     pub output: Option<PathBuf>,
     /// Do everything but write.
     pub dry_run: bool,

@@ -51,7 +51,7 @@ impl Sources {
     }
 
     /// As [`Sources::of`], but it is an error if the folder has no sidecar for the file. Shrinking without
-    /// one rests on a promise that only the user can make.
+    /// a sidecar rests on a promise that only the user can make.
     pub fn require(&self, file: &[u8]) -> Result<Option<Source>> {
         match (self.of(file), &self.given) {
             (None, Some(Source::Sidecar(root))) => {

@@ -58,7 +58,7 @@ pub(super) struct Reworked<R> {
     pub installed: Change,
     /// The new image, or `None` if it stays as it is.
     pub image: Option<Vec<u8>>,
-    /// The DWARF file that has to be replaced with it.
+    /// The place and the new contents of the DWARF file that has to be replaced along with the image.
     pub dwarf: Option<(Place, Vec<u8>)>,
 }
 

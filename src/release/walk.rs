@@ -17,8 +17,8 @@ use crate::read::input::Input;
 /// Applies `step` to every image under the paths of `walk`, in parallel.
 pub(super) fn run<S: Step>(walk: &Walk<'_>, step: &S) -> Summary<S::Report> {
     let (mut files, skipped) = find::files(walk.paths, walk.skip);
-    let is_library = |found: &Found| found.problem.as_ref().and_then(|problem| problem.refusal());
-    files.retain(|found| S::DECLINES || is_library(found) != Some(Refusal::StaticLibrary));
+    let refusal_of = |found: &Found| found.problem.as_ref().and_then(|problem| problem.refusal());
+    files.retain(|found| S::DECLINES || refusal_of(found) != Some(Refusal::StaticLibrary));
     (walk.progress)(Progress::Found(files.len()));
     let work = |Found { path, is_named, problem }| {
         let summary = problem.map_or_else(|| run_on_file(walk, &path, step), Err);

@@ -20,7 +20,7 @@ use crate::read::{Image, Symbols, fat};
 const MIN_BYTES: u64 = 1 << 10;
 /// Any two images of one language have a few symbols in common, such as inline functions.
 const MIN_SHARED_BYTES: u64 = 32 << 10;
-/// Cargo unpacks each crate below this folder, and the paths in panic messages tell of it.
+/// Cargo unpacks each crate below this folder, so the paths in panic messages contain it.
 const REGISTRY: &[u8] = b"/registry/src/";
 
 /// What one image shows besides its sizes.
@@ -28,10 +28,10 @@ pub struct Traits {
     hash: u128,
     /// The name and the size of each slice that is not the main one.
     other_slices: Vec<(&'static str, u64)>,
-    /// If it is an executable, what it exports for no reason of dyld's.
+    /// The exports of an executable, apart from those that dyld itself needs. Empty for any other image.
     exports: Vec<Box<[u8]>>,
     imports: Vec<Box<[u8]>>,
-    /// The crates of which it holds several versions.
+    /// The crates of which the image holds several versions.
     crate_versions: BTreeMap<String, BTreeSet<String>>,
 }
 
@@ -60,7 +60,8 @@ impl Traits {
     }
 }
 
-/// From paths such as `/registry/src/INDEX/regex-syntax-0.8.5/src/lib.rs`.
+/// The crates that occur in several versions, read from paths such as
+/// `/registry/src/INDEX/regex-syntax-0.8.5/src/lib.rs`.
 fn crate_versions(image: &Image<'_>) -> BTreeMap<String, BTreeSet<String>> {
     const MAX_PATH_LEN: usize = 200;
     let mut versions = BTreeMap::<_, BTreeSet<_>>::new();
@@ -97,8 +98,8 @@ pub fn advise(images: &[(&File, &Traits)]) -> Vec<Advice> {
         advice.extend(traits.crate_versions.iter().map(|(name, versions)| several_versions(file, name, versions)));
     }
     advice.extend(linked_twice(&distinct));
-    advice.retain(|one| one.bytes >= MIN_BYTES);
-    advice.sort_by_key(|one| Reverse(one.bytes));
+    advice.retain(|item| item.bytes >= MIN_BYTES);
+    advice.sort_by_key(|item| Reverse(item.bytes));
     advice
 }
 
@@ -138,18 +139,18 @@ fn needless_exports(file: &File, traits: &Traits, imported: &HashSet<&[u8]>) -> 
 
 fn several_versions(file: &File, name: &str, versions: &BTreeSet<String>) -> Advice {
     let owners = file.owners.iter().filter(|owner| file.texts[owner.group] == *name);
-    let all: u64 = owners.map(|owner| owner.size.installed).sum();
+    let total: u64 = owners.map(|owner| owner.size.installed).sum();
     let message = Sentence::default()
         .quote(&file.name)
         .words(" holds the crate ")
         .quote(name)
         .words(" in versions ")
         .quote(versions.iter().map(String::as_str).collect::<Vec<_>>().join(", "))
-        .words(format!(", {} in all. Find out why with ", Bytes(all)))
+        .words(format!(", {} in all. Find out why with ", Bytes(total)))
         .quote("cargo tree --duplicates")
         .words(".");
     // The names do not tell the versions apart, so each is taken to be as large as the others.
-    Advice { kind: "duplicated-library", bytes: all - all / versions.len() as u64, message }
+    Advice { kind: "duplicated-library", bytes: total - total / versions.len() as u64, message }
 }
 
 /// A static library that was linked into several images shows as the same symbols in each.

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::error::{Error, Result, error};
 
-/// Each unit in lower case, less any `b` or `bytes`.
+/// Each unit with its bytes. The names are in lower case, and lack any final `b` or `bytes`.
 const UNITS: [(&str, u64); 7] =
     [("", 1), ("k", 1_000), ("m", 1_000_000), ("g", 1_000_000_000), ("ki", 1 << 10), ("mi", 1 << 20), ("gi", 1 << 30)];
 
@@ -16,9 +16,9 @@ pub struct Bytes(pub u64);
 /// How much something may grow. It parses as [`Bytes`] does, or from text such as `5%`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Growth {
-    /// By so many bytes.
+    /// By this many bytes.
     Bytes(u64),
-    /// By so many hundredths of its old size.
+    /// By this percentage of the old size.
     Percent(f64),
 }
 
@@ -97,7 +97,7 @@ pub(super) fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
 }
 
-/// `1,234,567`.
+/// A number with commas between its thousands, as in `1,234,567`.
 pub(super) fn grouped(number: u64) -> String {
     if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
 }

@@ -16,29 +16,29 @@ use crate::shrink::Change;
 pub struct Comparison {
     /// The name of the build or the snapshot that came before.
     pub baseline: String,
-    /// The totals.
+    /// The total installed size.
     pub installed: Change,
-    /// The same for the download, if both sides measured it.
+    /// The total download size, if both sides measured it.
     pub download: Option<Change>,
-    /// The baseline does not name rows of fewer bytes. Zero unless it is a stored snapshot.
+    /// The baseline does not name rows of fewer bytes than this. Zero unless the baseline is a stored snapshot.
     pub floor: u64,
     /// For each view that both sides have, the rows that differ, largest difference first.
     pub changes: BTreeMap<View, Vec<Difference>>,
 }
 
-/// A row whose installed size differs. It came if `before` is zero, and went if `after` is.
+/// A row whose installed size differs. The row is new if `before` is zero, and gone if `after` is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Difference {
-    /// With `N` in place of each hash and serial number.
+    /// The row's name, with `N` in place of each hash and serial number.
     pub name: String,
-    /// Its installed bytes.
+    /// The row's installed bytes.
     #[serde(flatten)]
     pub size: Change,
 }
 
 impl Difference {
-    /// Negative if it shrank.
+    /// The change in the row's size, which is negative if the row shrank.
     pub fn growth(&self) -> i64 {
         -self.size.saved()
     }

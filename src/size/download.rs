@@ -18,13 +18,13 @@ const STEP: usize = 1 << 10;
 /// The compressed size of each prefix of a file.
 #[derive(Default)]
 pub struct Curve {
-    /// At the start of each step, and at the end of the file. Empty if nothing was measured.
+    /// The size up to the start of each step, and then that of the whole file. Empty if nothing was measured.
     compressed: Vec<u64>,
     len: usize,
 }
 
 impl Curve {
-    /// `packed` is what an archive holds the file in, to which the whole curve is then scaled.
+    /// `packed` is the file's compressed size in its archive, if it is in one. The curve is scaled to end there.
     pub fn measure(data: &[u8], packed: Option<u64>) -> Self {
         let steps: Vec<_> = data.par_chunks(DEFLATE_BLOCK).map(cost_of_each_step).collect();
         let mut compressed = vec![0];

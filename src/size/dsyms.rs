@@ -33,7 +33,8 @@ impl Dsyms {
         Some(file)
     }
 
-    /// Fails if no image so far had its dSYM here. One of another build would otherwise pass for one without names.
+    /// Fails if no image so far matched any of the dSYMs. A dSYM of another build would otherwise seem just
+    /// to lack names.
     pub fn require_used(&self) -> Result<()> {
         if !self.is_used.load(Ordering::Relaxed) {
             bail!(Mismatch, "{}: it is the dSYM of another build: the UUIDs differ", self.given.display());

@@ -17,7 +17,7 @@ const MAX_BLAMED: usize = 3;
 pub struct Gate {
     /// The most bytes in all.
     pub budget: Option<u64>,
-    /// The most that it may have grown. It applies only to a comparison.
+    /// The most that the size may have grown. This applies only if there is a build to compare with.
     pub max_growth: Option<Growth>,
 }
 

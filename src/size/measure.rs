@@ -1,4 +1,4 @@
-//! Measures an image, or each file of a folder or an archive, with whatever else names its bytes.
+//! Measures an image, or each file of a folder or an archive, using any dSYM, map or sidecar for names.
 
 use std::path::{Path, PathBuf};
 
@@ -26,9 +26,10 @@ const ZIP_HEADERS: &str = "[zip headers]";
 /// How to measure.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// The image's link map or sidecar, or a folder of sidecars. It tells the libraries, and `savings` shrinks with it.
+    /// The image's link map or sidecar, or a folder of sidecars. It shows which library each symbol came
+    /// from, and `savings` shrinks with it.
     pub source: Option<Source>,
-    /// The image's dSYM, or a folder of them. Without it, they are looked for where builds put them.
+    /// The image's dSYM, or a folder of them. By default, dSYMs are looked for where builds put them.
     pub dsym: Option<PathBuf>,
     /// Leave out the download size, which takes most of the time.
     pub no_download: bool,
@@ -36,7 +37,7 @@ pub struct Options {
     pub savings: bool,
 }
 
-/// One file, and for an image with [`Options::savings`], what else was found.
+/// The results for one file. Only an image that was measured with [`Options::savings`] has `savings`.
 struct Measured {
     file: File,
     notes: Vec<Sentence>,
@@ -70,7 +71,8 @@ pub fn compare(path: &Path, baseline: &Path, options: &Options) -> Result<(Sizes
     Ok((sizes, comparison))
 }
 
-/// Measures an image that is open already, for the page of its rewrites. `saved` gives the bytes that go at each address.
+/// Measures an image that is open already, for the page of its rewrites. `saved` gives the bytes that the
+/// rewrites remove at each address.
 pub(crate) fn measure_input(
     input: &Input,
     options: &Options,
@@ -186,7 +188,7 @@ impl From<File> for Measured {
     }
 }
 
-/// Without its folder, so that a report does not tell where it was made.
+/// A file's name without its folder, so that a report does not tell where it was made.
 pub(crate) fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
 }

@@ -19,7 +19,7 @@ pub const UNEXPLAINED: &str = "[unexplained]";
 pub const PADDING: &str = "[padding]";
 pub const EXPORTS: &str = "[exports]";
 pub const DEBUG_MAP: &str = "[debug map]";
-/// The group of the symbols whose names tell of none, as in C.
+/// The group of the symbols whose names show no crate, module, namespace or class, as in C.
 pub const NO_GROUP: &str = "[no namespace]";
 pub const NO_LIBRARY: &str = "[no library known]";
 pub const NOT_GENERIC: &str = "[not generic]";
@@ -27,9 +27,9 @@ pub const NOT_GENERIC: &str = "[not generic]";
 /// A number of bytes, in both of the ways that a user pays for them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Size {
-    /// In the file, or unpacked if that is in an archive.
+    /// The bytes on disk, after any archive is unpacked.
     pub installed: u64,
-    /// Under deflate, or as the archive holds them. Zero if that was not measured.
+    /// The bytes under deflate, or as their archive compresses them. Zero if the download was not measured.
     pub download: u64,
 }
 
@@ -38,7 +38,7 @@ pub struct Size {
 pub struct Sizes {
     pub(super) title: String,
     pub(super) files: Vec<File>,
-    /// Whether it is a folder or an archive, so that the names of the files matter.
+    /// Whether the input is a folder or an archive, so that the names of the files matter.
     pub(super) holds_files: bool,
     pub(super) has_download: bool,
     pub(super) savings: Option<Savings>,
@@ -57,7 +57,7 @@ pub struct File {
 #[derive(Clone, Debug)]
 pub struct Owner {
     pub name: Name,
-    /// Where its own bytes start, if it has any in a section.
+    /// Where the owner's bytes start, if it has any in a section.
     pub addr: Option<Addr>,
     /// How many other symbols have that address, as when the linker folded equal functions.
     pub aliases: u32,
@@ -73,11 +73,12 @@ pub struct Owner {
 
 #[derive(Clone, Debug)]
 pub enum Name {
-    /// As the symbol table has it.
+    /// A mangled name, as the symbol table has it.
     Symbol(Box<[u8]>),
-    /// A function whose name was stripped or made up. `user` is the one named owner that leads to it.
+    /// A function whose name was stripped or made up. `user` is the named owner whose references lead to the
+    /// function, if there is only one.
     Unnamed { user: Option<u32> },
-    /// Shown as it is.
+    /// A name that is shown without demangling, such as `[padding]` or a file's name.
     Plain(Text),
 }
 
@@ -136,7 +137,7 @@ impl Sizes {
 }
 
 impl File {
-    /// A file that is not looked into, and so is its own one owner.
+    /// A file that is not looked into. All its bytes go to one owner, which has the file's name.
     pub fn whole(name: &str, section: &str, group: &str, size: Size) -> Self {
         let mut file = Self { name: name.into(), ..Self::default() };
         let (section, owner) = (file.texts.add(section), file.add_plain(name, group));
@@ -193,7 +194,7 @@ impl File {
         }
     }
 
-    /// As [`File::label`], less the addresses and counts that differ from one build to the next.
+    /// As [`File::label`], without the addresses and counts that differ from one build to the next.
     pub fn bare_label<'a>(&'a self, owner: &'a Owner) -> Cow<'a, str> {
         match &owner.name {
             Name::Unnamed { user: Some(user) } => {
@@ -222,7 +223,7 @@ pub fn is_ours(name: &str) -> bool {
     name.starts_with('[')
 }
 
-/// Whether a row of the symbols is really a table, padding or the like, which the sections show too.
+/// Whether a row of the symbol view is really a table, padding or the like, which the section view shows too.
 pub fn is_overhead(name: &str) -> bool {
     is_ours(name) && !name.starts_with("[function at") && !name.starts_with("[unnamed functions")
 }

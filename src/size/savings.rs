@@ -45,7 +45,7 @@ const RECIPES: [Recipe; 7] = {
     ]
 };
 
-/// What could go.
+/// The ways in which the release could be made smaller.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Savings {
     pub trials: Vec<Trial>,
@@ -56,7 +56,7 @@ pub struct Savings {
 #[derive(Clone, Debug, Serialize)]
 pub struct Trial {
     pub name: &'static str,
-    /// The total afterwards.
+    /// The total size after the recipe is applied.
     #[serde(flatten)]
     pub size: Size,
     pub cost: &'static str,
@@ -92,7 +92,7 @@ impl Outcomes {
         };
         outcomes.has_debug_map = Symbols::parse(&image)?.iter().any(|symbol| symbol.is_stab());
         outcomes.has_identity = has_identity(&image)?;
-        // An archive may pack the file better or worse than we do, and is taken to go on doing so.
+        // An archive may compress the file better or worse than we do, so our sizes are scaled by that ratio.
         let deflated = if has_download { deflated_size(data) } else { 0 };
         let size_of = |bytes: &[u8]| Size {
             installed: bytes.len() as u64,
@@ -113,7 +113,7 @@ impl Outcomes {
             if let (Some(Preset::Plain), Some(shrunk)) = (preset, &shrunk) {
                 file.credit(shrunk.report.functions.iter().map(|function| (function.address, function.size.saved())));
             }
-            for (recipe, after) in RECIPES.iter().zip(&mut outcomes.after).filter(|(one, _)| one.preset == preset) {
+            for (recipe, after) in RECIPES.iter().zip(&mut outcomes.after).filter(|(row, _)| row.preset == preset) {
                 // `shrink` keeps its input unless it saves a page, reorders or strips.
                 let is_kept =
                     |shrunk: &&shrink::Shrunk| shrunk.report.is_gain() || recipe.stripping == Stripping::Locals;
@@ -127,7 +127,8 @@ impl Outcomes {
         Ok(outcomes)
     }
 
-    /// A refusal is a finding. Any other error, such as a stale map, is the user's to mend.
+    /// Turns a refusal into a note of the report. Any other error, such as a stale map, is returned for the
+    /// user to mend.
     fn decline(mut self, file: &File, error: Error) -> Result<Self> {
         if error.refusal().is_none() {
             return Err(error);
@@ -187,7 +188,7 @@ pub fn trials(sizes: &mut Sizes, images: &[Outcomes], path: &Path, source: Optio
 }
 
 /// `shrink` packs an archive harder than most tools, and leaves alone an image that would make it grow. So only
-/// a dry run on the whole gives the real sizes. `None` if that is refused, as it is for a signed `.ipa`.
+/// a dry run on the whole gives the real sizes. `None` if that run is refused, as for a signed `.ipa`.
 fn repack(sizes: &Sizes, archive: &Path, source: Option<&Source>, preset: Preset, recipe: &Recipe) -> Option<Size> {
     let strip = recipe.stripping == Stripping::Locals;
     let options = shrink::Options { source: source.cloned(), preset, strip, resign: true, ..Default::default() };

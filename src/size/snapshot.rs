@@ -26,9 +26,9 @@ use crate::write::{Like, Staged};
 const HEADER: &str = "macho-opt size snapshot ";
 const VERSION: &str = "1";
 const REMEDY: &str = "restore it, or write it again with --update";
-/// The row that holds all those under the floor.
+/// The row that sums all the rows that are smaller than the floor.
 pub const SMALLER: &str = "[smaller rows]";
-/// The floor is this share of the total, rounded up to a power of two so that it seldom moves.
+/// The floor is the total divided by this, rounded up to a power of two so that it seldom moves.
 const MAX_ROWS: u64 = 1000;
 /// Every snapshot has these views, and may have those of libraries and files.
 const REQUIRED: [View; 3] = [View::Symbol, View::Group, View::Section];
@@ -86,7 +86,8 @@ impl Snapshot {
         Self::parse(&Input::open(path)?).in_file(path)
     }
 
-    /// Line endings, a byte-order mark, blank lines, space around a line and the order of lines do not matter.
+    /// Parses a snapshot's text. Line endings, a byte-order mark, blank lines, space around a line and the
+    /// order of lines do not matter.
     pub fn parse(text: &[u8]) -> Result<Self> {
         let lines = lines_of_snapshot(text)?;
         let (mut figures, mut views) = (BTreeMap::new(), BTreeMap::<_, BTreeMap<_, _>>::new());
@@ -94,7 +95,7 @@ impl Snapshot {
             let damaged = |cause| error!(Malformed, "line {number} {cause}; {REMEDY}");
             let unreadable = || damaged("is not `KIND NAME: BYTES`");
             let (key, bytes) = line.rsplit_once(':').ok_or_else(unreadable)?;
-            // A difference of two sizes must fit as well.
+            // A size must fit an `i64`, so that the difference of two sizes does too.
             let bytes = bytes.trim().parse::<i64>().ok().and_then(|bytes| u64::try_from(bytes).ok());
             let bytes = bytes.ok_or_else(unreadable)?;
             let earlier = match key.split_once(' ') {
@@ -152,7 +153,7 @@ impl Snapshot {
     }
 }
 
-/// The numbered lines of a file that has our header. Sorting the file moves that, so it may be anywhere.
+/// The numbered lines of a file that has our header. The header may be on any line, since sorting the file moves it.
 fn lines_of_snapshot(text: &[u8]) -> Result<Vec<(usize, &str)>> {
     limits::TEXT.admit(text.len())?;
     let Some(lines) = trimmed_lines(text) else { bail!(Malformed, "it is not UTF-8 text, as a size snapshot is") };
@@ -177,7 +178,7 @@ pub fn stable_symbol(file: &File, owner: &Owner) -> String {
     stable_name(&file.bare_label(owner))
 }
 
-/// A name without hashes and serial numbers, or the version in a wheel's `NAME-VERSION.data` and `.dist-info`.
+/// A name without hashes or serial numbers, and without the version in a wheel's `NAME-VERSION.data` and `.dist-info`.
 pub fn stable_name(name: &str) -> String {
     let unversioned = name.split_once('/').and_then(|(folder, inside)| {
         let (stem, extension) = folder.rsplit_once('.').filter(|(_, end)| ["data", "dist-info"].contains(end))?;

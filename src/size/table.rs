@@ -31,12 +31,12 @@ pub enum View {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Row {
-    /// Demangled. A name in square brackets is not from the program, as in `[padding]`.
+    /// The demangled name. A name in square brackets is not from the program, as in `[padding]`.
     pub name: String,
-    /// Its bytes.
+    /// The row's bytes.
     #[serde(flatten)]
     pub size: Size,
-    /// The symbols that it gathers, such as the instances of a generic. Zero for a section.
+    /// How many symbols the row sums, such as the instances of a generic. Zero for a section.
     pub symbols: usize,
     /// For a symbol in a folder or an archive, the file that holds it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -51,7 +51,7 @@ pub struct Table {
     pub rows: Vec<Row>,
     /// How many rows were left out.
     pub folded: usize,
-    /// Their bytes.
+    /// The bytes of the rows that were left out.
     pub rest: Size,
 }
 
@@ -59,7 +59,7 @@ impl View {
     /// From the finest to the coarsest.
     pub const ALL: [Self; 6] = [Self::Symbol, Self::Generic, Self::Group, Self::Library, Self::Section, Self::File];
 
-    /// Its name in a snapshot and in JSON.
+    /// The view's name in a snapshot and in JSON.
     pub fn name(self) -> &'static str {
         ["symbol", "generic", "group", "library", "section", "file"][self as usize]
     }
@@ -78,7 +78,7 @@ impl Sizes {
         Table { folded: count - rows.len(), rest, rows }
     }
 
-    /// Only the symbols that are shown get demangled.
+    /// The largest rows, and how many rows there are in all. Only the symbols that are shown get demangled.
     fn symbol_rows(&self, limit: usize) -> (Vec<Row>, usize) {
         let mut owners: Vec<_> = self.owners().filter(|(_, owner)| owner.size != Size::default()).enumerate().collect();
         let count = owners.len();

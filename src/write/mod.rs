@@ -19,7 +19,7 @@ use crate::read::input::Input;
 
 /// The size of each write. It is small enough to stay in the processor's cache between patching and writing.
 const CHUNK_SIZE: usize = 256 << 10;
-/// As many symbolic links as Linux follows.
+/// The longest chain of symbolic links that is followed, as on Linux.
 const MAX_LINKS: usize = 40;
 
 /// Where an output's mode, owner and extended attributes come from.

@@ -102,7 +102,7 @@ impl<'a> Members<'a> {
         self.0.index_for_name_raw(name)
     }
 
-    /// A member's size, and what it takes in the archive less its headers.
+    /// A member's size, and its compressed size without its headers.
     pub fn size_and_packed_size(&mut self, index: usize) -> Result<(u64, u64)> {
         let member = self.0.by_index_raw(index)?;
         Ok((member.size(), member.compressed_size()))

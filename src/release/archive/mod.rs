@@ -1,6 +1,6 @@
 //! Wheels and `.ipa` files: zip archives whose images are worked on in memory.
 //!
-//! An image that is refused or damaged stays as it is, and the others go on. A fault in the
+//! An image that is refused or damaged stays as it is, and work goes on with the others. A fault in the
 //! archive itself stops everything, since writing it again could hide that fault.
 
 mod members;
@@ -59,11 +59,11 @@ pub(super) fn rework<S: Step>(input: &Input, walk: &Walk<'_>, step: &S) -> Resul
     let sealed = archive.sealed.iter().filter(|folder| skipped_part(&folder[..folder.len() - 1]).is_none());
     let mut entries: Vec<_> = sealed.map(|folder| archive.sealed_entry(folder)).collect();
     let mut changes = Changes::default();
-    for (entry, own) in outcomes {
+    for (entry, of_member) in outcomes {
         entries.push(entry);
-        changes.replacements.extend(own.replacements);
-        changes.rows.extend(own.rows);
-        changes.files.extend(own.files);
+        changes.replacements.extend(of_member.replacements);
+        changes.rows.extend(of_member.rows);
+        changes.files.extend(of_member.files);
     }
     let after = match archive.write(input, changes, walk, step.packing()) {
         // The new `RECORD` and headers can cost more than the images save.

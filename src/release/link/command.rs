@@ -20,7 +20,7 @@ const SOURCE_EXTENSIONS: [&str; 12] = ["c", "C", "cc", "cpp", "cxx", "c++", "m",
 pub(super) struct LinkCommand {
     /// The file name of the linker or driver, with no version suffix.
     tool: String,
-    /// The arguments, with response files expanded, except those that a driver forwards to the linker.
+    /// The arguments that a driver does not forward to the linker, with response files expanded.
     direct: Vec<OsString>,
     /// What a driver hands to the linker, from `-Wl,` and `-Xlinker`.
     forwarded: Vec<OsString>,

@@ -110,7 +110,7 @@ impl Link {
         Summary { entries: Vec::from_iter(entry), ..Summary::default() }
     }
 
-    /// Why no command can change the output, if that is so.
+    /// Why neither `optimize` nor `shrink` can change the output. `None` if they can, or if there is no image.
     pub fn passed_through(&self) -> Result<Option<Skip>> {
         let Some(image) = &self.image else { return Ok(None) };
         let (input, mut cause) = (Input::open(image)?, None);

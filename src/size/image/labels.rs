@@ -18,7 +18,7 @@ use crate::size::names::is_made_up;
 /// What is known of an image besides its bytes.
 #[derive(Default)]
 pub struct Evidence<'a> {
-    /// Its dSYM, whose symbol table has the names that were stripped.
+    /// The image's dSYM, whose symbol table has the names that were stripped.
     pub dsym: Option<Image<'a>>,
     pub map: Option<LinkMap<'a>>,
     /// From a sidecar.
@@ -26,17 +26,17 @@ pub struct Evidence<'a> {
 }
 
 pub struct Labels<'a> {
-    /// Ascending, with one name for each place: the least, so that link order does not decide among aliases.
+    /// Ascending, with one name for each place. Of aliases, the name that sorts first is kept, whatever the link order.
     pub named: Vec<(Offset, &'a [u8])>,
-    /// How many other names each of those has.
+    /// How many other names each place in `named` has.
     pub aliases: Vec<u32>,
-    /// Ascending: the functions that have no name of a programmer's.
+    /// Ascending: the functions whose names were stripped, or made up by a tool.
     pub unnamed_functions: Vec<Offset>,
     /// Where else something is known to start.
     pub anonymous: Vec<Offset>,
-    /// Whether local symbols have names, so that every variable has one.
+    /// Whether the image or its dSYM has local symbols, so that every variable has a name.
     pub has_locals: bool,
-    /// Whether the start of every atom is known, so that references need not hint at any.
+    /// Whether the start of every atom is known, so that none has to be guessed from references.
     pub is_complete: bool,
     /// Ascending: the object or archive member that the linker took each range from.
     inputs: Vec<(Range<Addr>, &'a [u8])>,
@@ -100,7 +100,8 @@ impl<'a> Labels<'a> {
     }
 }
 
-/// Go's linker does not, and all its code would pass for the function at the entry point.
+/// Whether the image records where its functions start. Go's linker records nothing, so all of a Go image's
+/// code would seem to be the function at the entry point.
 fn marks_its_functions(image: &Image<'_>) -> Result<bool> {
     let lists_them = image.linkedit_data(LC_FUNCTION_STARTS)?.iter().any(|&byte| byte != 0);
     Ok(lists_them || image.sections.iter().any(Section::is_unwind_table))
@@ -131,7 +132,8 @@ fn inputs<'a>(image: &Image<'a>, evidence: &'a Evidence<'_>) -> Result<Vec<(Rang
     Ok(inputs)
 }
 
-/// Each object's stab is followed by those of its functions and variables. A global's gives no address.
+/// Each object's stab is followed by the stabs of its functions and variables. A global variable's stab has
+/// no address, so that is looked up by name.
 fn inputs_of_debug_map(symbols: Symbols<'_>) -> Vec<(Range<Addr>, &[u8])> {
     let (mut inputs, mut globals, mut object) = (Vec::new(), HashMap::default(), &b""[..]);
     let mut add = |symbol: Symbol, object| inputs.push((Addr(symbol.value)..Addr(symbol.value) + 1, object));

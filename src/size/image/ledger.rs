@@ -26,7 +26,7 @@ use crate::size::model::{DEBUG_MAP, EXPORTS, File, PADDING, Size, UNEXPLAINED};
 const OVERHEAD: &str = "[headers and tables]";
 const HEADERS: &str = "[headers]";
 const FIXUPS: &str = "[fixups]";
-/// The tables of `linkedit_data_command`s that are not shared out.
+/// The tables of `__LINKEDIT` that each count as one row, and are not divided among symbols.
 const UNSHARED: [(u32, &str); 6] = [
     (LC_CODE_SIGNATURE, "[code signature]"),
     (LC_DATA_IN_CODE, "[data in code]"),
@@ -36,22 +36,22 @@ const UNSHARED: [(u32, &str); 6] = [
     (LC_ATOM_INFO, "[mergeable library atoms]"),
 ];
 
-// What one entry takes in a table. The opcodes of fixups vary, so those two are typical sizes.
+// What one entry takes in a table. Fixup opcodes vary in length, so the last two sizes are only typical.
 const UNWIND_ENTRY_SIZE: usize = 4;
 const LSDA_ENTRY_SIZE: usize = 8;
 const INDIRECT_ENTRY_SIZE: usize = 4;
 const REBASE_RUN_SIZE: usize = 2;
 const BIND_SIZE: usize = 3;
 
-/// So many bytes for an owner, or if there is none, for the region itself.
+/// An owner and a number of bytes. With no owner, the bytes go to [`Region::rest`].
 type Share = (Option<u32>, usize);
 
 /// A section, a table or a slice.
 struct Region {
-    /// In the whole file.
+    /// Offsets in the whole file, not in the slice.
     range: Range<usize>,
     name: String,
-    /// They are laid out one after another, and scaled down if they would not fit.
+    /// The shares are laid out one after another, and scaled down if they would not fit.
     shares: Vec<Share>,
     /// Who gets the bytes that the shares leave.
     rest: u32,
@@ -103,7 +103,7 @@ impl<'a, 'i> Ledger<'a, 'i> {
         *self.plain.entry(name.into()).or_insert_with(|| self.owners.file.add_plain(name, group))
     }
 
-    /// `bytes` are a part of the file.
+    /// `bytes` must be a subslice of the file, since their address gives the region's offset.
     fn add(&mut self, bytes: &[u8], name: String, shares: Vec<Share>, rest: u32) {
         if let Some(start) = bytes.first().and_then(|first| self.data.element_offset(first)) {
             self.regions.push(Region { range: start..start + bytes.len(), name, shares, rest });

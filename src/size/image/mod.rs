@@ -36,7 +36,7 @@ pub fn main_slice(data: &[u8]) -> Result<(fat::Slice<'_>, Image<'_>)> {
     Ok((slice, Image::parse(slice.data)?))
 }
 
-/// `curve` is asked for while the owners are being found.
+/// Charges every byte of `data` to an owner. `curve` is called in parallel with the search for owners.
 pub fn measure(name: &str, data: &[u8], evidence: &Evidence<'_>, curve: impl FnOnce() -> Curve + Send) -> Result<File> {
     let (slice, image) = main_slice(data)?;
     let sections = Sections::new(&image);

@@ -38,7 +38,7 @@ enum Users {
 
 /// The references to pieces that have no name, by the piece that they come from.
 struct Graph {
-    /// Ascending.
+    /// Each edge is `(from, to)`, and they are sorted by `from`.
     edges: Vec<(u32, u32)>,
     /// Where each piece's edges start, and then where the last ends.
     first_edge: Vec<u32>,
@@ -86,7 +86,7 @@ impl<'a> Owners<'a> {
         }))
     }
 
-    /// Many functions may use a stub or a GOT slot, which is the cost of the symbol that it leads to.
+    /// Many functions may use a stub or a GOT slot, so it is charged to the symbol that it leads to.
     fn give_slots_to_their_symbols(&mut self, tables: &Tables<'a>) {
         for part in &self.sections.parts {
             let Content::Slots(size) = part.content else { continue };
@@ -109,7 +109,7 @@ impl<'a> Owners<'a> {
         let mut pending: Vec<_> = (0..self.of_piece.len()).filter(is_named).collect();
         let mut users = vec![Users::None; self.of_piece.len()];
         pending.iter().for_each(|&piece| users[piece] = self.of_piece[piece].map_or(Users::None, Users::One));
-        // A piece's users only ever widen, and at most three times.
+        // The loop ends because a piece's `Users` only moves towards `Many`, so it changes at most three times.
         while let Some(from) = pending.pop() {
             for to in graph.targets(from) {
                 let merged = users[to].merge(users[from], owners);
@@ -131,7 +131,7 @@ impl<'a> Owners<'a> {
     }
 
     /// A piece goes to the owner that is fewest references away. Of several, it goes to the one with
-    /// the least name, which is likely to be the same in the next build.
+    /// the name that sorts first, which is likely to be the same in the next build.
     fn give_anonymous_pieces_to_their_users(&mut self, graph: &Graph) {
         let rank = |owner: u32| match &self.file.owners[owner as usize].name {
             Name::Symbol(name) => (false, &**name, owner),
@@ -214,7 +214,7 @@ impl Graph {
             (start != Start::Named && (kind != Kind::Guess || offset == target)).then(|| (head(from), to))
         };
         let mut edges: Vec<_> = references.par_iter().filter_map(edge).collect();
-        // Those of the code come in order already, which a stable sort makes use of.
+        // The edges from code are in order already, which a stable sort makes use of.
         edges.sort_by_key(|&(from, _)| from);
         let mut first_edge = vec![0; pieces.starts.len() + 1];
         edges.iter().for_each(|&(from, _)| first_edge[from as usize + 1] += 1);

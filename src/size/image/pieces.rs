@@ -1,6 +1,6 @@
 //! The sections, cut wherever something starts.
 //!
-//! A symbol table gives no sizes, and linkers drop the labels of constants. So the bytes after a
+//! A symbol table gives no sizes, and linkers drop the labels of private constants. So the bytes after a
 //! named constant may be its own, or a string or a jump table of some function. References tell
 //! the two apart: what code or a pointer addresses is taken to be a thing of its own.
 
@@ -10,10 +10,10 @@ use super::labels::Labels;
 use super::references::{Kind, Reference};
 use super::sections::{Content, Offset, Part, Sections};
 
-/// The index finds the pieces of a block of this many bytes at once.
+/// [`Pieces::index`] has one entry for each block of this many bytes.
 const BLOCK_SIZE: Offset = 256;
 
-/// Why a piece starts. Of several reasons at one place, the first in this list holds.
+/// Why a piece starts. Of several reasons at one place, the first in this list wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Start {
     Named,
@@ -22,7 +22,7 @@ pub enum Start {
     Anonymous,
     /// A few bytes that code loads. They may be a literal, or a field of the piece before them.
     Accessed,
-    /// After those bytes, the piece that they interrupted goes on.
+    /// The rest of a piece that an `Accessed` piece interrupted.
     Resumed,
 }
 
@@ -30,7 +30,7 @@ pub enum Start {
 pub struct Pieces {
     /// Ascending.
     pub starts: Vec<(Offset, Start)>,
-    /// For each piece, itself or the piece that it resumes.
+    /// For each piece, the index of the piece that it resumes, or else its own index.
     pub heads: Vec<u32>,
     /// For each block, how many pieces start before it.
     index: Vec<u32>,
@@ -73,7 +73,7 @@ impl Pieces {
     }
 }
 
-/// The starts that the section's own form shows.
+/// The starts that follow from a section's format, such as that of each slot or string.
 fn evident_starts(part: &Part) -> Vec<Offset> {
     let every = |size: u32| part.range.clone().step_by(size as usize).collect();
     match part.content {

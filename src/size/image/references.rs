@@ -1,6 +1,6 @@
 //! Who refers to what: instructions, pointers, relative pointers and unwind tables.
 //!
-//! These only decide whom a byte is charged to. So one pass over each function in address order
+//! References only decide who pays for a byte. So one pass over each function in address order
 //! will do, where a rewrite would have to follow every path.
 
 use std::ops::Range;
@@ -19,9 +19,9 @@ use crate::read::runtime::lsda_uses;
 
 /// Swift points this far before a string literal, and tags the pointer.
 const SWIFT_STRING_BIAS: u64 = 32;
-/// About the bytes of code that one task scans.
+/// Roughly how many bytes of code one task scans.
 const TASK_SIZE: usize = 256 << 10;
-/// How many of its targets a function remembers.
+/// The number of slots in [`Scanner::recent`].
 const RECENT: usize = 61;
 
 /// The bytes at `from` are a reason for those at `to` to be in the image.
@@ -36,9 +36,9 @@ pub struct Reference {
 pub enum Kind {
     /// Something may start at the target.
     Address,
-    /// So many bytes are loaded or stored there.
+    /// This many bytes are loaded or stored at the target.
     Access(u8),
-    /// A number that may be a relative pointer. It counts only if something is known to start at its target.
+    /// A branch, or a number that may be a pointer. It counts only if something is known to start at its target.
     Guess,
 }
 
@@ -62,7 +62,7 @@ impl Found<'_> {
         }
     }
 
-    /// An entry of a list is there for its target, so that reference runs backwards.
+    /// An entry in a list, such as that of classes, exists for the sake of its target. So its reference is reversed.
     fn add_pointer(&mut self, place: Addr, target: Addr, kind: Kind) {
         match self.sections.offset_of(place).map(|offset| self.sections.at(offset).content) {
             Some(Content::PointerList | Content::RelativeList) => self.add(target, place, Kind::Address),
@@ -96,7 +96,7 @@ fn in_data(sections: &Sections, tables: &Tables, evidence: &Evidence) -> Vec<Ref
     for part in sections.parts.iter().filter(|part| is_swift && holds_swift_metadata(part)) {
         for (offset, word) in words(part, part.range.clone()).filter(|&(_, word)| word != 0) {
             let place = part.addr_of(offset);
-            // Strings lie at any address. Elsewhere the low bits are flags.
+            // A string may lie at any address, but in other pointers the low bits are flags. So both are tried.
             found.add_pointer(place, relative_target(place, word), Kind::Guess);
             if word & 3 != 0 {
                 found.add_pointer(place, relative_target(place, word & !3), Kind::Guess);
@@ -148,12 +148,13 @@ fn in_code(sections: &Sections, labels: &Labels) -> Vec<Reference> {
 struct Scanner<'a> {
     sections: &'a Sections<'a>,
     part: &'a Part<'a>,
-    /// The words of the file at which unnamed functions start. Only they need their callers, to be named by.
+    /// The words of the file at which unnamed functions start. Calls are recorded only to these functions,
+    /// since each is described by its callers.
     unnamed: &'a Marks,
     /// The start of the function.
     from: Offset,
     found: &'a mut Vec<Reference>,
-    /// Some of the targets that it has called or taken the address of. Most are used many times, and once is enough.
+    /// A cache of the targets that the function has called or taken the address of, so that most repeats are dropped.
     recent: [Offset; RECENT],
 }
 

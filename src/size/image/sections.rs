@@ -17,13 +17,13 @@ pub type Offset = u32;
 pub enum Content {
     Code,
     Data,
-    /// Each ends with a zero.
+    /// Strings that each end with a zero byte.
     Strings,
     /// Stubs or pointers of this size, whose symbols the indirect symbol table gives.
     Slots(u32),
     /// Pointers, each of which is there for the sake of its target, as in a list of classes.
     PointerList,
-    /// The same with 32-bit distances.
+    /// As `PointerList`, with 32-bit relative pointers.
     RelativeList,
     /// The FDEs of `__eh_frame`, or the LSDAs of `__gcc_except_tab`.
     Unwinding,
@@ -41,7 +41,7 @@ pub struct Sections<'a> {
     pub image: &'a Image<'a>,
     /// Ascending in the file.
     pub parts: Vec<Part<'a>>,
-    /// The address and the range in the file of each, ascending by address.
+    /// The address and the file range of each section that is loaded, ascending by address.
     by_address: Vec<(Addr, Range<Offset>)>,
 }
 
@@ -81,7 +81,8 @@ impl Part<'_> {
         self.section.addr + u64::from(offset - self.range.start)
     }
 
-    /// Whether symbols in it name things. Elsewhere they are labels of the compiler or the linker.
+    /// Whether the section's symbols name functions or variables. In other sections, symbols are only labels
+    /// that the compiler or the linker made.
     pub fn holds_symbols(&self) -> bool {
         matches!(self.content, Content::Code | Content::Data)
     }

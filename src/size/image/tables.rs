@@ -5,7 +5,7 @@ use crate::error::{ErrorKind, Result};
 use crate::read::runtime::{EhFrame, Fixups, UnwindInfo, for_each_export, relative_methods};
 use crate::read::{Image, Symbol, Symbols, indirect_symbols};
 
-/// About what an export's node takes in the trie besides its letters: flags, address and the edge to it.
+/// Roughly what an export's node takes in the trie besides its letters: flags, address and the edge to it.
 const TRIE_NODE_SIZE: usize = 11;
 
 pub struct Tables<'a> {
@@ -16,7 +16,7 @@ pub struct Tables<'a> {
     pub eh_frame: EhFrame<'a>,
     /// The places of the fields of Objective-C's relative method lists.
     pub method_fields: Vec<Addr>,
-    /// The address of each export, and about the bytes that it adds to the trie.
+    /// The address of each export, and roughly the bytes that it adds to the trie.
     pub exports: Vec<(Addr, usize)>,
 }
 
@@ -34,7 +34,7 @@ impl<'a> Tables<'a> {
         })
     }
 
-    /// The symbol of an entry of the indirect symbol table, unless that is marked as local.
+    /// The symbol of an entry of the indirect symbol table, unless the entry is marked as local.
     pub fn indirect_symbol(&self, entry: usize) -> Option<Symbol> {
         self.symbols.get(u32::from_le_bytes(*self.indirect.get(entry)?) as usize)
     }
@@ -48,7 +48,7 @@ fn unless_unsupported<T: Default>(table: Result<T>) -> Result<T> {
 fn exports(image: &Image<'_>) -> Result<Vec<(Addr, usize)>> {
     let (mut exports, mut previous) = (Vec::new(), Vec::new());
     for_each_export(image, |export| {
-        // A trie holds once the letters that a name shares with the one before it.
+        // The prefix that a name shares with the name before it is in the trie already.
         let shared = std::iter::zip(export.name.iter(), &previous).take_while(|(a, b)| a == b).count();
         exports.extend(export.addresses().next().map(|addr| (addr, export.name.len() - shared + TRIE_NODE_SIZE)));
         previous = export.name.into_owned();

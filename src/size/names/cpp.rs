@@ -43,7 +43,8 @@ impl Reader<'_> {
         self.rest.split_once(end).map(|(_, rest)| self.rest = rest)
     }
 
-    /// Thunks, guard variables and a function's local entities belong where the name that follows does.
+    /// Skips the prefix of a thunk, a guard variable or a function's local entity. Such a symbol is grouped
+    /// by the name that follows the prefix.
     fn skip_prefixes(&mut self) -> Option<()> {
         if take(&mut self.rest, "Th") {
             self.skip_past('_')?;
@@ -111,7 +112,7 @@ impl Reader<'_> {
         match self.rest.as_bytes() {
             [b'0'..=b'9', ..] => take_counted(&mut self.rest).map(drop),
             [b'L', b'_', b'Z', ..] => self.skip(3).and_then(|()| self.skip_list(depth, false)),
-            // A literal is its type and then its value, whose digits are no length.
+            // A literal is its type and then its value, whose digits must not be read as a length.
             [b'L', ..] => self.skip(1).and_then(|()| self.skip_type(depth + 1)).and_then(|()| self.skip_past('E')),
             [b'N', ..] => self.skip(1).and_then(|()| self.skip_list(depth, true)),
             [b'I' | b'J' | b'F' | b'Z', ..] => self.skip(1).and_then(|()| self.skip_list(depth, false)),

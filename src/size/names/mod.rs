@@ -10,7 +10,7 @@ use std::borrow::Cow;
 
 pub use self::swift::swift_type;
 
-/// The starts of the names that compilers and linkers make up, less any leading underscores.
+/// The starts of the names that compilers and linkers make up, without any leading underscores.
 const MADE_UP: [&str; 23] = [
     "GCC_except_table",
     "MergedGlobals",
@@ -59,17 +59,17 @@ impl Lineage {
         str::from_utf8(symbol).ok().and_then(read).unwrap_or_default()
     }
 
-    /// From the names that enclose a symbol, outermost first.
+    /// `enclosing` has the names that enclose a symbol, outermost first.
     fn inside(enclosing: &[impl AsRef<str>], generic: Option<String>) -> Self {
         let name = |index: usize| enclosing.get(index).map(|name| name.as_ref().to_owned());
         Self { group: name(0), scope: name(1), generic }
     }
 }
 
-/// Whether no programmer wrote the name, so that whoever uses the symbol says more about it.
+/// Whether a tool made up the name. Such a symbol is better described by the code that uses it.
 pub fn is_made_up(symbol: &[u8]) -> bool {
     let name = &symbol[symbol.iter().take_while(|&&byte| byte == b'_').count()..];
-    // Every name of C, C++, Rust and Swift has an underscore, and an assembler's private labels have none.
+    // Every name from C, C++, Rust and Swift starts with an underscore, so `l` or `L` starts a private label.
     matches!(symbol.first(), Some(b'l' | b'L')) || MADE_UP.iter().any(|start| name.starts_with(start.as_bytes()))
 }
 

@@ -21,7 +21,7 @@ pub fn lineage(symbol: &str) -> Option<Lineage> {
     swift::of_class(class).or_else(|| Some(Lineage::inside(&Vec::from_iter([class].into_iter().chain(category)), None)))
 }
 
-/// The class and the category of `-[Class(Category) selector]`. A block has a number before that.
+/// The class and the category of `-[Class(Category) selector]`. In a block's name, a number comes first.
 fn of_method(symbol: &str) -> Option<(&str, Option<&str>)> {
     let method = symbol.trim_start_matches(|c: char| c == '_' || c.is_ascii_digit());
     let (receiver, _) = method.strip_prefix(['-', '+'])?.strip_prefix('[')?.split_once(' ')?;

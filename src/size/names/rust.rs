@@ -3,7 +3,7 @@
 use super::Lineage;
 use crate::text::demangle;
 
-/// The crates that every program has. Their generics are charged to the crate that instantiates them.
+/// The crates that every program has. An instance of their generics goes to the first other crate in its name.
 const STANDARD: [&str; 5] = ["core", "alloc", "std", "hashbrown", "compiler_builtins"];
 /// The hexadecimal digits of the hash that ends a name in the legacy mangling.
 const HASH_DIGITS: usize = 16;
@@ -32,7 +32,7 @@ fn is_legacy(symbol: &str) -> bool {
 /// Each path in a name such as `<a::B as c::D>::e`, as its crate and the rest.
 fn paths(name: &str) -> impl Iterator<Item = (&str, &str)> {
     let words = name.split(|c: char| !c.is_alphanumeric() && c != '_' && c != ':');
-    // A word that starts with `::` carries on from a bracket, and one in capitals is a type parameter.
+    // A word that starts with `::` carries on from a bracket, and one that starts with a capital is a type parameter.
     words.filter_map(|word| word.split_once("::")).filter(|(krate, _)| krate.starts_with(|c: char| !c.is_uppercase()))
 }
 

@@ -8,7 +8,7 @@ use super::{Lineage, take, take_counted};
 
 /// The letters after an identifier that make it a class, a struct, an enum, a protocol or an alias.
 const TYPE_KINDS: [char; 5] = ['C', 'V', 'O', 'P', 'a'];
-/// A word is referred to by a letter.
+/// The mangling repeats an earlier word by one letter, so it can remember only this many.
 const MAX_WORDS: usize = 26;
 /// Each letter can repeat a long word, so a crafted name could grow without bound.
 const MAX_IDENTIFIER_LEN: usize = 1024;
@@ -34,7 +34,7 @@ pub fn lineage(symbol: &str) -> Option<Lineage> {
     Some(Lineage::inside(&names, generic))
 }
 
-/// `Module.Type`, if the symbol belongs to a type. The mangled form often abbreviates it past reading.
+/// `Module.Type`, if the symbol belongs to a type. The mangled symbol often abbreviates this name beyond recognition.
 pub fn swift_type(symbol: &[u8]) -> Option<String> {
     let (names, _) = context_and_member(str::from_utf8(symbol).ok()?)?;
     (names.len() > 1).then(|| names.join("."))
@@ -72,7 +72,8 @@ pub fn of_class(name: &str) -> Option<Lineage> {
     Some(Lineage::inside(&[module, take_counted(&mut rest)?], None))
 }
 
-/// Whether it has `Tg` or `TG`, any flags, and the number of the pass that specialised it.
+/// Whether the symbol has the mark of a specialised generic: `Tg` or `TG`, any flags, and the number of the
+/// pass that specialised it.
 fn is_specialised(symbol: &str) -> bool {
     let mut suffixes = symbol.split('T').skip(1).filter_map(|rest| rest.strip_prefix(['g', 'G']));
     suffixes.any(|rest| rest.trim_start_matches(['q', 'm', 'a']).starts_with(|c: char| c.is_ascii_digit()))
@@ -120,7 +121,7 @@ impl<'a> Reader<'a> {
         None
     }
 
-    /// Takes counted text, and remembers its words. One ends at an underscore, or where a capital
+    /// Takes counted text, and remembers its words. A word ends at an underscore, or where a capital
     /// follows anything else.
     fn text(&mut self) -> Option<&'a str> {
         let text = take_counted(&mut self.rest).filter(|text| text.is_ascii())?;

@@ -20,7 +20,7 @@ use crate::text::printable;
 /// What `audit` adds to the page, below the sizes.
 pub struct Rewrites<T> {
     pub markup: &'static str,
-    /// It runs after the page's own scripts, and finds `data` as `page.rewrites`.
+    /// This script runs after the page's own, and finds `data` as `page.rewrites`.
     pub script: &'static str,
     pub data: T,
 }
@@ -38,7 +38,8 @@ struct Page<'a, T> {
     rewrites: Option<T>,
 }
 
-/// One entry for each owner. A group, scope, generic, library or file is an index into `texts`, or else -1.
+/// Each column has one entry for each owner. A group, scope, generic, library or file is an index into
+/// `texts`. A missing offset, scope or generic is -1.
 #[derive(Default, Serialize)]
 struct Symbols {
     name: Vec<String>,
@@ -51,7 +52,7 @@ struct Symbols {
     saved: Vec<i64>,
     /// Empty if there is no comparison.
     growth: Vec<i64>,
-    /// How many entries of [`Parts`] it has.
+    /// How many entries of [`Parts`] the owner has.
     parts: Vec<usize>,
 }
 

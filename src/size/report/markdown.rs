@@ -12,7 +12,7 @@ use crate::text::printable;
 
 /// A comment may have 65,536 characters, which a few templates' names could use up.
 const MAX_NAME_LEN: usize = 400;
-/// The tables after so many are folded away.
+/// How many tables are shown at once. The others are folded into a `<details>` element.
 const OPEN_TABLES: usize = 2;
 
 impl Report {
@@ -57,7 +57,8 @@ fn code(name: &str) -> String {
     span(&shorten(&printable(name), MAX_NAME_LEN))
 }
 
-/// A span is fenced by more backticks than its text has in a row. One space at each end is dropped.
+/// A code span, fenced by more backticks than `text` has in a row. Markdown drops the spaces that keep the
+/// fence apart from a backtick in the text.
 fn span(text: &str) -> String {
     let longest_run = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
     let (fence, space) = ("`".repeat(longest_run + 1), if longest_run > 0 || text.is_empty() { " " } else { "" });

@@ -20,12 +20,12 @@ pub struct Report {
 }
 
 impl Report {
-    /// Puts the sizes, and their comparison with another build if there is one, to a gate.
+    /// Checks the sizes, and any comparison with another build, against the limits of `gate`.
     pub fn new(sizes: Sizes, comparison: Option<Comparison>, gate: &Gate) -> Self {
         Self { checks: gate.check(&sizes, comparison.as_ref()), sizes, comparison }
     }
 
-    /// Whether it keeps to every limit of the gate.
+    /// Whether the build keeps to every limit of the gate.
     pub fn passed(&self) -> bool {
         self.checks.iter().all(|check| check.passed)
     }

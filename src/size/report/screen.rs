@@ -15,7 +15,7 @@ use crate::size::table::{Row, Table, View};
 
 /// The lines that the tables share. With the sentences around them, they make about forty.
 const TABLE_LINES: usize = 36;
-/// A table's heading, the row of its tail, and the blank line after it.
+/// A table's heading, the last row that sums the rest, and the blank line between tables.
 const LINES_AROUND_ROWS: usize = 3;
 /// The most pieces of advice, and the most notes.
 const MAX_REMARKS: usize = 5;
@@ -105,7 +105,7 @@ fn share_lines<T>(tables: &mut [Candidates<T>]) {
     tables.iter_mut().zip(limits).for_each(|(table, limit)| table.rows.truncate(limit));
 }
 
-/// The other rows go to the tail: they are remainders, or another table shows them.
+/// A row gets no line of its own if it is only a remainder, or if another table shows it.
 fn is_worth_a_line(view: View, name: &str) -> bool {
     let is_shown_elsewhere = view == View::Symbol && is_overhead(name);
     !is_shown_elsewhere && ![SMALLER, NOT_GENERIC, NO_LIBRARY].contains(&name)
@@ -122,7 +122,7 @@ struct Candidates<T> {
 impl Candidates<Row> {
     /// `None` if the table would say nothing, as that of one file or of a C program's namespaces would.
     fn largest(sizes: &Sizes, view: View) -> Option<Self> {
-        // Each file may put a few rows before those that are worth a line.
+        // Spare rows are fetched, since some of the largest are dropped below, and each file may add such a row.
         let Table { mut rows, folded, .. } = sizes.table(view, 2 * TABLE_LINES + sizes.files.len());
         let count = rows.len() + folded;
         rows.retain(|row| is_worth_a_line(view, &row.name) && row.file.as_ref() != Some(&row.name));
