@@ -16,7 +16,7 @@ const ANONYMOUS: [&[u8]; 8] =
 pub(crate) struct DataFacts {
     /// The atoms of the sections named `__const`.
     pub atoms: Vec<DataAtom>,
-    /// The place and addend of each instruction and pointer whose relocation has one.
+    /// The place and addend of each instruction and pointer whose addend is not zero.
     pub addends: Vec<(Addr, i64)>,
     /// An index of `addends`, which [`DataFacts::indexed`] makes.
     pub(super) addend_places: Buckets,
@@ -45,13 +45,16 @@ impl DataAtom {
 }
 
 impl DataFacts {
-    /// Starts with the atoms of one object.
+    /// The atoms and bounds of one object. [`DataFacts::note`] then adds what its relocations tell.
     pub(super) fn of_object(image: &Image, placed: &Placed, bounds: Vec<Addr>) -> Self {
         let (object, mut facts) = (&placed.object, Self { bounds, ..Self::default() });
         let is_constant = |piece: &Piece| {
             placed.treatments[piece.section] == Treatment::Copied
                 && piece.size() > 0
-                && piece.live_addr().and_then(|addr| image.section_at(addr)).is_some_and(|one| one.name == b"__const")
+                && piece
+                    .live_addr()
+                    .and_then(|addr| image.section_at(addr))
+                    .is_some_and(|section| section.name == b"__const")
         };
         let (mut anonymous, mut named) = (Vec::new(), Vec::new());
         for (index, symbol) in object.symbols.iter().enumerate() {
@@ -91,21 +94,21 @@ impl DataFacts {
     }
 
     pub(super) fn merge<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
-        let mut all = Self::default();
+        let mut merged = Self::default();
         for part in parts {
-            all.atoms.extend(&part.atoms);
-            all.addends.extend(&part.addends);
-            all.bounds.extend(&part.bounds);
-            all.lacks_a_difference |= part.lacks_a_difference;
+            merged.atoms.extend(&part.atoms);
+            merged.addends.extend(&part.addends);
+            merged.bounds.extend(&part.bounds);
+            merged.lacks_a_difference |= part.lacks_a_difference;
         }
         // Where a linker has folded a named constant with an anonymous one, the result counts as named.
-        all.atoms.sort_by_key(|atom| (atom.addr, atom.is_anonymous));
-        all.atoms.dedup_by_key(|atom| atom.addr);
-        all.addends.sort_unstable();
-        all.addends.dedup_by_key(|addend| addend.0);
-        all.bounds.sort_unstable();
-        all.bounds.dedup();
-        all.indexed()
+        merged.atoms.sort_by_key(|atom| (atom.addr, atom.is_anonymous));
+        merged.atoms.dedup_by_key(|atom| atom.addr);
+        merged.addends.sort_unstable();
+        merged.addends.dedup_by_key(|addend| addend.0);
+        merged.bounds.sort_unstable();
+        merged.bounds.dedup();
+        merged.indexed()
     }
 
     /// Makes [`DataFacts::addend_at`] quick. No addend may be added afterwards.

@@ -99,10 +99,10 @@ fn merge<T: Clone + Send, K: Ord>(
     merged
 }
 
-/// Whether rustc named every function of an object's section. Code that builds no address has no hints, and a
-/// codegen unit of Rust is often so small that it has no other code.
+/// Whether rustc named every function of an object's section. Hints alone cannot show that such a section was compiled,
+/// since a Rust codegen unit is often so small that it builds no address and so has no hint.
 fn holds_only_rust(symbols: &Symbols<'_>, section: usize) -> bool {
-    // A name of C++ may pass for one of Rust, but for the hash, which the alternate form leaves out.
+    // A C++ name may demangle as Rust too, but only a Rust name has a hash, which the `{:#}` form leaves out.
     let is_rust = |name: &[u8]| {
         let demangled = str::from_utf8(name).ok().and_then(|name| rustc_demangle::try_demangle(name).ok());
         demangled.is_some_and(|demangled| format!("{demangled:#}") != demangled.to_string())

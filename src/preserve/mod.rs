@@ -122,7 +122,7 @@ pub(crate) struct Preserved {
 /// What the targets are wanted for. The purpose decides which lists are kept, but every check is always made.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Purpose {
-    /// Changing instructions in place, which needs no instruction targets and no unnamed data.
+    /// Changing instructions in place, which needs no instruction targets, unnamed data or [`DataFacts`].
     Rewriting,
     Moving,
 }
@@ -133,7 +133,7 @@ impl Preserved {
         Self::load_for(Purpose::Moving, image, None, source)
     }
 
-    /// As [`Preserved::load`], with the same checks, but without the instruction targets and the unnamed data.
+    /// As [`Preserved::load`], with the same checks, but without the lists that only moving code needs.
     pub(crate) fn load_for_rewriting(image: &Image<'_>, fixups: &Fixups<'_>, source: &Source) -> Result<Self> {
         Self::load_for(Purpose::Rewriting, image, Some(fixups), source)
     }
@@ -166,7 +166,7 @@ impl Preserved {
     pub fn addend_at(&self, place: Addr) -> i64 {
         match &self.data {
             Some(data) => data.addend_at(place),
-            None => self.data_targets.binary_search_by_key(&place, |one| one.place).map_or(0, |at| {
+            None => self.data_targets.binary_search_by_key(&place, |target| target.place).map_or(0, |at| {
                 let target = &self.data_targets[at];
                 if target.subtrahend.is_none() { data::untagged(target.addend) } else { 0 }
             }),

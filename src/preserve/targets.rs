@@ -21,8 +21,8 @@ pub enum InstructionField {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InstructionTarget {
     pub place: Addr,
-    /// The address that the field encodes, including the addend. If the linker went through a stub, a thunk
-    /// or a GOT slot, this is the address of that. If it relaxed a GOT load, this is the symbol's address.
+    /// The address that the field encodes, including the addend. If the linker went through a stub, a thunk or a GOT
+    /// slot, this is the address of the stub, thunk or slot. If it relaxed a GOT load, this is the symbol's address.
     pub target: Addr,
     pub field: InstructionField,
 }
@@ -42,7 +42,7 @@ pub struct DataTarget {
     pub subtrahend: Option<Addr>,
 }
 
-/// The most targets in a block. It bounds how many a look-up decodes without needing them.
+/// The most targets in a block. This bounds the needless decoding in a look-up.
 const BLOCK_LEN: usize = 64;
 const FIELDS: [InstructionField; 3] =
     [InstructionField::Branch26, InstructionField::Page21, InstructionField::PageOff12];
@@ -55,7 +55,7 @@ pub(super) struct PackedTargets {
     pub bytes: Vec<u8>,
 }
 
-/// The previous place and targets in a block. The next are stored as distances from these.
+/// The previous place and targets in a block. The next place and target are stored as distances from these.
 struct Last {
     place: Addr,
     /// The last target of a branch, and the last target of a page or page offset.
@@ -94,12 +94,12 @@ impl PackedTargets {
 
     /// Joins parts whose blocks are in any order.
     pub fn merge<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
-        let mut all: Vec<_> = parts.flat_map(|part| part.blocks_from(0)).collect();
-        all.sort_by_key(|block| block.0);
-        all.dedup_by_key(|block| block.0);
-        let bytes = Vec::with_capacity(all.iter().map(|block| block.1.len()).sum());
-        let mut merged = Self { blocks: Vec::with_capacity(all.len()), bytes };
-        for (first, bytes) in all {
+        let mut blocks: Vec<_> = parts.flat_map(|part| part.blocks_from(0)).collect();
+        blocks.sort_by_key(|block| block.0);
+        blocks.dedup_by_key(|block| block.0);
+        let bytes = Vec::with_capacity(blocks.iter().map(|block| block.1.len()).sum());
+        let mut merged = Self { blocks: Vec::with_capacity(blocks.len()), bytes };
+        for (first, bytes) in blocks {
             merged.bytes.extend_from_slice(bytes);
             merged.blocks.push((first, merged.bytes.len()));
         }
@@ -140,17 +140,17 @@ impl<'a> TargetReader<'a> {
             self.decoded.clear();
         }
         for (first, bytes) in packed.blocks_from(self.next_block).take_while(|block| block.0 < range.end) {
-            for one in unpack(first, bytes) {
+            for target in unpack(first, bytes) {
                 // Places go backwards only in a damaged sidecar. Drop those, since callers index code by place.
-                if self.decoded.last().is_none_or(|last| last.place <= one.place) {
-                    self.decoded.push(one);
+                if self.decoded.last().is_none_or(|last| last.place <= target.place) {
+                    self.decoded.push(target);
                 }
             }
             self.next_block += 1;
         }
         self.start = range.start;
-        self.decoded.drain(..self.decoded.iter().take_while(|one| one.place < range.start).count());
-        &self.decoded[..self.decoded.partition_point(|one| one.place < range.end)]
+        self.decoded.drain(..self.decoded.iter().take_while(|target| target.place < range.start).count());
+        &self.decoded[..self.decoded.partition_point(|target| target.place < range.end)]
     }
 }
 

@@ -66,8 +66,8 @@ impl<'p, 'a> Constants<'p, 'a> {
         Ok(self.used.iter().filter_map(extent).collect())
     }
 
-    /// The offsets in the section that any relocation of the object refers to, even one in dead code. Some
-    /// that are at a symbol may be left out.
+    /// The offsets in the section that any relocation of the object refers to, even one in dead code. An offset that
+    /// has a symbol may be left out.
     fn all_targets(&self) -> Result<Vec<u64>> {
         let mut targets = Vec::new();
         for (section, &treatment) in self.placed.object.image.sections.iter().zip(&self.placed.treatments) {

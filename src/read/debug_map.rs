@@ -62,7 +62,8 @@ impl<'a> DebugMap<'a> {
     pub fn parse(image: &Image<'a>) -> Result<Self> {
         let (symbols, mut map) = (Symbols::parse(image)?, Self { objects: Self::objects(image)?, ..Self::default() });
         let is_global = |symbol: &Symbol| symbol.addr().is_some() && symbol.kind & (N_EXT | N_PEXT) != 0;
-        let globals: HashMap<_, _> = symbols.iter().filter(is_global).map(|one| (symbols.name(&one), one)).collect();
+        let globals: HashMap<_, _> =
+            symbols.iter().filter(is_global).map(|global| (symbols.name(&global), global)).collect();
         let (mut seen, mut namesakes) = (HashSet::default(), HashMap::default());
         let mut add = |name: &'a [u8], stab: Symbol, size| {
             if seen.insert((name, stab.value)) {
@@ -88,7 +89,9 @@ impl<'a> DebugMap<'a> {
                 N_FUN if !name.is_empty() => function = Some((name, stab)),
                 N_FUN => function.take().into_iter().for_each(|(name, start)| add(name, start, stab.value)),
                 N_STSYM => add(name, stab, 0),
-                N_GSYM => globals.get(name).into_iter().for_each(|&one| add(name, Symbol { kind: N_GSYM, ..one }, 0)),
+                N_GSYM => {
+                    globals.get(name).into_iter().for_each(|&global| add(name, Symbol { kind: N_GSYM, ..global }, 0))
+                }
                 _ => {}
             }
         }

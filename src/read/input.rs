@@ -21,8 +21,8 @@ const MAY_MAP: bool = !cfg!(target_vendor = "apple");
 
 /// The bytes of a regular file. No descriptor stays open, so thousands can be held at once.
 ///
-/// Except on macOS, a large file is mapped into memory. If another process truncates it meanwhile, this one
-/// gets `SIGBUS`.
+/// Except on macOS, a large file is mapped into memory. If another process truncates it meanwhile, this process gets
+/// `SIGBUS`.
 pub struct Input {
     bytes: Bytes,
     path: PathBuf,
@@ -88,7 +88,7 @@ impl Input {
         Ok(())
     }
 
-    /// Returns what `work` does, unless the file has changed since it was opened. A file that changes while it is
+    /// Returns the result of `work`, unless the file has changed since it was opened. A file that changes while it is
     /// read looks damaged, fails verification or breaks an invariant, so the change is reported in place of all those.
     pub(crate) fn unless_changed<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let outcome = panic::catch_unwind(AssertUnwindSafe(work));

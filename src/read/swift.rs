@@ -12,7 +12,7 @@ pub fn has_swift(image: &Image<'_>) -> bool {
     image.sections.iter().any(|section| section.name.starts_with(b"__swift5_"))
 }
 
-/// The addresses of the symbols with such names, ascending. An image without Swift's metadata has none.
+/// The addresses of the symbols that Swift's compiler named, ascending. An image without Swift's metadata has none.
 ///
 /// Swift has no assembly and no naked functions, so each of these is an ordinary function even if it has no
 /// unwind data. That case is common: without `-g`, Swift omits unwind data if a function cannot throw a C++

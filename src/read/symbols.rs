@@ -50,7 +50,7 @@ impl Symbol {
         !self.is_stab() && self.kind & N_EXT != 0
     }
 
-    /// Its address, if it is defined in a section.
+    /// The symbol's address, if it is defined in a section.
     pub fn addr(&self) -> Option<Addr> {
         (self.kind & (N_STAB | N_TYPE) == N_SECT).then_some(Addr(self.value))
     }

@@ -1,17 +1,17 @@
 //! Data that assembly keeps among its instructions, in an image whose objects are not at hand.
 //!
-//! Such data has no mark, and some of its words read as branches or as `adrp`s. To aim one of those anew
-//! would damage the data, and to leave a real one would break the code. So in each function that does not
-//! look compiled, every word is put in one of three classes:
+//! Such data has no mark, and some of its words read as branches or as `adrp`s. Retargeting such a word would damage
+//! the data, and not retargeting a real instruction would break the code. So in each function that does not look
+//! compiled, every word is put in one of three classes:
 //!
 //! | Class | Evidence |
 //! |---|---|
-//! | Data | It is no instruction, it refers to nothing in the image, or control would run from it into such a word |
-//! | Code | Control connects it with the start of a function that has unwind data, or with a word that data hardly ever holds, such as `ret` |
+//! | Data | It is no instruction, it refers outside the image, or control would run from it into such a word |
+//! | Code | Control links it to the start of a function with unwind data, or to a word rare in data, like `ret` |
 //! | Doubtful | Neither |
 //!
-//! A doubtful word stays as it is and keeps its distance to what it may refer to, which is right whichever it
-//! is. Where that cannot be arranged, the image is refused.
+//! A doubtful word stays as it is and keeps its distance to what it may refer to, which is right for data and code
+//! alike. Where that cannot be arranged, the image is refused.
 
 use std::ops::Range;
 
@@ -27,18 +27,19 @@ use crate::arm64::{
 };
 use crate::error::{Result, bail};
 
-/// So many words on each side of a would-be call show whether it lies among instructions.
+/// How many words on each side of an apparent reference are examined to tell whether it lies among instructions.
 const NEIGHBOURS: usize = 6;
 
-/// The largest function that passes for a slot in a table of trampolines, whatever its size.
+/// A function of up to this many bytes may be a slot in a table of trampolines. A larger one may be a slot only if its
+/// size is a power of two.
 const MAX_SLOT: i64 = 256;
 
-/// Each list ascends.
+/// What may be data among an image's instructions. Each list ascends.
 #[derive(Default)]
 pub struct UnmarkedData {
     /// The functions that do not look compiled.
     pub functions: Vec<Range<Addr>>,
-    /// Their words that are data or doubtful.
+    /// The words of those functions that are data or doubtful.
     pub words: Vec<Addr>,
     /// Pairs of addresses in different functions that have to keep their distance.
     pub spans: Vec<Range<Addr>>,
@@ -62,7 +63,9 @@ impl UnmarkedData {
         let (unwind, mut marked) = (UnwindInfo::parse(image)?, data_in_code(image)?);
         marked.sort_by_key(|entry| entry.range.start);
         let is_marked = |at: Addr| {
-            marked[..marked.partition_point(|one| one.range.start <= at)].last().is_some_and(|one| at < one.range.end)
+            marked[..marked.partition_point(|entry| entry.range.start <= at)]
+                .last()
+                .is_some_and(|entry| at < entry.range.end)
         };
         for whole in odd {
             let (range, positions) = (code.addresses(whole.clone()), surroundings.without_padding(whole));
@@ -70,8 +73,8 @@ impl UnmarkedData {
             let function = Function::new(surroundings, positions, encoding, is_marked);
             let known = found.words.len();
             function.add_to(&mut found)?;
-            // Data at the end of a function may go on under the next label, or be a prefix of the next function.
-            // A compiler's jump table is neither.
+            // Data at the end of a function may go on under the next label, or be a prefix of the next function, so it
+            // keeps its distance to that function. A compiler's jump table does neither.
             let is_table = |&at: &Addr| image.word_at(at).is_some_and(is_table_entry);
             let is_compiled = found.words[known..].iter().all(is_table) && !surroundings.starts_with_data(range.end);
             let last = found.words[known..]
@@ -92,14 +95,14 @@ impl UnmarkedData {
     }
 
     /// Whether a function with no unwind data may be assembly, which can count on the distances to its neighbours.
-    /// Compilers leave that data out too, so it has to lie near other assembly, or look like one slot of a table.
+    /// Compilers may omit unwind data too, so the function must also lie near assembly or look like a slot of a table.
     pub fn may_be_assembly(&self, image: &Image<'_>, function: Range<Addr>) -> bool {
-        let later =
-            &self.functions[self.functions.partition_point(|one| one.end + Self::NEAR as u64 <= function.start)..];
+        let later = &self.functions
+            [self.functions.partition_point(|assembly| assembly.end + Self::NEAR as u64 <= function.start)..];
         let size = function.end - function.start;
         let words = image.bytes_from(function.start).and_then(|bytes| bytes.get(..size as usize)).unwrap_or_default();
         let has_frame = || words.as_chunks().0.iter().any(|&word| stores_link(u32::from_le_bytes(word)));
-        later.first().is_some_and(|one| one.start - function.end < Self::NEAR)
+        later.first().is_some_and(|assembly| assembly.start - function.end < Self::NEAR)
             || (size <= MAX_SLOT || size.count_ones() == 1) && !has_frame()
     }
 
@@ -129,7 +132,7 @@ impl Surroundings<'_> {
         }
     }
 
-    /// Whether a function starts at an address, or it lies in another section of code than `__text`, as stubs do.
+    /// Whether `at` is the start of a function, or lies in a code section other than `__text`, as stubs do.
     fn is_entry(self, at: Addr) -> bool {
         match self.image.sections[0].range().contains(&at) {
             true => self.code.pos_of(at).is_some_and(|pos| self.code.is_bound(pos)),
@@ -137,7 +140,7 @@ impl Surroundings<'_> {
         }
     }
 
-    /// The functions of `piece` that do not look compiled, and those anywhere that it may load a constant from.
+    /// The functions of `piece` that do not look compiled, and any others that `piece` may load a constant from.
     fn odd_functions(self, piece: Range<Pos>) -> Vec<Range<Pos>> {
         let code = self.code;
         let own = (code.function_of(piece.start)..=code.function_of(piece.end - 1)).map(|number| code.function(number));
@@ -156,7 +159,7 @@ impl Surroundings<'_> {
         odd
     }
 
-    /// Whether it holds only the base instruction set, and ends as a compiler ends a function.
+    /// Whether the function holds only the base instruction set, and ends as a compiler ends a function.
     fn looks_compiled(self, function: Range<Pos>) -> bool {
         let function = self.without_padding(function);
         let Some(last) = function.clone().last() else { return true };
@@ -186,7 +189,7 @@ impl Surroundings<'_> {
         self.code.pos_of(function).is_some_and(|pos| !self.may_be_instruction(pos))
     }
 
-    /// Whether the word at `pos` is one that fewer than one in ten million random words are.
+    /// Whether the word at `pos` is strong evidence of code: fewer than one in ten million random words would pass.
     fn is_telling(self, pos: Pos) -> bool {
         let word = self.code.word(pos);
         match Insn::decode(word, Addr(0)) {
@@ -208,7 +211,7 @@ struct Function<'a> {
 }
 
 impl<'a> Function<'a> {
-    /// `encoding` is its compact unwind encoding, or zero.
+    /// Classifies each word. `encoding` is the function's compact unwind encoding, or zero.
     fn new(around: Surroundings<'a>, positions: Range<Pos>, encoding: u32, is_marked: impl Fn(Addr) -> bool) -> Self {
         let (code, start) = (around.code, positions.start);
         let is_no_instruction: Vec<_> =
@@ -268,13 +271,15 @@ impl<'a> Function<'a> {
             }
             let may_run = is_code || !self.is_data[index];
             let is_far = is_page || Flow::is_jump_or_call(word) && self.around.is_entry(target);
-            // A distant function is not worth holding all the code between, and real code need not.
+            // Keeping a distance pins all the code that it spans. That is never done for an `adrp`. For a `b` or `bl`
+            // to an entry, it is done only if the word may be data and the entry is near.
             let is_worth_it = !is_far || !is_code && !is_page && (target - at).abs() < UnmarkedData::NEAR;
             let can_keep_distance = is_worth_it && text.contains(&at) && text.contains(&target);
             if can_keep_distance {
                 found.spans.extend((may_run || is_far).then(|| at.min(target)..at.max(target)));
             } else if is_far && !is_code && (may_run || self.lies_among_instructions(index)) {
-                // Only these forms have relocations, so no other word of assembly can refer out of its section.
+                // Only `adrp`, `b` and `bl` have relocations, so no other word of assembly can refer out of its
+                // section.
                 bail!(
                     Refused(NeedsObjects),
                     "the word at {at} may be data, or may refer to {target}; give --map or --relocs"
@@ -284,7 +289,8 @@ impl<'a> Function<'a> {
         Ok(())
     }
 
-    /// Code with an instruction that is newer than the decoder must not pass for data.
+    /// Whether at most one word near `index` is no instruction. One is allowed so that code with an instruction that is
+    /// newer than the decoder does not pass for data.
     fn lies_among_instructions(&self, index: usize) -> bool {
         let near = index.saturating_sub(NEIGHBOURS)..(index + NEIGHBOURS + 1).min(self.positions.len());
         let others = self.is_no_instruction[near.clone()].iter().filter(|&&is_none| is_none).count();

@@ -35,7 +35,7 @@ pub struct Kind {
 pub(super) enum Addend {
     /// The field does not hold the addend.
     Elsewhere,
-    /// As a signed value, less `bias`.
+    /// The field holds the addend less `bias`, as a signed value.
     Signed { bias: i8 },
     /// `movt`: the field will take a value's high half, but holds a signed 16-bit addend.
     Unshifted,

@@ -89,7 +89,7 @@ pub fn lookup(r_type: u8, r_length: u8, r_pcrel: bool, at: &[u8]) -> Option<&'st
     }
 }
 
-/// Looks up and applies the row of a `BRANCH26`, `PAGE21` or `PAGEOFF12` record, and returns it if the value fits.
+/// Looks up and applies the row of a `BRANCH26`, `PAGE21` or `PAGEOFF12` record, and returns the row if the value fits.
 /// Naming each row lets the compiler specialise its encoding.
 #[inline(always)]
 pub fn apply_common(r_type: u8, instruction: &mut [u8; 4], operands: &Operands) -> Option<&'static Kind> {

@@ -36,7 +36,7 @@ pub struct Mismatch {
     pub file: String,
     /// The section of the object.
     pub section: String,
-    /// From the start of that section.
+    /// The place's offset from the start of that section.
     pub offset: u64,
     /// The address in the image.
     pub place: Addr,

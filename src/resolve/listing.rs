@@ -66,8 +66,8 @@ pub struct Listing<'a> {
 }
 
 impl<'a> Listing<'a> {
-    /// Runs `resolve` once over all `parts` (objects, or sections), so that a failure is reported
-    /// before anything is printed. It must give the same entries each time.
+    /// Runs `resolve` once over all `parts` (objects, or sections), so that a failure is reported before anything is
+    /// printed. `resolve` must give the same entries each time.
     pub(crate) fn new(parts: usize, resolve: &'a Resolver<'a>) -> Result<Self> {
         let count_part = |part| {
             let mut count = 0;

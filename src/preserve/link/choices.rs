@@ -76,7 +76,7 @@ pub(super) struct ChoiceReader<'r, 'l, 'a> {
 }
 
 impl<'a> ChoiceReader<'_, '_, 'a> {
-    /// Reads the choices that `fields` depend on. They belong to `piece`, whose bytes in the image are `linked`.
+    /// Reads the choices that `fields` depend on. The fields belong to `piece`, whose bytes in the image are `linked`.
     pub(super) fn read<'f>(
         &mut self,
         piece: &Piece,
@@ -87,7 +87,7 @@ impl<'a> ChoiceReader<'_, '_, 'a> {
         if self.choices.surveyed == Some(piece.section) {
             return Ok(());
         }
-        // A survey may end in guesses. Forget those of the last section, as this one may have better evidence.
+        // A survey may end in guesses. Forget the last section's guesses, as this section may have better evidence.
         if self.choices.surveyed.take().is_some() {
             self.choices.made.clear();
         }

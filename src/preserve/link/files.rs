@@ -31,8 +31,8 @@ pub(crate) fn beside_map(map: &Path, path: &Path) -> Option<PathBuf> {
 }
 
 impl<'a> Files<'a> {
-    /// Opens the map's objects. `locate` gives the file that a path in the map stands for. With
-    /// `all_needed`, an object that it does not find is an error.
+    /// Opens the map's objects. `locate` gives the file that a path in the map stands for. With `all_needed`, an object
+    /// that `locate` does not find is an error.
     pub fn open(
         layout: &MapLayout<'a>,
         locate: impl Fn(&Path) -> Option<PathBuf> + Sync,

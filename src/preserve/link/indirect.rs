@@ -69,7 +69,7 @@ impl<'a> FinishedLink<'a> {
         self.pointee_near(place, &mut 0)
     }
 
-    /// As [`FinishedLink::pointee`], but quick if `place` has the rebase at index `next`. It advances `next`.
+    /// As [`FinishedLink::pointee`], but quick if `place` has the rebase at index `next`. Advances `next`.
     #[inline]
     pub(super) fn pointee_near(&self, place: Addr, next: &mut usize) -> Option<Pointee<'a>> {
         let rebases = &self.fixups.rebases;
@@ -133,7 +133,8 @@ impl<'a> FinishedLink<'a> {
 
     fn hop(&self, addr: Addr) -> Option<Hop> {
         if !self.is_arm64 {
-            let displacement: i32 = self.image.bytes_from(addr)?.strip_prefix(b"\xff\x25")?.pread_with(0, LE).ok()?; // jmp *(%rip)
+            // An x86-64 stub is `jmp *slot(%rip)`.
+            let displacement: i32 = self.image.bytes_from(addr)?.strip_prefix(b"\xff\x25")?.pread_with(0, LE).ok()?;
             return Some(Hop::Through((addr + 6).offset(displacement.into())));
         }
         let addr = match self.delay_init_exit(addr) {

@@ -11,7 +11,7 @@ use crate::read::Image;
 /// One literal of an object, and an offset into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Literal<'a> {
-    /// A string includes its terminator.
+    /// The literal's bytes. Those of a string include its terminator.
     bytes: &'a [u8],
     is_string: bool,
     offset: i64,

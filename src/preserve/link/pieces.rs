@@ -101,7 +101,7 @@ pub(crate) struct Placed<'a> {
     pub pieces: Vec<Piece>,
     /// For each section, the index of its first piece. The last element is the number of pieces.
     first_pieces: Vec<u32>,
-    /// For each symbol, an index into `pieces`.
+    /// For each symbol, an index into `pieces`, or [`NONE`].
     pub(super) piece_of: Vec<u32>,
     /// For each symbol, whether the map lists it under this object.
     pub(super) listed: Vec<bool>,
@@ -317,7 +317,7 @@ impl<'a> Placed<'a> {
 pub(super) struct Label<'a> {
     pub section: usize,
     pub offset: u64,
-    /// Its position in the symbol table.
+    /// The symbol's index in the symbol table.
     pub index: usize,
     pub name: &'a [u8],
     pub symbol: Symbol,

@@ -78,8 +78,8 @@ impl<'a> Placed<'a> {
         for (index, label) in labels.iter().enumerate().rev() {
             next[index] = first.insert(label.name, index as u32).unwrap_or(NONE);
         }
-        // A row with a shared name waits until the other rows have placed what they can. It remembers the
-        // label of the row before it, to break ties.
+        // A row with a shared name waits until the other rows have placed what they can. The label of the row before it
+        // is kept to break ties.
         let (mut waiting, mut previous) = (Vec::new(), Some(0));
         for row in rows.iter() {
             match first.get_mut(row.name).filter(|head| **head != NONE) {

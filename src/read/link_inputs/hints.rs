@@ -87,7 +87,7 @@ impl Hint {
         [self.first, second, third]
     }
 
-    /// Whether all its instructions lie in `range`.
+    /// Whether all the hint's instructions lie in `range`.
     #[inline]
     pub fn is_inside(&self, range: &Range<Addr>) -> bool {
         self.padded_places().iter().all(|&place| range.contains(&place) && range.end - place >= 4)
@@ -101,8 +101,8 @@ impl Hint {
 }
 
 impl<'a> Object<'a> {
-    /// The hints, in the object's own addresses. One of an unknown kind, or with impossible
-    /// places, is skipped. The iterator ends after an error.
+    /// The hints, in the object's own addresses. A hint of an unknown kind, or with impossible places, is skipped. The
+    /// iterator ends after an error.
     pub fn hints(&self) -> Result<impl Iterator<Item = Result<Hint>> + use<'a>> {
         let mut rest = self.image.linkedit_data(LC_LINKER_OPTIMIZATION_HINT)?;
         Ok(std::iter::from_fn(

@@ -27,7 +27,7 @@ impl<'a> Object<'a> {
         Ok(Self { symbols: Symbols::parse(&image)?, image })
     }
 
-    /// Whether a linker may cut its sections at each symbol.
+    /// Whether a linker may cut the object's sections at each symbol.
     pub fn has_subsections(&self) -> bool {
         self.image.header.flags & MH_SUBSECTIONS_VIA_SYMBOLS != 0
     }

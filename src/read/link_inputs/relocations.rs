@@ -36,7 +36,7 @@ pub enum Referent {
 pub struct Relocation {
     /// The field's offset from the start of the section. The whole field lies inside the section.
     pub offset: u32,
-    /// `ARM64_RELOC_*` or `X86_64_RELOC_*`. A folded difference has the `SUBTRACTOR` type.
+    /// `ARM64_RELOC_*` or `X86_64_RELOC_*`. A difference, which takes two records, has the `SUBTRACTOR` type.
     pub r_type: u8,
     /// In bytes: 4 or 8, or 1 for a short x86-64 branch.
     pub size: u8,

@@ -56,21 +56,21 @@ impl LandingPads {
             bail!(Malformed, "the LSDAs' call-site tables add up to far more than the file");
         }
         let parts: Vec<Self> = uses.par_chunks(1024).map(|uses| Self::of(image, uses)).collect();
-        let mut all = Self {
+        let mut merged = Self {
             pads: parts.iter().map(|part| &part.pads[..]).collect::<Vec<_>>().concat(),
             unknown: parts.into_iter().flat_map(|part| part.unknown).collect(),
         };
-        all.pads.sort();
-        all.pads.dedup();
+        merged.pads.sort();
+        merged.pads.dedup();
         for (index, entry) in info.entries.iter().enumerate() {
             let lacks_lsda = entry.encoding & encoding::HAS_LSDA != 0 && entry.lsda.is_none();
             let fde_offset = encoding::fde_offset(entry.encoding, image.header.cputype);
             if lacks_lsda || fde_offset.is_some_and(|offset| !frames.has_entry_at(offset)) {
-                all.unknown.push(entry.start..info.end_of(index));
+                merged.unknown.push(entry.start..info.end_of(index));
             }
         }
-        all.unknown.sort_by_key(|function| function.start);
-        Ok(all)
+        merged.unknown.sort_by_key(|function| function.start);
+        Ok(merged)
     }
 
     fn of(image: &Image<'_>, uses: &[LsdaUse]) -> Self {

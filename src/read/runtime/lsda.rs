@@ -63,8 +63,8 @@ impl<'a> Lsda<'a> {
         Ok(Self { type_encoding, types_end, uses_uleb: site_encoding == DW_EH_PE_uleb128, table, table_addr })
     }
 
-    /// The call sites of `function`, from whose start they count. They must lie inside it and be in order.
-    /// The first that does not is yielded as an error, and ends the iteration.
+    /// The call sites, whose offsets count from the start of `function`. The first site that is out of order or outside
+    /// the function is yielded as an error, and ends the iteration.
     pub fn call_sites(&self, function: Range<Addr>) -> impl Iterator<Item = Result<CallSite>> + use<'a> {
         let (mut rest, uses_uleb) = (EndianSlice::new(self.table, LittleEndian), self.uses_uleb);
         let size = function.end.0.saturating_sub(function.start.0);

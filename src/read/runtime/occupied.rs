@@ -105,7 +105,7 @@ pub fn trie_nodes(table: &[u8]) -> Result<Vec<Range<usize>>> {
 /// Whether all of `table` from `start` on is the end of an earlier export trie. Apple's `strip` writes a
 /// shorter trie over the old one, so what is left begins somewhere in a node, and goes on in whole nodes.
 pub fn is_end_of_trie(table: &[u8], start: usize) -> bool {
-    /// The new trie's padding, and a part of a node's export or of one offset.
+    /// The most bytes before the first edge or node: the new trie's padding, and part of an export or of an offset.
     const MAX_FRAGMENT: usize = 24;
     let end = table.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
     let past_edge = |at: usize| {
@@ -122,7 +122,7 @@ pub fn is_end_of_trie(table: &[u8], start: usize) -> bool {
         let children = *table.get(at + terminal_size).filter(|&&count| is_export || terminal_size == 0 && count > 0)?;
         (0..children).try_fold(at + terminal_size + 1, |at, _| past_edge(at))
     };
-    // Few places pass for a node, so a search that takes more steps than the table has bytes is given up.
+    // Few offsets look like a node, so the search gives up once it has taken as many steps as the table has bytes.
     let mut steps = table.len();
     let mut runs_to_end = |first: usize| {
         let nodes = std::iter::successors(past_node(first), |&at| past_node(at));

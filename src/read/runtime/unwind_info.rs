@@ -44,7 +44,7 @@ pub struct UnwindEntry {
 pub struct UnwindInfo {
     /// Ascending by start.
     pub entries: Vec<UnwindEntry>,
-    /// The end of the last entry. ld64 writes one byte more.
+    /// The end of the last entry. ld64 puts it one byte past the end of the code.
     pub end: Addr,
     /// The slots that point to the personality functions.
     pub personalities: Vec<Addr>,
@@ -148,9 +148,9 @@ impl UnwindInfo {
         Ok(())
     }
 
-    /// Gives each entry its LSDA. The unwinder looks an LSDA up by the entry's exact start, so one that
-    /// matches no entry is unused. So is the LSDA of an entry that lacks `HAS_LSDA`. lld lists those for
-    /// FDEs, and gets them wrong under `--icf`.
+    /// Gives each entry its LSDA. The unwinder looks an LSDA up by the entry's exact start, so one that matches no
+    /// entry is unused. So is the LSDA of an entry that lacks `HAS_LSDA`. lld lists such LSDAs for FDEs, and gets them
+    /// wrong under `--icf`.
     fn attach_lsdas(&mut self, lsdas: &[[Word; 2]], base: Addr) -> Result<()> {
         if !lsdas.is_sorted_by_key(|&[function, _]| word(function)) {
             bail!(Malformed, "its LSDA index is out of order");

@@ -1,7 +1,7 @@
 //! Compares our value for each Mach-O relocation with what a real linker wrote.
 //!
-//! It places and relocates objects with the same code as `preserve`. But where `preserve` stops at a
-//! difference, this records it and goes on.
+//! Objects are placed and relocated by the same code as in `preserve`. But where `preserve` stops at a difference, this
+//! module records it and goes on.
 
 mod inputs;
 mod unwind;

@@ -46,7 +46,7 @@ impl<'a> Tables<'a> {
         encoding & encoding::MODE_MASK == self.dwarf_mode
     }
 
-    /// The entry for a function, if it covers all of it and describes the same frame.
+    /// The image's unwind entry for a function, if it covers the whole function and describes the frame `wanted`.
     fn entry(&self, function: Addr, length: u32, wanted: u32) -> Option<&UnwindEntry> {
         let index = self.info.index_at(function)?;
         let entry = &self.info.entries[index];
@@ -109,8 +109,7 @@ impl Tally<'_, '_> {
     }
 
     fn take_frames(&mut self, section: &Section, mut rest: &[Relocation], tables: &Tables) -> Result<()> {
-        // The personality of each CIE that has one. It waits here until a live FDE shows what the linker
-        // made of it.
+        // The personality of each CIE that has one. Each is compared once a live FDE of its CIE is found.
         let mut personalities = std::collections::BTreeMap::new();
         let mut start = 0u32;
         while !rest.is_empty() {

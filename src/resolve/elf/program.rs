@@ -29,7 +29,7 @@ pub(super) struct Program<'a> {
 pub(super) struct Object<'a> {
     pub unit: Unit<'a>,
     pub sections: Range<SectionId>,
-    /// By the object's own symbol numbers.
+    /// Indexed by the object's own symbol numbers.
     pub symbols: Vec<SymbolId>,
 }
 
@@ -73,7 +73,7 @@ pub(super) struct Symbol<'a> {
 pub(super) enum Definition<'a> {
     #[default]
     Undefined,
-    /// The offset of a Thumb function is odd.
+    /// A section and an offset into it. The offset of a Thumb function is odd.
     InSection(SectionId, u32),
     Absolute(u32),
     /// Zero-filled space of this alignment, shared by all objects that ask for it.
@@ -81,7 +81,7 @@ pub(super) enum Definition<'a> {
     Shared,
     /// A local symbol of a section that is not live.
     Discarded,
-    /// The start of an output section, or of the file if it has none of that name.
+    /// The start of an output section, or of the file if there is no section of that name.
     StartOf(&'a [u8]),
     EndOf(&'a [u8]),
 }

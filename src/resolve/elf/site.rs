@@ -117,7 +117,7 @@ impl Site {
         self.is(&elf_arm::ABS32) || self.is(&elf_arm::TARGET1)
     }
 
-    /// The GOT entry that the place refers to, if it does.
+    /// The kind of GOT entry that the place refers to, if any.
     pub fn access(&self) -> Option<Access> {
         match self.kind.via {
             Via::Direct | Via::Branch => None,
@@ -189,7 +189,7 @@ impl Patch {
 }
 
 impl Program<'_> {
-    /// The section's relocations. Each lies inside it, and names a symbol that exists.
+    /// The section's relocations. Each lies inside the section, and names a symbol that exists.
     pub fn sites(&self, section: SectionId) -> impl Iterator<Item = Result<Site>> {
         rels(self.sections[section].rels).map(move |rel| self.site(section, rel))
     }

@@ -85,7 +85,7 @@ numbered! {
 /// One fixup in a code block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Relocation {
-    /// What it refers to.
+    /// What the entry refers to.
     pub target: Type,
     /// How the address is stored.
     pub class: Class,

@@ -76,7 +76,7 @@ impl<'a> Dependencies<'a> {
 #[derive(Default)]
 pub struct Encoded {
     pub tables: Vec<(Table, Vec<u8>)>,
-    /// The pointers whose value in the file relocation has not written, each with that value.
+    /// The place and file value of each pointer that the `relocate` module does not leave with its final value.
     pub words: Vec<(Addr, u64)>,
     /// The offset of each lazy stub's binding program.
     pub lazy_programs: Vec<u32>,

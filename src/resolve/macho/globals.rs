@@ -48,7 +48,7 @@ pub enum Definition<'a> {
         spot: Spot,
     },
     Absolute(u64),
-    /// `align` is a power of two.
+    /// A tentative definition, aligned to `2^align` bytes.
     Tentative {
         size: u64,
         align: u8,
@@ -172,7 +172,7 @@ impl<'a> Globals<'a> {
     fn define(&mut self, id: u32, unit: u32, definition: Definition<'a>, symbol: &Symbol) -> bool {
         let global = &mut self.all[id as usize];
         let is_weak = symbol.desc & N_WEAK_DEF.0 != 0;
-        // Both weak flags together say that nothing compares the address, so it need not be exported.
+        // Both weak flags together say that nothing compares the address, so the symbol need not be exported.
         let is_hidden = symbol.kind & N_PEXT != 0 || is_weak && symbol.desc & N_WEAK_REF.0 != 0;
         let is_defined = matches!(global.definition, Definition::Atom { .. } | Definition::Absolute(_));
         let wins = !is_defined || global.is_weak && !is_weak;

@@ -14,7 +14,7 @@ use crate::preserve::{DataTarget, Preserved};
 use crate::read::fat;
 use crate::read::link_inputs::Hint;
 
-/// The reasons that leave whole functions as they are, or all of them.
+/// The reasons that get a note, because they leave whole functions or all the code unchanged.
 const NOTED: [(Reason, &str); 6] = [
     (Reason::Unconfirmed, "the verifier doubts their functions"),
     (Reason::SelfHashing, "the program may check a hash of their code"),

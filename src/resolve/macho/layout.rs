@@ -91,7 +91,7 @@ impl<'l, 'a> MachOLayout<'l, 'a> {
         })
     }
 
-    /// Assigns every address. It runs again whenever something has grown.
+    /// Assigns every address. This is called again whenever something has grown.
     pub fn place(&mut self) -> Result<()> {
         let page = self.link.settings.target.arch.page_size();
         let (mut start, mut file_start) = (self.link.settings.base.0, 0);
@@ -109,7 +109,7 @@ impl<'l, 'a> MachOLayout<'l, 'a> {
                     bail!(Refused, "the layout passes the end of the address space");
                 }
             }
-            // dyld maps no segment that is empty, so one of only empty sections still gets a page.
+            // dyld maps no segment that is empty, so a segment whose sections are all empty still gets a page.
             end = end.max(start + 1).next_multiple_of(page);
             let file_end = file_start + (stored_end - start).next_multiple_of(page);
             (self.segments[index].range, self.segments[index].file) = (Addr(start)..Addr(end), file_start..file_end);

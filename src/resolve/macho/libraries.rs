@@ -19,7 +19,7 @@ use crate::read::input::Input;
 use crate::read::link_inputs::slice_for;
 use crate::read::{Command, Image, runtime};
 
-/// Loads the library in a file. It is followed by any libraries in which some of its symbols used to live
+/// Loads the library in a file. The result has that library first, and then any libraries that held some of its symbols
 /// on the target's oldest system.
 pub fn load(path: &Path, data: &[u8], target: &Target) -> Result<Vec<Dylib>> {
     let mut described = parse(data, target)?.into_iter();

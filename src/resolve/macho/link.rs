@@ -33,7 +33,7 @@ pub enum Reach {
     Inside,
     /// At link time, and it does not slide.
     Absolute,
-    /// At load time. It is defined here, but dyld may prefer another image's definition.
+    /// At load time. The referee is defined here, but dyld may prefer another image's definition.
     Coalesced,
     Import,
     Undefined,
@@ -161,7 +161,7 @@ impl<'a> MachOLink<'a> {
         Ok(())
     }
 
-    /// Loads the archive members that define undefined names. It does so in waves, each of which is read in
+    /// Loads the archive members that define undefined names. They are loaded in waves, each of which is read in
     /// parallel.
     fn add_needed_members(&mut self, members: Vec<Candidate<'a>>, providers: &HashMap<&[u8], Provider>) -> Result<()> {
         let mut members: Vec<_> = members.into_iter().map(Some).collect();

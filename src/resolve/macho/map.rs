@@ -77,7 +77,7 @@ fn linker_rows(layout: &MachOLayout) -> Vec<Row> {
     rows
 }
 
-/// A row for each symbol, which lasts until the next in its atom, and one for each string.
+/// Adds a row for each symbol and each string. A symbol's row extends to the next symbol in its atom.
 fn add_unit_rows(layout: &MachOLayout, index: u32, rows: &mut Vec<Row>) {
     let unit = &layout.link.units[index as usize];
     let symbols = &unit.object.symbols;

@@ -71,7 +71,7 @@ pub struct Needs {
     pub lazy: Slots,
     /// The pointers of each unit.
     pub pointers: Vec<Vec<Pointer>>,
-    /// What `__init_offsets` lists, in the order that they run.
+    /// The initialisers that `__init_offsets` lists, in the order that they run.
     pub initializers: Vec<Pointer>,
     /// The differences of addresses in an arm64 image, each with its unit.
     pub differences: Vec<(u32, Reference)>,
@@ -81,29 +81,29 @@ pub struct Needs {
 
 impl Needs {
     pub fn scan(link: &MachOLink) -> Result<Self> {
-        let mut all = Self::default();
+        let mut needs = Self::default();
         for own in in_order((0..link.units.len() as u32).into_par_iter().map(|unit| Self::of_unit(link, unit)))? {
-            all.stubs.add_all(&own.stubs);
-            all.got.add_all(&own.got);
-            all.thread_pointers.add_all(&own.thread_pointers);
-            all.pointers.extend(own.pointers);
-            all.initializers.extend(own.initializers);
-            all.differences.extend(own.differences);
-            all.undefined.extend(own.undefined);
-            all.relocations += own.relocations;
+            needs.stubs.add_all(&own.stubs);
+            needs.got.add_all(&own.got);
+            needs.thread_pointers.add_all(&own.thread_pointers);
+            needs.pointers.extend(own.pointers);
+            needs.initializers.extend(own.initializers);
+            needs.differences.extend(own.differences);
+            needs.undefined.extend(own.undefined);
+            needs.relocations += own.relocations;
         }
-        diagnose::undefined(link, &all.undefined)?;
-        for &referee in &all.stubs.entries {
+        diagnose::undefined(link, &needs.undefined)?;
+        for &referee in &needs.stubs.entries {
             match referee {
-                _ if link.settings.is_chained => all.got.add(referee),
-                Referee::Global(id) if !link.globals.all[id as usize].is_coalesced() => all.lazy.add(referee),
+                _ if link.settings.is_chained => needs.got.add(referee),
+                Referee::Global(id) if !link.globals.all[id as usize].is_coalesced() => needs.lazy.add(referee),
                 _ => {}
             }
         }
-        if let Some(binder) = link.stub_binder.filter(|_| all.lazy.count() > 0) {
-            all.got.add(Referee::Global(binder));
+        if let Some(binder) = link.stub_binder.filter(|_| needs.lazy.count() > 0) {
+            needs.got.add(Referee::Global(binder));
         }
-        Ok(all)
+        Ok(needs)
     }
 
     /// Whether every pointer is sure to land on a multiple of eight, as a chain of fixups needs.

@@ -59,7 +59,7 @@ pub struct Description {
     pub name: String,
 }
 
-/// A [`Common`] relocation whose route is [`Route::Direct`], and to which there is no objection.
+/// A [`Common`] relocation whose route is [`Route::Direct`], and that has no [`MachOLink::objection`].
 #[derive(Clone, Copy)]
 pub struct Direct {
     pub r_type: u8,

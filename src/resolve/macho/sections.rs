@@ -44,7 +44,7 @@ pub struct OutputSection<'a> {
     pub segment: &'a [u8],
     pub name: &'a [u8],
     pub flags: u32,
-    /// A power of two.
+    /// The alignment, as a power of two.
     pub align: u32,
     pub parts: Vec<Part>,
     pub addr: Addr,
@@ -70,9 +70,9 @@ impl OutputSection<'_> {
         matches!(self.kind(), S_THREAD_LOCAL_REGULAR | S_THREAD_LOCAL_ZEROFILL)
     }
 
-    /// The section's order within its segment. dyld takes the thread-local template to be one range, and
-    /// zero-filled sections must come last to be left out of the file. So the template lies just where
-    /// those begin.
+    /// The section's order within its segment. dyld takes the thread-local template to be one range, and zero-filled
+    /// sections must come last to be left out of the file. So the template lies just where the zero-filled sections
+    /// begin.
     fn rank(&self) -> u8 {
         match (self.name, self.kind()) {
             (_, S_THREAD_LOCAL_REGULAR) => 7,
@@ -182,7 +182,7 @@ impl<'a> Sections<'a> {
 
 pub struct Space {
     size: u64,
-    /// A power of two.
+    /// The alignment, as a power of two.
     align: u32,
 }
 
@@ -227,17 +227,17 @@ pub fn plan<'a>(link: &MachOLink<'a>, needs: &Needs) -> Result<Vec<OutputSection
             sections.get(segment, name, S_REGULAR);
         }
     }
-    let mut all = sections.all;
-    if all.len() > MAX_SECTIONS {
-        bail!(Refused, "the inputs make {} sections, and Mach-O allows {MAX_SECTIONS}", all.len());
+    let mut outputs = sections.all;
+    if outputs.len() > MAX_SECTIONS {
+        bail!(Refused, "the inputs make {} sections, and Mach-O allows {MAX_SECTIONS}", outputs.len());
     }
     // Each thread's copy is aligned for the whole template, so offsets within the template must be too.
-    let thread_align = all.iter().filter(|section| section.is_thread_data()).map(|section| section.align).max();
-    for section in all.iter_mut().filter(|section| section.is_thread_data()) {
+    let thread_align = outputs.iter().filter(|section| section.is_thread_data()).map(|section| section.align).max();
+    for section in outputs.iter_mut().filter(|section| section.is_thread_data()) {
         (section.segment, section.align) = (DATA, thread_align.unwrap_or(0));
     }
     let segments: Vec<_> =
-        [TEXT, DATA_CONST, DATA].into_iter().chain(all.iter().map(|section| section.segment)).collect();
-    all.sort_by_key(|section| (segments.iter().position(|&name| name == section.segment), section.rank()));
-    Ok(all)
+        [TEXT, DATA_CONST, DATA].into_iter().chain(outputs.iter().map(|section| section.segment)).collect();
+    outputs.sort_by_key(|section| (segments.iter().position(|&name| name == section.segment), section.rank()));
+    Ok(outputs)
 }

@@ -4,7 +4,7 @@ pub const TEXT: &[u8] = b"__TEXT";
 pub const DATA_CONST: &[u8] = b"__DATA_CONST";
 pub const DATA: &[u8] = b"__DATA";
 
-/// Whether a segment is writable. One that the user named is executable if it holds code, and otherwise writable.
+/// Whether a segment is writable. A custom segment is executable if it holds code, and otherwise writable.
 pub fn is_writable(segment: &[u8], has_code: bool) -> bool {
     segment.starts_with(DATA) || segment != TEXT && !has_code
 }

@@ -68,7 +68,7 @@ fn is_present(layout: &MachOLayout, global: &Global) -> bool {
     }
 }
 
-/// The globals that other images can see, by name.
+/// The globals that other images can see, sorted by name.
 pub fn exported(layout: &MachOLayout) -> Vec<u32> {
     by_name(layout, |global| global.is_exported() && is_present(layout, global))
 }

@@ -93,7 +93,7 @@ fn strings(list: &Value) -> impl Iterator<Item = &str> {
     items(list).filter_map(Value::as_str)
 }
 
-/// The groups in `list` that apply to a target. One that names no targets applies to all.
+/// The groups in `list` that apply to a target. A group that names no targets applies to all.
 fn groups<'a>(list: &'a Value, key: &'a str, target: &'a str) -> impl Iterator<Item = &'a Value> {
     items(list).filter(move |group| group[key].is_null() || strings(&group[key]).any(|name| name == target))
 }

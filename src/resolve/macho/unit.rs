@@ -19,9 +19,9 @@ use crate::read::{Section, Symbol};
 use crate::resolve::Arch;
 
 pub const IMAGE_INFO: &[u8] = b"__objc_imageinfo";
-/// `n_sect` is one byte.
+/// A symbol's section number, `n_sect`, is one byte.
 pub const MAX_SECTIONS: usize = 255;
-/// The most that ld64 allows, as a power of two.
+/// The greatest alignment that ld64 allows, as a power of two.
 const MAX_ALIGN: u32 = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +91,7 @@ pub enum Meaning {
 /// One section of a unit.
 pub struct InputSection {
     pub role: Role,
-    /// A power of two.
+    /// The alignment, as a power of two.
     pub align: u32,
     /// The section's atoms, as indices into [`Unit::atoms`]. There is at least one, unless the section is omitted.
     pub atoms: Range<usize>,
@@ -127,7 +127,7 @@ pub struct Fde {
 
 #[derive(Default)]
 pub struct Frames {
-    /// One for each function, ascending.
+    /// One frame for each function, ascending.
     pub all: Vec<Frame>,
     pub fdes: Vec<Fde>,
 }
@@ -340,7 +340,8 @@ fn alignment(section: &Section, settings: &Settings) -> u32 {
         S_THREAD_LOCAL_VARIABLES | S_MOD_INIT_FUNC_POINTERS | S_MOD_TERM_FUNC_POINTERS => 3,
         S_4BYTE_LITERALS | S_8BYTE_LITERALS | S_16BYTE_LITERALS => fixed_literal_align(section),
         _ if section.is_code() && settings.target.arch == Arch::Arm64 => 2,
-        // Only these sections are raised. Any other may form one array across objects, which padding would break.
+        // Only these sections get a larger alignment. Any other may form one array across objects, which padding would
+        // break.
         _ if section.header.nreloc > 0
             && matches!((section.segment_name, section.name), (b"__DATA", b"__data" | b"__const")) =>
         {

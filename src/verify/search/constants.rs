@@ -32,7 +32,8 @@ pub struct Constants<'a> {
     preserved: Option<&'a Preserved>,
     /// All the data, ascending.
     parts: Vec<Part>,
-    /// Parts, by index, with a suggested shift at which their bytes differ. Those of a jump table rightly do.
+    /// Parts, by index, with a suggested shift at which their bytes differ. A jump table's bytes differ even at the
+    /// right shift.
     doubtful: Vec<(usize, i64)>,
 }
 
@@ -84,8 +85,8 @@ impl<'a> Constants<'a> {
         self.parts.len()
     }
 
-    /// Guesses that a part with pointers, which has no place yet, has moved with the part before it. Gives that
-    /// guess, and then the pointers that the part would have.
+    /// Guesses that a part with pointers, which has no place yet, has moved with the part before it. Returns that guess
+    /// as a reference, followed by the pointers that the part would have.
     pub fn guess_from_neighbour(&self, index: usize) -> Option<Vec<Reference>> {
         let part = Some(&self.parts[index]).filter(|part| part.shift.is_none())?;
         let shift = self.parts[..index].iter().rev().take(MAX_UNPLACED).find_map(|earlier| earlier.shift)?;
@@ -94,7 +95,7 @@ impl<'a> Constants<'a> {
         (!pointers.is_empty()).then(|| [vec![own], pointers].concat())
     }
 
-    /// The pointers of the data whose place is known from the start.
+    /// The pointers in the data whose new place is known before the search begins.
     pub fn pointers_of_whole_sections(&self) -> Vec<Reference> {
         self.parts.iter().filter_map(|part| Some(self.pointers(part, part.shift?))).flatten().collect()
     }
@@ -104,7 +105,7 @@ impl<'a> Constants<'a> {
         let pairs = own.filter_map(|old| {
             let (new, addend) = (
                 self.fixups[1].rebase_at(old.place.offset(shift))?,
-                self.preserved.map_or(0, |all| all.addend_at(old.place)),
+                self.preserved.map_or(0, |preserved| preserved.addend_at(old.place)),
             );
             Some(Reference { old: old.target.offset(-addend), new: new.target.offset(-addend), usage: Use::Address })
         });
@@ -198,20 +199,21 @@ impl<'a> Constants<'a> {
     }
 }
 
-/// Every address that the original's pointers hold or its code builds from a page, ascending.
+/// Every address that the original's pointers hold or its code builds, ascending.
 fn targets(code: &OldCode, fixups: &Fixups, preserved: Option<&Preserved>) -> Vec<Addr> {
     let of_function = |targets: &mut TargetReader, number| {
         let original = Original::new(code, number, targets.within(&code.function(number)));
         original.map_or_else(Vec::new, |original| addresses_built(&original))
     };
     let functions = (0..code.code.function_count()).into_par_iter();
-    let mut all: Vec<_> = functions.map_init(|| TargetReader::new(preserved), of_function).flatten_iter().collect();
+    let mut addresses: Vec<_> =
+        functions.map_init(|| TargetReader::new(preserved), of_function).flatten_iter().collect();
     // A pointer belongs to its symbol, wherever the addend carries it.
-    let addend = |place| preserved.map_or(0, |all| all.addend_at(place));
-    all.extend(fixups.rebases.iter().map(|rebase| rebase.target.offset(-addend(rebase.place))));
-    all.par_sort_unstable();
-    all.dedup();
-    all
+    let addend = |place| preserved.map_or(0, |preserved| preserved.addend_at(place));
+    addresses.extend(fixups.rebases.iter().map(|rebase| rebase.target.offset(-addend(rebase.place))));
+    addresses.par_sort_unstable();
+    addresses.dedup();
+    addresses
 }
 
 /// The addresses that an old function builds from a page or from its own place.

@@ -33,7 +33,7 @@ use crate::preserve::{Preserved, TargetReader};
 use crate::read::runtime::{Fixups, entry_points};
 use crate::read::{Image, function_starts};
 
-/// At how many suggested places a function is looked for. This keeps the time linear.
+/// The most places at which a function is looked for. This keeps the time linear.
 const MAX_MISFITS: usize = 4;
 const NOT_FOUND: &str = "no new code was found that has the instructions of this function";
 
@@ -46,7 +46,7 @@ struct Function {
     address: Option<Addr>,
     is_taken: bool,
     aligned: Option<Aligned>,
-    /// The suggested places at which the function is not.
+    /// The suggested places at which the function was not found.
     misfits: Vec<Addr>,
 }
 
@@ -62,7 +62,8 @@ struct CertificateSearch<'a> {
     preserved: Option<&'a Preserved>,
     functions: Vec<Function>,
     constants: Constants<'a>,
-    /// Old addresses in assembly that keep their distance. Each pair is there in both orders, and they ascend.
+    /// Pairs of old addresses in assembly that keep their distance. The list is sorted, and has each pair in both
+    /// orders.
     ties: Vec<(Addr, Addr)>,
     /// The references to functions that have no place yet.
     pending: Vec<Reference>,
@@ -219,7 +220,7 @@ impl CertificateSearch<'_> {
         (self.functions[number].entry, self.functions[number].aligned) = (Some(entry), Some(aligned));
     }
 
-    /// Aligns a function again, at exactly `entry`. It loses its place if it is not there.
+    /// Aligns a function again, at exactly `entry`. If the code there does not match, the function loses its place.
     fn realign(&mut self, targets: &mut TargetReader, number: usize, entry: Addr) {
         let align = |original| words::align(self.old, &original, &self.new, entry, self.preserved);
         match self.original(targets, number).and_then(align) {
@@ -228,8 +229,8 @@ impl CertificateSearch<'_> {
         }
     }
 
-    /// Confines the bodies to the gap between claimed functions that most outlined instructions lie in. A
-    /// function that seemed to have a body elsewhere has taken a callee for one, and is aligned again.
+    /// Confines the bodies to the gap between claimed functions that most outlined instructions lie in. If a function
+    /// seemed to have a body elsewhere, a callee was mistaken for a body, so that function is aligned again.
     fn narrow_room_for_bodies(&mut self) {
         let (mut votes, room) = (BTreeMap::<_, usize>::new(), self.new.room_for_bodies.clone());
         for aligned in self.functions.iter().filter_map(|function| function.aligned.as_ref()) {
@@ -272,7 +273,7 @@ impl CertificateSearch<'_> {
         }
     }
 
-    /// The outlined instructions, widened to the function starts or the ends of functions around them.
+    /// The range of the outlined instructions, widened to the function starts or the ends of functions around them.
     fn range_of_bodies(&self) -> Range<Addr> {
         let around = |at| self.new.function_around(at).filter(|_| !self.bodies.is_empty());
         let Some((first, last)) = around(self.bodies.start).zip(around(self.bodies.end.offset(-4))) else {
@@ -283,7 +284,8 @@ impl CertificateSearch<'_> {
         start..self.claimed.range(self.bodies.end..).next().map_or(last.end, |&next| next.min(last.end))
     }
 
-    /// For each place of new code, the old function that stands there. The others that share it were folded.
+    /// For each start of new code, the old function that survives there. Any others with the same code were folded into
+    /// it.
     fn survivors(&self) -> HashMap<Addr, usize> {
         let mut survivors = HashMap::default();
         for must_be_taken in [true, false] {

@@ -81,8 +81,8 @@ impl<'a> NewCode<'a> {
         self.code.pos_of(end.offset(-4)).is_some_and(|last| rest(last).all(|pos| is_padding(self.code.word(pos))))
     }
 
-    /// Where the function at an address leads, if it is one `b` to a function start. Such a function is a thunk,
-    /// unless all of it was outlined or the original had nothing but the `b`.
+    /// The target of the function at `start`, if that function is a single `b` to a function start. Such a function is
+    /// a thunk, unless all of it was outlined or the original had nothing but the `b`.
     pub fn thunk_target(&self, start: Addr) -> Option<Addr> {
         let Flow::Jump(distance) = Flow::of(self.word(start)?) else { return None };
         Some(start.offset(distance)).filter(|&target| self.is_start(target) && self.ends_function(start + 4))
@@ -102,8 +102,8 @@ impl<'a> NewCode<'a> {
         one == other || past_thunks(one).zip(past_thunks(other)).is_some_and(are_alike)
     }
 
-    /// Reads one instruction, and gives the cursor after it. `is_body` decides whether the target of a `b` or `bl`
-    /// is an outlined body, and is asked only where there is room for one.
+    /// Reads one instruction, and gives the cursor after it. `is_body` decides whether the target of a `b` or `bl` is
+    /// an outlined body, and is asked only about targets in `room_for_bodies`.
     pub fn read(&self, mut cursor: Cursor, is_body: impl Fn(Addr) -> bool) -> Option<(NewWord, Cursor)> {
         let (place, is_body) = (cursor.place, |target| self.room_for_bodies.contains(&target) && is_body(target));
         let link = match cursor.link {

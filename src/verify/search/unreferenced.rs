@@ -1,7 +1,7 @@
 //! Finds the functions that no symbol and no known reference leads to.
 //!
-//! Each one is tried at the unclaimed function starts whose code has the same *shape*: the same instructions,
-//! but for those that `shrink` may change. A guess is adopted only if all that it refers to fits as well.
+//! Each such function is tried at the unclaimed function starts whose code has the same *shape*: the same instructions,
+//! except those that `shrink` may change. A guess is adopted only if all that it refers to fits as well.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hasher};
@@ -30,11 +30,11 @@ const MAX_SHAPE: usize = 1 << 12;
 /// One pass over the functions that are still to be placed.
 #[derive(Clone, Copy)]
 struct Pass {
-    /// Whether to leave out the functions that something refers to. Only that reference can tell equal ones apart.
+    /// Whether to leave out the functions that something refers to. Only a reference tells equal functions apart.
     roots_only: bool,
     /// Whether to try only the starts of the same shape. A shape is wrong if a body was taken for a function.
     by_shape: bool,
-    /// Whether the addresses and the unwind data have to fit too, and not only the branches. Those may be misread.
+    /// Whether addresses and unwind data, which the search may misread, have to fit as well as branches.
     is_strict: bool,
 }
 
@@ -82,18 +82,18 @@ impl CertificateSearch<'_> {
         !self.claimed.contains(&start) && !self.bodies.contains(&start)
     }
 
-    /// The addresses outside themselves that some old functions branch to, run on into or build.
+    /// The addresses that the given old functions branch to, fall through to or build, other than their own.
     fn targets_of(&self, numbers: &[usize]) -> HashSet<Addr> {
-        let (mut all, mut targets) = (HashSet::default(), TargetReader::new(self.preserved));
+        let (mut addresses, mut targets) = (HashSet::default(), TargetReader::new(self.preserved));
         for &number in numbers {
             let Some(original) = self.original(&mut targets, number) else { continue };
             let is_branch = |word| Flow::is_call(word) || Flow::is_direct_branch(word);
             let branches = (0..original.words.len()).filter(|&index| is_branch(original.word(index)));
             let callees = branches.map(|index| original.addr(index).offset(Flow::distance(original.word(index))));
-            all.extend(callees.chain(addresses_built(&original)).filter(|at| !original.range().contains(at)));
-            all.extend(original.falls_out.then_some(original.range().end));
+            addresses.extend(callees.chain(addresses_built(&original)).filter(|at| !original.range().contains(at)));
+            addresses.extend(original.falls_out.then_some(original.range().end));
         }
-        all
+        addresses
     }
 
     fn run_pass(&mut self, pass: Pass, numbers: &[usize], starts: &[Addr], frames: &[Tables<'_>; 2]) {
@@ -193,20 +193,21 @@ fn unwinds_alike([old_tables, new_tables]: &[Tables<'_>; 2], old: Addr, new: Add
 
 /// A hash of those parts of a function's words that `shrink` cannot change.
 fn shape(words: impl Iterator<Item = u32>) -> u64 {
-    let (mut all, mut fixed) = (FixedState::default().build_hasher(), FixedState::default().build_hasher());
+    let (mut every_word, mut fixed_words) =
+        (FixedState::default().build_hasher(), FixedState::default().build_hasher());
     let (mut builds_addresses, mut count) = (false, 0);
     for word in words.filter(|&word| !is_padding(word)) {
         let distance = pc_relative(word).map_or(0, |field| field.mask() as u32);
-        all.write_u32(word & !distance);
+        every_word.write_u32(word & !distance);
         match Insn::decode(word, Addr(0)) {
             Insn::Adrp { .. } | Insn::Adr { .. } | Insn::Literal { .. } => builds_addresses = true,
             Insn::Add { rn, .. } | Insn::Access { rn, .. } if rn != Reg::SP_OR_ZR && rn != FRAME_POINTER => {}
             _ if count == MAX_SHAPE => break,
             _ => {
-                fixed.write_u32(word & !distance);
+                fixed_words.write_u32(word & !distance);
                 count += 1;
             }
         }
     }
-    if builds_addresses { fixed.finish() } else { all.finish() }
+    if builds_addresses { fixed_words.finish() } else { every_word.finish() }
 }

@@ -13,7 +13,7 @@ use crate::verify::shrunk::original::{OldCode, Original};
 
 /// Attempts for each old word, on average, before an alignment is given up.
 const ATTEMPTS_PER_WORD: usize = 16;
-/// How far the user of a restored instruction is looked for.
+/// How many words ahead the search for the user of a restored instruction looks.
 const MAX_USER_DISTANCE: usize = 256;
 
 /// A reference that leads to `old` in the original, and seems to lead to `new` in the new image.
@@ -27,11 +27,11 @@ pub struct Reference {
 /// What a reference does with its target.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Use {
-    /// It branches there. A branch may now go to any equal function.
+    /// The reference is a branch, which may now go to any equal function.
     Branch,
-    /// It is a symbol. That of a folded function is at its thunk, or else at the function that it was folded into.
+    /// The reference is a symbol. A folded function's symbol is at its thunk, or else at the function that survived.
     Name,
-    /// It takes the address, so a function that it leads to has an address of its own.
+    /// The reference takes the address, so a function that it leads to keeps an address of its own.
     Address,
 }
 
@@ -237,7 +237,7 @@ impl Aligner<'_> {
         }
     }
 
-    /// Where one word is left of `adr x8, a; nop; add x8, x8, #b`, lets that word stand for the `add`.
+    /// If only one word remains of `adr x8, a; nop; add x8, x8, #b`, pairs that word with the `add`.
     fn prefer_readers(&mut self) {
         let (original, mut earlier) = (self.original, None);
         for index in 0..self.spans.len() {
@@ -255,7 +255,8 @@ impl Aligner<'_> {
         }
     }
 
-    /// Lets a restored `adrp` stand for the last of several `nop`s. An earlier one may end the sequence before it.
+    /// Lets a restored `adrp` stand for the last of several `nop`s. An earlier `nop` may belong to the previous
+    /// sequence.
     fn prefer_last_nops(&mut self) {
         for index in 1..self.spans.len() {
             let are_nops = self.original.word(index - 1) == NOP && self.original.word(index) == NOP;
@@ -326,12 +327,13 @@ impl Aligner<'_> {
         }
         for (index, span) in self.spans.iter().enumerate().filter(|(_, span)| !span.is_empty()) {
             let (old, new, at) = (original.word(index), self.new[span.start], original.addr(index));
-            let is_relocated = original.relocations.binary_search_by_key(&at, |one| one.place).is_ok();
-            let may_be_data =
-                preserved.is_some_and(|all| !is_relocated && pc_relative(old).is_some() && all.atom_at(at).is_some());
+            let is_relocated = original.relocations.binary_search_by_key(&at, |relocation| relocation.place).is_ok();
+            let may_be_data = preserved.is_some_and(|preserved| {
+                !is_relocated && pc_relative(old).is_some() && preserved.atom_at(at).is_some()
+            });
             if may_be_data
                 || !self.old.data_in(&(at..at + 4)).is_empty()
-                || preserved.is_some_and(|all| all.addend_at(at) != 0)
+                || preserved.is_some_and(|preserved| preserved.addend_at(at) != 0)
             {
                 continue;
             }
@@ -372,7 +374,7 @@ impl Aligner<'_> {
                     .map(|original| Rewrite { place, original }),
             );
         };
-        // The address that the original has at a word which, in the new code, adds an offset to a register.
+        // The old address that a word builds or accesses, where the new word adds an offset to a register.
         let used = |user: usize| match (original.insn(user), self.new_insn(user)) {
             (Insn::Nop, Insn::Add { rd, .. }) => self.built_for_reader(user, rd),
             _ => original.old_address(user),
@@ -432,7 +434,7 @@ impl Aligner<'_> {
         }
     }
 
-    /// The next new instruction that adds an offset to what the one at `index` puts in `reg`.
+    /// The next new instruction that adds an offset to the value that the instruction at `index` puts in `reg`.
     fn user_of(&self, index: usize, reg: Reg) -> Option<usize> {
         let later = (index + 1..self.spans.len()).take(MAX_USER_DISTANCE);
         let mut users = later.filter(|&at| self.new_insn(at).offset_from(reg).is_some());

@@ -17,7 +17,7 @@ use crate::arm64::convention::{CALLEE_SAVED, FRAME_POINTER};
 use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, page_offset_field};
 use crate::preserve::InstructionField;
 
-/// Steps for each word of a function, over all its pages. A search that needs more rejects.
+/// The search budget for each word of a function, shared by all its pages. The check fails if the budget runs out.
 const STEPS_PER_WORD: usize = 256;
 const UNTOLD: &str = "what this page is used for cannot be told";
 
@@ -41,7 +41,7 @@ pub struct Changes {
     /// The index and new page of each `adrp` whose users have to be found.
     pub pages: Vec<(usize, Addr)>,
     pub has_deletions: bool,
-    /// Whether an address does not move with what lay there, as when an addend leads out of its symbol.
+    /// Whether some address moves differently from the bytes that lay there, as when an addend leads out of its symbol.
     pub is_biased: bool,
 }
 
@@ -151,7 +151,7 @@ impl Changes {
         if reg == Reg::SP_OR_ZR {
             return Ok(());
         }
-        // The judge sees the old layout, and takes a page that moves whole to have been followed.
+        // The judge sees only the old layout, and assumes that an `adrp` of a page that moves whole has moved with it.
         self.is_biased |= data.page_shift(page).is_some_and(|shift| shift != new - page);
         let (mut seen, mut pending) = (HashSet::default(), vec![start + 1]);
         let (mut is_used, mut is_read_otherwise, mut may_leave) = (false, false, false);

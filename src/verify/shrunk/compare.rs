@@ -62,7 +62,7 @@ struct Comparison<'a> {
     has_data: bool,
 }
 
-/// Whether a word's meaning depends on its address, or it is a `br`.
+/// Whether a word needs checking even if it is unchanged: it is pc-relative, or in the branch group and not `ret`.
 #[inline]
 fn needs_checking(word: u32) -> bool {
     Flow::in_branch_group(word) & (word != RET) | Insn::refers_by_pc(word)
@@ -110,7 +110,8 @@ impl Comparison<'_> {
             }
             let mut doubts = test_block(&changes, |change| change != 0);
             let range = self.original.addr(first)..self.original.addr(first + old.len());
-            let relocated = self.relocations.iter().map(|one| one.place).take_while(|&place| place < range.end);
+            let relocated =
+                self.relocations.iter().map(|relocation| relocation.place).take_while(|&place| place < range.end);
             relocated
                 .filter(|&place| place >= range.start)
                 .for_each(|place| doubts |= 1 << ((place - range.start) / 4));
@@ -150,7 +151,7 @@ impl Comparison<'_> {
                 | Insn::Access { op: MemOp::LOAD_X, .. }
                 | Insn::Literal { op: MemOp::LOAD_X, .. }
         );
-        // With the objects at hand every instruction is as first linked, so a `nop` is one that was written.
+        // With the objects at hand every instruction is as first linked, so a `nop` was in the object and has to stay.
         ensure(
             builds_address || insn == Insn::Nop && self.moves.pair.preserved.is_none(),
             self.original.addr(index),
@@ -161,7 +162,7 @@ impl Comparison<'_> {
         Ok(())
     }
 
-    /// The relocation at an address. Calls have to come in ascending order of address.
+    /// The relocation at an address. Successive calls must pass ascending addresses.
     #[inline]
     fn relocation(&mut self, at: Addr) -> Option<InstructionTarget> {
         self.relocations = &self.relocations[self.relocations.iter().take_while(|one| one.place < at).count()..];
@@ -192,7 +193,7 @@ impl Comparison<'_> {
         self.stream.take(count, index, at, old)
     }
 
-    /// `None` if the word is an instruction, and otherwise whether that data holds a difference.
+    /// `None` if the word is an instruction. If it is data, says whether it holds a difference of two addresses.
     ///
     /// With the objects, a word is also data if it seems to refer out of its function and has no relocation.
     #[inline]
@@ -200,8 +201,12 @@ impl Comparison<'_> {
         if let Ok(found) = self.data.binary_search_by_key(&at, |word| word.addr) {
             return Ok(Some(self.data[found].is_field));
         }
-        let Some((preserved, field)) =
-            self.moves.pair.preserved.filter(|_| !is_relocated).and_then(|all| Some((all, pc_relative(word)?)))
+        let Some((preserved, field)) = self
+            .moves
+            .pair
+            .preserved
+            .filter(|_| !is_relocated)
+            .and_then(|preserved| Some((preserved, pc_relative(word)?)))
         else {
             return Ok(None);
         };
@@ -238,15 +243,16 @@ impl Comparison<'_> {
         Ok(())
     }
 
-    /// Compares an instruction that is no branch, and returns the number of new words that stand for it.
+    /// Compares an instruction that is not a branch, and returns the number of new words that stand for it.
     fn other(&mut self, index: usize, old: u32, new: u32, relocation: Option<InstructionTarget>) -> Check<usize> {
         let (at, pc, data) = (self.original.addr(index), self.stream.pc(), &self.moves.pair.data);
         let (before, mut after, mut count) = (Insn::decode(old, at), Insn::decode(new, pc), 1);
         let expected = relocation.map(|relocation| self.expected(relocation)).transpose()?;
         match (before, after) {
             (Insn::Adrp { rd, page }, Insn::Adrp { rd: same, page: new }) if rd == same => {
-                let is_relocated =
-                    relocation.is_some_and(|one| one.field == InstructionField::Page21 && one.target.page() == page);
+                let is_relocated = relocation.is_some_and(|relocation| {
+                    relocation.field == InstructionField::Page21 && relocation.target.page() == page
+                });
                 ensure(!is_relocated || expected.is_some_and(|expected| expected.has_page(new)), at, MISSES_TARGET)?;
                 let is_settled = match relocation.filter(|_| is_relocated) {
                     Some(relocation) => relocation.target >= data.old_text.end,
@@ -278,7 +284,8 @@ impl Comparison<'_> {
         }
         let field = page_offset_field(old).filter(|field| (old ^ new) & !field.mask() as u32 == 0);
         let offset = field.map(|field| field.decode(new.into()));
-        let expected = expected.filter(|_| relocation.is_some_and(|one| one.field == InstructionField::PageOff12));
+        let expected =
+            expected.filter(|_| relocation.is_some_and(|relocation| relocation.field == InstructionField::PageOff12));
         let follows = expected.zip(offset).is_some_and(|(expected, offset)| expected.has_offset(offset));
         if expected.is_some() && !(follows && self.found.runs.len() == 1)
             || expected.is_none() && (old != new || Insn::refers_by_pc(old))

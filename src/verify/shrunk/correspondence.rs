@@ -1,4 +1,4 @@
-//! Where the certificate says that each function went, and that those places fill the new `__text`.
+//! Reads where the certificate says that each function went, and checks that those places fill the new `__text`.
 
 use std::ops::Range;
 
@@ -32,7 +32,8 @@ pub struct Place {
 pub struct Correspondence<'a> {
     pub pair: &'a Pair<'a>,
     pub certificate: &'a Certificate,
-    /// One for each old function. A function has none if it is gone, and then nothing may refer to it.
+    /// The place of each old function. It is `None` if the function is gone, and then nothing may refer to the
+    /// function.
     pub places: Vec<Option<Place>>,
 }
 

@@ -1,4 +1,4 @@
-//! Where the certificate says that the data went, and that every byte of it is there.
+//! Reads where the certificate says that the data went, and checks that every byte is there.
 
 use std::ops::Range;
 
@@ -55,7 +55,7 @@ impl DataMap {
                     .zip(&after.sections)
                     .enumerate()
                     .skip(1)
-                    .filter(|(_, one)| one.0.segment == number)
+                    .filter(|(_, (section, _))| section.segment == number)
             };
             if old.addr >= old_text.end {
                 let end = if number + 1 == before.segments.len() { Addr(u64::MAX) } else { old.range().end };
@@ -91,7 +91,7 @@ impl DataMap {
             "the original's sections overlap",
         )?;
         let covered =
-            |own: &Range<usize>| blocks[own.clone()].iter().map(|one| one.old.end - one.old.start).sum::<i64>();
+            |own: &Range<usize>| blocks[own.clone()].iter().map(|block| block.old.end - block.old.start).sum::<i64>();
         let cut = before
             .sections
             .iter()
@@ -105,7 +105,8 @@ impl DataMap {
         Ok(map)
     }
 
-    /// Whether data moves by less than a page, changes inside a section, or parts from a neighbouring section.
+    /// Whether data moves by other than whole pages, changes inside a section, or moves away from a neighbouring
+    /// section.
     ///
     /// Without relocations, not every page offset can be found, and neighbours may rely on their distance.
     fn needs_relocations(&self, before: &Image<'_>) -> bool {
@@ -218,12 +219,13 @@ pub fn compare(pair: &Pair<'_>, new_fixups: &Fixups<'_>, mut explained: Vec<Rang
         .sections
         .iter()
         .filter(is_template)
-        .map(|one| data.forward(one.addr).map(|new| new - one.addr))
+        .map(|section| data.forward(section.addr).map(|new| new - section.addr))
         .collect();
     ensure(shifts.windows(2).all(|pair| pair[0] == pair[1]), None, "the thread-local variables have moved apart")?;
     if let Some((preserved, facts)) = pair.preserved.zip(pair.data_facts()) {
         check_bounds(pair, facts)?;
-        let mut anchors = pair.fixups.rebases.iter().map(|one| one.target.offset(-preserved.addend_at(one.place)));
+        let mut anchors =
+            pair.fixups.rebases.iter().map(|rebase| rebase.target.offset(-preserved.addend_at(rebase.place)));
         anchors.try_for_each(|anchor| pair.check_is_kept(anchor))?;
     }
     compare_outside_sections(before, after)
@@ -311,7 +313,7 @@ fn check_atoms(pair: &Pair<'_>, section: &Section<'_>, facts: &DataFacts) -> Che
     ensure(shared.is_none(), shared.map(|pair| pair[1].1.addr), "named data shares its address, or is out of order")
 }
 
-/// A symbol that marks an edge has to stay the edge of what lies on both of its sides.
+/// Checks that a symbol which marks an edge, such as `section$end$...`, still touches the data on both of its sides.
 fn check_bounds(pair: &Pair<'_>, facts: &DataFacts) -> Check {
     facts.bounds.iter().try_for_each(|&bound| {
         let before = pair.data.holding(&(bound.offset(-1)..bound)).map(|block| bound.offset(block.shift));

@@ -34,7 +34,8 @@ pub fn check(
         moves.pair.preserved.is_some() || old.unmarked.may_be_assembly(moves.pair.before, function)
     };
     taken.retain(|&start| undescribed(start) && may_be_assembly(start));
-    // Every compiler but Swift's emits unwind data, so a function with none whose address is taken may be data.
+    // Compilers other than Swift's usually emit unwind data. So a function that has none, and whose address is taken,
+    // may be data.
     for &start in &taken {
         ensure(moves.address(start + 1).is_some(), start, "code that may hold data has changed inside")?;
     }
@@ -60,8 +61,13 @@ fn check_start(moves: &Correspondence<'_>) -> Check {
 /// A pointer that is a function plus an offset relies on all the code that the offset spans.
 fn check_offsets(moves: &Correspondence<'_>) -> Check {
     let pair = moves.pair;
-    let pointers = pair.preserved.iter().flat_map(|all| &all.data_targets).filter(|one| one.subtrahend.is_none());
-    let mut sums: Vec<_> = pointers.filter(|one| one.addend != 0).map(|one| (one.referent, one.addend)).collect();
+    let pointers = pair
+        .preserved
+        .iter()
+        .flat_map(|preserved| &preserved.data_targets)
+        .filter(|target| target.subtrahend.is_none());
+    let mut sums: Vec<_> =
+        pointers.filter(|target| target.addend != 0).map(|target| (target.referent, target.addend)).collect();
     if pair.fixups.binds.iter().any(|bind| bind.addend != 0) {
         for_each_bound_target(pair.before, pair.fixups, |export, addend| sums.push((export, addend)))?;
     }
@@ -112,7 +118,8 @@ fn taken_functions(moves: &Correspondence<'_>, matches: &[Option<Match>], stored
     starts
 }
 
-/// Neighbours with neither hints nor unwind data may be a row of slots, reached by arithmetic from one of them.
+/// Neighbouring atoms with neither hints nor unwind data may be a table of slots, which the program reaches by
+/// arithmetic from the address of one. Checks that such atoms keep their distances.
 fn check_rows(
     moves: &Correspondence<'_>,
     preserved: &Preserved,

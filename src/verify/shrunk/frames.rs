@@ -101,7 +101,8 @@ impl<'a> Tables<'a> {
         })
     }
 
-    /// The functions of each two neighbouring FDEs that claim one address. The unwinder takes the first that it finds.
+    /// The function ranges of each pair of neighbouring FDEs that overlap. The unwinder takes the first FDE that it
+    /// finds.
     pub fn overlaps(&self) -> impl Iterator<Item = [Range<Addr>; 2]> {
         let pairs = self.fdes.windows(2).map(|pair| [0, 1].map(|index| pair[index].function.clone()));
         pairs.filter(|[first, second]| second.start < first.end)

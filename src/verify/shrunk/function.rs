@@ -22,12 +22,12 @@ pub enum Fate {
     DeletedInside,
 }
 
-/// Old words of one fate, up to the next run.
+/// Consecutive old words with the same fate. A run lasts until the next one starts.
 #[derive(Clone, Copy)]
 pub struct Run {
     pub index: u32,
     pub fate: Fate,
-    /// The first word's new address; that of the next word if it is deleted, or of the site if it is outlined.
+    /// The first word's new address. A deleted word has that of the next word, and an outlined word that of its site.
     pub new: Addr,
 }
 
@@ -85,7 +85,7 @@ pub struct Match {
 }
 
 impl Match {
-    /// Starts with the runs that the certificate gives. A folded function has those of its survivor.
+    /// Makes a match with only the runs that the certificate gives. A folded function has those of its survivor.
     pub fn new(certificate: &Certificate, place: &Place) -> Check<Self> {
         let mut found = Self { old: place.old.clone(), new: place.code..place.code, ..Self::default() };
         if place.is_whole {

@@ -1,7 +1,7 @@
-//! The headers: that the new image keeps every property of the original's layout.
+//! Checks from the headers that the new image keeps every property of the original's layout.
 //!
-//! Nothing here can be launched on a Mac, so the result has to look like a linker's. Sections ascend,
-//! no gap is new or wider than alignment asks for, and file offsets stay distances from the header.
+//! The checker cannot launch the image, so the layout has to look like a linker's. Sections ascend, no gap is new or
+//! wider than alignment asks for, and file offsets stay distances from the header.
 
 use std::ops::Range;
 
@@ -82,19 +82,22 @@ fn compare_segments(before: &Image<'_>, after: &Image<'_>) -> Check {
         ensure(is_sized, None, "a segment has the wrong size")?;
         let follows = last.map_or(old.addr == new.addr, |[old_end, new_end]| new.addr - new_end == old.addr - old_end);
         ensure(follows, None, "a gap between segments is new")?;
-        let is_mapped_alike = |image: &Image<'_>, one: &Segment<'_>| one.addr - image.base() == one.offset as i64;
+        let is_mapped_alike =
+            |image: &Image<'_>, segment: &Segment<'_>| segment.addr - image.base() == segment.offset as i64;
         let is_last_mapped = old.name == b"__LINKEDIT" || old.data.is_empty();
-        let [old_gap, new_gap] = [(before, old, file_ends[0]), (after, new, file_ends[1])].map(|(image, one, end)| {
-            let gap = image.data.get(pages(end as u64) as usize..one.offset);
-            gap.filter(|gap| gap.iter().all(|&byte| byte == 0)).map(<[u8]>::len)
-        });
+        let [old_gap, new_gap] =
+            [(before, old, file_ends[0]), (after, new, file_ends[1])].map(|(image, segment, end)| {
+                let gap = image.data.get(pages(end as u64) as usize..segment.offset);
+                gap.filter(|gap| gap.iter().all(|&byte| byte == 0)).map(<[u8]>::len)
+            });
         // The kernel checks even an empty segment's offset against the size of the file.
         let is_empty_alike =
             new.data.is_empty() && (new.offset == 0) == (old.offset == 0) && new.offset <= after.data.len();
         let in_file = is_empty_alike || new_gap.is_some() && new_gap == old_gap;
         let keeps_offset = is_last_mapped || !is_mapped_alike(before, old) || is_mapped_alike(after, new);
         ensure(in_file && keeps_offset, None, "a segment's file offset is not where a linker puts it")?;
-        file_ends = if new.data.is_empty() { file_ends } else { [old, new].map(|one| one.offset + one.data.len()) };
+        file_ends =
+            if new.data.is_empty() { file_ends } else { [old, new].map(|segment| segment.offset + segment.data.len()) };
         last = Some([old, new].map(|segment| segment.addr + pages(segment.size.min(1 << 62))));
     }
     ensure(file_ends[1] == after.data.len(), None, "the file does not end with its last segment")

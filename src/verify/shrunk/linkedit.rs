@@ -1,4 +1,4 @@
-//! The tables of `__LINKEDIT`: where they lie, and those that list symbols, functions and data.
+//! Checks where the tables of `__LINKEDIT` lie, and compares those that list symbols, functions and data in code.
 
 use foldhash::{HashMap, HashSet};
 use goblin::mach::load_command::*;
@@ -29,7 +29,7 @@ pub enum Table {
     Parsed(u64),
 }
 
-/// Where a load command has the offset of each table, with the table's count after it.
+/// For each table that a load command names, the position in the command of the table's offset. Its count follows.
 pub fn table_fields(kind: u32) -> &'static [(usize, Table)] {
     use Table::{Parsed, Same};
     match kind {
@@ -56,7 +56,7 @@ pub struct SymbolPairs {
     pub is_stripped: bool,
 }
 
-/// Checks all of the symbol tables but the addresses.
+/// Checks everything in the symbol tables except the addresses, which it pairs up and returns.
 pub fn compare_symbols(before: &Image<'_>, after: &Image<'_>) -> Check<SymbolPairs> {
     let (old, new) = (Symbols::parse(before)?, Symbols::parse(after)?);
     let stabs = new.iter().take_while(Symbol::is_stab).count();
@@ -65,9 +65,10 @@ pub fn compare_symbols(before: &Image<'_>, after: &Image<'_>) -> Check<SymbolPai
         Ok(indirect_symbols(image)?.iter().map(|&entry| u32::from_le_bytes(entry) as usize).collect())
     };
     let (old_needed, new_needed) = (needed(before)?, needed(after)?);
-    let is_stripped = new.iter().enumerate().all(|(index, one)| one.is_external() || new_needed.contains(&index));
-    let stays =
-        |index, one: &Symbol| !one.is_stab() && (!is_stripped || one.is_external() || old_needed.contains(&index));
+    let is_stripped = new.iter().enumerate().all(|(index, symbol)| symbol.is_external() || new_needed.contains(&index));
+    let stays = |index, symbol: &Symbol| {
+        !symbol.is_stab() && (!is_stripped || symbol.is_external() || old_needed.contains(&index))
+    };
     let kept = || old.iter().enumerate().filter(|(index, symbol)| stays(*index, symbol)).map(|(_, symbol)| symbol);
     let is_added = |symbol: &Symbol| (symbol.kind, symbol.section, new.name(symbol)) == (N_SECT, 1, OUTLINED_SYMBOL);
     let count = kept().count();
@@ -75,14 +76,15 @@ pub fn compare_symbols(before: &Image<'_>, after: &Image<'_>) -> Check<SymbolPai
     let first = stabs + usize::from(added.is_some());
     ensure(new.entries.len() == first + count, None, "the number of symbols differs")?;
     let mut addresses = Vec::with_capacity(count);
-    for (one, other) in kept().zip(new.iter().skip(first)) {
-        let value = if one.addr().is_some() { one.value } else { other.value };
-        let same = one == Symbol { name_offset: one.name_offset, value, ..other } && old.name(&one) == new.name(&other);
-        ensure(same, one.addr(), "a symbol's name or kind differs")?;
-        addresses.extend(one.addr().zip(other.addr()));
+    for (symbol, new_symbol) in kept().zip(new.iter().skip(first)) {
+        let value = if symbol.addr().is_some() { symbol.value } else { new_symbol.value };
+        let same = symbol == Symbol { name_offset: symbol.name_offset, value, ..new_symbol }
+            && old.name(&symbol) == new.name(&new_symbol);
+        ensure(same, symbol.addr(), "a symbol's name or kind differs")?;
+        addresses.extend(symbol.addr().zip(new_symbol.addr()));
     }
     let mut indices = vec![first as u32];
-    old.iter().enumerate().for_each(|(index, one)| indices.push(indices[index] + u32::from(stays(index, &one))));
+    old.iter().enumerate().for_each(|(index, symbol)| indices.push(indices[index] + u32::from(stays(index, &symbol))));
     compare_indices(before, after, &indices)?;
     if stabs > 0 {
         addresses.extend(compare_debug_maps(&DebugMap::parse(before)?, &DebugMap::parse(after)?)?);

@@ -60,7 +60,7 @@ impl<'a> Handlers<'a> {
         self.image.bytes_from(at).map(|bytes| EndianSlice::new(bytes, LittleEndian))
     }
 
-    /// The clauses of an action, with the addresses of their types `moved`.
+    /// The clauses of an action. The address of each type is translated by `moved`.
     pub fn clauses(&self, action: u64, moved: &dyn Fn(Addr) -> Option<Addr>) -> Option<Vec<Clause>> {
         let (mut clauses, mut next) = (Vec::new(), action.checked_sub(1).map(|offset| self.table().end + offset));
         while let Some(at) = next.filter(|_| clauses.len() < MAX_CLAUSES) {

@@ -1,4 +1,5 @@
-//! The check of a shrunk image, in which code has moved. `docs/shrink-reference.md` says what one may look like.
+//! The check of a shrunk image, in which code has moved. `docs/shrink-reference.md` says what such an image may look
+//! like.
 //!
 //! A [`Certificate`] says where each byte went, and none of it is trusted. The checker proves that it
 //! covers both images (`correspondence`, `data`), that each function's new code is its old code word
@@ -54,13 +55,13 @@ use crate::read::{Image, Names};
 /// What became of one function of a shrunk image.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Moved {
-    /// Its instructions in the original, without padding.
+    /// The function's instructions in the original, without padding.
     pub before: Range<Addr>,
-    /// Its range in the new image: its code, or a branch to an equal function. `None` if the function is gone.
+    /// The function's new range: its code, or a branch to an equal function. `None` if the function is gone.
     pub after: Option<Range<Addr>>,
     /// The original's address of the equal function whose code it now shares.
     pub folded_into: Option<Addr>,
-    /// How many of its instructions were deleted.
+    /// How many of the function's instructions were deleted.
     pub deleted: usize,
     /// The sequences of the original that are now in outlined bodies.
     pub outlined: Vec<Range<Addr>>,

@@ -1,4 +1,4 @@
-//! What an outlined body may hold, and that the registers which its call uses up are dead.
+//! Checks what an outlined body holds, and that the registers which its call clobbers are dead.
 
 use super::function::Match;
 use super::original::Original;

@@ -10,7 +10,7 @@ use crate::preserve::{Atom, DataFacts, Preserved};
 use crate::read::runtime::Fixups;
 use crate::read::{Code, Image, Pos};
 
-/// A chain of thunks is short; this only bounds a loop.
+/// A chain of thunks is short. This limit only ends a chain that loops.
 const MAX_JUMPS: usize = 32;
 
 pub struct Pair<'a> {
@@ -49,8 +49,8 @@ impl<'a> Pair<'a> {
         self.data.moves_finely && self.data_facts().is_none()
     }
 
-    /// Zeros that were dropped as padding may have been an empty string or a literal, so no symbol that is in use may
-    /// lie there. An empty constant and the edge of a section have no bytes to lose.
+    /// Checks that a symbol in use does not lie in zeros that were dropped as padding, as they may have been an empty
+    /// string or a literal. An empty constant and the edge of a section have no bytes to lose.
     #[inline]
     pub fn check_is_kept(&self, anchor: Addr) -> Check {
         let has_bytes = |facts: &DataFacts| {
@@ -71,7 +71,7 @@ impl<'a> Pair<'a> {
         !atom.section_is_compiled || self.preserved.is_some_and(|all| !all.owners[atom.owner as usize].subsections)
     }
 
-    /// Where the new code goes, if it has a `b` at an address.
+    /// The target of the new instruction at `new`, if that is a `b`.
     pub fn jump_at(&self, new: Addr) -> Option<Addr> {
         match Flow::of(self.new.word(self.new.pos_of(new)?)) {
             Flow::Jump(distance) => Some(new.offset(distance)),
@@ -108,7 +108,7 @@ impl<'a> Pair<'a> {
         Outcome { has_called, end: if self.jump_at(at) == Some(at) { End::Spins } else { End::Runs(at) } }
     }
 
-    /// Whether a new function starts at a word and holds no other.
+    /// Whether the word at `pos` is the whole of a new function, apart from padding.
     fn is_one_word(&self, pos: Pos) -> bool {
         let function = self.new.function_around(pos);
         function.start == pos && is_padding(self.new.words(pos + 1..function.end))

@@ -70,7 +70,7 @@ impl StoredAddresses {
         chained: bool,
     ) -> Check {
         const COUNT_DIFFERS: &str = "the number of pointers that dyld fills in differs";
-        // The pointers of a folded constant are those of the one that stays.
+        // Folded constants share their pointers, so several old rebases may explain one new rebase.
         let (mut is_explained, mut next) = (vec![false; new.rebases.len()], 0);
         for old in &old.rebases {
             let place = data.field(old.place..old.place + 8).unwrap_or_default();
@@ -139,11 +139,11 @@ impl StoredAddresses {
 
     /// Checks that each address follows its target, and returns the ranges of the original whose bytes may differ.
     pub fn check(&self, moves: &Correspondence<'_>) -> Check<Vec<Range<Addr>>> {
-        for one in self.pointers.iter().chain(&self.entries) {
-            match one.place {
-                _ if moves.follows(one.old, one.new) => {}
+        for stored in self.pointers.iter().chain(&self.entries) {
+            match stored.place {
+                _ if moves.follows(stored.old, stored.new) => {}
                 Some(place) => return Err(wrong(place, "the pointer does not follow its target")),
-                None => return Err(wrong(one.old, "its export or entry point does not follow it")),
+                None => return Err(wrong(stored.old, "its export or entry point does not follow it")),
             }
         }
         for &(old, new) in &self.symbols.addresses {
@@ -176,7 +176,8 @@ pub fn differences(image: &Image<'_>, preserved: Option<&Preserved>, fixups: &Fi
         let referent = place.offset(field_at(image, place, 4)?);
         Some(DataTarget { place, size: 4, referent, addend: 0, subtrahend: Some(place) })
     };
-    let relocated = preserved.iter().flat_map(|all| &all.data_targets).filter(|one| one.subtrahend.is_some());
+    let relocated =
+        preserved.iter().flat_map(|preserved| &preserved.data_targets).filter(|target| target.subtrahend.is_some());
     let methods = runtime::relative_methods(image, fixups)?.into_iter().filter_map(method);
     let mut all: Vec<_> = relocated.copied().chain(methods).collect();
     all.sort_by_key(|difference| difference.place);

@@ -8,7 +8,7 @@ use super::{Check, ensure, wrong};
 use crate::addr::Addr;
 use crate::arm64::{Flow, Insn, LINK_STASH, RET, Reg, RegSet};
 
-/// A body goes on in another by one `b`; this only bounds a loop.
+/// A body may continue in another through a `b`. This limit only ends a chain that loops.
 const MAX_JUMPS: usize = 8;
 
 /// How a body is entered.
@@ -23,7 +23,7 @@ pub enum Linkage {
 }
 
 impl Linkage {
-    /// How the words at `pc` would enter a body, and where that is.
+    /// How the words at `pc` would enter a body, and the address of that body.
     pub fn at(words: &[[u8; 4]], pc: Addr) -> Option<(Self, Addr)> {
         let word = |index: usize| words.get(index).map(|&word| u32::from_le_bytes(word));
         match (Flow::of(word(0)?), Insn::decode(word(0)?, pc)) {
@@ -62,7 +62,7 @@ pub struct Sequence {
     pub returns: bool,
 }
 
-/// A branch inside a function: from and to old words, and where the new one goes.
+/// A branch inside a function. `from` and `to` are indices of old words, and `new` is the new branch's target.
 #[derive(Clone, Copy)]
 pub struct Jump {
     pub from: usize,
@@ -148,7 +148,7 @@ impl<'a> Stream<'a> {
         (self.rest, self.outer) = (&self.rest[count..], self.outer + 4 * count as u64);
     }
 
-    /// Opens the sequence that the next words lead into, if they do.
+    /// Opens the sequence that the next words lead into. `None` if they do not enter a body.
     pub fn enter(&mut self) -> Option<()> {
         let (link, body) = Linkage::at(self.rest, self.outer).filter(|(_, body)| self.bodies.contains(body))?;
         (self.open, self.inner, self.named) = (Some(link), self.through_jumps(body), RegSet::NONE);

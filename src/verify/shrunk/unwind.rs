@@ -1,4 +1,4 @@
-//! That an exception or a backtrace finds the same frame and the same handlers at every call.
+//! Checks that an exception or a backtrace finds the same frame and the same handlers at every call.
 
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -134,9 +134,9 @@ impl<'a> Checker<'a> {
         for index in places.into_iter().filter(|&index| index < found.len()) {
             let is_call = matches!(Flow::of(code.word(first + index)), Flow::Call(_) | Flow::CallTo(_));
             // The call of a shared prologue is the second instruction of its site.
-            let sequence = found.sequences.get(found.sequences.partition_point(|one| one.words.end <= index));
-            let is_stashed =
-                is_call && sequence.is_some_and(|one| one.link == Linkage::Stashed && one.words.start <= index);
+            let sequence = found.sequences.get(found.sequences.partition_point(|sequence| sequence.words.end <= index));
+            let is_stashed = is_call
+                && sequence.is_some_and(|sequence| sequence.link == Linkage::Stashed && sequence.words.start <= index);
             let (at, site) = (found.old.start + 4 * index as u64, found.new_address(index) + 4 * u64::from(is_stashed));
             let (old, new) = (self.read(&mut old, false, at), self.read(&mut new, true, site));
             if index == 0 {
@@ -174,34 +174,36 @@ impl<'a> Checker<'a> {
     }
 
     fn compare_handlers(&mut self, found: &Match, old: &Reading<'_>, at: Addr, new: &Reading<'_>, site: Addr) -> Check {
-        let (one, other) = (&old.description, &new.description);
-        ensure(self.has_moved(one.personality, other.personality), at, HANDLERS_DIFFER)?;
+        let (old_entry, new_entry) = (&old.description, &new.description);
+        ensure(self.has_moved(old_entry.personality, new_entry.personality), at, HANDLERS_DIFFER)?;
         // Only a table that is copied as data has an address to follow.
-        let copied = one.lsda.map(|lsda| self.moves.pair.data.field(lsda..lsda + 1));
-        let is_same_lsda = copied == other.lsda.map(Some);
+        let copied = old_entry.lsda.map(|lsda| self.moves.pair.data.field(lsda..lsda + 1));
+        let is_same_lsda = copied == new_entry.lsda.map(Some);
         let (Some(before), Some(after)) = (&old.handlers, &new.handlers) else {
-            let is_fixed = found.is_whole() && at - one.range.start == site - other.range.start;
+            let is_fixed = found.is_whole() && at - old_entry.range.start == site - new_entry.range.start;
             return ensure(
-                is_same_lsda && (one.lsda.is_none() || is_fixed && old.handlers.is_none()),
+                is_same_lsda && (old_entry.lsda.is_none() || is_fixed && old.handlers.is_none()),
                 at,
                 HANDLERS_DIFFER,
             );
         };
         let same = match (before.site_at(at), after.site_at(site)) {
-            (Some(one), Some(other)) => {
+            (Some(old_site), Some(new_site)) => {
                 let is_pad = |(old, new): (Addr, Addr)| {
                     found.new_branch_target(old).or_else(|| self.moves.address(old)) == Some(new)
                         || (old, new) == (found.old.end, found.new.end)
                 };
-                let same_pad =
-                    one.landing_pad.zip(other.landing_pad).map_or(one.landing_pad == other.landing_pad, is_pad);
+                let same_pad = old_site
+                    .landing_pad
+                    .zip(new_site.landing_pad)
+                    .map_or(old_site.landing_pad == new_site.landing_pad, is_pad);
                 same_pad
-                    && match before.clauses(one.action, &|old| self.moves.address(old)) {
-                        Some(clauses) => Some(clauses) == after.clauses(other.action, &Some),
-                        None => is_same_lsda && one.action == other.action,
+                    && match before.clauses(old_site.action, &|old| self.moves.address(old)) {
+                        Some(clauses) => Some(clauses) == after.clauses(new_site.action, &Some),
+                        None => is_same_lsda && old_site.action == new_site.action,
                     }
             }
-            (one, other) => one.is_none() && other.is_none(),
+            (old_site, new_site) => old_site.is_none() && new_site.is_none(),
         };
         ensure(same, at, HANDLERS_DIFFER)
     }

@@ -34,7 +34,7 @@ enum Referent {
         to: Destination,
         moves_with_image: bool,
     },
-    /// In a section whose pieces the linker merged.
+    /// An offset into a section whose pieces the linker merged.
     Merged(SectionId, u32),
     /// A weak undefined symbol, or one that the loader must find.
     Undefined,
@@ -213,7 +213,7 @@ impl Check<'_> {
         }
     }
 
-    /// Follows a branch through veneers and the PLT, and checks where it ends. `None` if it goes through neither.
+    /// Follows a branch through veneers and the PLT, and checks where it ends. `None` if the branch uses neither.
     fn check_detour(&self, referent: Referent) -> Option<Checked> {
         const MOST_HOPS: usize = 4;
         let (image, site) = (&self.linked.image, &self.site);

@@ -12,7 +12,7 @@ const MOST_INSTRUCTIONS: usize = 6;
 
 pub(super) enum Exit {
     To(Destination),
-    /// To the address in the word at this address.
+    /// The code jumps through the pointer at this address.
     Through(Addr),
 }
 

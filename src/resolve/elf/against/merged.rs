@@ -55,7 +55,7 @@ impl<'a> Class<'a> {
         data.get(..(units + 1) * self.unit)
     }
 
-    /// The piece that holds `offset`, and how far into it that is.
+    /// The piece that holds `offset`, and the offset within that piece.
     fn piece_at<'d>(&self, data: &'d [u8], offset: usize) -> Option<(&'d [u8], u64)> {
         let before = data.get(..offset - offset % self.unit)?;
         let earlier =

@@ -36,7 +36,7 @@ use crate::resolve::{Comparison, InputFile, Mismatch};
 struct Linked<'a> {
     program: Program<'a>,
     image: Image<'a>,
-    /// By [`SectionId`].
+    /// The map's row for each input section, indexed by [`SectionId`].
     rows: Vec<Option<&'a InputRow<'a>>>,
     merged: Merged<'a>,
     unwind: Unwind,

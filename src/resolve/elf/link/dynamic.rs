@@ -43,7 +43,8 @@ pub(super) struct Dynamic<'a> {
     pub indices: HashMap<SymbolId, u32>,
     /// For each dynamic symbol, the number of its version.
     pub versions: Vec<u16>,
-    /// By the offset of a library's name: the versions needed from it, each with its number and its name's offset.
+    /// The versions needed from each library, keyed by the offset of the library's name. Each version has its number
+    /// and its own name's offset.
     needed: BTreeMap<u32, BTreeMap<&'a [u8], (u16, u32)>>,
     /// The entries of `.dynamic` that name a string.
     named: Vec<(u64, u32)>,

@@ -121,8 +121,8 @@ impl ElfLink<'_> {
         let mut headers = Vec::from_iter(section(ph::PT_INTERP, b".interp", PF_R));
         let mut relro = None;
         // A loader honours an alignment above a page only if the segments ask for it.
-        let most = layout.outputs.iter().map(|output| output.align).fold(PAGE, u64::max);
-        let align = 1 << (most | layout.base.0).trailing_zeros();
+        let greatest_align = layout.outputs.iter().map(|output| output.align).fold(PAGE, u64::max);
+        let align = 1 << (greatest_align | layout.base.0).trailing_zeros();
         for Loaded { segment, range, stored } in layout.segments().filter(|loaded| !loaded.range.is_empty()) {
             let size = range.end.0 - range.start.0;
             let flags = match segment {

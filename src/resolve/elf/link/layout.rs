@@ -38,7 +38,7 @@ const FAMILIES: [&str; 10] = [
 pub(super) enum Segment {
     ReadOnly,
     Code,
-    /// Written only by the loader, which then protects it.
+    /// Data that only the loader writes, and then makes read-only (RELRO).
     Relocated,
     Writable,
     Unloaded,
@@ -62,7 +62,7 @@ pub(super) struct Output<'a> {
     pub addr: Addr,
     pub offset: u64,
     pub size: u64,
-    /// Each with its offset in this section.
+    /// The pieces, each with its offset in this section.
     pub pieces: Vec<(Piece, u64)>,
 }
 
@@ -87,7 +87,7 @@ pub(super) struct Placement {
 pub(super) struct ElfLayout<'a> {
     pub base: Addr,
     pub outputs: Vec<Output<'a>>,
-    /// By [`SectionId`].
+    /// Indexed by [`SectionId`].
     pub placements: Vec<Placement>,
     pub pools: Vec<Pool>,
     pub origins: Origins,

@@ -16,7 +16,7 @@ use crate::resolve::elf::site::{Access, Site};
 #[derive(Default)]
 pub(super) struct Needs {
     pub got: Vec<(Access, SymbolId)>,
-    /// Each entry's first word in the GOT.
+    /// The byte offset in the GOT of each entry's first word.
     got_words: HashMap<(Access, Option<SymbolId>), u64>,
     pub got_size: u64,
     /// The functions that the loader binds, followed by our own that a resolver picks (`STT_GNU_IFUNC`).
@@ -30,7 +30,7 @@ pub(super) struct Needs {
     pub pointers: Vec<Site>,
 }
 
-/// The first place that refers to each undefined symbol, and how many do.
+/// The first place that refers to each undefined symbol, and the number of such places.
 type Undefined = BTreeMap<SymbolId, (Site, usize)>;
 
 impl Needs {
