@@ -1,8 +1,8 @@
 //! Where each address of a shrunk image went: the file that `--address-map` names.
 //!
-//! `shrink` hands one to the checker, which trusts none of it, so a wrong certificate can only cause
-//! a rejection. It also translates the addresses of old profiles and crash reports.
-//! `docs/address-map.md` defines the format.
+//! `shrink` hands a certificate to the checker, which trusts none of it, so a wrong one can only cause a rejection. A
+//! certificate also translates the addresses of old profiles and crash reports. `docs/address-map.md` defines the
+//! format.
 //!
 //! ```
 //! use macho_opt::Addr;
@@ -139,8 +139,8 @@ impl Certificate {
         (row.size > 0 && self.rows.last().is_none_or(|last| last.range().end <= row.old)).then(|| self.rows.push(row))
     }
 
-    /// The new address of an instruction or of data. That of a deleted instruction is the next one's, and
-    /// that of an outlined one is the branch to its body. `None` for unwind tables and padding.
+    /// The new address of an instruction or of data. A deleted instruction maps to the next one, and an outlined one
+    /// to the branch to its body. Returns `None` for unwind tables and padding.
     pub fn translate(&self, old: Addr) -> Option<Addr> {
         let own = |row: &Row, old: Addr| row.new.offset(if row.fate == Fate::Kept { old - row.old } else { 0 });
         let row = self.row_at(old)?;
@@ -174,7 +174,9 @@ impl fmt::Display for Certificate {
                 Fate::Folded { survivor } => writeln!(f, "folded {old} {size:#x} {new} {survivor}"),
             }?;
         }
-        self.restored.iter().try_for_each(|one| writeln!(f, "restored {} {:#010x}", one.place, one.original))?;
+        self.restored
+            .iter()
+            .try_for_each(|rewrite| writeln!(f, "restored {} {:#010x}", rewrite.place, rewrite.original))?;
         writeln!(f, "end")
     }
 }

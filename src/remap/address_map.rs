@@ -61,6 +61,8 @@ pub struct MapBuilder {
 }
 
 impl MapBuilder {
+    /// Starts the walk at the start of `old_text`.
+    ///
     /// # Panics
     /// If `__text` is 2 GiB or more, which the caller refuses first.
     pub fn new(old_text: Range<Addr>) -> Self {
@@ -127,7 +129,7 @@ impl MapBuilder {
         self.new += new_size;
     }
 
-    /// All that follows `__text` moves by `shift`, until [`AddressMap::settle`] says otherwise.
+    /// Builds the map. All that follows `__text` moves by `shift`, until [`AddressMap::settle`] says otherwise.
     ///
     /// # Panics
     /// Unless exactly the whole of `__text` has been described.

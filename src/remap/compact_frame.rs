@@ -1,4 +1,4 @@
-//! Finds the compact encoding that says what a row of an FDE says.
+//! Finds the compact unwind encoding that is equivalent to a row of an FDE.
 //!
 //! There are two standard frames. In one, `x29` points at the saved `x29` and `x30`, just below the
 //! caller's stack pointer. The other is a leaf's, which only lowers `sp`. In both, callee-saved

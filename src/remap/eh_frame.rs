@@ -27,7 +27,7 @@ pub(super) struct CieRecord<'a> {
     personality: Option<RelativeField>,
     pub program: &'a [u8],
     address_size: usize,
-    /// Zero if its FDEs have no LSDA field.
+    /// The size of the LSDA field in the CIE's FDEs, or zero if they have none.
     lsda_size: usize,
     code_alignment: u64,
 }

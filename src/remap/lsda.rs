@@ -28,7 +28,7 @@ pub(super) struct Handlers<'a> {
     uses_uleb: bool,
     type_encoding: DwEhPe,
     actions: &'a [u8],
-    /// What the selectors from 1 up stand for. `None` catches everything.
+    /// The type that each selector from 1 up catches. `None` catches everything.
     types: Vec<Option<Addr>>,
     /// The lists of types that negative selectors let through.
     filters: &'a [u8],
@@ -46,13 +46,13 @@ pub(super) struct Encoded {
 struct SiteRow {
     start: u64,
     length: u64,
-    /// Zero if there is none.
+    /// Zero if the call site has no landing pad.
     landing_pad: u64,
     action: u64,
 }
 
 impl<'a> Handlers<'a> {
-    /// `None` if the table is not understood.
+    /// Reads an LSDA. Returns `None` if the table is not understood.
     pub fn read(image: &Image<'a>, used: &LsdaUse) -> Option<Self> {
         let lsda = Lsda::parse(image, used.lsda).ok()?;
         let sites: Vec<_> = lsda.call_sites(used.function.clone()).collect::<Result<_>>().ok()?;
@@ -216,15 +216,15 @@ pub struct ExceptionTables {
 }
 
 impl ExceptionTables {
-    /// `tables` holds each table with the index of its use, in the order that they are to be written.
+    /// Lays out `tables` in their order, with one copy of equal ones. Each comes with the index of its use.
     pub(super) fn new(use_count: usize, tables: &[(usize, Encoded)]) -> Self {
-        let mut all = Self { offsets: vec![None; use_count], ..Self::default() };
+        let mut section = Self { offsets: vec![None; use_count], ..Self::default() };
         let mut written = HashMap::default();
         for (index, table) in tables {
-            all.offsets[*index] = Some(*written.entry(table).or_insert_with(|| all.push(table)));
+            section.offsets[*index] = Some(*written.entry(table).or_insert_with(|| section.push(table)));
         }
-        all.bytes.resize(all.bytes.len().next_multiple_of(TYPE_ALIGN), 0);
-        all
+        section.bytes.resize(section.bytes.len().next_multiple_of(TYPE_ALIGN), 0);
+        section
     }
 
     fn push(&mut self, table: &Encoded) -> u32 {

@@ -13,7 +13,8 @@ use crate::sign::Fresh;
 /// The `n_desc` by which lldb knows that an `N_OSO` names DWARF.
 const DWARF_OBJECT: u16 = 1;
 
-/// The time of change that stands for all of `objects`. It is not the present, so builds stay reproducible.
+/// The modification time of the one object that replaces `objects`. It is not the present, so that builds stay
+/// reproducible.
 pub fn object_time(objects: &[DebugObject<'_>]) -> u64 {
     objects.iter().map(|object| object.time).max().unwrap_or(0)
 }

@@ -76,9 +76,9 @@ pub struct Options {
     pub order: SymbolList,
     /// Put similar functions side by side, after those of `order`.
     pub compress_order: bool,
-    /// Do not, even if the preset would.
+    /// Do not put similar functions side by side, even if the preset would.
     pub no_compress_order: bool,
-    /// The bytes to keep free after the load commands, if the input has so many, as `-headerpad` asks.
+    /// The bytes to keep free after the load commands, as with `-headerpad`, but no more than the input has.
     pub header_pad: u64,
     /// Replace the FDEs of standard frames by compact encodings.
     pub compact_unwind: bool,
@@ -108,7 +108,7 @@ pub struct Shrunk {
     pub report: Report,
     /// Where each address of the arm64 slice went.
     pub certificate: Certificate,
-    /// The same, for quick look-ups.
+    /// The certificate's mapping, in a form that is quick to look up.
     pub(crate) map: AddressMap,
     added_symbols: Vec<(&'static [u8], Addr)>,
 }
@@ -118,9 +118,9 @@ pub fn shrink(data: &[u8], options: &Options) -> Result<Shrunk> {
     Ok(shrink_and_stage(data, options, None, |_| ())?.0)
 }
 
-/// As [`shrink`], and also what `stage` made of the result while that was being verified. So `stage`
-/// must commit nothing. It does not see the sizes of the files. The result has a debug map if a
-/// `debug_object` is named for it.
+/// As [`shrink`], but also calls `stage` on the result while that is being verified. So `stage` must commit nothing,
+/// and the report that it sees lacks the file sizes. If `debug_object` is given, the result gets a debug map that
+/// names it.
 fn shrink_and_stage<T: Send>(
     data: &[u8],
     options: &Options,

@@ -26,7 +26,7 @@ use crate::timing::timed;
 /// What is shrunk, and how.
 #[derive(Clone, Copy)]
 pub struct Pipeline<'a> {
-    /// With its instructions as they were first linked, if `preserved` tells them.
+    /// The input, with the instructions that `preserved` lists as rewritten restored to their first form.
     pub image: &'a Image<'a>,
     pub preserved: Option<&'a Preserved>,
     pub signature: Option<&'a Fresh>,
@@ -36,15 +36,15 @@ pub struct Pipeline<'a> {
     pub unconfirmed: &'a [Addr],
 }
 
-/// What an attempt gives up, so that its result fits.
+/// What an attempt gives up so that its result fits. Each step also gives up all that the earlier ones do.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Retreat {
     Nothing,
     /// No reference with a short reach gets longer.
     Distance,
-    /// Nor is anything outlined.
+    /// Nothing is outlined.
     Outlining,
-    /// Nor does any function pass another, which can make the unwind tables longer.
+    /// No function is reordered, as reordering can make the unwind tables longer.
     Order,
 }
 
@@ -55,7 +55,7 @@ impl Pipeline<'_> {
         if self.options.preset != Preset::Download || self.passes == plain {
             return self.fit();
         }
-        // The passes only estimate what a compressor will do, so it has the last word.
+        // The passes only estimate what a compressor will do, so both results are deflated and compared.
         let measure = |passes| -> Result<_> {
             let shrunk = Self { passes, ..self }.fit()?;
             Ok((timed("deflate", || Download::of(&shrunk.bytes))?, shrunk))
@@ -76,6 +76,7 @@ impl Pipeline<'_> {
         }
     }
 
+    /// Retreats step by step until an attempt fits. If none does, returns the refusal of the first.
     fn fit(self) -> Result<Shrunk> {
         let refusal = match self.attempt(Retreat::Nothing)? {
             Ok(shrunk) => return Ok(shrunk),

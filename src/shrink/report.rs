@@ -33,15 +33,15 @@ pub struct Savings {
 pub struct Function {
     /// Its demangled name, if it has a symbol.
     pub name: Option<String>,
-    /// In the input.
+    /// The address in the input.
     pub address: Addr,
     /// Where its symbol is in the output.
     pub new_address: Addr,
-    /// Its bytes.
+    /// The function's size in bytes.
     pub size: Change,
-    /// Its bytes saved, by pass.
+    /// The bytes that each pass saved in the function.
     pub saved: Savings,
-    /// Why it keeps its length.
+    /// Why the function is held rigid, if it is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rigid: Option<Reason>,
     /// The address in the input of the equal function that stays.
@@ -53,9 +53,9 @@ pub struct Function {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Held {
-    /// Functions, or blocks of assembly.
+    /// The number of functions and blocks of assembly.
     pub pieces: usize,
-    /// Their size.
+    /// Their total size.
     pub bytes: u64,
 }
 
@@ -69,7 +69,7 @@ pub struct Report {
     pub file: Change,
     /// The whole file less the slice's debug map, which `strip` removes before the file is shipped.
     pub shipped: Change,
-    /// What is `shipped` under deflate, in blocks of 256 KiB. Not measured on a large file unless asked for.
+    /// The deflated size of what `shipped` counts, in blocks of 256 KiB. A large file is measured only on request.
     pub compressed: Option<Change>,
     /// The bytes between sections, and up to the end of each segment's last page.
     pub slack: Change,
@@ -79,7 +79,7 @@ pub struct Report {
     pub code: Change,
     /// The pages of 16 KiB that the segments lost.
     pub pages_saved: u64,
-    /// With `padding_saved`, these add up to the change in `code`.
+    /// The savings of each pass. With `padding_saved`, they add up to the change in `code`.
     pub saved: Savings,
     /// The change in padding between functions.
     pub padding_saved: i64,
@@ -91,11 +91,11 @@ pub struct Report {
     pub local_symbols: u64,
     /// Functions folded into another.
     pub folded: usize,
-    /// Those of them that left a branch in their place.
+    /// Folded functions that left a branch in their place.
     pub thunks: usize,
     /// Constants folded into another.
     pub folded_constants: usize,
-    /// The bytes of data that this saved.
+    /// The bytes that folding constants saved.
     pub constants_saved: u64,
     /// Jump tables that were rewritten.
     pub jump_tables: usize,
@@ -111,11 +111,11 @@ pub struct Report {
     pub unknown_ordered_names: Vec<String>,
     /// What was held rigid.
     pub rigid: BTreeMap<Reason, Held>,
-    /// Ascending by address.
+    /// The functions that changed or were held rigid, ascending by address.
     pub functions: Vec<Function>,
 }
 
-/// The size of each atom after a pass.
+/// The size of each atom after deleting, and after outlining.
 pub(super) struct Stages {
     pub deleted: Vec<u64>,
     pub outlined: Vec<u64>,

@@ -18,7 +18,8 @@ use crate::emit::{EncodedSymbols, SymbolTable};
 use crate::error::Result;
 use crate::read::{Image, Symbol, Symbols};
 
-/// Compressing a file takes several times as long as shrinking it, which goes unnoticed only up to here.
+/// The largest file whose compressed size is measured by default. Compressing takes several times as long as
+/// shrinking.
 const MAX_COMPRESSED_BY_DEFAULT: usize = 1 << 20;
 
 /// Blocks of this size are deflated apart, so that threads can share the work.
@@ -34,7 +35,7 @@ pub struct Change {
 }
 
 impl Change {
-    /// Negative if it grew.
+    /// The bytes saved, which are negative if the size grew.
     pub fn saved(self) -> i64 {
         self.before as i64 - self.after as i64
     }
@@ -47,7 +48,10 @@ impl Change {
 
 impl std::iter::Sum for Change {
     fn sum<I: Iterator<Item = Self>>(changes: I) -> Self {
-        changes.fold(Self::default(), |sum, one| Self { before: sum.before + one.before, after: sum.after + one.after })
+        changes.fold(Self::default(), |sum, change| Self {
+            before: sum.before + change.before,
+            after: sum.after + change.after,
+        })
     }
 }
 
@@ -59,7 +63,7 @@ pub struct Dropped {
     pub pass: &'static str,
     /// Why, in a phrase.
     pub cause: String,
-    /// Whether the result met the aim of the pass better without it, so that the user has lost nothing.
+    /// Whether the result meets the pass's own aim better without the pass, so that the user has lost nothing.
     #[serde(skip)]
     pub was_needless: bool,
 }
@@ -81,7 +85,7 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
-    /// Large files are compressed only if that is `wanted`.
+    /// Measures both files. A large file is compressed only if `wanted` is set.
     pub fn measure(old: &[u8], new: &[u8], wanted: bool) -> Result<Self> {
         let (before, after) = (arm64_slice(old)?.1, arm64_slice(new)?.1);
         let has_debug_map = Symbols::parse(&before)?.iter().any(|symbol| symbol.is_stab());
@@ -119,7 +123,7 @@ impl Report {
         self.pages_saved > 0 || self.stripped > 0 || self.reordered
     }
 
-    /// The report of a result that was thrown away for want of a gain.
+    /// The report for an input that is kept, because this result is no gain.
     pub(crate) fn of_kept_input(self) -> Self {
         let cause = format!("no page of 16 KiB would be saved, as the code would lose {} bytes", self.code.saved());
         let mut kept = Self::default();
@@ -140,7 +144,8 @@ impl Report {
 
 /// The bytes of the segments before `__LINKEDIT` that are in the file, and in no section or load command.
 fn slack(image: &Image<'_>) -> u64 {
-    let mapped = image.segments.iter().filter(|segment| segment.name != b"__LINKEDIT").map(|one| one.data.len());
+    let mapped =
+        image.segments.iter().filter(|segment| segment.name != b"__LINKEDIT").map(|segment| segment.data.len());
     let sections = image.sections.iter().map(|section| section.data.len());
     mapped.sum::<usize>().saturating_sub(sections.sum::<usize>() + image.header.sizeofcmds as usize) as u64
 }
@@ -156,7 +161,7 @@ fn local_symbol_bytes(image: &Image<'_>) -> Result<u64> {
     Ok(locals.map(size).sum::<usize>() as u64)
 }
 
-/// The parts of `file` that `strip -S` would leave of `image`, its slice, in no particular order.
+/// What would be left of `file` after `strip -S` on its slice `image`, as parts in no particular order.
 fn less_debug_map<'a>(file: &'a [u8], image: &Image<'a>) -> Result<Vec<Cow<'a, [u8]>>> {
     let symbols = Symbols::parse(image)?;
     let mut table = SymbolTable::with_capacity(symbols.entries.len(), symbols.strings.len());
@@ -168,7 +173,7 @@ fn less_debug_map<'a>(file: &'a [u8], image: &Image<'a>) -> Result<Vec<Cow<'a, [
     let EncodedSymbols { entries, strings } = table.finish();
     let (old_entries, signature) = (symbols.entries.as_flattened(), image.linkedit_data(LC_CODE_SIGNATURE)?);
     let removed = (old_entries.len() + symbols.strings.len()).saturating_sub(entries.len() + strings.len());
-    // A signature is mostly a hash for each page.
+    // A signature is mostly a hash for each page, so it shrinks in proportion to the slice.
     let hashes = (signature.len() as u128 * removed as u128 / image.data.len() as u128) as usize;
     let hashes = &signature[signature.len().saturating_sub(hashes)..];
 

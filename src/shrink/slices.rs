@@ -4,7 +4,7 @@ use crate::error::{Result, bail};
 use crate::optimize::{self, Skip};
 use crate::read::{Image, fat};
 
-/// The slice that can be shrunk, with its position among the file's.
+/// The slice that can be shrunk, with its index among the file's slices.
 pub fn arm64_slice(data: &[u8]) -> Result<(usize, Image<'_>)> {
     let mut cause = Skip::OtherArchitecture;
     for (index, slice) in fat::slices(data)?.into_iter().enumerate() {

@@ -34,7 +34,7 @@ struct Entry {
 
 /// What a list names in one image.
 pub(super) struct Found {
-    /// In the order of the list. A folded function comes after its survivor.
+    /// The indices of the named atoms, in the order of the list. A folded function comes after its survivor.
     pub atoms: Vec<usize>,
     pub unknown_names: Vec<String>,
 }
@@ -69,12 +69,12 @@ impl SymbolList {
         Self { may_miss: true, ..self }
     }
 
-    /// Whether it names nothing.
+    /// Whether the list is empty.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
-    /// `what` is the list's name in an error. The leading underscore of a name may be left out.
+    /// Looks the names up in `image`. A name may lack its leading underscore. Errors call the list `what`.
     pub(super) fn find(&self, what: &str, image: &Image, atoms: &Atoms, objects: Option<&Preserved>) -> Result<Found> {
         let mut addresses: HashMap<_, _> =
             self.entries.iter().map(|entry| (&entry.symbol[..], [vec![], vec![]])).collect();
@@ -120,9 +120,9 @@ impl Entry {
         Some(Self { object, symbol: line.trim_ascii().to_vec() }).filter(|entry| !entry.symbol.is_empty())
     }
 
-    /// Without the objects, a name stands for every function that has it.
+    /// Whether the entry's object may be the one that defines `addr`. Without the objects, any definition matches.
     fn may_define(&self, addr: Addr, objects: Option<&Preserved>) -> bool {
-        let owner = objects.and_then(|all| Some(&all.owners[all.atom_at(addr)?.owner as usize].name));
+        let owner = objects.and_then(|preserved| Some(&preserved.owners[preserved.atom_at(addr)?.owner as usize].name));
         self.object.as_deref().zip(owner).is_none_or(|(wanted, owner)| wanted == file_name(owner.as_bytes()))
     }
 }
@@ -133,7 +133,8 @@ fn file_name(object: &[u8]) -> &[u8] {
     object.rsplit(|byte| matches!(byte, b'/' | b'(')).next().unwrap_or(object)
 }
 
-/// What a line is, if it is clearly no symbol. Only Objective-C's and Swift's names have spaces.
+/// The format that a line seems to be in, if it is clearly no symbol. A space is no sign of another format, as
+/// Objective-C's and Swift's names have spaces.
 fn other_format(line: &[u8]) -> Option<&'static str> {
     let first_word = line.split(u8::is_ascii_whitespace).next().unwrap_or(line);
     let is_number = |word: &[u8]| word.strip_prefix(b"0x").unwrap_or(word).iter().all(u8::is_ascii_hexdigit);

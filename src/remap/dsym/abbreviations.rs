@@ -25,13 +25,14 @@ pub(super) fn with_ranges(table: &[u8], codes: &BTreeSet<u64>, version: u16) -> 
         out.push(rest.read_u8()?); // whether it has children
         loop {
             let (name, form) = (DwAt(rest.read_uleb128_u16()?), DwForm(rest.read_uleb128_u16()?));
-            let mut push = |name: DwAt, form: DwForm| [name.0, form.0].map(|one| push_unsigned(&mut out, one.into()));
+            let mut push =
+                |name: DwAt, form: DwForm| [name.0, form.0].map(|number| push_unsigned(&mut out, number.into()));
             if name != DW_AT_high_pc || !codes.contains(&code) {
                 push(name, form);
             } else {
                 push(DW_AT_ranges, offset_form);
                 if form != DW_FORM_data4 {
-                    // Readers skip a vendor's attribute, so one takes up the other four bytes.
+                    // Readers skip a vendor's attribute, so such an attribute fills the other four bytes.
                     push(DW_AT_hi_user, DW_FORM_data4);
                 }
             }

@@ -26,7 +26,8 @@ pub struct AddedFunction {
     pub code: Range<Addr>,
 }
 
-/// The function at each added symbol, and the new functions that follow it. Those get its name and a number.
+/// The function at each added symbol, and the unnamed new functions that follow it. Those are named after the symbol,
+/// with a number.
 pub fn added_functions(
     old: &Image<'_>,
     new: &Image<'_>,
@@ -61,7 +62,7 @@ pub(super) fn describe(functions: &[AddedFunction], sections: &mut [(SectionId, 
         section.extend_from_slice(bytes);
         (section.len() - bytes.len()) as u32
     };
-    for run in functions.chunk_by(|one, next| one.code.end == next.code.start) {
+    for run in functions.chunk_by(|function, next| function.code.end == next.code.start) {
         let code = run[0].code.start..run[run.len() - 1].code.end;
         let table = append(SectionId::DebugAbbrev, &abbreviations());
         let unit = append(SectionId::DebugInfo, &unit(run, &code, table));

@@ -10,7 +10,7 @@ use scroll::{LE, Pread, Pwrite};
 
 use super::DWARF_SEGMENT;
 use super::added::AddedFunction;
-use crate::emit::{SymbolTable, blank_section, set_uuid};
+use crate::emit::{EncodedSymbols, SymbolTable, blank_section, set_uuid};
 use crate::error::{Result, bail};
 use crate::read::{Image, Section, Segment, Symbol, Symbols};
 use crate::remap::AddressMap;
@@ -20,7 +20,7 @@ const PAGE: usize = 0x1000;
 const MAX_ALIGNMENT_BITS: u32 = 12;
 
 /// The new symbol table and its strings. The old strings stay where they are.
-pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[AddedFunction]) -> Result<(Vec<u8>, Vec<u8>)> {
+pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[AddedFunction]) -> Result<EncodedSymbols> {
     let old = Symbols::parse(dsym)?;
     let (mut entries, mut strings) = (Vec::with_capacity(old.entries.len() + added.len()), old.strings.to_vec());
     for symbol in old.iter().filter(|symbol| !symbol.is_stab()) {
@@ -37,17 +37,17 @@ pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[AddedFunction
         strings.extend_from_slice(name);
         strings.push(0);
     }
-    Ok((entries.into_flattened(), strings))
+    Ok(EncodedSymbols { entries: entries.into_flattened(), strings })
 }
 
-/// The whole file. `contents` has the new bytes of each section of `dsym`, but only those of `__DWARF` are
+/// Writes the whole file. `contents` has the new bytes of each section of `dsym`, but only those of `__DWARF` are
 /// read. That segment gains the sections `added`.
 pub(super) fn write(
     dsym: &Image<'_>,
     new: &Image<'_>,
     contents: &[&[u8]],
     added: &[([u8; 16], &[u8])],
-    symbols: (Vec<u8>, Vec<u8>),
+    symbols: EncodedSymbols,
 ) -> Result<Vec<u8>> {
     let mut out = Vec::with_capacity(dsym.data.len() + dsym.data.len() / 16);
     out.extend_from_slice(&dsym.data[..SIZEOF_HEADER_64 + dsym.header.sizeofcmds as usize]);
@@ -133,7 +133,11 @@ fn place_section(out: &mut Vec<u8>, header: Section64, at: usize, content: &[u8]
     Ok(())
 }
 
-fn write_symbols(out: &mut Vec<u8>, dsym: &Image<'_>, (entries, strings): &(Vec<u8>, Vec<u8>)) -> Result<()> {
+fn write_symbols(
+    out: &mut Vec<u8>,
+    dsym: &Image<'_>,
+    EncodedSymbols { entries, strings }: &EncodedSymbols,
+) -> Result<()> {
     let Some(command) = dsym.command(LC_SYMTAB) else { return Ok(()) };
     let table = SymtabCommand {
         symoff: out.len() as u32,

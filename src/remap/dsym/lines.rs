@@ -11,7 +11,7 @@ use crate::emit::leb128::{push_signed, push_unsigned, unsigned_size};
 use crate::error::Result;
 use crate::remap::{AddressMap, Reader};
 
-/// `functions` are the old image's function starts, and `section` is `__debug_line`.
+/// Rewrites one line program. `functions` are the old image's function starts, and `section` is `__debug_line`.
 pub(super) fn rewrite<'a>(
     program: IncompleteLineProgram<Reader<'a>>,
     section: Reader<'a>,
@@ -30,7 +30,7 @@ pub(super) fn rewrite<'a>(
             sequence.push(*row);
         }
     }
-    // dsymutil sorts them too.
+    // The sequences are sorted by address, as dsymutil sorts them.
     moved.sort_by_key(|sequence| sequence.code.start);
     let mut writer = Writer { out, header: &header, last: None };
     for sequence in moved {
@@ -141,7 +141,8 @@ impl Writer<'_, '_> {
         }
     }
 
-    /// How far the address has still to advance. It is set outright if it cannot get there that way.
+    /// The advance to `addr`, in units of the minimum instruction length. If no advance gets there, this writes
+    /// `DW_LNE_set_address` and returns zero.
     fn units_to(&mut self, addr: Addr) -> u64 {
         let unit = u64::from(self.header.minimum_instruction_length());
         match self.last.and_then(|(last, _)| addr.0.checked_sub(last.0)) {

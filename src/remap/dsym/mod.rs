@@ -64,7 +64,7 @@ pub fn rewrite_dsym(
     container::write(dsym, new, &sections.collect::<Vec<_>>(), &missing, container::symbols(dsym, map, &added)?)
 }
 
-/// The sections that change.
+/// The new contents of the DWARF sections that change.
 fn rewrite_dwarf(dsym: &Image<'_>, map: &AddressMap, functions: &[Addr]) -> Result<Vec<(SectionId, Vec<u8>)>> {
     let data = |id| section_data(dsym, id);
     if !data(SectionId::DebugTypes).is_empty() {
@@ -103,7 +103,7 @@ fn moved_set(map: &AddressMap, old: impl IntoIterator<Item = gimli::Range>) -> V
     new
 }
 
-/// Empty if there is no such section.
+/// The bytes of a DWARF section, which are empty if the dSYM lacks it.
 fn section_data<'a>(dsym: &Image<'a>, id: SectionId) -> &'a [u8] {
     dsym.sections.iter().find(|section| has_name(section, id)).map_or(&[], |section| section.data)
 }
@@ -118,7 +118,7 @@ fn has_name(section: &Section<'_>, id: SectionId) -> bool {
     section.segment_name == DWARF_SEGMENT && section.header.sectname == macho_name(id)
 }
 
-/// What dsymutil writes for arm64.
+/// Refuses any encoding but the one that dsymutil writes for arm64.
 fn check_encoding(encoding: gimli::Encoding) -> Result<()> {
     if encoding.format != gimli::Format::Dwarf32 || encoding.address_size != 8 {
         bail!(Refused, "only 32-bit DWARF with 8-byte addresses is supported");

@@ -100,8 +100,8 @@ pub fn debug_object(dsym: &Image<'_>, image: &Image<'_>) -> Result<Vec<u8>> {
     Ok(out)
 }
 
-/// A section of the image, under a name that means nothing more to a reader than code or data.
-/// lldb takes it for code by its flags alone, and with those it must have its bytes.
+/// The header that stands for a section of the image, under a name that says only whether it is code or data. lldb
+/// recognises code by the section's flags, and then needs its bytes, so those are appended to `out`.
 fn append_stand_in(out: &mut Vec<u8>, section: &Section<'_>) -> Section64 {
     let (name, flags, offset) = if section.is_code() {
         out.extend_from_slice(section.data);

@@ -54,7 +54,7 @@ struct TableReference {
 struct Rewritten {
     version: u16,
     info: Vec<u8>,
-    /// In the order of [`Table`].
+    /// The unit's part of each table, in the order of [`Table`].
     parts: [Vec<u8>; 3],
     table_references: Vec<TableReference>,
     /// The offset of the unit's header in `__debug_macro`, which repeats the offset of its line program.
@@ -189,12 +189,12 @@ impl<'r, 'a> Patcher<'r, 'a> {
         let mut entries = unit.entries_raw(None)?;
         let root = if entries.is_empty() { None } else { entries.read_abbreviation()? };
         let has = |name, forms: &[DwForm]| {
-            let fits = |one: &gimli::AttributeSpecification| {
-                one.name() == name && (forms.is_empty() || forms.contains(&one.form()))
+            let fits = |attribute: &gimli::AttributeSpecification| {
+                attribute.name() == name && (forms.is_empty() || forms.contains(&attribute.form()))
             };
             root.is_some_and(|root| root.attributes().iter().any(fits))
         };
-        // Units are often split, and seeing that first spares a second run.
+        // Units are often split, and detecting that in advance avoids a second run.
         if let Some(root) = root.filter(|_| has(DW_AT_high_pc, &abbreviations::WIDE_ENOUGH))
             && let Some(old) = shared.dwarf.unit_ranges(unit)?.next()?
             && moved_ranges(shared.map, Addr(old.begin)..Addr(old.end)).nth(1).is_some()

@@ -165,7 +165,7 @@ impl<'a> Unwind<'a> {
         self.handlers.is_some()
     }
 
-    /// Whether an LSDA that stays as it is may hold distances to data.
+    /// Whether any LSDA stays as it is. Such an LSDA may hold distances to data.
     pub fn keeps_any_lsda(&self) -> bool {
         !self.rewrites_lsdas() && !self.lsdas.is_empty()
     }

@@ -14,7 +14,7 @@ use crate::remap::{AddressMap, ExceptionTables, eh_frame};
 /// A function that the compaction adds.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NewFunction {
-    /// In the new image.
+    /// The function's range in the new image.
     pub range: Range<Addr>,
     /// A compact encoding, with no personality or LSDA.
     pub encoding: u32,
@@ -107,13 +107,13 @@ impl Unwind<'_> {
             let parts = map.parts(old.start..old.end.max(old.start));
             parts.map(|part| (part.start, map.range(part))).filter(|(_, new)| !new.is_empty())
         };
-        let mut all: Vec<_> = added.iter().map(|new| plain(new.range.start, new.encoding)).collect();
+        let mut entries: Vec<_> = added.iter().map(|new| plain(new.range.start, new.encoding)).collect();
         let mut end = added.iter().map(|function| function.range.end).fold(map.new_text().start, Addr::max);
         for (index, entry) in self.info.entries.iter().enumerate() {
             for (old, new) in surviving(entry.start..self.info.end_of(index).min(old_end)) {
                 // An FDE or an LSDA is for the first function of its entry, and says nothing of a later part.
                 let is_orphan = old != entry.start && self.is_for_one_function(entry);
-                all.push(if is_orphan {
+                entries.push(if is_orphan {
                     plain(new.start, 0)
                 } else {
                     self.map_entry(entry, new.start, map, fdes, lsda)
@@ -121,11 +121,12 @@ impl Unwind<'_> {
                 end = end.max(new.end);
             }
         }
-        let described = all.iter().map(|entry| entry.start).min().unwrap_or(end)..end;
+        let described = entries.iter().map(|entry| entry.start).min().unwrap_or(end)..end;
         let undescribed = surviving(text.start..first.start.min(text.end)).chain(surviving(old_end..text.end));
-        all.extend(undescribed.filter(|(_, new)| described.contains(&new.start)).map(|(_, new)| plain(new.start, 0)));
-        all.sort_by_key(|entry| entry.start);
-        emit::unwind_info(&all, end, self.image.base(), self.image.header.cputype)
+        entries
+            .extend(undescribed.filter(|(_, new)| described.contains(&new.start)).map(|(_, new)| plain(new.start, 0)));
+        entries.sort_by_key(|entry| entry.start);
+        emit::unwind_info(&entries, end, self.image.base(), self.image.header.cputype)
     }
 
     fn map_entry(

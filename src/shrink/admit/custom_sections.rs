@@ -1,8 +1,8 @@
 //! The segments and sections that ordinary compiler output does not have.
 //!
-//! Nothing tells what their bytes mean, so one is accepted only if nothing suggests that it is found
-//! by file offset and, without the objects, nothing in it can be read as an offset to code. Tables
-//! of pointers, such as `linkme` makes, pass: dyld's fixups list those.
+//! Nothing tells what their bytes mean. So such a section is accepted only if nothing suggests that it is found by
+//! file offset and, without the objects, only if nothing in it can be read as an offset to code. Tables of pointers,
+//! such as `linkme` makes, pass: dyld's fixups list those.
 
 use std::io;
 use std::ops::Range;
@@ -67,8 +67,8 @@ const MAX_DEPENDENCY_LIST: u64 = 8 << 20;
 
 /// Refuses what may be a payload that is found by file offset. The objects do not tell of that.
 ///
-/// Some number may equal an offset by chance, and here no flag helps. So in the usual segments only
-/// plain bytes count, in a program that opens files.
+/// A number may equal an offset by chance, and no flag overrides this refusal. So a section in one of the usual
+/// segments is suspected only if it holds no pointer and the program opens files.
 pub fn refuse_payloads(image: &Image<'_>) -> Result<()> {
     let is_swift = |section: &Section<'_>| memmem::find(section.name, b"swift").is_some();
     let mut sections: Vec<_> =
@@ -86,7 +86,8 @@ pub fn refuse_payloads(image: &Image<'_>) -> Result<()> {
     match sections.iter().find(|section| !is_found_in_memory(image, &fixups, section)) {
         Some(section) => bail!(
             Refused,
-            "nothing refers to section {}, so it may be a payload that is read from the file; shrink the image before it is added",
+            "nothing refers to section {}, so it may be a payload that is read from the file; \
+             shrink the image before it is added",
             section.full_name()
         ),
         None => Ok(()),
@@ -106,14 +107,15 @@ pub fn refuse_without_objects(image: &Image<'_>) -> Result<()> {
         if let Some(place) = offset_to_code(image, &fixups, &starts, section) {
             bail!(
                 Refused,
-                "section {name} may hold an offset to code at {place}, which only the objects tell; give --map or --relocs"
+                "section {name} may hold an offset to code at {place}, which only the objects tell; \
+                 give --map or --relocs"
             );
         }
     }
     Ok(())
 }
 
-/// Each number in a custom section as a distance from itself: its place, and where it leads.
+/// Reads each number in a custom section as a self-relative offset, and gives its place and its target.
 pub fn possible_distances(image: &Image<'_>, fixups: &Fixups<'_>) -> impl Iterator<Item = (Addr, Addr)> {
     let sections = custom(image).filter(|section| !is_dependency_list(section));
     let numbers = sections.flat_map(|section| numbers(section, fixups, if section.header.align < 2 { 1 } else { 4 }));
@@ -139,7 +141,8 @@ fn custom<'i, 'a>(image: &'i Image<'a>) -> impl Iterator<Item = &'i Section<'a>>
     })
 }
 
-/// cargo-auditable's list is compressed, so some of its words would lead to code by chance.
+/// Whether a section is cargo-auditable's list. The list is compressed, so some of its words would lead to code by
+/// chance.
 fn is_dependency_list(section: &Section<'_>) -> bool {
     let mut stream = io::Read::take(ZlibDecoder::new(section.data), MAX_DEPENDENCY_LIST);
     section.name == b".dep-v0"
@@ -150,8 +153,9 @@ fn is_dependency_list(section: &Section<'_>) -> bool {
 /// The 32-bit numbers at every `step` bytes of a section, with their places. Pointers are left out.
 /// A 64-bit offset shows as its lower half.
 fn numbers(section: &Section<'_>, fixups: &Fixups<'_>, step: usize) -> impl Iterator<Item = (Addr, i32)> {
-    let all = section.data.array_windows().enumerate().step_by(step);
-    all.map(|(offset, &bytes)| (section.addr + offset as u64, i32::from_le_bytes(bytes)))
+    let windows = section.data.array_windows().enumerate().step_by(step);
+    windows
+        .map(|(offset, &bytes)| (section.addr + offset as u64, i32::from_le_bytes(bytes)))
         .filter(|&(place, number)| number != 0 && !has_pointer(fixups, place..place + 4))
 }
 
@@ -163,14 +167,15 @@ fn has_pointer(fixups: &Fixups<'_>, range: Range<Addr>) -> bool {
     rebase.is_some_and(|rebase| rebase.place < reach.end) || bind.is_some_and(|bind| bind.place < reach.end)
 }
 
-/// The place of a number that leads to code from itself, from its section or from the header.
+/// The place of a number that leads to code, if it counts from its own place, its section or the header.
 fn offset_to_code(image: &Image<'_>, fixups: &Fixups<'_>, starts: &[Addr], section: &Section<'_>) -> Option<Addr> {
     let code: Vec<_> = image.sections.iter().filter(|section| section.is_code()).map(Section::range).collect();
     let is_code = |addr: Addr| code.iter().any(|range| range.contains(&addr));
     let step = if section.header.align < 2 { 1 } else { 4 };
     let found = numbers(section, fixups, step).find(|&(place, number)| {
         let from = |origin: Addr| origin.offset(number.into());
-        // Short strings and small numbers often make a distance from the header, so that must be exact.
+        // Short strings and small numbers often look like an offset from the header. So an unaligned number counts
+        // only if it leads to a function start.
         let from_header = number % 4 == 0 && is_code(from(image.base()));
         let is_aligned = (place - section.addr) % 4 == 0;
         is_code(from(place))
@@ -198,7 +203,8 @@ fn refuse_recorded_offsets(image: &Image<'_>, fixups: &Fixups<'_>, sections: &[&
                 let name = sections[index].full_name();
                 bail!(
                     Refused,
-                    "{place} holds the file offset of section {name}, as for an embedded payload; shrink the image before that is recorded"
+                    "{place} holds the file offset of section {name}, as for an embedded payload; \
+                     shrink the image before that is recorded"
                 );
             }
         }
@@ -206,7 +212,7 @@ fn refuse_recorded_offsets(image: &Image<'_>, fixups: &Fixups<'_>, sections: &[&
     Ok(())
 }
 
-/// Whether a pointer or an instruction leads to the section, or a string names it or its segment.
+/// Whether a pointer or an instruction leads to the section, or a string elsewhere names its segment.
 fn is_found_in_memory(image: &Image<'_>, fixups: &Fixups<'_>, section: &Section<'_>) -> bool {
     let bounds = section.addr..=section.range().end;
     let leads_here = |(at, word): (Addr, &[u8; 4])| match Insn::decode(u32::from_le_bytes(*word), at) {

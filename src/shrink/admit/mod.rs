@@ -1,4 +1,4 @@
-//! The images that are refused before any code is read, each by name.
+//! Refuses the images that cannot be shrunk safely, before any code is lifted. Each refusal names its cause.
 
 mod custom_sections;
 mod unclaimed_bytes;
@@ -20,7 +20,7 @@ use crate::shrink::model::op::Op;
 
 /// Every `bl` has to reach across `__text`. Past this, linkers add islands that no object explains.
 const MAX_TEXT_SIZE: u64 = 124 << 20;
-/// Any more is damage: no offset in an image reaches so far.
+/// The log2 of the largest alignment of a zero-filled section. More is damage: no offset in an image reaches so far.
 const MAX_ZERO_FILL_ALIGN: u32 = 31;
 const LC_TARGET_TRIPLE: u32 = 0x39;
 /// V8 names this function in one of its messages, in any build.
@@ -71,11 +71,14 @@ fn is_code_that_needs(section: &Section<'_>, base: Addr, text: &Section<'_>) -> 
         && ops.any(|op| matches!(op, Op::Relative { target, .. } if moves_apart.contains(&target)))
 }
 
-/// Checks for signs that an image holds offsets to its code, which only the objects tell from numbers.
+/// Refuses an image that shows signs of holding offsets to its code. Only the objects tell those from other numbers.
 pub fn admit_without_objects(image: &Image<'_>) -> Result<()> {
     let sign = if image.sections.iter().any(|section| section.name.starts_with(b"__swift")) {
         "it holds Swift, whose relative pointers to code only the objects tell"
-    } else if image.section("__TEXT", "__cstring").is_some_and(|one| memmem::find(one.data, V8_STRING).is_some()) {
+    } else if image
+        .section("__TEXT", "__cstring")
+        .is_some_and(|strings| memmem::find(strings.data, V8_STRING).is_some())
+    {
         "it holds V8, which finds its built-in functions by a table of offsets"
     } else if has_relative_vtables(image)? {
         "it has relative vtables, whose pointers to code only the objects tell"
@@ -85,7 +88,7 @@ pub fn admit_without_objects(image: &Image<'_>) -> Result<()> {
     bail!(Refused, "--image-only is for C, C++ and Rust, and {sign}; give --map or --relocs")
 }
 
-/// Other vtables hold pointers, and so cannot be in `__TEXT`.
+/// Whether any vtable is in `__TEXT`. Ordinary vtables hold pointers, and so cannot be there.
 fn has_relative_vtables(image: &Image<'_>) -> Result<bool> {
     let (symbols, text) = (Symbols::parse(image)?, image.segment("__TEXT").map(Segment::range).unwrap_or_default());
     let mut in_text = symbols.iter().filter(|symbol| symbol.addr().is_some_and(|addr| text.contains(&addr)));
@@ -156,7 +159,8 @@ fn commands(image: &Image<'_>) -> Result<()> {
 /// Each starts a page, but Zig's linker does not round their sizes up, and ld64 leaves pages of zeros in
 /// the file for the alignment of a zero-filled section, or for a segment that is all zero-fill.
 fn segments(image: &Image<'_>) -> Result<()> {
-    let mapped = &image.segments[usize::from(image.segments.first().is_some_and(|one| one.name == b"__PAGEZERO"))..];
+    let mapped =
+        &image.segments[usize::from(image.segments.first().is_some_and(|first| first.name == b"__PAGEZERO"))..];
     let [text, .., last] = mapped else { bail!(Refused, "it has no __TEXT and __LINKEDIT segments") };
     if text.name != b"__TEXT" || text.offset != 0 || text.size != text.data.len() as u64 || last.name != b"__LINKEDIT" {
         bail!(Refused, "its segments do not run from __TEXT to __LINKEDIT");
@@ -173,14 +177,15 @@ fn segments(image: &Image<'_>) -> Result<()> {
         let skipped = image.data.get(file_end.next_multiple_of(PAGE as usize)..segment.offset);
         let is_padding =
             |bytes: &[u8]| bytes.len().is_multiple_of(PAGE as usize) && bytes.iter().all(|&byte| byte == 0);
-        let is_overaligned = |one: &Section<'_>| one.addr < segment.addr && one.header.align > PAGE.ilog2();
+        let is_overaligned = |section: &Section<'_>| section.addr < segment.addr && section.header.align > PAGE.ilog2();
         let may_skip = image.sections.iter().any(is_overaligned) || index > 0 && mapped[index - 1].data.is_empty();
         let in_place =
             segment.data.is_empty() || skipped.is_some_and(|bytes| bytes.is_empty() || may_skip && is_padding(bytes));
         if !in_place || segment.addr < memory_end || segment.addr.0 % PAGE != 0 {
             bail!(Refused, "segment {name} is not on the 16 KiB page after the segment before it");
         }
-        let has_code = || image.sections.iter().any(|one| one.segment_name == segment.name && one.is_code());
+        let has_code =
+            || image.sections.iter().any(|section| section.segment_name == segment.name && section.is_code());
         if index > 0 && segment.initial_protection & VM_PROT_EXECUTE != 0 && !has_code() {
             bail!(Refused, "segment {name} is executable, and has no section of instructions");
         }
@@ -219,7 +224,7 @@ fn symbols(image: &Image<'_>) -> Result<()> {
 }
 
 fn text<'i, 'a>(image: &'i Image<'a>) -> Result<&'i Section<'a>> {
-    let first = image.sections.first().filter(|one| one.name == b"__text" && one.segment_name == b"__TEXT");
+    let first = image.sections.first().filter(|section| section.name == b"__text" && section.segment_name == b"__TEXT");
     let text = first.filter(|text| text.is_code()).ok_or_else(|| error!(Refused, "__text is not its first section"))?;
     if text.size > MAX_TEXT_SIZE {
         bail!(Refused, "__text is larger than {} MiB", MAX_TEXT_SIZE >> 20);

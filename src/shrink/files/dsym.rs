@@ -53,7 +53,7 @@ impl Dwarf {
         Err(error!(Mismatch, "it is not the dSYM of this image: the UUIDs differ")).in_file(path)
     }
 
-    /// The image's own dSYMs. If it has none, one that belongs to a copy of the image.
+    /// Finds the image's own dSYMs or, if it has none, a dSYM that belongs to a copy of the image.
     pub fn find(path: &Path, image: &Image<'_>) -> Result<Vec<Self>> {
         let mut candidates = Places::of(path)?.candidates();
         if path.is_symlink() {
@@ -186,7 +186,7 @@ pub fn make_dsym(dsymutil: &Path, input: &Input) -> Result<()> {
     run_dsymutil(dsymutil, path, &objects, &Places::of(path)?.dsym())
 }
 
-/// Makes the bundle `dsym` for an image. That path has to be absolute, so that it cannot be taken for a flag.
+/// Makes the bundle `dsym` for an image. `dsym` has to be absolute, so that it cannot be taken for a flag.
 pub fn run_dsymutil(dsymutil: &Path, image: &Path, objects: &[DebugObject<'_>], dsym: &Path) -> Result<()> {
     // With none of the objects, dsymutil would succeed and leave the dSYM empty.
     if let Some(first) = objects.first().filter(|_| !objects.iter().any(|object| object.file().exists())) {

@@ -128,7 +128,7 @@ impl<'a> Files<'a> {
         let objects = DebugMap::objects(&old).in_file(path)?;
         let source = match &job.dsym {
             Dsym::Rewrite(dsym) => Dwarf::open(dsym, &old)
-                .map_or_else(|error| Source::Mismatched(dsym, error), |one| Source::Dsyms(vec![one])),
+                .map_or_else(|error| Source::Mismatched(dsym, error), |dwarf| Source::Dsyms(vec![dwarf])),
             Dsym::Find { dsymutil } => match Dwarf::find(path, &old)? {
                 found if !found.is_empty() => Source::Dsyms(found),
                 _ if !objects.is_empty() => Source::Objects(dsymutil),
@@ -265,7 +265,8 @@ fn refuse_to_replace(path: &Path) -> Result<()> {
     bail!(Refused(DebugInfo), "{} cannot be replaced: {advice}", path.display())
 }
 
-/// Every address changes, so debugging information that is left behind would be silently wrong.
+/// Refuses an image that has a dSYM or a debug map. Every address changes, so either would be silently wrong if it
+/// were left behind.
 fn refuse_stranding(path: &Path, image: &Image<'_>, objects: &[DebugObject<'_>]) -> Result<()> {
     let advice = "have it rewritten, or discarded if it is not wanted";
     if let Some(dwarf) = Dwarf::find(path, image)?.first() {

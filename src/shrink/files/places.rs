@@ -114,7 +114,7 @@ impl Places {
         for folder in folders {
             // Most of these folders do not exist.
             let mut paths: Vec<_> =
-                fs::read_dir(&folder).into_iter().flatten().flatten().map(|one| one.path()).collect();
+                fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
             paths.retain(|path| path.extension().is_some_and(|found| found.eq_ignore_ascii_case("dSYM")));
             paths.sort();
             let holds_only_dsyms = folder.ends_with(DSYMS_FOLDER) || !near.contains(&folder);

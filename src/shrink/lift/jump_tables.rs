@@ -22,7 +22,7 @@ use crate::shrink::model::op::Op;
 
 /// Each round finds the tables of switches that are nested one level deeper.
 const MAX_ROUNDS: usize = 8;
-/// Steps for each instruction, which keeps a function with very many switches linear.
+/// The search steps allowed for each instruction, so that the time stays linear in a function with many switches.
 const SEARCH_BUDGET: usize = 256;
 
 /// One function, and what is known of it.
@@ -36,10 +36,10 @@ pub struct TableSearch<'a> {
 }
 
 impl TableSearch<'_> {
-    /// The table of every dispatch, or `None` if one is not known.
+    /// The table of every dispatch, or `None` if any table cannot be found.
     ///
-    /// The paths to a dispatch may lead through tables, its own included. So this starts with no
-    /// table and adds those it finds, until the paths through them all change nothing.
+    /// The paths to a dispatch may lead through tables, its own included. So the search starts with no table, and
+    /// repeats with the edges of those it has found until nothing changes.
     pub fn tables(&self, dispatches: &[Dispatch]) -> Option<Vec<JumpTable>> {
         let mut budget = SEARCH_BUDGET * (self.function.end - self.function.start) as usize / 4;
         let mut tables = Vec::new();
@@ -56,13 +56,15 @@ impl TableSearch<'_> {
             }
             if found == tables {
                 let complete = tables.len() == dispatches.len() && have_one_base_each(&tables);
-                return (complete && dispatches.iter().all(|one| self.is_straight(&graph, one))).then_some(tables);
+                return (complete && dispatches.iter().all(|dispatch| self.is_straight(&graph, dispatch)))
+                    .then_some(tables);
             }
             tables = found;
         }
         None
     }
 
+    /// Whether control can enter a dispatch only at its first instruction.
     fn is_straight(&self, graph: &Graph, dispatch: &Dispatch) -> bool {
         let inside = dispatch.start + 4..dispatch.branch + 4;
         within(self.pads, &inside, |&pad| pad).is_empty() && !addresses(&inside).any(|at| graph.is_join(graph.pos(at)))

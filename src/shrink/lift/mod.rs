@@ -68,22 +68,22 @@ impl<'a> Module<'a> {
         module.follow_pointers(fields)?;
         fields.differences.iter().for_each(|difference| module.follow_difference(difference));
         let mut between_runs = module.scan(image, fields, preserved)?;
-        let bounds = preserved.and_then(|all| all.data.as_ref()).map_or(&[][..], |data| &data.bounds);
+        let bounds = preserved.and_then(|preserved| preserved.data.as_ref()).map_or(&[][..], |data| &data.bounds);
         between_runs
             .extend(fields.anchors().chain(bounds.iter().copied()).filter(|&at| module.data.is_between_runs(at)));
         if fields.anchors().any(|at| at == text.range().end && module.data.mobility != Mobility::Free) {
             module.atoms.take(text.range().end);
         }
-        // The last atom keeps its distance to the end of `__text`, which has to keep its own to what follows.
+        // If the last atom keeps its distance to the end of `__text`, that end must keep its distance to the data.
         between_runs.extend(module.atoms.last().filter(|last| last.is_tied_to_next).map(|_| text.range().end));
         if !between_runs.is_empty() && module.data.mobility == Mobility::Free {
             // The references were lifted for data that moves freely, so they are read again.
             return Self::read(image, fields, unwind, preserved, Freedom::Pages);
         }
         module.data.keep_distances_around(&between_runs, unwind, preserved.is_some())?;
-        module.start_is_bound = match preserved.and_then(|all| all.data.as_ref()) {
+        module.start_is_bound = match preserved.and_then(|preserved| preserved.data.as_ref()) {
             Some(facts) => facts.bounds.contains(&text.addr),
-            // Only the address of the end tells that the start is more than the address of a function.
+            // Without the objects, the start is taken for a bound of `__text` only if the end's address is taken too.
             None => module.atoms[0].taken && module.atoms.last().is_some_and(|last| last.is_tied_to_next),
         };
         module.atoms[0].taken |= module.start_is_bound;
@@ -113,7 +113,8 @@ impl<'a> Module<'a> {
         (self.code.range().start..=self.code.range().end).contains(&at)
     }
 
-    /// A pointer before a table, as `table - first_index` is, would be moved with the wrong thing.
+    /// Refuses a pointer into the header or the middle of code that may be biased, as `table - first_index` is. Such
+    /// a pointer would move with the wrong thing.
     fn refuse_biased_pointers(&self, fields: &Fields, base: Addr) -> Result<()> {
         let text = self.code.range();
         let is_suspect = |at: Addr| {
@@ -148,7 +149,8 @@ impl<'a> Module<'a> {
         Ok(())
     }
 
-    /// A pointer belongs to its symbol, wherever the addend leads. Within `__text`, all between stays as it is.
+    /// Notes a pointer, which belongs to its symbol wherever the addend leads. If both are in `__text`, all that lies
+    /// between them stays as it is.
     #[inline]
     fn follow_pointer(&mut self, anchor: Addr, addend: i64) {
         let target = anchor.offset(addend);
@@ -175,7 +177,7 @@ impl<'a> Module<'a> {
         }
     }
 
-    /// As [`Self::hold_span`] for each, visiting no atom more than twice.
+    /// Calls [`Self::hold_span`] for each span, visiting no atom more than twice.
     fn hold_spans(&mut self, mut spans: Vec<Range<Addr>>) {
         spans.sort_unstable_by_key(|span| span.start);
         let mut done = Addr(0);
@@ -206,7 +208,8 @@ impl<'a> Module<'a> {
         }
     }
 
-    /// Gives the addresses between the runs of data that the code builds.
+    /// Scans all code sections and records the findings. Returns the addresses that the code builds between the runs
+    /// of data.
     fn scan(&mut self, image: &Image<'a>, fields: &Fields, preserved: Option<&Preserved>) -> Result<Vec<Addr>> {
         let (data_words, data) = (&data_words(fields, image), &self.data);
         let (text, text_atoms) = (self.code.range(), &self.atoms);
@@ -222,14 +225,21 @@ impl<'a> Module<'a> {
             foreign.extend(found);
             self.others.push(code);
         }
-        let pointed = preserved.into_iter().flat_map(|all| {
-            fields.fixups.rebases.par_iter().filter_map(|rebase| unnamed_range(all, rebase.target)).collect::<Vec<_>>()
+        let pointed = preserved.into_iter().flat_map(|preserved| {
+            fields
+                .fixups
+                .rebases
+                .par_iter()
+                .filter_map(|rebase| unnamed_range(preserved, rebase.target))
+                .collect::<Vec<_>>()
         });
         let between_runs = own.iter().chain(&foreign).flat_map(|(_, found)| &found.between_runs).copied().collect();
         self.adopt(own, &foreign, pointed.collect());
         Ok(between_runs)
     }
 
+    /// Records the findings for `__text` (`own`) and for the other code sections (`foreign`). `unnamed` has the start
+    /// of each range of unnamed data that a pointer leads into.
     fn adopt(&mut self, own: Vec<(usize, Findings)>, foreign: &[(usize, Findings)], mut unnamed: Vec<Addr>) {
         self.code.replace(ops_of(&own));
         for (index, found) in &own {
@@ -277,8 +287,13 @@ fn ops_of(findings: &[(usize, Findings)]) -> Vec<(Addr, Op)> {
 /// The words of code that are data or hold a difference, ascending.
 fn data_words(fields: &Fields, image: &Image) -> Vec<Addr> {
     let marked = fields.data_in_code.iter().map(|entry| entry.range.clone());
-    let in_code = |one: &&Difference| image.section_at(one.place).is_some_and(|section| section.is_code());
-    let differences = fields.differences.iter().filter(in_code).map(|one| one.place..one.place + one.size as u64);
+    let in_code =
+        |difference: &&Difference| image.section_at(difference.place).is_some_and(|section| section.is_code());
+    let differences = fields
+        .differences
+        .iter()
+        .filter(in_code)
+        .map(|difference| difference.place..difference.place + difference.size as u64);
     let whole = |range: Range<Addr>| addresses(&(Addr(range.start.0 & !3)..range.end + 3));
     let mut words: Vec<_> = marked.chain(differences).flat_map(whole).collect();
     words.extend(&fields.unmarked_data.words);

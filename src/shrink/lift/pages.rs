@@ -1,7 +1,7 @@
 //! Addresses that `adrp` and a page offset build with no relocation to tell of them.
 //!
-//! An `adrp` of a page that moves whole follows it, whoever uses it. But two addresses on any other
-//! page may part, so there each `adrp` has to be tied to one address, and each page offset found.
+//! If a page moves whole, its `adrp` can follow it, whatever uses the result. On any other page two addresses may
+//! move apart, so each `adrp` has to be tied to one address, and each page offset has to be found.
 
 use crate::addr::Addr;
 use crate::arm64::convention::CALLEE_SAVED_VARIABLES;
@@ -19,11 +19,11 @@ const MAX_STEPS: usize = 1 << 18;
 /// The instructions of one function that read the result of an `adrp`.
 #[derive(Default)]
 pub struct Users {
-    /// Each `add`, load and store that adds an offset to it.
+    /// Each `add`, load and store that adds an offset to the page, with that offset.
     pub offsets: Vec<(Addr, i64)>,
-    /// Whether something else may read it.
+    /// Whether any other instruction may read the page.
     pub escapes: bool,
-    /// Whether it may reach the cases of a switch or a landing pad, which are not searched.
+    /// Whether the page may reach the cases of a switch or a landing pad, which are not searched.
     is_partial: bool,
 }
 
@@ -60,7 +60,10 @@ pub fn users(graph: &Graph, from: Addr) -> Result<Users> {
 
 /// An `add` anywhere in the function that would build the address of a function, were `page` in `reg` there.
 fn possible_sum(graph: &Graph, reg: Reg, page: Addr, functions: &Atoms, known: &Users) -> Option<Addr> {
-    let builds_function = |&pos: &Pos| matches!(graph.insn(pos), Insn::Add { rn, imm, .. } if rn == reg && imm % 4 == 0 && functions.is_start(page.offset(imm)));
+    let builds_function = |&pos: &Pos| match graph.insn(pos) {
+        Insn::Add { rn, imm, .. } => rn == reg && imm % 4 == 0 && functions.is_start(page.offset(imm)),
+        _ => false,
+    };
     // An `add` that directly follows an `adrp` of its base, with no way in between them, has that one's page.
     let has_own_page = |pos: Pos| {
         let is_page = |before| matches!(graph.insn(before), Insn::Adrp { rd, .. } if rd == reg);
@@ -70,11 +73,12 @@ fn possible_sum(graph: &Graph, reg: Reg, page: Addr, functions: &Atoms, known: &
     sums.map(|pos| graph.addr(pos)).find(|&at| known.offsets.iter().all(|&(user, _)| user != at))
 }
 
-/// Ties the `adrp` at `at` to an address by its users alone, and gives the operations for them all.
+/// Ties the `adrp` at `at` to one address, judging by its users alone. Returns the operations for the `adrp` and its
+/// users.
 ///
-/// A linker may let one `adrp` serve several addresses. It then keeps one, and each other `add`
-/// becomes an `adr`. If the end of the page moves whole, `block` holds where that part starts, and the
-/// address that stands for all of it.
+/// A linker may let one `adrp` serve several addresses. The `adrp` then keeps one of them, and each other `add`
+/// becomes an `adr`. If the end of the page moves whole, `block` holds where that part starts, and the address that
+/// stands for all of it.
 pub fn tie(graph: &Graph, at: Addr, functions: &Atoms, block: Option<(Addr, Addr)>) -> Result<Vec<(Addr, Op)>> {
     let Op::Relative { word, target: page } = Op::decode(graph.word(graph.pos(at)), at) else { return Ok(Vec::new()) };
     let users = users(graph, at)?;

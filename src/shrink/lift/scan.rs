@@ -39,23 +39,24 @@ pub struct Surroundings<'a> {
     pub data: &'a Data<'a>,
 }
 
+/// What the scan finds in one atom.
 #[derive(Default, PartialEq)]
 pub struct Findings {
     pub rigid: Option<Reason>,
     /// The words that do not mean what they decode as.
     pub ops: Vec<(Addr, Op)>,
-    /// The addresses in `__text` that it builds or loads from, its dispatches' aside.
+    /// The addresses in `__text` that the atom builds or loads from, except in its dispatches.
     pub taken: Vec<Addr>,
-    /// Addresses in atoms of `__text` that it counts a distance from.
+    /// The addresses in `__text` that the atom counts a distance from.
     pub held: Vec<Addr>,
-    /// Where it branches to, other than by a `b` or `bl` to the start of an atom.
+    /// The atom's branch targets outside itself, except those of a `b` or `bl` to the start of an atom.
     pub entered: Vec<Addr>,
-    /// Pairs of addresses, one of them in another atom, whose distance a word of it may hold.
+    /// The pairs of addresses whose distance must stay, because a word of the atom or of its data may hold it.
     pub spans: Vec<Range<Addr>>,
     pub tables: Vec<JumpTable>,
-    /// The starts of the ranges of unnamed data that it refers to, once for each reference. Sorted.
+    /// The start of each range of unnamed data that the atom refers to, once for each reference. Sorted.
     pub unnamed: Vec<Addr>,
-    /// The addresses that it builds between the runs of data.
+    /// The addresses that the atom builds between the runs of data.
     pub between_runs: Vec<Addr>,
 }
 
@@ -67,7 +68,7 @@ struct Scan<'a> {
     /// `None` where there are no objects to ask, so that every word is taken for an instruction.
     objects: Option<&'a Preserved>,
     relocations: &'a [InstructionTarget],
-    /// Each address in `__text` that is built or loaded from, after the instruction that does so.
+    /// Pairs of an instruction and the address in `__text` that it builds or loads from.
     built: Vec<(Addr, Addr)>,
     /// Each `br`.
     indirect: Vec<Addr>,
@@ -75,14 +76,14 @@ struct Scan<'a> {
     found: Findings,
 }
 
-/// Gives what it finds in each atom of a section, with the atom's index, if it finds anything.
+/// Scans each atom of a section. Returns the findings that are not empty, each with its atom's index.
 pub fn scan(around: &Surroundings, code: &Code, atoms: &Atoms, has_objects: bool) -> Result<Vec<(usize, Findings)>> {
     let reader = || TargetReader::new(around.preserved);
-    let all = atoms.par_iter().enumerate().map_init(reader, |targets, (index, atom)| {
+    let findings = atoms.par_iter().enumerate().map_init(reader, |targets, (index, atom)| {
         let found = scan_atom(around, code, atom, has_objects, targets.within(&atom.range));
         found.map(|found| (found != Findings::default()).then_some((index, found))).transpose()
     });
-    in_order(all.flatten_iter())
+    in_order(findings.flatten_iter())
 }
 
 fn scan_atom(
@@ -142,7 +143,8 @@ impl Scan<'_> {
         }
     }
 
-    /// `promised` if it is taken on trust that a compiler wrote them.
+    /// Scans the atom's words. `promised` says that a compiler is trusted to have written them, as there are no
+    /// objects to show it.
     fn words(&mut self, promised: bool) -> Result<()> {
         let (code, range) = (self.code, self.range);
         let data = within(self.around.data_words, range, |&at| at);
@@ -158,8 +160,8 @@ impl Scan<'_> {
         }
         let mut rest = self.relocations;
         for at in code.marked(range, |marks| marks.jumps | marks.addresses).filter(is_code) {
-            rest = &rest[rest.iter().take_while(|one| one.place < at).count()..];
-            self.relative(at, rest.first().filter(|one| one.place == at))?;
+            rest = &rest[rest.iter().take_while(|relocation| relocation.place < at).count()..];
+            self.relative(at, rest.first().filter(|relocation| relocation.place == at))?;
         }
         Ok(())
     }
@@ -186,7 +188,7 @@ impl Scan<'_> {
         let inside = self.range.contains(&target) && !is_adrp(word);
         if !inside && relocation.is_none() && self.objects.is_some() {
             self.keep_as_data(at);
-            // It may also be an instruction that the assembler resolved, as for `ldr x0, =constant`.
+            // The word may also be an instruction that the assembler resolved, as for `ldr x0, =constant`.
             let origin = |at| self.objects.and_then(|objects| input_section(objects, at));
             if !is_adrp(word) && origin(at) == origin(target) {
                 self.found.spans.push(at.min(target)..at.max(target));
@@ -233,7 +235,8 @@ impl Scan<'_> {
         bail!(Refused, "the adr at {at} leads into {place}, so what it belongs to cannot be told")
     }
 
-    /// Lifts a relocation whose addend leads away from what moves with its symbol. False for any other.
+    /// Lifts a relocation whose addend leads out of what moves with its symbol. Returns false for any other
+    /// relocation.
     fn lift_biased(&mut self, &InstructionTarget { place, target, .. }: &InstructionTarget) -> Result<bool> {
         let addend = self.objects.map_or(0, |objects| objects.addend_at(place));
         let anchor = target.offset(-addend);
@@ -280,11 +283,11 @@ impl Scan<'_> {
             self.found.between_runs.extend(data.is_between_runs(anchor).then_some(anchor));
             return Ok(());
         }
-        let Some(relocation) = relocation else { return self.untold_page(at) };
+        let Some(relocation) = relocation else { return self.unrelocated_page(at) };
         self.found.ops.push((at, Op::Relative { word, target: data.survivor(relocation.target) }));
         if relocation.target < text.end {
             let users = pages::users(&self.graph, at)?.offsets;
-            let is_relocated = |user| self.relocations.binary_search_by_key(&user, |one| one.place).is_ok();
+            let is_relocated = |user| self.relocations.binary_search_by_key(&user, |other| other.place).is_ok();
             if let Some((user, _)) = users.iter().find(|(user, _)| !is_relocated(*user)) {
                 bail!(Refused, "the instruction at {user} adds an offset with no relocation to a page of code");
             }
@@ -299,8 +302,8 @@ impl Scan<'_> {
         Ok(users.filter(move |&(user, _)| is_sum(user)).map(move |(_, offset)| page.offset(offset)))
     }
 
-    /// An `adrp` that no relocation explains.
-    fn untold_page(&mut self, at: Addr) -> Result<()> {
+    /// Lifts an `adrp` that no relocation explains.
+    fn unrelocated_page(&mut self, at: Addr) -> Result<()> {
         let (data, text_end) = (self.around.data, self.around.text.end);
         let block = (data.mobility != Mobility::Free).then(|| (text_end, data.first_data_on_page(text_end)));
         for (place, op) in pages::tie(&self.graph, at, self.around.text_atoms, block)? {
@@ -314,7 +317,7 @@ impl Scan<'_> {
 
     fn page_offsets(&mut self) -> Result<()> {
         let Some(objects) = self.objects else { return self.reconcile_users() };
-        for relocation in self.relocations.iter().filter(|one| one.field == InstructionField::PageOff12) {
+        for relocation in self.relocations.iter().filter(|relocation| relocation.field == InstructionField::PageOff12) {
             let (&InstructionTarget { place, target, .. }, data) = (relocation, self.around.data);
             let word = self.code.word(place);
             if page_offset_field(word).is_none() {
@@ -331,7 +334,8 @@ impl Scan<'_> {
         self.reconcile_users()
     }
 
-    /// Several `adrp`s may reach one user. They have to agree on its address, and an `adr` suits all.
+    /// Refuses a user that several `adrp`s reach with different addresses. If they agree, but lift the user in
+    /// different ways, an `adr` is sorted last and so wins, since it suits them all.
     fn reconcile_users(&mut self) -> Result<()> {
         self.built.sort_unstable();
         self.built.dedup();
@@ -356,8 +360,8 @@ impl Scan<'_> {
         self.found.taken.extend(self.built.iter().filter(|(at, _)| !in_dispatch(*at)).map(|&(_, target)| target));
         let takes_own = self.found.taken.iter().any(|target| self.range.contains(target));
         if let Some(at) = computed {
-            // Its table would count from somewhere else than this function, and so change.
-            // A label's address may also come from a pointer, such as a GOT slot.
+            // Without a label in this function, the branch's table counts from elsewhere, and its entries would
+            // change. A label's address may also come from a pointer, such as a GOT slot.
             let has_label = takes_own || self.found.rigid == Some(Reason::AddressTaken);
             if self.around.preserved.is_none() && !has_label {
                 bail!(Refused, "the branch at {at} goes to a sum, and its table cannot be found");
@@ -433,5 +437,5 @@ pub fn unnamed_range(preserved: &Preserved, at: Addr) -> Option<Addr> {
     ranges[..ranges.partition_point(|range| range.start <= at)]
         .last()
         .filter(|range| at < range.end)
-        .map(|one| one.start)
+        .map(|range| range.start)
 }

@@ -14,7 +14,7 @@ use crate::shrink::model::code::addresses;
 /// What the scan has found in one function.
 pub struct Function<'a> {
     pub range: &'a Range<Addr>,
-    /// Each address in `__text` that the function builds, after the instruction that does so.
+    /// Pairs of an instruction and the address in `__text` that it builds.
     pub built: &'a [(Addr, Addr)],
     pub has_indirect_branch: bool,
     pub has_indirect_call: bool,

@@ -1,4 +1,4 @@
-//! Code that may do more than be called, though it lies among a compiler's.
+//! Finds code that lies among a compiler's functions, but may be used in other ways than by a call.
 //!
 //! Inline assembly and naked functions share a section, and its hints, with compiled code. What
 //! tells them apart is their unwind data: there is none, or it says that no frame is ever made.
@@ -33,7 +33,7 @@ const MAKE_EXECUTABLE: [&[u8]; 9] = [
     b"___clear_cache",
 ];
 
-/// Makes such code rigid. Exports and entry points do not count as taken yet.
+/// Makes the suspect atoms rigid. This has to run before exports and entry points are marked as taken.
 pub fn hold(
     module: &mut Module,
     image: &Image,
@@ -53,11 +53,11 @@ pub fn hold(
     let is_undescribed = |atom: &Atom| lacks_unwind_data(atom) && may_be_assembly(atom);
     let row_of = |atom: &Atom| {
         let is_slot = is_undescribed(atom) && within(hints, &atom.range, |hint| hint.first()).is_empty();
-        is_slot.then(|| preserved.and_then(|all| input_section(all, atom.range.start)))
+        is_slot.then(|| preserved.and_then(|preserved| input_section(preserved, atom.range.start)))
     };
     let rows: Vec<_> = module.atoms.par_iter().map(row_of).collect();
 
-    // A row of slots is reached by arithmetic from one of them, so all keep their distances.
+    // Adjacent atoms of assembly may be a row of slots, reached by arithmetic from one, so all keep their distances.
     let holds_data = |atom: &Atom| preserved.is_none() && atom.rigid == Some(Reason::DataInCode);
     let mut first = 0;
     for row in rows.chunk_by(PartialEq::eq) {
@@ -94,9 +94,9 @@ pub fn hold(
     // A linker calls a load helper in the place of an `adrp`, where even `x16` may be live.
     if let Some(helpers) = image.section("__TEXT", "__delay_helper") {
         let is_helper = |op| matches!(op, Op::Relative { target, .. } if helpers.range().contains(&target));
-        let calls_one =
+        let calls_helper =
             |atom: &Atom| module.code.marked_ops(&atom.range, Marks::references).any(|(_, op)| is_helper(op));
-        let callers: Vec<_> = module.atoms.par_iter().positions(calls_one).collect();
+        let callers: Vec<_> = module.atoms.par_iter().positions(calls_helper).collect();
         callers.into_iter().for_each(|index| module.atoms[index].hold(Reason::SeveralEntries));
     }
     Ok(())
@@ -126,7 +126,7 @@ fn ends_for_good(module: &Module, imports: &Imports, atom: &Atom, depth: usize) 
     }
 }
 
-/// Whether it refers to nothing outside itself, so that a copy would work.
+/// Whether an atom refers to nothing outside itself, so that a copy of it would run at any address.
 fn runs_anywhere(module: &Module, atom: &Atom) -> bool {
     module.code.marked_ops(&atom.range, Marks::references).all(|(_, op)| match op {
         Op::Relative { word, target } => !is_adrp(word) && atom.range.contains(&target),
@@ -134,7 +134,8 @@ fn runs_anywhere(module: &Module, atom: &Atom) -> bool {
     })
 }
 
-/// Compilers leave no instruction that nothing leads to. So one is reached by an offset from the start.
+/// Whether an atom has an instruction that no branch or fall-through reaches. Compilers leave none, so such an
+/// instruction is probably entered at an offset from the atom's start.
 fn has_unreached_code(module: &Module, atom: &Atom) -> bool {
     let (code, range) = (&module.code, &atom.range);
     let branches = code.marked_ops(range, Marks::branches).filter_map(|(_, op)| op.jump_target());

@@ -111,7 +111,8 @@ impl Parts<'_> {
             }
         };
         copy(image.base(), &image.data[..SIZEOF_HEADER_64 + image.header.sizeofcmds as usize]);
-        let has_no_section = |&(index, _): &(usize, &Segment)| image.sections.iter().all(|one| one.segment != index);
+        let has_no_section =
+            |&(index, _): &(usize, &Segment)| image.sections.iter().all(|section| section.segment != index);
         for (_, segment) in image.segments[..image.segments.len() - 1].iter().enumerate().filter(has_no_section) {
             copy(segment.addr, segment.data);
         }
@@ -149,7 +150,8 @@ impl Parts<'_> {
         Ok(())
     }
 
-    /// The pages that a store may encrypt start where they did, and end with the same data.
+    /// The new encryption command. The range that the App Store may encrypt starts where it did, and ends with the
+    /// same data.
     fn encryptable(&self, old: EncryptionInfoCommand64) -> EncryptionInfoCommand64 {
         let size = (self.layout.sections.encrypted_end - self.image.base()) as u32;
         EncryptionInfoCommand64 {
@@ -158,7 +160,8 @@ impl Parts<'_> {
         }
     }
 
-    /// Sets the UUID to a hash of the new `__TEXT`. That still holds the old UUID, which stands for the other segments.
+    /// Sets the UUID to a hash of the new `__TEXT`. The hashed bytes include the old UUID, which stands for the other
+    /// segments.
     fn renew_uuid(&self, out: &mut [u8]) {
         let Some(command) = self.image.command(LC_UUID).filter(|_| self.image.uuid().is_some()) else { return };
         let size = self.layout.sections.segments[self.image.sections[0].segment].file_size;

@@ -15,9 +15,9 @@ use crate::shrink::place::layout::Placement;
 /// The certificate of a layout. The caller adds the UUIDs and the restored instructions.
 pub fn certify(image: &Image, module: &Module, layout: &Placement) -> Certificate {
     let (map, atoms) = (&layout.map, &module.atoms);
-    let of_atoms = |(number, some): (usize, &[Atom])| {
+    let of_atoms = |(number, chunk): (usize, &[Atom])| {
         let mut rows = Vec::new();
-        for (atom, index) in some.iter().zip(number * 256..) {
+        for (atom, index) in chunk.iter().zip(number * 256..) {
             add_atom(module, atom, map, &mut rows);
             let gap = atom.range.end..atoms.get(index + 1).map_or(map.old_text().end, |next| next.range.start);
             let size = if atom.is_tied_to_next { (gap.end - gap.start) as u64 } else { 0 };

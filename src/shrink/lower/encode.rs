@@ -31,8 +31,8 @@ struct Encoder<'a> {
 /// Fills `out`, the zeroed bytes of the new `__text`.
 pub fn text(module: &Module, layout: &Placement, out: &mut [u8]) -> Result<()> {
     let (map, start) = (&layout.map, layout.bodies);
-    let standing = module.atoms.iter().filter(|atom| module.size_of(atom) > 0);
-    let mut places: Vec<_> = standing.map(|atom| (map.start(atom.range.start), Some(atom))).collect();
+    let nonempty = module.atoms.iter().filter(|atom| module.size_of(atom) > 0);
+    let mut places: Vec<_> = nonempty.map(|atom| (map.start(atom.range.start), Some(atom))).collect();
     places.insert(0, (start, None));
     places.sort_by_key(|place| place.0);
     let (mut rest, mut parts, mut body_bytes) = (out, Vec::with_capacity(places.len()), &mut [][..]);
@@ -84,8 +84,9 @@ impl<'a> Encoder<'a> {
         self.put_stretch(code, &(done..range.end), is_rigid || done > range.start)
     }
 
-    /// Copies words whose distances all stay, and re-aims those that refer out of the stretch. Conditional
-    /// branches are looked at only if `may_leave`: none leaves a whole function that is not rigid.
+    /// Copies words that keep their distances from each other, and re-encodes those that refer out of the stretch.
+    /// Conditional branches are checked only if `may_leave` is set, since only a rigid function has any that leave
+    /// it.
     #[inline]
     fn put_stretch(&mut self, code: &Code, stretch: &Range<Addr>, may_leave: bool) -> Result<()> {
         let (words, first) = (code.words(stretch), self.pc);

@@ -37,7 +37,7 @@ impl Fields<'_> {
         Ok(())
     }
 
-    /// Rewrites the pointers in `out`, and returns those of dyld's tables of fixups that change.
+    /// Rewrites the pointers in `out`, and returns the fixup tables that change.
     pub fn rewrite_pointers(
         &self,
         image: &Image,
@@ -54,9 +54,9 @@ impl Fields<'_> {
             let target = map.address(rebase.target.offset(-addend)).offset(addend);
             Rebase { place: map.start(rebase.place), target, ..*rebase }
         };
-        let standing = self.fixups.rebases.iter().filter(|rebase| data.survivor(rebase.place) == rebase.place);
+        let unfolded = self.fixups.rebases.iter().filter(|rebase| data.survivor(rebase.place) == rebase.place);
         let fixups = Fixups {
-            rebases: standing.map(moved).collect(),
+            rebases: unfolded.map(moved).collect(),
             binds: self.fixups.binds.iter().map(|bind| Bind { place: map.start(bind.place), ..*bind }).collect(),
         };
         let segments: Vec<_> = layout.sections.segments.iter().map(|segment| segment.range.clone()).collect();

@@ -38,7 +38,7 @@ pub struct Area {
     ops: Vec<Op>,
     size: u64,
     entries: Vec<u64>,
-    /// Where each run of instructions starts that nothing falls into.
+    /// The offsets that no instruction falls through to, which are listed as function starts.
     pub starts: Vec<u64>,
     /// The runs of bodies that share a compact unwind encoding.
     pub frames: Vec<(Range<u64>, u32)>,
@@ -64,7 +64,7 @@ impl Endings {
 }
 
 impl Area {
-    /// A body costs nothing if it is the end of an earlier one with the same encoding.
+    /// Lays out the bodies. A body takes no room if it is the end of an earlier one with the same encoding.
     pub fn new(bodies: &[Body]) -> Self {
         let mut area = Self { entries: vec![0; bodies.len()], ..Self::default() };
         let mut order: Vec<_> = (0..bodies.len()).collect();

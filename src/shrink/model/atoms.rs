@@ -13,7 +13,7 @@ use crate::read::Section;
 use crate::shrink::model::code::{Code, addresses, within};
 use crate::shrink::model::reason::Reason;
 
-/// [`Atoms::index_at`] looks through the atoms of this many bytes.
+/// The bytes of code in one bucket of the index that [`Atoms::index_at`] uses.
 const BUCKET: u64 = 256;
 /// Unless they are asked for more, compilers align functions and loops to a cache line at most.
 const MAX_COMPILER_ALIGN: u64 = 64;
@@ -66,7 +66,7 @@ impl Atom {
         self.align = self.align.max(self.section_align);
     }
 
-    /// Whether passes may change its instructions.
+    /// Whether passes may change the atom's instructions.
     pub fn is_editable(&self) -> bool {
         self.rigid.is_none() && self.survivor.is_none()
     }
@@ -179,7 +179,8 @@ impl Atoms {
         }
     }
 
-    /// Without the objects, any address in assembly that is aligned may have to be, up to the section's alignment.
+    /// Without the objects, assembly may rely on the alignment of any address inside it. So each of `functions` keeps
+    /// that of its most aligned address, up to the section's alignment.
     pub fn align_assembly(&mut self, functions: &[Range<Addr>], section_align: u64) {
         for function in functions {
             let best = 1 << ((function.start.0 - 1) ^ (function.end.0 - 1)).ilog2();
@@ -190,8 +191,8 @@ impl Atoms {
         }
     }
 
-    /// Without the objects, an atom keeps the alignment of its address, though that is mostly chance. A function
-    /// that is only called cannot tell, so it keeps just the alignment that nine functions in ten have.
+    /// Without the objects, an atom keeps the alignment of its address, though that is mostly chance. A function that
+    /// is only called cannot observe its address, so this lowers its alignment to what nine functions in ten have.
     pub fn forget_chance_alignment(&mut self) {
         let mut aligns: Vec<_> = self.iter().map(|atom| atom.align).collect();
         let usual = *aligns.select_nth_unstable(self.len() / 10).1;

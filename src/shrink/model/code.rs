@@ -28,8 +28,9 @@ pub struct Marks {
     gone: u64,
     /// The words that now run in an outlined body.
     outlined: u64,
-    /// The words that have an entry in [`Code::replacements`], and those of them that take more than four bytes.
+    /// The words that have an entry in [`Code::replacements`].
     replaced: u64,
+    /// The replaced words that take more than four bytes.
     grown: u64,
     /// How many replacements come before these words.
     rank: usize,
@@ -78,7 +79,7 @@ pub struct Code<'a> {
     start: Addr,
     words: &'a [[u8; 4]],
     marks: Vec<Marks>,
-    /// Ascending by address.
+    /// The operations of the words that are marked `replaced`, ascending by address.
     replacements: Vec<Op>,
 }
 
@@ -103,7 +104,7 @@ impl<'a> Code<'a> {
         self.start + 4 * index as u64
     }
 
-    /// Where the marks of a word are, and its bit in them.
+    /// The index of a word's [`Marks`], and the word's bit in them.
     #[inline]
     fn bit(&self, at: Addr) -> (usize, u64) {
         (self.index(at) / 64, 1 << (self.index(at) % 64))

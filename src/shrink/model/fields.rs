@@ -42,7 +42,7 @@ impl<'a> Fields<'a> {
             let distance = image.word_at(place).filter(|&distance| distance != 0)? as i32;
             Some(Difference { place, size: 4, referent: place.offset(distance.into()), addend: 0, subtrahend: place })
         };
-        let relocated = preserved.iter().flat_map(|all| &all.data_targets).filter_map(|target| {
+        let relocated = preserved.iter().flat_map(|preserved| &preserved.data_targets).filter_map(|target| {
             let (place, size, referent, addend) = (target.place, target.size.into(), target.referent, target.addend);
             Some(Difference { place, size, referent, addend, subtrahend: target.subtrahend? })
         });
@@ -69,7 +69,7 @@ impl<'a> Fields<'a> {
     /// The addresses of the symbols that pointers and differences belong to: their targets less their addends.
     pub fn anchors(&self) -> impl Iterator<Item = Addr> {
         let pointers = self.fixups.rebases.iter().map(|rebase| rebase.target.offset(-self.addend_at(rebase.place)));
-        pointers.chain(self.differences.iter().flat_map(|one| [one.referent, one.subtrahend]))
+        pointers.chain(self.differences.iter().flat_map(|difference| [difference.referent, difference.subtrahend]))
     }
 
     /// Forgets the differences in a section that is written anew.

@@ -40,7 +40,8 @@ impl Module<'_> {
         within(&self.pads, range, |&pad| pad)
     }
 
-    /// Keeps every byte of a few words of `__text` as it is. False if they are more, or refer to anything outside.
+    /// Keeps a short range of `__text` byte for byte as it is. Returns false if the range is too long, or refers to
+    /// anything outside itself.
     pub fn hold_unchanged(&mut self, range: &Range<Addr>) -> bool {
         const MAX_BYTES: i64 = 256;
         let atoms = self.atoms.index_at(range.start).zip(self.atoms.index_at(range.end));

@@ -1,4 +1,4 @@
-//! One instruction, apart from its place.
+//! One instruction, independent of its address.
 //!
 //! An [`Op`] says what an instruction means wherever it ends up. Passes replace operations, and
 //! nothing has a new address until all of them are done.
@@ -73,7 +73,7 @@ impl Op {
             word: word & !(field.mask() as u32),
             target: origin.offset(field.decode(word.into())),
         };
-        // Each form has a line of its own, so that its field is a constant.
+        // Each form has a match arm of its own, so that its field is a compile-time constant.
         match word {
             _ if Flow::is_jump_or_call(word) => relative(&BRANCH26, pc),
             _ if is_adrp(word) => relative(&PAGE21, pc.page()),

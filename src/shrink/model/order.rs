@@ -11,7 +11,7 @@ use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
 
 pub struct Order {
-    /// In their new order. A chain is a range of atoms that keep their distances, and so move as one.
+    /// The chains in their new order. A chain is a range of atoms that keep their distances, and so move as one.
     pub chains: Vec<Range<usize>>,
     /// How many chains come first, because they are named or start `__text`. The outlined bodies follow those.
     pub named: usize,
@@ -61,7 +61,8 @@ impl Order {
     }
 }
 
-/// For each atom, whether it marks an edge of `__text`. Only the last can, if the program takes an address after it.
+/// For each atom, whether it marks an edge of `__text`. Only the last atom can, and it does if the program takes an
+/// address after it.
 pub fn at_edges(module: &Module) -> Vec<bool> {
     let mut stays = vec![false; module.atoms.len()];
     stays[module.atoms.len() - 1] |= module.atoms[module.atoms.len() - 1].is_tied_to_next;

@@ -22,7 +22,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// What it means, in a phrase.
+    /// What the reason means, in a phrase.
     pub const fn explanation(self) -> &'static str {
         match self {
             Self::Assembly => "it may be assembly: no hints, no subsections or no unwind data",

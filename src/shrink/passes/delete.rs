@@ -29,7 +29,8 @@ use crate::shrink::model::op::Op;
 use crate::shrink::model::order::Order;
 use crate::shrink::model::reason::Reason;
 
-/// `optimize`, stopped between its analysis and its plan. The first limits folding, and folding the second.
+/// `optimize`, paused between its analysis and its plan. Folding runs in between, as the analysis limits what may
+/// fold, and folding limits what may be rewritten.
 pub struct Optimiser<'a> {
     candidates: Vec<candidates::Piece>,
     facts: Facts<'a>,
@@ -69,10 +70,12 @@ impl<'a> Optimiser<'a> {
     }
 
     /// Without the objects, a word that the program reads, and is not seen to run, may be a constant however much it
-    /// looks like an instruction. So it must not be aimed anew, unless unwind data says that it is code.
+    /// looks like an instruction. So the image is refused if such a word would be re-encoded, unless unwind data says
+    /// that it is code.
     pub fn refuse_constants_that_would_change(&self, module: &Module, unwind: &Unwind) -> Result<()> {
-        let is_read =
-            |one: &&Protected| one.reason == facts::Reason::Data && module.code.range().contains(&one.range.start);
+        let is_read = |protected: &&Protected| {
+            protected.reason == facts::Reason::Data && module.code.range().contains(&protected.range.start)
+        };
         for protected in self.facts.protected.iter().filter(is_read) {
             for (at, op) in module.code.marked_ops(&protected.range, Marks::references) {
                 let Op::Relative { word, target } = op else { continue };

@@ -1,5 +1,14 @@
 //! Keeps one of each set of equal functions.
 //!
+//! ```text
+//! _f:  add w0, w0, #1        _f:  add w0, w0, #1
+//!      b   _log                   b   _log
+//! _g:  add w0, w0, #1        _g:  b   _f        ; a thunk, only if the address of _g is taken
+//!      b   _log
+//!      ...
+//!      bl  _g                     bl  _f
+//! ```
+//!
 //! Functions start out in one class if they are equal in all but whom they call. A class splits
 //! when its members call into different classes, until none does. Starting from "equal" is what
 //! lets recursive groups fold: nothing ever tells them apart.
@@ -15,20 +24,20 @@ use crate::shrink::model::code::{Code, Marks};
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
 
-/// A sketch looks at so many bytes of a function.
+/// A [`sketch`] covers at most this many bytes of a function.
 const SKETCHED: u64 = 1024;
 
-/// All that a function is, apart from its place.
+/// All that decides whether two functions are equal, wherever they lie.
 #[derive(Default)]
 struct Key {
-    /// Its words without the fields that refer out of it, then what those refer to, then its unwind data.
+    /// The function's words with their references blanked, then the targets of those, then its unwind data.
     content: Vec<u8>,
-    /// The atoms that it calls or jumps to the start of. `content` leaves out which they are.
+    /// The atoms whose starts the function calls or jumps to. `content` leaves out which atoms they are.
     callees: Vec<usize>,
 }
 
 impl Key {
-    /// False if the function cannot be compared.
+    /// Makes this the key of `atom`. Returns false if the function cannot be compared.
     fn fill(&mut self, module: &Module, unwind: &Unwind, atom: &Atom) -> bool {
         let Self { content, callees } = self;
         callees.clear();
@@ -75,7 +84,7 @@ pub fn fold(module: &mut Module, unwind: &Unwind) {
     }
 }
 
-/// A number that is the same for equal functions, and costs far less than their keys.
+/// A hash that is the same for equal functions, and costs far less than their keys.
 fn sketch(code: &Code, atom: &Atom) -> u64 {
     let opening = atom.range.start..atom.range.end.min(atom.range.start + SKETCHED);
     let is_relative = |word: u32| Flow::is_jump_or_call(word) | Insn::refers_by_pc(word);
@@ -139,13 +148,13 @@ impl Classes {
         self.of[member] = class;
     }
 
-    /// Splits classes until the members of each call the same classes. Each round looks only at
-    /// the callers of what moved in the last, so a long chain of calls stays linear.
+    /// Splits classes until the members of each call the same classes. Each round looks only at the callers of the
+    /// atoms that changed class in the round before, so a long chain of calls takes linear time.
     fn refine(&mut self, callees: &[Vec<usize>]) {
         let mut doubtful: Vec<_> = (0..callees.len()).filter(|&member| !self.is_alone(member)).collect();
         let mut callers = vec![Vec::new(); callees.len()];
         for &caller in &doubtful {
-            // What is alone in its class never moves.
+            // An atom that is alone in its class never changes class.
             let shared = callees[caller].iter().filter(|&&callee| !self.is_alone(callee));
             shared.for_each(|&callee| callers[callee].push(caller));
         }

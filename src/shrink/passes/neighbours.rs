@@ -1,8 +1,14 @@
 //! Puts similar functions side by side, where a compressor sees their repeats.
 //!
-//! Deflate looks back 32 KiB, so two instances of one template compress well only if they are
-//! neighbours. This plays the compressor's part: it keeps a fading memory of the runs of
-//! instructions that it has placed, and always places next the function of which most is in that memory.
+//! ```text
+//! _push_u32:  ldr w8, [x1] ...        _push_u32:  ldr w8, [x1] ...
+//! _parse:     stp x29, x30 ...        _push_i32:  ldr w8, [x1] ...
+//! _push_i32:  ldr w8, [x1] ...        _parse:     stp x29, x30 ...
+//! ```
+//!
+//! Deflate looks back 32 KiB, so two instances of one template compress well only if they are neighbours. The pass
+//! imitates the compressor: it keeps a fading memory of the *features* (runs of one or two instructions) that it has
+//! placed, and places next the function with the most features in that memory.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -15,17 +21,17 @@ use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
 use crate::shrink::model::order::Order;
 
-/// Of more code than this, only a share of the runs is looked at.
+/// In code that is several times this size, only a sample of the features is used.
 const UNSAMPLED_BYTES: u64 = 4 << 20;
-/// The bytes of code after which the memory of a run has faded by half.
+/// The bytes of code after which the memory of a feature has faded by half.
 const HALF_LIFE: f32 = 8192.0;
-/// A run that was seen within so many bytes is fresh enough, and is not credited again.
+/// A feature that was credited within this many bytes is not credited again.
 const FRESH: u64 = 4096;
-/// The most chains that one sight of a run credits, which keeps the time linear.
+/// The most chains that are credited when a feature is placed, which keeps the time linear.
 const MAX_CREDITED: usize = 64;
-/// A chain's score is divided by this power of its number of runs. At 1, tiny functions would always win.
+/// A chain's score is divided by this power of its number of features. At 1, tiny functions would always win.
 const SIZE_PENALTY: f64 = 0.8;
-/// Of the chains that one placement credits, only so many of the best compete for the next places.
+/// Of the chains that one placement credits, only this many of the best compete for the next places.
 const SHORTLIST: usize = 32;
 
 /// Reorders the chains that are neither named nor marked in `must_stay`. Those that must stay go last, in their order.
@@ -41,12 +47,12 @@ pub fn order_for_compression(module: &Module, order: &mut Order, must_stay: &[bo
     order.chains.extend(staying);
 }
 
-/// A hash for each run of one or two instructions in some atoms, of which one in `sampling` is kept. Ascending.
+/// The hashes of the runs of one or two instructions in `atoms`, ascending. One hash in `sampling` is kept.
 fn features(module: &Module, atoms: Range<usize>, sampling: u32) -> Vec<u32> {
     let mut features = Vec::new();
     for atom in module.atoms[atoms].iter().filter(|atom| atom.survivor.is_none()) {
         let mut words: Vec<_> = module.code.words(&atom.range).iter().map(|&word| u32::from_le_bytes(word)).collect();
-        // A distance to something outside is another number in every place.
+        // The distance to an outside target differs from place to place, so it is left out.
         for (at, op) in module.code.marked_ops(&atom.range, Marks::references) {
             if let Op::Relative { word, target } = op
                 && !atom.range.contains(&target)
@@ -71,10 +77,11 @@ fn features(module: &Module, atoms: Range<usize>, sampling: u32) -> Vec<u32> {
 struct Index {
     /// The chains of each feature, one feature after another.
     owners: Vec<u32>,
-    /// Where those of each feature are.
+    /// For each feature, where its chains are in `owners`.
     ranges: Vec<Range<u32>>,
+    /// For each chain, the features that it shares with another.
     features: Vec<Vec<u32>>,
-    /// How many features each chain has, its own included.
+    /// How many features each chain has, including those that it shares with no other.
     counts: Vec<u32>,
 }
 
@@ -125,7 +132,7 @@ fn fade(age: u64) -> f32 {
 /// score as code is placed, this makes each new credit count for more.
 struct Scores {
     values: Vec<f64>,
-    /// The bytes that had been placed when a credit counted as itself.
+    /// The time, in bytes placed, at which the factor for a new credit is 1.
     epoch: u64,
 }
 
@@ -143,7 +150,7 @@ impl Scores {
         1.0
     }
 
-    /// A key by which a score of now can be compared with one of any other time.
+    /// A heap key by which a current score can be compared with scores of any other time.
     fn key(&self, score: f64) -> i64 {
         ((score.log2() + self.epoch as f64 / f64::from(HALF_LIFE)) * 1024.0) as i64
     }
@@ -152,7 +159,7 @@ impl Scores {
 /// The numbers of the chains in their new order.
 fn arrange(mut index: Index, sizes: &[u64]) -> Vec<usize> {
     let count = sizes.len();
-    // A run that many chains have says little about any of them.
+    // A feature that many chains have says little about any of them.
     let weights: Vec<_> = index.ranges.iter().map(|owners| (owners.len() as f32).sqrt().recip()).collect();
     let penalties: Vec<_> = index.counts.iter().map(|&runs| (f64::from(runs) + 4.0).powf(-SIZE_PENALTY)).collect();
     let (mut seen_at, mut is_placed) = (vec![None::<u64>; weights.len()], vec![false; count]);

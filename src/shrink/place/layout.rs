@@ -53,7 +53,7 @@ pub struct Placer<'a> {
     pub header_pad: u64,
     /// Whether no distance from code to data may grow.
     pub close_to_data: bool,
-    /// Whether a pair may become one instruction.
+    /// Whether an `adrp` pair may be joined into one instruction.
     pub may_join: bool,
 }
 
@@ -160,8 +160,8 @@ impl Placer<'_> {
         let bodies: Vec<_> = module.outlined.frames.iter().map(body).collect();
         let new = self.unwind.rewrite(&layout.map, (lsdas, addr(lsda_index)), addr(frames_index), &bodies)?;
         let lsda_bytes = lsdas.bytes_at(addr(lsda_index), &layout.map)?;
-        let all = [(lsda_index, lsda_bytes), (frames_index, new.eh_frame), (info_index, new.unwind_info)];
-        Ok(all.into_iter().filter_map(|(index, bytes)| Some((index?, bytes))).collect())
+        let tables = [(lsda_index, lsda_bytes), (frames_index, new.eh_frame), (info_index, new.unwind_info)];
+        Ok(tables.into_iter().filter_map(|(index, bytes)| Some((index?, bytes))).collect())
     }
 }
 
@@ -223,7 +223,7 @@ fn reform(module: &mut Module, sites: &mut [Site], map: &AddressMap, join: bool)
     changed
 }
 
-/// Each `adr` of an atom, and each pair that is in reach or nearly so.
+/// The sites of an atom: each `adr`, and each `adrp` pair whose target is in reach or nearly so.
 fn sites_of(module: &Module, atom: &Atom, map: &AddressMap) -> Vec<Site> {
     let (mut sites, mut graph) = (Vec::new(), None);
     for (at, op) in module.code.marked_ops(&atom.range, Marks::builders) {

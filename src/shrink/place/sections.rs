@@ -24,7 +24,7 @@ const FLUSH: i64 = 64;
 pub struct Sections {
     pub ranges: Vec<Range<Addr>>,
     pub segments: Vec<SegmentPlace>,
-    /// The end of what a store may encrypt.
+    /// The end of what the App Store may encrypt.
     pub encrypted_end: Addr,
 }
 
@@ -42,7 +42,7 @@ pub struct Rules<'a> {
     /// The lowest address for `__text`.
     floor: Addr,
     slack_goes_first: bool,
-    /// The first section of `__TEXT` that a store leaves unencrypted. It starts a page.
+    /// The first section of `__TEXT` that the App Store leaves unencrypted. It starts a page.
     unencrypted: Option<usize>,
 }
 
@@ -56,10 +56,10 @@ pub fn congruent(from: Addr, old: Addr, modulus: u64) -> Addr {
 }
 
 impl<'a> Rules<'a> {
-    /// `close_to_data` puts the slack first in any case, so that no distance from code to data grows.
+    /// With `close_to_data`, the slack always goes first, so that no distance from code to data grows.
     pub fn new(image: &'a Image<'a>, data: &'a Data<'a>, header_pad: u64, close_to_data: bool) -> Result<Self> {
         let text = &image.sections[0];
-        let encrypted = match image.command(LC_ENCRYPTION_INFO_64).map(|one| one.parse()).transpose()? {
+        let encrypted = match image.command(LC_ENCRYPTION_INFO_64).map(|command| command.parse()).transpose()? {
             Some(EncryptionInfoCommand64 { cryptoff, cryptsize: size @ 1.., .. }) => {
                 image.base() + cryptoff.into()..image.base() + cryptoff.into() + size.into()
             }
@@ -91,7 +91,7 @@ impl<'a> Rules<'a> {
     fn modulus(&self, index: usize) -> u64 {
         let (sections, text_align) = (&self.image.sections, align_of(&self.image.sections[0]));
         let followers = (index + 1..sections.len()).take_while(|&next| self.follows(next));
-        let own = followers.chain([index]).map(|one| align_of(&sections[one])).fold(4, u64::max);
+        let own = followers.chain([index]).map(|member| align_of(&sections[member])).fold(4, u64::max);
         match self.data.mobility {
             _ if Some(index) == self.unencrypted => own.max(PAGE),
             Mobility::Block => sections.iter().map(align_of).fold(PAGE, u64::max),
@@ -107,7 +107,8 @@ impl<'a> Rules<'a> {
         let (mut shift, mut file_shift) = (0, 0);
         for (number, segment) in image.segments.iter().enumerate() {
             let (start, first) = (segment.addr.offset(shift), placed.ranges.len());
-            let own = first..first + image.sections[first..].iter().take_while(|one| one.segment == number).count();
+            let own =
+                first..first + image.sections[first..].iter().take_while(|section| section.segment == number).count();
             for index in own.clone() {
                 self.place_section(index, sizes[index], start, &mut placed.ranges)?;
             }
@@ -224,11 +225,12 @@ impl Sections {
         blocks.extend(segments.map(|(old, new)| (old.addr, new.range.start)));
         for ((section, role), new) in image.sections.iter().zip(&data.roles).zip(&self.ranges).skip(1) {
             blocks.push((section.addr, new.start));
-            if let Role::Constants(all) = role {
-                blocks.extend(all.units.iter().map(|unit| (unit.range.start, new.start + unit.offset)));
+            if let Role::Constants(constants) = role {
+                blocks.extend(constants.units.iter().map(|unit| (unit.range.start, new.start + unit.offset)));
             }
         }
-        // Of several blocks at one address the last counts. A block with the shift of the one before it is dropped.
+        // Of several blocks at one address, the last counts. A block that moves as far as the one before it is
+        // dropped.
         blocks.sort_by_key(|block| block.0);
         blocks.reverse();
         blocks.dedup_by_key(|block| block.0);

@@ -1,4 +1,4 @@
-//! Pointers that may belong to other data than they lead to, where no addend tells.
+//! Detects pointers that may belong to other data than they lead to, when no relocation gives their addend.
 //!
 //! `table - 100` may lead across a small unwind table, into the last constants of `__TEXT`. It then
 //! looks like any other pointer to those, and would move with them instead of with `table`.
@@ -22,7 +22,7 @@ pub fn may_cross(image: &Image, rebases: &[Rebase], gaps: &[Range<Addr>]) -> Res
     let is_slot = |place| {
         image
             .section_at(place)
-            .is_some_and(|one| matches!(one.kind(), S_LAZY_SYMBOL_POINTERS | S_NON_LAZY_SYMBOL_POINTERS))
+            .is_some_and(|section| matches!(section.kind(), S_LAZY_SYMBOL_POINTERS | S_NON_LAZY_SYMBOL_POINTERS))
     };
     let may_be_biased = |at: Addr| {
         image.section_at(at).filter(|section| section.addr > image.sections[0].addr).is_some_and(|section| {

@@ -25,14 +25,14 @@ use crate::read::{Image, Section};
 use crate::shrink::model::code::{Code, within};
 use crate::shrink::model::fields::Fields;
 
-/// Each round folds the constants that point to those of the last.
+/// Each round folds the constants that point to those folded in the round before.
 const MAX_ROUNDS: usize = 8;
 
 /// A section of constants, with a new offset for each unit.
 pub struct Constants {
     pub range: Range<Addr>,
     pub size: u64,
-    /// Ascending. The first starts the section.
+    /// The units, ascending. The first starts the section.
     pub units: Vec<Unit>,
     unit_starts: Buckets,
 }
@@ -45,8 +45,8 @@ pub struct Unit {
     pub offset: u64,
     /// If the unit is folded, the old address of the same bytes in the unit that stays.
     pub survivor: Option<Addr>,
-    /// A unit that `may_fold` goes to a multiple of this, which covers the units that were folded into it too.
-    /// Any other moves by a multiple of it.
+    /// A unit that `may_fold` is placed at a multiple of this, which also suits the units folded into it. Any other
+    /// unit moves by a multiple of this.
     align: u64,
     may_fold: bool,
 }
@@ -81,23 +81,25 @@ pub fn fold_all(
     let (indices, sections): (Vec<_>, Vec<_>) = candidates.unzip();
     let references = references(&sections, code, fields, preserved, facts);
     let cut = |section: &&Section| Constants::cut(section, facts, fields, &references);
-    let mut all: Vec<_> = sections.par_iter().map(cut).collect();
-    all.par_iter_mut().zip(&sections).for_each(|(constants, section)| constants.fold_plain(section, fields));
+    let mut folded: Vec<_> = sections.par_iter().map(cut).collect();
+    folded.par_iter_mut().zip(&sections).for_each(|(constants, section)| constants.fold_plain(section, fields));
     for _ in 0..MAX_ROUNDS {
         let mut folds = 0;
         for (index, section) in sections.iter().enumerate() {
-            let equal = equal_with_pointers(&all, &all[index], section, fields);
+            let equal = equal_with_pointers(&folded, &folded[index], section, fields);
             folds += equal.len();
-            equal.into_iter().for_each(|(unit, host)| all[index].fold(unit, host, 0));
+            equal.into_iter().for_each(|Duplicate { unit, host }| folded[index].fold(unit, host, 0));
         }
         if folds == 0 {
             break;
         }
     }
-    all.iter_mut().for_each(Constants::lay_out);
+    folded.iter_mut().for_each(Constants::lay_out);
     // A section of nothing but padding stays as it is, as no linker writes one that is empty.
-    let gains = |(_, one): &(usize, Constants)| one.size > 0 && one.range.start + one.size < one.range.end;
-    indices.into_iter().zip(all).filter(gains).collect()
+    let gains = |(_, constants): &(usize, Constants)| {
+        constants.size > 0 && constants.range.start + constants.size < constants.range.end
+    };
+    indices.into_iter().zip(folded).filter(gains).collect()
 }
 
 fn may_compact(image: &Image, index: usize, facts: &DataFacts) -> bool {
@@ -117,7 +119,7 @@ fn may_compact(image: &Image, index: usize, facts: &DataFacts) -> bool {
     is_constant && !section.data.is_empty() && is_aligned && !moves_lazy_pointers && !is_bounded
 }
 
-/// Every reference that starts or ends in one of the sections, ascending.
+/// Every reference whose anchor or target is in one of the sections, ascending.
 fn references(
     sections: &[&Section],
     code: &Code,
@@ -135,36 +137,37 @@ fn references(
         let (mut targets, mut found) = (TargetReader::new(Some(preserved)), Vec::new());
         for atom in atoms {
             let mut pages = [None; 32];
-            for one in targets.within(&atom.range()).iter().filter(|one| one.field != InstructionField::Branch26) {
-                let word = Some(one.place).filter(|at| code.range().contains(at)).map(|at| code.word(at));
-                if one.field == InstructionField::Page21 {
-                    word.into_iter().for_each(|word| pages[Reg::rd(word).index()] = Some(one.target));
+            let relocations = targets.within(&atom.range());
+            for relocation in relocations.iter().filter(|relocation| relocation.field != InstructionField::Branch26) {
+                let word = Some(relocation.place).filter(|at| code.range().contains(at)).map(|at| code.word(at));
+                if relocation.field == InstructionField::Page21 {
+                    word.into_iter().for_each(|word| pages[Reg::rd(word).index()] = Some(relocation.target));
                 } else {
-                    let is_plain = word.is_some_and(|word| pages[Reg::rn(word).index()] == Some(one.target));
-                    found.extend(reference(one.place, one.target, is_plain));
+                    let is_plain = word.is_some_and(|word| pages[Reg::rn(word).index()] == Some(relocation.target));
+                    found.extend(reference(relocation.place, relocation.target, is_plain));
                 }
             }
         }
         found
     });
-    let mut all: Vec<_> = from_code.collect();
-    all.extend(fields.fixups.rebases.iter().filter_map(|rebase| reference(rebase.place, rebase.target, true)));
+    let mut references: Vec<_> = from_code.collect();
+    references.extend(fields.fixups.rebases.iter().filter_map(|rebase| reference(rebase.place, rebase.target, true)));
     let differences = fields.differences.iter();
-    let ends = differences.flat_map(|one| [(one.referent, one.addend), (one.subtrahend, 0), (one.place, 0)]);
+    let ends = differences.flat_map(|field| [(field.referent, field.addend), (field.subtrahend, 0), (field.place, 0)]);
     let bounds = facts.bounds.iter().map(|&bound| (bound.offset(-1), 1));
     // A jump table has no symbol, so it may lie in the atom of the constant before it. Its bytes will change.
     let tables = preserved.unnamed_data.iter().map(|table| table.start);
     let pins = ends.chain(bounds).chain(fields.entries().chain(tables).map(|at| (at, 0))).filter(|pin| is_near(pin.0));
     // The addend of a self-relative field is only the field's offset in its atom, so it ties no units together.
-    all.extend(pins.map(|(anchor, addend)| Reference {
+    references.extend(pins.map(|(anchor, addend)| Reference {
         anchor,
         addend: addend.clamp(0, 1),
         is_plain: false,
         pins: true,
     }));
-    all.par_sort_unstable();
-    all.dedup();
-    all
+    references.par_sort_unstable();
+    references.dedup();
+    references
 }
 
 /// The strings of a section, and the empty ones that something refers to.
@@ -173,7 +176,7 @@ fn strings(section: &Section, references: &[Reference]) -> Vec<DataAtom> {
     let strings = memchr::memchr_iter(0, section.data).filter_map(|end| {
         let (addr, size) = (section.addr + start as u64, (end + 1 - std::mem::replace(&mut start, end + 1)) as u32);
         let align = section.header.align.min(addr.0.trailing_zeros()) as u8;
-        let is_used = size > 1 || references.binary_search_by_key(&addr, |one| one.anchor).is_ok();
+        let is_used = size > 1 || references.binary_search_by_key(&addr, |reference| reference.anchor).is_ok();
         is_used.then_some(DataAtom { addr, size, align, is_anonymous: true })
     });
     strings.collect()
@@ -183,16 +186,18 @@ impl Constants {
     /// Cuts a section into units. None is folded yet.
     fn cut(section: &Section, facts: &DataFacts, fields: &Fields, references: &[Reference]) -> Self {
         let range = section.range();
-        let own = within(references, &range, |one| one.anchor);
+        let own = within(references, &range, |reference| reference.anchor);
         let atoms = match section.kind() {
             S_CSTRING_LITERALS => strings(section, own),
             _ => within(&facts.atoms, &range, |atom| atom.addr).to_vec(),
         };
-        // A reference with an addend ties all from its symbol to its target together, so `table + 4` stays an end.
-        let span = |one: &Reference| {
-            one.anchor.min(one.anchor.offset(one.addend))..=one.anchor.max(one.anchor.offset(one.addend))
+        // A reference with an addend ties together all from its symbol to its target, so that `table + 4` still marks
+        // the end of `table`.
+        let span = |reference: &Reference| {
+            reference.anchor.min(reference.anchor.offset(reference.addend))
+                ..=reference.anchor.max(reference.anchor.offset(reference.addend))
         };
-        let mut spans: Vec<_> = own.iter().filter(|one| one.addend != 0).map(span).collect();
+        let mut spans: Vec<_> = own.iter().filter(|reference| reference.addend != 0).map(span).collect();
         spans.retain(|span| range.contains(span.start()) && range.contains(span.end()));
         spans.sort_unstable_by_key(|span| *span.start());
 
@@ -209,21 +214,22 @@ impl Constants {
             let gap = units[last].range.end.min(start)..start;
             let bytes = &section.data[(gap.start - range.start) as usize..(gap.end - range.start) as usize];
             let is_tied = !gap.is_empty() && tied_to >= gap.start;
-            let has_fixup = !within(&fields.fixups.rebases, &gap, |one| one.place).is_empty()
-                || !within(&fields.fixups.binds, &gap, |one| one.place).is_empty();
+            let has_fixup = !within(&fields.fixups.rebases, &gap, |rebase| rebase.place).is_empty()
+                || !within(&fields.fixups.binds, &gap, |bind| bind.place).is_empty();
             if is_tied
                 || has_fixup
                 || bytes.iter().any(|&byte| byte != 0)
-                || !within(own, &gap, |one| one.anchor).is_empty()
+                || !within(own, &gap, |reference| reference.anchor).is_empty()
             {
                 (units[last], follows_anonymous) = (opaque(units[last].range.start..start), follows_anonymous);
             }
             let Some(atom) = atom else { break };
-            let inside = within(own, &atom.range(), |one| one.anchor);
+            let inside = within(own, &atom.range(), |reference| reference.anchor);
             let may_fold = atom.is_anonymous
-                && !inside.iter().any(|one| one.pins)
+                && !inside.iter().any(|reference| reference.pins)
                 && within(&fields.fixups.binds, &atom.range(), |bind| bind.place).is_empty();
-            let is_plain = inside.iter().any(|one| one.anchor == start && one.addend == 0 && one.is_plain);
+            let is_plain =
+                inside.iter().any(|reference| reference.anchor == start && reference.addend == 0 && reference.is_plain);
             let (end, align) = (atom.range().end.min(range.end), 1 << atom.align);
             let unit = &mut units[last];
             if is_plain
@@ -248,14 +254,15 @@ impl Constants {
     }
 
     /// The indices of the units that may be folded, and have not been yet.
-    fn standing(&self) -> impl Iterator<Item = usize> {
+    fn foldable(&self) -> impl Iterator<Item = usize> {
         (0..self.units.len()).filter(|&index| self.units[index].may_fold && self.units[index].survivor.is_none())
     }
 
-    /// Folds each unit without pointers that begins another, and then each that ends another.
+    /// Among the units without pointers, folds each that is a prefix of another, and then each that is a suffix.
     fn fold_plain(&mut self, section: &Section, fields: &Fields) {
-        let is_plain = |unit: &Unit| within(&fields.fixups.rebases, &unit.range, |one| one.place).is_empty();
-        let plain = self.standing().filter(|&index| is_plain(&self.units[index]));
+        let lacks_pointers =
+            |unit: &Unit| within(&fields.fixups.rebases, &unit.range, |rebase| rebase.place).is_empty();
+        let plain = self.foldable().filter(|&index| lacks_pointers(&self.units[index]));
         let mut units: Vec<_> = plain.map(|index| (self.bytes(section, index), index)).collect();
         // Of equal units the first stays, so it has to sort last.
         units.par_sort_unstable_by(|one, other| one.0.cmp(other.0).then(other.1.cmp(&one.1)));
@@ -265,7 +272,8 @@ impl Constants {
         self.fold_into_neighbours(&units, |part, whole| whole.ends_with(part).then(|| whole.len() - part.len()));
     }
 
-    /// `units` are sorted so that each comes just before those that hold it, at the offset that `find` gives.
+    /// Folds each unit into a later one that contains it, at the offset that `find` gives. `units` must be sorted so
+    /// that each comes just before those that contain it.
     fn fold_into_neighbours(&mut self, units: &[(&[u8], usize)], find: impl Fn(&[u8], &[u8]) -> Option<usize>) {
         let mut host: Option<(&[u8], usize)> = None;
         for &(bytes, index) in units.iter().rev() {
@@ -304,7 +312,7 @@ impl Constants {
         &self.units[self.unit_starts.count_up_to(&self.units, at, |unit| unit.range.start) - 1]
     }
 
-    /// The same byte in the unit that stays.
+    /// The address of the same byte in the unit that stays, or `at` itself if its unit is not folded.
     pub fn survivor(&self, mut at: Addr) -> Addr {
         while let Unit { survivor: Some(survivor), range, .. } = self.unit_at(at) {
             at = survivor.offset(at - range.start);
@@ -332,13 +340,21 @@ impl Constants {
     }
 }
 
-/// The units that hold pointers and equal another unit once those are followed, as (unit, host) by index.
-fn equal_with_pointers(all: &[Constants], own: &Constants, section: &Section, fields: &Fields) -> Vec<(usize, usize)> {
-    let survivor = |at: Addr| all.iter().find(|one| one.range.contains(&at)).map_or(at, |one| one.survivor(at));
+/// A unit and the equal unit that stays, both by index.
+struct Duplicate {
+    unit: usize,
+    host: usize,
+}
+
+/// The units of `own` that hold pointers, and that equal another unit once the pointers lead to survivors.
+fn equal_with_pointers(all: &[Constants], own: &Constants, section: &Section, fields: &Fields) -> Vec<Duplicate> {
+    let survivor = |at: Addr| {
+        all.iter().find(|constants| constants.range.contains(&at)).map_or(at, |constants| constants.survivor(at))
+    };
     let key = |index: usize| {
         let unit = &own.units[index];
         let (mut bytes, mut pointers) = (own.bytes(section, index).to_vec(), Vec::new());
-        for rebase in within(&fields.fixups.rebases, &unit.range, |one| one.place) {
+        for rebase in within(&fields.fixups.rebases, &unit.range, |rebase| rebase.place) {
             let (offset, addend) = ((rebase.place - unit.range.start) as usize, fields.addend_at(rebase.place));
             bytes.get_mut(offset..offset + 8)?.fill(0);
             pointers.push((offset, survivor(rebase.target.offset(-addend)), addend, rebase.tag));
@@ -347,9 +363,10 @@ fn equal_with_pointers(all: &[Constants], own: &Constants, section: &Section, fi
         bytes.truncate(bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
         (!pointers.is_empty()).then_some(((bytes, pointers), index))
     };
-    let mut keyed: Vec<_> = own.standing().collect::<Vec<_>>().into_par_iter().filter_map(key).collect();
+    let mut keyed: Vec<_> = own.foldable().collect::<Vec<_>>().into_par_iter().filter_map(key).collect();
     keyed.sort_by_key(|&(_, index)| std::cmp::Reverse(own.units[index].len()));
     let mut hosts = HashMap::default();
-    let folds = keyed.into_iter().map(|(key, index)| (index, *hosts.entry(key).or_insert(index)));
-    folds.filter(|(index, host)| index != host).collect()
+    let folds =
+        keyed.into_iter().map(|(key, index)| Duplicate { unit: index, host: *hosts.entry(key).or_insert(index) });
+    folds.filter(|Duplicate { unit, host }| unit != host).collect()
 }

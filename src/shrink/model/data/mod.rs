@@ -87,7 +87,7 @@ impl<'a> Data<'a> {
         let (blocks, whole_pages, between_runs) = Default::default();
         let mut data = Self { image, mobility: Mobility::Pages, roles, blocks, whole_pages, between_runs };
         data.between_runs = data.find_between_runs();
-        if let Some((preserved, facts)) = preserved.and_then(|all| Some((all, all.data.as_ref()?))) {
+        if let Some((preserved, facts)) = preserved.and_then(|preserved| Some((preserved, preserved.data.as_ref()?))) {
             let is_settled = |&at: &Addr| at == image.base() || data.is_in_or_ends_a_section(at);
             if facts.lacks_a_difference || !facts.bounds.iter().all(is_settled) {
                 data.mobility = Mobility::Block;
@@ -188,7 +188,7 @@ impl<'a> Data<'a> {
     /// Makes all data move as one block if the program has `taken` any address between two runs. Such an address
     /// may belong to the data on either side, as `table - 640` does.
     ///
-    /// No object can refer to the inside of an unwind table, so with `has_objects` such an address is biased.
+    /// No object can refer to the inside of an unwind table, so with `has_objects` an address there must be biased.
     pub fn keep_distances_around(&mut self, taken: &[Addr], unwind: &mut Unwind, has_objects: bool) -> Result<()> {
         for (section, role) in self.image.sections.iter().zip(&mut self.roles) {
             let inside = taken.iter().find(|&&at| section.addr < at && at < section.range().end);
@@ -246,7 +246,7 @@ impl<'a> Data<'a> {
         self.roles.iter().filter_map(|role| if let Role::Constants(constants) = role { Some(constants) } else { None })
     }
 
-    /// The same byte in the constant that stays, if the one that holds an address is folded.
+    /// The address of the same byte in the constant that stays, or `at` itself if it is in no folded constant.
     #[inline]
     pub fn survivor(&self, at: Addr) -> Addr {
         self.constants().find(|constants| constants.range.contains(&at)).map_or(at, |constants| constants.survivor(at))
@@ -263,7 +263,7 @@ impl<'a> Data<'a> {
         self.constants().map(|constants| constants.folded_count()).sum()
     }
 
-    /// The bytes that folding them saves.
+    /// The bytes that folding constants saves.
     pub fn saved(&self) -> u64 {
         self.constants().map(|constants| (constants.range.end - constants.range.start) as u64 - constants.size).sum()
     }

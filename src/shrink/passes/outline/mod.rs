@@ -1,7 +1,7 @@
 //! Keeps one copy of each sequence of instructions that repeats, anywhere in the image.
 //!
-//! A body has no frame and makes no call but as its last act, so it is never on the stack when an
-//! exception is thrown or a callee is traced. That leaves every unwind table true as it is.
+//! A body has no frame of its own, and can make a call only as a final jump. So it is never on the stack when an
+//! exception is thrown or a callee is traced, and every unwind table stays true as it is.
 //!
 //! ```text
 //! stp x20, x19, [sp, #-32]!        mov x16, x30        body:  stp x20, x19, [sp, #-32]!
@@ -11,8 +11,8 @@
 //! bl  _lock                                                   b   _lock
 //! ```
 //!
-//! A sequence may hold branches that stay inside it. Compilers outline within one block, and so
-//! miss their most common repeat, an inlined `if (--count == 0) free(object)`.
+//! A sequence may hold branches that stay inside it. Compilers outline within one basic block, and so miss their most
+//! common repeat, an inlined `if (--count == 0) free(object)`.
 
 mod cold;
 mod items;
@@ -43,14 +43,14 @@ use crate::shrink::model::op::{BodyLink, Op};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outlining {
     None,
-    /// Those that run only on the way to a throw, a panic or a trap, or in a landing pad.
+    /// Sequences that run only on the way to a throw, a panic or a trap, or in a landing pad.
     Cold,
-    /// Those that are too long for a compressor to do as well, and that are cold or in no loop.
+    /// Sequences that are so long that outlining saves more than compression, and that are cold or in no loop.
     Long,
     All,
 }
 
-/// Outlines from each of `atoms`, which are in their new order, that may change and is not `hot`.
+/// Outlines from those of `atoms` that are editable and not `hot`. `atoms` must be in their new order.
 pub fn outline(
     module: &mut Module,
     unwind: &Unwind,
@@ -103,7 +103,7 @@ fn steps_of(module: &Module, items: &[Item], link: BodyLink, reach: Reach) -> Ve
     items.iter().map(step).chain(Sequence::of(items).returns().then_some(Step::Op(Op::Plain(RET)))).collect()
 }
 
-/// A call becomes a jump, since `x30` already leads back to the site.
+/// The form that an operation takes in a body. A call becomes a jump, since `x30` already leads back to the site.
 fn in_body(op: Op, reach: Reach) -> Op {
     match (op, op.as_adr()) {
         (_, Some((rd, target))) if !reach.covers(target) => Op::Far { rd, target },
@@ -113,8 +113,8 @@ fn in_body(op: Op, reach: Reach) -> Op {
     }
 }
 
-/// The branch takes the place of the sequence's call if it has one, so that the return address
-/// keeps its line and its call site; or else of the first instruction.
+/// Replaces each site by a branch to its body. The branch takes the place of the sequence's call, so that the return
+/// address keeps its line and its LSDA call site. With no call, it takes the first instruction's place.
 fn replace_sites(module: &mut Module, items: &[Item], sites: &[Site], body_of: impl Fn(&Site) -> u32 + Sync) {
     let start = module.code.range().start;
     let replacement = |site: &Site| {

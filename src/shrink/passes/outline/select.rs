@@ -19,16 +19,16 @@ use super::sequence::{MAX_LEN, Sequence};
 use super::trie::{Node, ROOT, Trie};
 use crate::shrink::model::op::BodyLink;
 
-/// A body is offered for a little less than it costs. Where two cuts are as short, the one with more in bodies then
-/// wins, and leaves more ends for others to share.
+/// A body is priced a little below its cost. Of two equally short cuts, the one with more code in bodies then wins,
+/// and leaves more endings for others to share.
 const DISCOUNT: f32 = 0.99;
 
-/// What each thing costs, in the unit that should fall.
+/// What each thing costs, in the unit that is minimised: instructions, or deflated bits.
 #[derive(Clone, Copy)]
 pub struct Costs {
     /// An instruction that stays in its function.
     word: f32,
-    /// What an instruction costs more if it holds a distance, which is another number in every place.
+    /// The extra cost of a PC-relative instruction, whose encoding differs from place to place.
     distance: f32,
     /// A whole sequence that stays, if a compressor has just seen it.
     matched: Option<f32>,
@@ -57,7 +57,7 @@ impl Costs {
 pub struct Site {
     pub start: u32,
     pub len: u8,
-    /// The node that holds its first instruction.
+    /// The trie node that holds the sequence's first instruction.
     pub node: u32,
     pub link: BodyLink,
 }
@@ -83,7 +83,8 @@ struct Price {
 }
 
 impl Price {
-    /// Nothing, for the bodies of node `number` up to `limit` instructions. A limit of zero offers none.
+    /// A price of zero for the bodies of node `number` that have up to `limit` instructions. A limit of zero offers
+    /// no body.
     fn free(number: usize, node: &Node, limit: u8, earlier: &[Self]) -> Self {
         let offered = if limit > 0 { number as u32 } else { earlier[node.parent as usize].offered };
         let distant = node.distant as f32 / node.occurrences as f32;
@@ -100,7 +101,7 @@ struct Usage {
     len: u8,
 }
 
-/// The sites, ascending.
+/// Chooses the sites to outline, ascending.
 pub fn select(items: &Items, trie: &Trie, costs: Costs) -> Vec<Site> {
     let nodes = &trie.nodes;
     let cut = |prices: Vec<Price>| -> Vec<Site> {
@@ -155,12 +156,13 @@ fn shared_prices(nodes: &[Node], costs: &Costs, users: impl Fn(usize) -> u32) ->
     prices
 }
 
-/// The cheapest way to write the items up to one.
+/// The cheapest way to write the items up to a given position.
 #[derive(Clone, Copy)]
 struct Best {
     cost: f32,
-    /// The items of its last step, and the node and link if that is a site.
+    /// The number of items in the last step.
     len: u8,
+    /// The node and the link, if the last step is a site.
     site: Option<(u32, BodyLink)>,
 }
 
@@ -174,7 +176,7 @@ struct Cutter<'a> {
 }
 
 impl Cutter<'_> {
-    /// The sites of some items, which no sequence leads into or out of.
+    /// Chooses the sites among the items of `part`. No sequence may cross either end of `part`.
     fn cut(&mut self, part: Range<usize>) -> Vec<Site> {
         self.best.clear();
         self.best.push(Best { cost: 0.0, len: 0, site: None });
@@ -199,7 +201,8 @@ impl Cutter<'_> {
         sites
     }
 
-    /// `path` has the nodes of the repeats that end with the item, the longest first.
+    /// The cheapest way to write the items up to and including `end`. `path` has the nodes of the repeats that end
+    /// there, the longest first.
     #[inline]
     fn best_ending_at(&self, end: usize, path: &[u32]) -> Best {
         let (costs, last) = (&self.costs, &self.items[end]);

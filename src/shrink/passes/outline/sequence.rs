@@ -13,9 +13,9 @@ pub const MAX_LEN: usize = 128;
 pub struct Sequence {
     pub len: usize,
     pub last: Role,
-    /// Whether it holds a prologue's store of `x30`.
+    /// Whether the sequence holds a prologue's store of `x30`.
     stores_link: bool,
-    /// Whether one of its branches goes past its last instruction.
+    /// Whether a branch in the sequence goes past its last instruction.
     skips_to_end: bool,
 }
 
@@ -25,7 +25,8 @@ impl Sequence {
         Self { len: 1, last: token.role(), stores_link: stores_link(token.word()), skips_to_end: false }
     }
 
-    /// Whether a sequence may end in `token`. Only a tail may touch `x30`, which a call of a body overwrites.
+    /// Whether a sequence may end in `token`. A call of a body overwrites `x30`, so only a *tail*, a sequence that
+    /// ends by leaving its function, may touch that register.
     pub fn may_end_in(token: Token) -> bool {
         match token.role() {
             Role::Exit => true,
@@ -34,7 +35,7 @@ impl Sequence {
         }
     }
 
-    /// Whether `token` may come before its first instruction. A branch has to stay inside.
+    /// Whether `token` may come before the sequence's first instruction. A branch has to stay inside the sequence.
     pub fn may_follow(self, token: Token) -> bool {
         let is_tail = self.last == Role::Exit;
         let stays = token.skipped().is_none_or(|distance| distance <= self.len + usize::from(!is_tail));
@@ -58,7 +59,7 @@ impl Sequence {
         tokens.fold(last, Self::after)
     }
 
-    /// Whether its body needs a `ret` of its own.
+    /// Whether the sequence's body needs a `ret` of its own.
     pub fn returns(self) -> bool {
         self.last == Role::Inner || self.skips_to_end
     }

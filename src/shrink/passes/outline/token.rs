@@ -6,7 +6,8 @@ use crate::arm64::{Effects, Flow, Insn, Reg, RegSet, stores_link};
 use crate::shrink::model::REACH_MARGIN;
 use crate::shrink::model::op::Op;
 
-/// Equal for instructions that can share a copy: the word, and above it what the word refers to.
+/// A key that is equal for instructions that can share a copy. The low half is the word, and the high half says what
+/// the word refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Token(u64);
 
@@ -16,14 +17,14 @@ pub enum Role {
     Inner,
     /// A conditional branch, forward by this many instructions.
     Skip(usize),
-    /// The last, which returns.
+    /// A call, which can only end a sequence.
     Call,
-    /// The last, which leaves the function.
+    /// A return or a jump out of the function, which can only end a sequence.
     Exit,
 }
 
 impl Token {
-    /// Whatever no sequence may hold.
+    /// The token of any instruction that no sequence may hold.
     pub const BARRIER: Self = Self(0);
     const ADDRESS: u32 = 1 << 30;
     const SKIP: u32 = 2 << 30;
@@ -32,7 +33,7 @@ impl Token {
         Self(u64::from(referent) << 32 | u64::from(word))
     }
 
-    /// For anything but a branch within its function.
+    /// The token of any instruction but a branch within its function.
     #[inline]
     pub fn of(op: Op, effects: Effects, flow: Flow, reach: Reach) -> Self {
         let word = op.word();
@@ -62,13 +63,13 @@ impl Token {
         self.0 as u32
     }
 
-    /// How far it goes, if it is a [`Role::Skip`].
+    /// How many instructions forward the branch goes, if this is a [`Role::Skip`].
     #[inline]
     pub fn skipped(self) -> Option<usize> {
         ((self.0 >> 32) as u32).checked_sub(Self::SKIP).map(|distance| distance as usize)
     }
 
-    /// Whether a sequence may go on after it.
+    /// Whether a sequence may continue after this instruction.
     #[inline]
     pub fn leads_on(self) -> bool {
         (self != Self::BARRIER) & (!Flow::in_branch_group(self.word()) | self.skipped().is_some())
@@ -84,7 +85,7 @@ impl Token {
         }
     }
 
-    /// The registers that it reads or changes, aside from `x30` in a call or in a prologue's store.
+    /// The registers that the instruction reads or changes, aside from `x30` in a call or in a prologue's store.
     pub fn named(self) -> RegSet {
         let effects = Effects::of(self.word());
         match self.role() {
@@ -94,13 +95,14 @@ impl Token {
         }
     }
 
-    /// Whether its word is another number in every place, which a compressor cannot match.
+    /// Whether the instruction is PC-relative, so that its encoding differs from place to place and a compressor
+    /// cannot match it.
     #[inline]
     pub fn is_relative(self) -> bool {
         Flow::is_jump_or_call(self.word()) | Insn::refers_by_pc(self.word())
     }
 
-    /// Spreads pairs evenly, in the same way on every run.
+    /// A hash of this token and the next, which is the same on every run.
     #[inline]
     pub fn hash_with(self, next: Self) -> u32 {
         const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -120,7 +122,8 @@ impl Reach {
         Self { base, text_end }
     }
 
-    /// Bodies lie in `__text`, and no distance from the header grows past the old end of `__text`.
+    /// Whether `target` is in reach. Bodies lie between the header and the old end of `__text`, which bounds the
+    /// distance.
     pub fn covers(self, target: Addr) -> bool {
         (0..(1 << 20) - REACH_MARGIN).contains(&(target.max(self.text_end) - self.base))
     }

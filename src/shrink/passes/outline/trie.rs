@@ -17,8 +17,9 @@ use super::items::Item;
 use super::sequence::Sequence;
 use super::token::{Role, Token};
 
-/// Positions are dealt out to parts that fit in a cache: this many at a time, to so many parts.
-const DEALT: usize = 1 << 18;
+/// How many positions one [`Batch`] sorts.
+const BATCH_LEN: usize = 1 << 18;
+/// The positions are divided by hash into this many parts, so that each part fits in a cache.
 const PARTS: usize = 1 << 10;
 /// The instructions that deflate looks back over.
 const WINDOW: u32 = 8192;
@@ -28,18 +29,18 @@ pub const ROOT: u32 = 0;
 /// A run of instructions that, wherever it occurs before its parent's sequence, occurs whole.
 #[derive(Clone, Copy, Default)]
 pub struct Node {
-    /// Always a lower number than the node's own.
+    /// The parent's number, which is always lower than the node's own.
     pub parent: u32,
     pub occurrences: u32,
     /// The occurrences that have no earlier one within a compressor's window.
     pub distant: u32,
-    /// The instructions from its first to the end of the sequence.
+    /// The number of instructions from the node's first to the end of the sequence.
     pub len: u8,
-    /// Those of them that hold a distance.
+    /// How many of those `len` instructions are PC-relative.
     pub relatives: u8,
-    /// The instructions of its ancestors that its branches skip. A body cannot share those with another.
+    /// How many of the ancestors' instructions the node's branches skip. A body cannot share those with another.
     pub skipped: u8,
-    /// Whether a body of its own would need a branch or a `ret` after it.
+    /// Whether the node's instructions, laid out alone, would need a branch or a `ret` after them.
     pub falls_through: bool,
 }
 
@@ -54,10 +55,11 @@ type Encodings<'a> = &'a (dyn Fn(&Item) -> Option<u32> + Sync);
 
 impl Trie {
     pub fn new(items: &[Item], encoding_at: Encodings) -> Self {
-        let starts: Vec<_> = (0..items.len()).step_by(DEALT).collect();
-        let hands: Vec<_> = starts.par_iter().map(|&start| Hand::deal(items, start)).collect();
+        let starts: Vec<_> = (0..items.len()).step_by(BATCH_LEN).collect();
+        let batches: Vec<_> = starts.par_iter().map(|&start| Batch::new(items, start)).collect();
         let parts = (0..PARTS).into_par_iter().map(|part| {
-            let pairs: Vec<_> = hands.iter().map(|hand| &hand.pairs[hand.ends[part]..hand.ends[part + 1]]).collect();
+            let pairs: Vec<_> =
+                batches.iter().map(|batch| &batch.pairs[batch.ends[part]..batch.ends[part + 1]]).collect();
             let (nodes, longest, keyed, pending) = Default::default();
             Part { items, nodes, longest, keyed, pending }.build(pairs.concat(), encoding_at)
         });
@@ -90,18 +92,18 @@ fn is_unrolled_too_far(occurrences: &[(Token, u32)], len: usize) -> bool {
     count < len && 2 * count <= occurrences.len()
 }
 
-/// Some of the positions at which a sequence may end, each after a hash of its last two tokens.
-struct Hand {
-    /// By part.
+/// Some of the positions at which a sequence may end, grouped by part.
+struct Batch {
+    /// Pairs of the hash of a sequence's last two tokens and the position of its end.
     pairs: Vec<(u32, u32)>,
-    /// Zero, and then where each part ends.
+    /// The bounds of the parts in `pairs`: zero, and then where each part ends.
     ends: Vec<usize>,
 }
 
-impl Hand {
-    fn deal(items: &[Item], start: usize) -> Self {
-        let (mut unsorted, mut count) = (vec![(0, 0); DEALT.min(items.len())], 0);
-        for end in start.max(1) as u32..(start + DEALT).min(items.len()) as u32 {
+impl Batch {
+    fn new(items: &[Item], start: usize) -> Self {
+        let (mut unsorted, mut count) = (vec![(0, 0); BATCH_LEN.min(items.len())], 0);
+        for end in start.max(1) as u32..(start + BATCH_LEN).min(items.len()) as u32 {
             let (first, last) = (before(items, end, 1), items[end as usize].token);
             unsorted[count] = (first.hash_with(last), end);
             count += usize::from(first.leads_on() & (last != Token::BARRIER));
@@ -121,7 +123,7 @@ impl Hand {
 
 /// Occurrences of one sequence, which still have to become a node.
 struct Group {
-    /// Where they are in [`Part::keyed`].
+    /// Where the occurrences are in [`Part::keyed`].
     members: Range<usize>,
     sequence: Sequence,
     node: Node,
@@ -143,7 +145,7 @@ struct Part<'a> {
     nodes: Vec<Node>,
     /// Positions, each with the node of its longest repeat.
     longest: Vec<(u32, u32)>,
-    /// The positions in hand, each after the token before its sequence. They ascend within a group.
+    /// Pairs of the token before an occurrence and the position of its end. Positions ascend within a group.
     keyed: Vec<(Token, u32)>,
     pending: Vec<Group>,
 }
@@ -186,7 +188,7 @@ impl Part<'_> {
         }
     }
 
-    /// Lengthens a group's sequence for as long as all of it agrees, and then splits it.
+    /// Lengthens a group's sequence while the same token precedes all its occurrences, and then splits the group.
     fn add_group(&mut self, mut group: Group) {
         let members = &mut self.keyed[group.members.clone()];
         loop {
