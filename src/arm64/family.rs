@@ -58,7 +58,8 @@ impl TopBytes {
                 *byte = (u32::from_le_bytes(*word) >> 24) as u8;
             }
         };
-        // With its length known, the loop over a whole block is unrolled. No family holds the zeros after a short one.
+        // With its length known, the loop over a whole block is unrolled. A short block is padded with zeros, which
+        // are in no family.
         match block.first_chunk::<64>() {
             Some(whole) => fill(whole),
             None => fill(block),

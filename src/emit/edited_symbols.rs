@@ -33,6 +33,7 @@ impl EditedSymbols {
         for &(name, symbol) in added {
             table.push(name, symbol);
         }
+        let most_string_bytes = table.string_bytes() + 4 * image.data.len();
         let mut indices = Vec::with_capacity(old.entries.len() + 1);
         let mut names = HashMap::with_capacity(old.entries.len());
         for (index, symbol) in old.iter().enumerate() {
@@ -41,7 +42,7 @@ impl EditedSymbols {
             let name = old.name(&symbol);
             // Linkers repeat the name of a local symbol for each object that has one. One copy serves them all.
             let name_offset = *names.entry(name).or_insert_with(|| table.add_name(name));
-            if table.string_bytes() > 4 * image.data.len() {
+            if table.string_bytes() > most_string_bytes {
                 bail!(Malformed, "the symbols' names overlap each other many times over");
             }
             table.push_named(Symbol { name_offset, ..symbol });

@@ -68,7 +68,7 @@ impl Branches {
         all.fill(piece.start / 64, &joins);
     }
 
-    /// The edges of the calls and branches at `sites`, which leave their functions.
+    /// The edges for `sites`, each of which is a call or a branch out of its function.
     fn edges(code: &Code<'_>, sites: &[u32], entries: &Marks) -> Vec<Edge> {
         let mut edges = Vec::with_capacity(sites.len());
         for &from in sites {

@@ -8,7 +8,7 @@
 //! is seen to return with the value intact.
 //!
 //! In a very long function, thousands of values may each stay intact to its end. The first search may go that far.
-//! It leaves behind the joins from which the register is dead, and the later searches stop at those.
+//! It records the joins from which the register is dead, and later searches stop there.
 
 use std::ops::ControlFlow;
 
@@ -186,7 +186,8 @@ impl Liveness {
     }
 
     /// As [`Liveness::forget`], after an edit that removed a definition of `reg` which was proved dead, and added
-    /// no reader. An earlier value of the same kind now runs on through that place, and is just as dead after it.
+    /// no reader. An earlier value in `reg` now runs on past that place. The proof covers that value only if both
+    /// are pages or neither is, so the joins for the other case are dropped.
     pub fn note_removal(&mut self, reg: Reg, is_page: bool) {
         self.forget_callers();
         self.search.dead_from.remove(&(reg, !is_page));
@@ -239,7 +240,8 @@ impl ReaderSearch {
         }
     }
 
-    /// Gives more fuel to a search that has spent most of its last on its own function, if the reserve has any.
+    /// Refills a search from `own_reserve`, if it has taken over `LIMIT / 2` steps in its own frame since the last
+    /// fill. Returns whether the search can go on.
     fn refuel(&mut self) -> bool {
         if std::mem::take(&mut self.own_steps) > LIMIT / 2 {
             self.fuel = LIMIT.min(self.own_reserve);

@@ -178,6 +178,7 @@ impl<'a> Editor<'a> {
             self.body.set(pos, restated);
             done.base = done.base.max(needed);
         }
+        // Restating from the pc adds no reader. A register base adds one, and a hint proves nothing.
         match done.base == Base::Pc && !done.vouched {
             true => self.liveness.borrow_mut().note_removal(def.reg, def.value.is_page),
             false => self.liveness.borrow_mut().forget(),

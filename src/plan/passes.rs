@@ -5,7 +5,8 @@
 //! `adrp` of a page would have to stay, because later sequences would depend on it.
 //!
 //! One rewrite can enable another, so both passes repeat until nothing changes. A second run of `optimize`
-//! therefore finds nothing, unless a very long function has used up the budget that its searches share. Each round retries only the candidates that an edit could have helped.
+//! therefore finds nothing, unless a very long function has used up the budget that its searches share. Each
+//! round retries only the candidates that an edit could have helped.
 
 use std::cell::RefCell;
 

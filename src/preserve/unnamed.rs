@@ -16,6 +16,16 @@ pub(super) struct Constants<'p, 'a> {
     used: Vec<u64>,
 }
 
+/// The offsets in the section that relocations refer to.
+#[derive(Default)]
+struct Targets {
+    /// Where a constant starts. An assembler writes a private label as the symbol before it plus an addend, and a
+    /// compiler gives an instruction no other addend that leads out of its symbol.
+    starts: Vec<u64>,
+    /// Where a constant may or may not start: a pointer such as `array - 1` can lie in the middle of a jump table.
+    doubtful: Vec<u64>,
+}
+
 impl<'p, 'a> Constants<'p, 'a> {
     pub fn new(placed: &'p Placed<'a>) -> Self {
         let mut names = placed.object.image.sections.iter().map(|section| (section.segment_name, section.name));
@@ -30,7 +40,7 @@ impl<'p, 'a> Constants<'p, 'a> {
         }
     }
 
-    /// The used constants that have no name and hold no relocation, in image addresses.
+    /// The used constants that have no name, hold no relocation and have a sure end, in image addresses.
     pub fn unnamed(mut self) -> Result<Vec<Range<Addr>>> {
         let (Some(number), object) = (self.section.filter(|_| !self.used.is_empty()), &self.placed.object) else {
             return Ok(Vec::new());
@@ -51,7 +61,9 @@ impl<'p, 'a> Constants<'p, 'a> {
         if self.used.is_empty() {
             return Ok(Vec::new());
         }
-        bounds.extend(self.all_targets()?);
+        let Targets { starts, mut doubtful } = self.all_targets()?;
+        doubtful.sort_unstable();
+        bounds.extend(starts);
         bounds.sort_unstable();
         let fields = self.placed.sorted_relocations(section)?;
         let extent = |&start: &u64| {
@@ -59,6 +71,10 @@ impl<'p, 'a> Constants<'p, 'a> {
             let next_field =
                 fields.get(fields.partition_point(|field| u64::from(field.offset) + u64::from(field.size) <= start));
             let piece = self.placed.piece_at(number, start as i64).filter(|piece| piece.is_live)?;
+            let next_doubtful = doubtful.get(doubtful.partition_point(|&target| target <= start));
+            if next_doubtful.is_some_and(|&target| target < end) {
+                return None;
+            }
             next_field
                 .is_none_or(|field| u64::from(field.offset) >= end)
                 .then_some(piece.addr_of(start)?..piece.addr_of(end)?)
@@ -68,8 +84,8 @@ impl<'p, 'a> Constants<'p, 'a> {
 
     /// The offsets in the section that any relocation of the object refers to, even one in dead code. An offset that
     /// has a symbol may be left out.
-    fn all_targets(&self) -> Result<Vec<u64>> {
-        let mut targets = Vec::new();
+    fn all_targets(&self) -> Result<Targets> {
+        let mut targets = Targets::default();
         for (section, &treatment) in self.placed.object.image.sections.iter().zip(&self.placed.treatments) {
             if !matches!(treatment, Treatment::Dropped | Treatment::Unwind) {
                 let mut relocations = self.placed.object.relocations(section)?;
@@ -77,7 +93,9 @@ impl<'p, 'a> Constants<'p, 'a> {
                     // A common relocation refers to a symbol, and every symbol is a bound already.
                     relocations.take_common(|_| true);
                     let Some(Relocation { referent, addend, .. }) = relocations.next().transpose()? else { break };
-                    targets.extend(self.offset(referent, addend));
+                    let list =
+                        if section.is_code() && addend >= 0 { &mut targets.starts } else { &mut targets.doubtful };
+                    list.extend(self.offset(referent, addend));
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! Phase 1: reads input files. They are parsed on demand and borrowed from their bytes. Whether a change to
 //! them is safe is decided elsewhere.
 
+mod callee;
 mod code;
 mod data_in_code;
 mod debug_map;
@@ -21,6 +22,7 @@ mod symbols;
 mod unmarked_data;
 mod word_scan;
 
+pub use callee::{CallEffect, Survival};
 pub use code::{Code, Pos};
 pub use data_in_code::{DataInCode, data_in_code};
 pub use debug_map::{DebugEntry, DebugMap, DebugObject};

@@ -22,7 +22,7 @@ pub fn holds_images(path: &Path) -> bool {
 
 /// Calls `visit` with each arm64 image in a folder or an archive, and its name there, in order of name.
 pub fn for_each_image(root: &Path, skip: &[Glob], mut visit: impl FnMut(&Path, &Input) -> Result<()>) -> Result<()> {
-    side_by_side(&[root], Path::new(""), skip, &mut |name, images| {
+    side_by_side(&[Some(root)], Path::new(""), skip, &mut |name, images| {
         images.into_iter().flatten().try_for_each(|image| visit(name, &image))
     })
 }
@@ -37,7 +37,7 @@ pub fn for_each_pair(
     skip: &[Glob],
     mut visit: impl FnMut(&Path, Result<(&Input, &Input)>) -> Result<()>,
 ) -> Result<()> {
-    side_by_side(&[before, after], Path::new(""), skip, &mut |name, images| match &images[..] {
+    side_by_side(&[Some(before), Some(after)], Path::new(""), skip, &mut |name, images| match &images[..] {
         [Some(old), Some(new)] => visit(name, Ok((old, new))),
         _ => {
             let lacking = if images[0].is_none() { before } else { after };
@@ -74,19 +74,27 @@ pub(crate) fn map_files<T: Send>(root: &Path, work: impl Fn(&Path, Contents) -> 
 type Visitor<'a> = dyn FnMut(&Path, Vec<Option<Input>>) -> Result<()> + 'a;
 
 /// Visits each name that is an image under any of `roots`, with the image that each root has under that name.
-fn side_by_side(roots: &[&Path], prefix: &Path, skip: &[Glob], visit: &mut Visitor<'_>) -> Result<()> {
-    let open = |root: &&Path| (!root.is_dir()).then(|| Input::open(root)).transpose();
+/// A root is `None` for an archive that only the other side has.
+fn side_by_side(roots: &[Option<&Path>], prefix: &Path, skip: &[Glob], visit: &mut Visitor<'_>) -> Result<()> {
+    let open = |root: &Option<&Path>| root.filter(|root| !root.is_dir()).map(Input::open).transpose();
     let archives = roots.iter().map(open).collect::<Result<Vec<_>>>()?;
-    let sides = roots.iter().zip(&archives).map(|(root, archive)| Side::new(root, archive.as_ref()));
+    let sides = roots
+        .iter()
+        .zip(&archives)
+        .map(|(root, archive)| root.map(|root| Side::new(root, archive.as_ref())).transpose());
     let (sides, mut names) = (sides.collect::<Result<Vec<_>>>()?, BTreeSet::new());
-    sides.iter().try_for_each(|side| side.names(skip).map(|own| names.extend(own)))?;
+    sides.iter().flatten().try_for_each(|side| side.names(skip).map(|own| names.extend(own)))?;
     for name in names {
-        if is_archive(&name) && roots.iter().all(|root| root.is_dir()) {
-            let inner: Vec<_> = roots.iter().map(|root| root.join(&name)).collect();
-            side_by_side(&inner.iter().map(PathBuf::as_path).collect::<Vec<_>>(), &name, skip, visit)?;
+        if is_archive(&name) && roots.iter().all(|root| root.is_some_and(Path::is_dir)) {
+            let inner: Vec<_> =
+                roots.iter().map(|&root| Some(root?.join(&name)).filter(|path| path.exists())).collect();
+            side_by_side(&inner.iter().map(Option::as_deref).collect::<Vec<_>>(), &name, skip, visit)?;
             continue;
         }
-        let images = sides.iter().map(|side| side.image(&name)).collect::<Result<Vec<_>>>()?;
+        let images = sides
+            .iter()
+            .map(|side| side.as_ref().map_or(Ok(None), |side| side.image(&name)))
+            .collect::<Result<Vec<_>>>()?;
         if images.iter().any(Option::is_some) {
             visit(&prefix.join(name), images)?;
         }

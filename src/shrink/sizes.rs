@@ -63,7 +63,7 @@ pub struct Dropped {
     pub pass: &'static str,
     /// Why, in a phrase.
     pub cause: String,
-    /// Whether the result meets the pass's own aim better without the pass, so that the user has lost nothing.
+    /// Whether the result is smaller without the pass, so that no warning is due.
     #[serde(skip)]
     pub was_needless: bool,
 }

@@ -38,7 +38,8 @@ pub fn judge(program: &Program<'_>, changes: &[Pos], wanted: Wanted) -> Vec<Regi
 }
 
 /// Cuts the changes into shares, each of which caches its own answers. A fixed number of shares keeps the work linear,
-/// and makes it the same for any number of threads. A share holds whole functions, as their changes need the same answers.
+/// and makes it the same for any number of threads. A share holds whole functions, whose changes share
+/// most of their answers.
 fn shares<'a>(program: &Program<'_>, mut changes: &'a [Pos]) -> Vec<&'a [Pos]> {
     const SHARES: usize = 32;
     const SMALLEST_SHARE: usize = 512;

@@ -137,6 +137,9 @@ fn verifying_folders_fails_on_a_wrong_or_missing_image() {
     put(&folder, "old/p.whl", &wheel(&image, &image));
     put(&folder, "new/p.whl", &wheel(&result, &result));
     assert!(run(&[&"verify", &old, &new]).expect(0).stdout.contains("p.whl/p/a,b.so"));
+    let lone_wheel = put(&folder, "new/q.whl", &wheel(&result, &result));
+    assert!(run(&[&"verify", &old, &new]).expect(1).stderr.contains("has no image q.whl/p/a,b.so"));
+    fs::remove_file(lone_wheel).unwrap();
     put(&folder, "old/tool", &sample("hazards/hint-page-reg-used-later"));
     assert!(run(&[&"verify", &old, &new]).expect(1).stderr.contains("has no image tool"));
     put(&folder, "new/tool", &sample("hazards/hint-page-reg-used-later-hinted"));

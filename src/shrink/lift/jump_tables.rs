@@ -15,7 +15,7 @@ use crate::arm64::{Effects, Flow, Insn, Reg};
 use crate::graph::Graph;
 use crate::graph::dispatch::Dispatch;
 use crate::preserve::{InstructionField, InstructionTarget};
-use crate::read::Image;
+use crate::read::{CallEffect, Image, Survival};
 use crate::shrink::model::code::{Code, addresses, within};
 use crate::shrink::model::jump_table::JumpTable;
 use crate::shrink::model::op::Op;
@@ -84,7 +84,11 @@ impl TableSearch<'_> {
             for before in graph.predecessors(graph.pos(at)).map(|pos| graph.addr(pos)) {
                 *budget = budget.checked_sub(1)?;
                 let word = self.code.word(before);
-                if matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) && !CALLEE_SAVED_VARIABLES.contains(reg) {
+                let is_kept = || {
+                    CALLEE_SAVED_VARIABLES.contains(reg)
+                        && CallEffect::of(self.image, before, reg).survival == Survival::Kept
+                };
+                if matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) && !is_kept() {
                     return None;
                 } else if !Effects::of(word).clobbers.contains(reg) {
                     pending.push((before, reg));

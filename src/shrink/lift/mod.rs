@@ -226,11 +226,13 @@ impl<'a> Module<'a> {
             self.others.push(code);
         }
         let pointed = preserved.into_iter().flat_map(|preserved| {
-            fields
-                .fixups
-                .rebases
-                .par_iter()
-                .filter_map(|rebase| unnamed_range(preserved, rebase.target))
+            // A sidecar of version 1 ends a table at any pointer's target, even one in the middle of the table.
+            let may_have_cut =
+                |target: Addr| unnamed_range(preserved, target.offset(-1)).filter(|_| preserved.data.is_none());
+            let targets = fields.fixups.rebases.par_iter().map(|rebase| rebase.target);
+            targets
+                .flat_map_iter(|target| [unnamed_range(preserved, target), may_have_cut(target)])
+                .flatten_iter()
                 .collect::<Vec<_>>()
         });
         let between_runs = own.iter().chain(&foreign).flat_map(|(_, found)| &found.between_runs).copied().collect();

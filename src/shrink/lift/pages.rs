@@ -9,7 +9,7 @@ use crate::arm64::{Flow, Insn, Reg, page_offset_field};
 use crate::error::{Result, bail};
 use crate::graph::dispatch::sum_before;
 use crate::graph::{Graph, Step};
-use crate::read::Pos;
+use crate::read::{CallEffect, Image, Pos, Survival};
 use crate::shrink::model::atoms::Atoms;
 use crate::shrink::model::op::Op;
 
@@ -25,10 +25,12 @@ pub struct Users {
     pub escapes: bool,
     /// Whether the page may reach the cases of a switch or a landing pad, which are not searched.
     is_partial: bool,
+    /// Whether a callee may have replaced the page on the way to some of `offsets`.
+    is_doubtful: bool,
 }
 
 /// Follows the page that the `adrp` at `from` gives, until it is overwritten.
-pub fn users(graph: &Graph, from: Addr) -> Result<Users> {
+pub fn users(image: &Image, graph: &Graph, from: Addr) -> Result<Users> {
     let (mut users, page) = (Users::default(), Reg::rd(graph.word(graph.pos(from))));
     // An `adrp` into `xzr` has no users: as a base, that number is `sp`.
     if page == Reg::SP_OR_ZR {
@@ -42,8 +44,17 @@ pub fn users(graph: &Graph, from: Addr) -> Result<Users> {
             _ => users.escapes |= effects.reads.contains(page),
         }
         match Flow::of(graph.word(pos)) {
-            Flow::Call(_) | Flow::CallTo(_) if !CALLEE_SAVED_VARIABLES.contains(page) => return Step::<()>::Prune,
-            Flow::Call(_) | Flow::CallTo(_) => users.is_partial = true,
+            Flow::Call(_) | Flow::CallTo(_) => {
+                let CallEffect { survival, adds_offset } = CallEffect::of(image, graph.addr(pos), page);
+                users.escapes |= adds_offset;
+                if !CALLEE_SAVED_VARIABLES.contains(page) || survival == Survival::Overwritten {
+                    // A call that throws leaves the register to a landing pad.
+                    users.is_partial |= CALLEE_SAVED_VARIABLES.contains(page);
+                    return Step::<()>::Prune;
+                }
+                users.is_partial = true;
+                users.is_doubtful |= survival == Survival::Unknown;
+            }
             Flow::JumpTo(_) => {
                 users.is_partial = true;
                 users.escapes |= sum_before(graph, pos).is_some();
@@ -79,9 +90,15 @@ fn possible_sum(graph: &Graph, reg: Reg, page: Addr, functions: &Atoms, known: &
 /// A linker may let one `adrp` serve several addresses. The `adrp` then keeps one of them, and each other `add`
 /// becomes an `adr`. If the end of the page moves whole, `block` holds where that part starts, and the address that
 /// stands for all of it.
-pub fn tie(graph: &Graph, at: Addr, functions: &Atoms, block: Option<(Addr, Addr)>) -> Result<Vec<(Addr, Op)>> {
+pub fn tie(
+    image: &Image,
+    graph: &Graph,
+    at: Addr,
+    functions: &Atoms,
+    block: Option<(Addr, Addr)>,
+) -> Result<Vec<(Addr, Op)>> {
     let Op::Relative { word, target: page } = Op::decode(graph.word(graph.pos(at)), at) else { return Ok(Vec::new()) };
-    let users = users(graph, at)?;
+    let users = users(image, graph, at)?;
     if users.is_partial
         && let Some(sum) = possible_sum(graph, Reg::rd(word), page, functions, &users)
     {
@@ -91,6 +108,7 @@ pub fn tie(graph: &Graph, at: Addr, functions: &Atoms, block: Option<(Addr, Addr
     let meant = |sum: Addr| block.filter(|&(start, _)| sum >= start).map_or(sum, |(_, anchor)| anchor);
     let targets = || users.offsets.iter().map(|&(user, offset)| (user, meant(page.offset(offset))));
     let kept = targets().map(|(_, target)| target).max().filter(|&kept| Some(kept) == anchor || !users.escapes);
+    let kept = kept.filter(|_| !users.is_doubtful || targets().all(|(_, target)| Some(target) == anchor));
     let Some(kept) = kept else {
         bail!(Refused, "the adrp at {at} gives a page of code, and what it is used for cannot be told");
     };

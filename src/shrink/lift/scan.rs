@@ -286,7 +286,7 @@ impl Scan<'_> {
         let Some(relocation) = relocation else { return self.unrelocated_page(at) };
         self.found.ops.push((at, Op::Relative { word, target: data.survivor(relocation.target) }));
         if relocation.target < text.end {
-            let users = pages::users(&self.graph, at)?.offsets;
+            let users = pages::users(image, &self.graph, at)?.offsets;
             let is_relocated = |user| self.relocations.binary_search_by_key(&user, |other| other.place).is_ok();
             if let Some((user, _)) = users.iter().find(|(user, _)| !is_relocated(*user)) {
                 bail!(Refused, "the instruction at {user} adds an offset with no relocation to a page of code");
@@ -297,7 +297,7 @@ impl Scan<'_> {
 
     /// The addresses that are built, and not just loaded from, on the page that the `adrp` at `at` gives.
     fn sums(&self, at: Addr, page: Addr) -> Result<impl Iterator<Item = Addr>> {
-        let users = pages::users(&self.graph, at)?.offsets.into_iter();
+        let users = pages::users(self.around.image, &self.graph, at)?.offsets.into_iter();
         let is_sum = |user: Addr| matches!(Insn::decode(self.code.word(user), user), Insn::Add { .. });
         Ok(users.filter(move |&(user, _)| is_sum(user)).map(move |(_, offset)| page.offset(offset)))
     }
@@ -306,7 +306,7 @@ impl Scan<'_> {
     fn unrelocated_page(&mut self, at: Addr) -> Result<()> {
         let (data, text_end) = (self.around.data, self.around.text.end);
         let block = (data.mobility != Mobility::Free).then(|| (text_end, data.first_data_on_page(text_end)));
-        for (place, op) in pages::tie(&self.graph, at, self.around.text_atoms, block)? {
+        for (place, op) in pages::tie(self.around.image, &self.graph, at, self.around.text_atoms, block)? {
             if let (Op::Relative { target, .. } | Op::Offset { target, .. }, true) = (op, place != at) {
                 self.build(place, target);
             }

@@ -16,6 +16,7 @@ use crate::addr::Addr;
 use crate::arm64::convention::{CALLEE_SAVED, FRAME_POINTER};
 use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, page_offset_field};
 use crate::preserve::InstructionField;
+use crate::read::{CallEffect, Survival};
 
 /// The search budget for each word of a function, shared by all its pages. The check fails if the budget runs out.
 const STEPS_PER_WORD: usize = 256;
@@ -109,19 +110,19 @@ impl Changes {
                 (old, target, old.map(|target| Insn::Literal { op, rt, target }))
             }
             _ => {
-                let may_be_page = |def: usize| match original.insn(def) {
-                    Insn::Access { op: MemOp::LOAD_X, rn, .. } => rn == Reg::SP_OR_ZR || rn == FRAME_POINTER,
-                    Insn::Adr { .. } | Insn::Add { .. } | Insn::Access { .. } | Insn::Literal { .. } => false,
-                    _ => true,
-                };
                 let may_be_unpaired =
                     moves.pair.preserved.is_none() && moves.pair.takes_data_on_trust() && base != Reg::SP_OR_ZR;
-                if let Some(new) =
-                    offset.filter(|_| may_be_unpaired && !lost_its_base() && definition().is_none_or(may_be_page))
-                {
+                if let Some(new) = offset.filter(|_| may_be_unpaired && !lost_its_base()) {
                     let old = page_offset_field(word).map_or(0, |field| field.decode(original.word(index).into()));
-                    found.unpaired_offsets.push(Unpaired { old, new, at });
-                    return Ok(None);
+                    let (unpaired, may_be_page) =
+                        (Unpaired { old, new, at, reg: base }, |def| may_give_page(original, def));
+                    if definition().is_none_or(may_be_page) {
+                        found.unpaired_offsets.push(unpaired);
+                        return Ok(None);
+                    } else if original.seen_definition(index, base).is_none() {
+                        found.offsets_past_branches.push(unpaired);
+                        return Ok(None);
+                    }
                 }
                 ensure(
                     matches!(insn, Insn::Add { .. } | Insn::Access { .. }),
@@ -176,10 +177,17 @@ impl Changes {
             let is_call = matches!(flow, Flow::Call(_) | Flow::CallTo(_));
             may_leave |= !effects.writes.contains(reg)
                 && (is_call || !matches!(flow, Flow::Next | Flow::Trap) && original.branch_target(index).is_none());
-            if !effects.writes.contains(reg) && (!is_call || CALLEE_SAVED.contains(reg)) {
+            let mut survives = !effects.writes.contains(reg);
+            if is_call {
+                let CallEffect { survival, adds_offset } = original.call_effect(index, reg);
+                is_read_otherwise |= adds_offset;
+                is_partial |= CALLEE_SAVED.contains(reg);
+                survives &= CALLEE_SAVED.contains(reg) && survival != Survival::Overwritten;
+            }
+            if survives {
                 let cases =
                     edges[edges.partition_point(|edge| edge.0 < index)..].iter().take_while(|edge| edge.0 == index);
-                is_partial |= is_call || matches!(flow, Flow::JumpTo(_));
+                is_partial |= matches!(flow, Flow::JumpTo(_));
                 pending.extend(cases.map(|edge| edge.1).chain(original.branch_target(index)));
                 pending.extend(flow.falls_through().then_some(index + 1));
             }
@@ -195,7 +203,7 @@ impl Changes {
             page == data.old_text.end.page() && data.shift_from(data.old_text.end) == Some(new - page);
         let is_trusted = moves.pair.takes_data_on_trust() && page >= data.old_text.end.page();
         if is_trusted && (is_read_otherwise || may_leave) {
-            found.unpaired_pages.push(Unpaired { old: page.0 as i64, new: new.0 as i64, at });
+            found.unpaired_pages.push(Unpaired { old: page.0 as i64, new: new.0 as i64, at, reg });
         }
         ensure(
             is_used && !is_read_otherwise
@@ -246,7 +254,19 @@ fn may_build_function(Context { moves, original, .. }: &Context<'_>, index: usiz
     let has_own_page = matches!(original.insn(index - 1), Insn::Adrp { rd, .. } if rd == reg);
     let sum = page.offset(imm);
     let is_start = || moves.pair.old.function_at(sum).is_some_and(|(_, offset)| offset == 0);
-    rn == reg && !has_own_page && moves.pair.data.old_text.contains(&sum) && is_start()
+    // No instruction takes a page offset on one path and an ordinary offset on another.
+    let has_other_base = || original.seen_definition(index, reg).is_some_and(|def| !may_give_page(original, def));
+    let is_suspect = rn == reg && !has_own_page && moves.pair.data.old_text.contains(&sum) && is_start();
+    is_suspect && !(moves.pair.takes_data_on_trust() && has_other_base())
+}
+
+/// Whether the instruction at `index` may leave a bare page in a register, as a reload from the stack may.
+fn may_give_page(original: &Original<'_>, index: usize) -> bool {
+    match original.insn(index) {
+        Insn::Access { op: MemOp::LOAD_X, rn, .. } => rn == Reg::SP_OR_ZR || rn == FRAME_POINTER,
+        Insn::Adr { .. } | Insn::Add { .. } | Insn::Access { .. } | Insn::Literal { .. } => false,
+        _ => true,
+    }
 }
 
 /// Without the objects, a page offset cannot be paired with an `adrp` whose result was spilled or passed on.
@@ -258,14 +278,19 @@ pub fn check_unpaired(moves: &Correspondence<'_>, matches: &[Option<Match>]) -> 
     pages.dedup();
     let mut budget = STEPS_PER_WORD * moves.pair.old.code.end();
     for found in matches.iter().flatten() {
-        for offset in &found.unpaired_offsets {
-            let own = found.unpaired_pages.iter().map(|page| (page.old, page.new));
+        let mut pair_with = |offset: &Unpaired, candidates: &mut dyn Iterator<Item = (i64, i64)>| -> Check {
             let fits = |(old, new): (i64, i64)| {
                 moves.follows(Addr((old + offset.old) as u64), Addr((new + offset.new) as u64))
             };
-            let tried =
-                own.chain(pages.iter().copied()).take(budget).position(fits).ok_or(wrong(offset.at, MISSES_TARGET))?;
-            budget -= tried;
+            budget -= candidates.take(budget).position(fits).ok_or(wrong(offset.at, MISSES_TARGET))?;
+            Ok(())
+        };
+        let (own, values) = (&found.unpaired_pages, |page: &Unpaired| (page.old, page.new));
+        for offset in &found.unpaired_offsets {
+            pair_with(offset, &mut own.iter().map(values).chain(pages.iter().copied()))?;
+        }
+        for offset in &found.offsets_past_branches {
+            pair_with(offset, &mut own.iter().filter(|page| page.reg == offset.reg).map(values))?;
         }
     }
     Ok(())

@@ -6,7 +6,7 @@ use super::correspondence::Place;
 use super::stream::Sequence;
 use super::{Check, ensure};
 use crate::addr::Addr;
-use crate::arm64::Insn;
+use crate::arm64::{Insn, Reg};
 use crate::certificate::{self, Certificate};
 
 /// What became of an old word.
@@ -63,6 +63,8 @@ pub struct Unpaired {
     pub old: i64,
     pub new: i64,
     pub at: Addr,
+    /// The register that holds the page.
+    pub reg: Reg,
 }
 
 /// An old function and the new code that does its work, provided that the edits hold.
@@ -82,6 +84,8 @@ pub struct Match {
     pub constants: Vec<Addr>,
     pub unpaired_pages: Vec<Unpaired>,
     pub unpaired_offsets: Vec<Unpaired>,
+    /// The page offsets that only an indirect branch leads to, so that their pages must be the function's own.
+    pub offsets_past_branches: Vec<Unpaired>,
 }
 
 impl Match {

@@ -14,7 +14,7 @@ use crate::addr::Addr;
 use crate::arm64::convention::CALLEE_SAVED;
 use crate::arm64::{Effects, Entries, Flow, Insn, Reg, is_sum_or_difference};
 use crate::preserve::InstructionField;
-use crate::read::Image;
+use crate::read::{Image, Survival};
 
 /// How far a `br` may be from the sum that it goes to.
 const MAX_SUM_DISTANCE: usize = 16;
@@ -114,9 +114,9 @@ impl Dispatch {
                 *budget = budget.checked_sub(1)?;
                 let word = original.word(from);
                 let source = match original.insn(from) {
-                    _ if matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) => {
-                        CALLEE_SAVED.contains(reg).then_some(reg)?
-                    }
+                    _ if matches!(Flow::of(word), Flow::Call(_) | Flow::CallTo(_)) => (CALLEE_SAVED.contains(reg)
+                        && original.call_effect(from, reg).survival == Survival::Kept)
+                        .then_some(reg)?,
                     _ if !Effects::of(word).clobbers.contains(reg) => reg,
                     Insn::Move { rm, .. } => rm,
                     Insn::Adr { .. } | Insn::Add { .. } => {

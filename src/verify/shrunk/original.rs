@@ -14,7 +14,7 @@ use crate::arm64::{Effects, Family, Flow, Insn, MemOp, NOP, Reg, is_small_negati
 use crate::buckets::Buckets;
 use crate::preserve::{Atom, InstructionField, InstructionTarget, Preserved};
 use crate::read::runtime::Fixups;
-use crate::read::{Code, Image, Pos, Section, UnmarkedData, data_in_code};
+use crate::read::{CallEffect, Code, Image, Pos, Section, Survival, UnmarkedData, data_in_code};
 
 /// How many instructions [`Original::definition`] visits. The optimiser gives up far sooner.
 const MAX_STEPS: usize = 1 << 13;
@@ -23,6 +23,7 @@ const MAX_DEPTH: usize = 32;
 
 /// The original's code, cut at every function start and at every atom of the objects.
 pub struct OldCode<'a> {
+    image: &'a Image<'a>,
     pub code: Code<'a>,
     pub text: Range<Addr>,
     atoms: &'a [Atom],
@@ -48,7 +49,7 @@ pub struct DataWord {
 impl<'a> OldCode<'a> {
     /// `fields` are the bytes that hold differences.
     pub fn new(
-        image: &Image<'a>,
+        image: &'a Image<'a>,
         preserved: Option<&'a Preserved>,
         fixups: &'a Fixups<'a>,
         fields: impl Iterator<Item = Range<Addr>>,
@@ -75,6 +76,7 @@ impl<'a> OldCode<'a> {
         data.dedup_by_key(|word| word.addr);
         let slots = image.sections.iter().filter(|section| section.kind() == S_NON_LAZY_SYMBOL_POINTERS);
         Ok(Self {
+            image,
             code,
             text: image.sections[0].range(),
             atoms,
@@ -114,7 +116,10 @@ impl<'a> OldCode<'a> {
         let all = self.data_in_use.get_or_init(|| {
             let mut found: Vec<_> = self.fixups.rebases.iter().map(|rebase| rebase.target).collect();
             for section in self.code.sections() {
-                self.code.for_each(section, Family::PC_RELATIVE, |pos, _| found.extend(self.referent(pos)));
+                let is_instruction = |pos| self.data_in(&self.code.addresses(pos..pos + 1)).is_empty();
+                self.code.for_each(section, Family::PC_RELATIVE, |pos, _| {
+                    found.extend(self.referent(pos).filter(|_| is_instruction(pos)))
+                });
             }
             found.retain(|&addr| addr >= self.text.end);
             found.sort_unstable();
@@ -155,6 +160,15 @@ pub struct Original<'a> {
     pub falls_out: bool,
     /// Each direct branch inside the function, as ascending (to, from).
     incoming: OnceCell<Vec<(usize, usize)>>,
+}
+
+/// The paths along which a definition is sought.
+#[derive(Clone, Copy, PartialEq)]
+enum Paths {
+    /// Only direct branches, and falling through where the register is kept.
+    Seen,
+    /// Also from any instruction to the next, as if through a jump table.
+    Likely,
 }
 
 /// The instruction at each index, in the original or in the new code.
@@ -235,15 +249,30 @@ impl<'a> Original<'a> {
         Some(self.relocations[found]).filter(|one| one.field == field).map(|one| one.target)
     }
 
+    /// What the call at `index` does to `reg`.
+    pub fn call_effect(&self, index: usize, reg: Reg) -> CallEffect {
+        CallEffect::of(self.all.image, self.addr(index), reg)
+    }
+
     /// The instruction that gives `reg` its value on one path to `index`. The answer is a guess, and the
     /// judge decides later whether all paths agree.
     pub fn definition(&self, version: Version, index: usize, reg: Reg) -> Option<usize> {
+        self.definition_on(Paths::Likely, version, index, reg)
+    }
+
+    /// As [`Original::definition`], but only on a path that control is seen to take. The definition may be a call.
+    pub fn seen_definition(&self, index: usize, reg: Reg) -> Option<usize> {
+        self.definition_on(Paths::Seen, &|at| self.insn(at), index, reg)
+    }
+
+    fn definition_on(&self, paths: Paths, version: Version, index: usize, reg: Reg) -> Option<usize> {
         let writes = |at: usize| match version(at) {
             Insn::Nop => false,
             Insn::Adrp { rd, .. } | Insn::Adr { rd, .. } | Insn::Add { rd, .. } => rd == reg,
             _ => Effects::of(self.word(at)).clobbers.contains(reg),
         };
         let (mut pending, mut seen, mut steps) = (Vec::new(), HashSet::default(), 0);
+        let mut overwriting_call = None;
         let mut next = Some(index).filter(|_| reg != Reg::SP_OR_ZR);
         while let Some(mut at) = next {
             while at > 0 && matches!(Flow::of(self.word(at - 1)), Flow::Next | Flow::Branch(_)) && steps < MAX_STEPS {
@@ -265,12 +294,19 @@ impl<'a> Original<'a> {
             pending[first..].reverse();
             if let Some(earlier) = at.checked_sub(1).filter(|&earlier| seen.insert(earlier)) {
                 let keeps = Flow::of(self.word(earlier)).falls_through() && CALLEE_SAVED.contains(reg);
-                pending.insert(if keeps { first } else { 0 }, earlier);
+                if keeps
+                    && Flow::is_call(self.word(earlier))
+                    && self.call_effect(earlier, reg).survival == Survival::Overwritten
+                {
+                    overwriting_call = overwriting_call.or(Some(earlier));
+                } else if keeps || paths == Paths::Likely {
+                    pending.insert(if keeps { first } else { 0 }, earlier);
+                }
             }
             steps += 1;
             next = pending.pop().filter(|_| steps < MAX_STEPS);
         }
-        None
+        overwriting_call
     }
 
     /// The address that `reg` seems to hold in the original before `index`.

@@ -28,7 +28,8 @@ const SWEEPS: usize = 3;
 pub struct NoReturn(HashSet<Addr>);
 
 impl NoReturn {
-    /// A compiler ends a function with a call only if that never returns, and a function with no way out does not either.
+    /// A compiler ends a function with a call only if the callee never returns. If the function has no other way out,
+    /// it never returns either.
     pub fn find(module: &Module) -> Self {
         let code = &module.code;
         let evidence = |atom: &Atom| {
@@ -100,7 +101,7 @@ pub fn cold_instructions(exits: &[Exit], edges: &[(usize, usize)]) -> Vec<bool> 
                 _ => own.iter().all(|edge| is_cold[edge.1]) && (*exit == Exit::Branch || is_cold[index + 1]),
             };
         }
-        // Only a backward branch can have seen its target before that was found to be cold.
+        // Another sweep helps only if a backward branch leads to a cold instruction.
         if edges.iter().all(|&(from, to)| from < to || !is_cold[to]) {
             break;
         }

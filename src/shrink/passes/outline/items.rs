@@ -190,8 +190,8 @@ impl Reader<'_, '_> {
         }
     }
 
-    /// The items on which the registers that are live in scope depend: those in scope, and those that they lead to
-    /// before a call. A call counts as reading every register, whatever follows it.
+    /// The items that liveness must look at: those in scope, and all that they reach up to the next call, which
+    /// counts as reading every register.
     fn relevant_to_liveness(&self, in_scope: &[bool], items: &[Item]) -> Vec<bool> {
         let code = &self.module.code;
         let is_call = |index: usize| Flow::is_call(code.word(code.range().start + items[index].offset.into()));
