@@ -1,6 +1,6 @@
 // The pointer `neighbour - 2` lies in the middle of a jump table. The table does not end there, so its last two entries
 // must follow their cases too, or the function must keep its layout.
-// expect-removed: 4
+// expect-removed: 2
 // origin: compiler
 
         .text

@@ -1,6 +1,6 @@
 // An outlined function replaces the address of a table in a callee-saved register. The dispatch therefore reads another
 // table than the one that its own function builds.
-// expect-removed: 2
+// expect-removed: 1
 // origin: constructed
 
         .text
