@@ -47,7 +47,8 @@ impl Integer {
             0xa2 | 0xe2 if !from_sp => Self::Subtract(Some(immediate)),      // sub, subs
             _ if word & 0x7fe0_fc00 == 0x2a00_0000 => Self::Or,              // orr rd, rn, rm
             _ if word & 0x5fe0_fc00 == 0x4b00_0000 => Self::Subtract(None),  // sub or subs rd, rn, rm
-            _ if word & 0x7fe0_0800 == 0x1a80_0000 => Self::Select { increments: bits(word, 10, 1) == 1 }, // csel, csinc
+            // csel, csinc
+            _ if word & 0x7fe0_0800 == 0x1a80_0000 => Self::Select { increments: bits(word, 10, 1) == 1 },
             // ccmp
             _ if word & 0x7fe0_0410 == 0x7a40_0000 => Self::CompareIf {
                 number: (bits(word, 11, 1) == 1).then(|| bits(word, 16, 5).into()),

@@ -56,11 +56,13 @@ fn self_relative_tables(code: &Code<'_>, body: &Body<'_>) -> Vec<Destination> {
     let mut tables = Vec::new();
     code.for_each(body.range.clone(), loads_table_word, |load, word| {
         let operands = RegSet::of(Reg::rd(word)) | RegSet::of(Reg::rn(word));
-        let adds_both = |&pos: &Pos| {
-            matches!(Computed::decode(body.word(pos)), Computed::Sum { rn, rm, .. } if RegSet::of(rn) | RegSet::of(rm) == operands)
+        let adds_both = |&pos: &Pos| match Computed::decode(body.word(pos)) {
+            Computed::Sum { rn, rm, .. } => RegSet::of(rn) | RegSet::of(rm) == operands,
+            _ => false,
         };
         // Each search ends at the next write of the loaded register, so together they take linear time.
-        let is_over = |&pos: &Pos| Reg::rd(word) == Reg::SP_OR_ZR || Effects::of(body.word(pos)).clobbers.contains(Reg::rd(word));
+        let loaded = Reg::rd(word);
+        let is_over = |&pos: &Pos| loaded == Reg::SP_OR_ZR || Effects::of(body.word(pos)).clobbers.contains(loaded);
         let sum = (load + 1..body.range.end).find(|pos| adds_both(pos) || is_over(pos)).filter(adds_both);
         tables.extend(sum.map(|sum| table_behind(&recogniser, sum).unwrap_or(Destination::Table(None))));
     });

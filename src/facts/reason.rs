@@ -38,7 +38,8 @@ reasons! {
     MayBeReadAfterBranch "may-be-read-after-branch" "the register reaches an indirect branch whose targets are unknown",
     Entered "entered" "control can enter the sequence with another value in the register",
     ComputedBranch "computed-branch" "a computed branch may land inside the sequence",
-    SearchLimit "search-limit" "the search for readers of the register, or for uses of the function's address, reached its limit",
+    SearchLimit "search-limit"
+        "the search for readers of the register, or for uses of the function's address, reached its limit",
     Unreachable "unreachable" "no known path leads here, so it may be data",
     Data "data" "it is marked or read as data",
     MayBeData "may-be-data" "an address inside the function escapes, or it does not end as code does",

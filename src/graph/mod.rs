@@ -102,7 +102,8 @@ impl<'a> Graph<'a> {
     #[inline]
     pub fn is_edited(&self, range: Range<Pos>) -> bool {
         let range = range.start..range.end.min(self.range.end);
-        matches!(&self.words, Cow::Owned(words) if words[range.start - self.range.start..][..range.len()] != self.original[range])
+        let Cow::Owned(words) = &self.words else { return false };
+        words[range.start - self.range.start..][..range.len()] != self.original[range]
     }
 
     #[inline]

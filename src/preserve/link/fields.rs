@@ -123,8 +123,8 @@ impl<'a> Replay<'_, 'a> {
     /// Whether a pointer in `section` is really an offset. A thread-local descriptor refers to its variable
     /// by an offset into the template that each thread copies.
     fn is_thread_offset(&self, section: &Section, location: Location) -> bool {
-        section.kind() == S_THREAD_LOCAL_VARIABLES
-            && matches!(location, Location::Known(Pointee::Local(addr)) if self.link.image.section_at(addr).is_some_and(is_thread_template))
+        let Location::Known(Pointee::Local(addr)) = location else { return false };
+        section.kind() == S_THREAD_LOCAL_VARIABLES && self.link.image.section_at(addr).is_some_and(is_thread_template)
     }
 
     fn derive_pointer(&mut self, field: &mut Derived, location: Location<'a>) {

@@ -45,7 +45,8 @@ fn version_4_is_read_however_it_was_saved() {
         [text.clone(), text.replace('\n', "\r\n"), format!("\u{feff}{text}"), format!("\n# A note.\n\n{text}")]
     {
         let library = load(&variant).unwrap().remove(0);
-        let expected = "__tlv_bootstrap _imported_data _imported_function _imported_thread_local@ _optional _replaceable? dyld_stub_binder";
+        let expected = "__tlv_bootstrap _imported_data _imported_function _imported_thread_local@ _optional \
+                        _replaceable? dyld_stub_binder";
         assert_eq!((names(&library).as_str(), library.current_version), (expected, Version(0x1_0a00)));
     }
 }
