@@ -26,8 +26,8 @@ def header(source: Path, name: str) -> str:
 
 def refusals(source: Path, linker: str) -> dict[str, str]:
     """The cause for each way of shrinking that a case's header says is refused. It must shrink in all others."""
-    entries = (entry.partition("/") for entry in header(source, "shrink-refuses").split())
-    return {way: header(source, "refusal") for way, _, only in entries if only in ("", linker)}
+    entries = re.findall(r"([\w-]+)(?:/(\w+))?(?:=(\S+))?", header(source, "shrink-refuses"))
+    return {way: cause or header(source, "refusal") for way, only, cause in entries if only in ("", linker)}
 
 
 def require_refusal(cause: str, *arguments: Word) -> str:

@@ -135,8 +135,12 @@ impl<'a> Facts<'a> {
             .unconventional_code(sources)
             .into_iter()
             .for_each(|(pos, reason)| protected_ranges.add_function_around(pos, reason));
-        facts.note_labels(&listed.labels, &mut protected_ranges);
-        let computed = [facts.note_addresses(&findings), facts.note_dispatches(image, &mut protected_ranges)].concat();
+        let computed = [
+            facts.note_labels(&listed.labels, &mut protected_ranges),
+            facts.note_addresses(&findings),
+            facts.note_dispatches(image, &mut protected_ranges),
+        ]
+        .concat();
         computed.iter().for_each(|&branch| facts.with_computed_branch.set(code.function_of(branch)));
         facts.computed = Sites::new(computed);
         protected_ranges.add_findings(&findings);
@@ -162,20 +166,21 @@ impl<'a> Facts<'a> {
         self.callers.add(edges.collect());
     }
 
-    fn has_indirect_branch(&self, pos: Pos) -> bool {
-        !self.indirect.within(self.code.function_around(pos)).is_empty()
-    }
-
-    /// Protects the functions that data points into and that have no `br`. With no `br` to use it, such a
-    /// pointer is probably not a label but points at data.
-    fn note_labels(&self, labels: &[Pos], protected_ranges: &mut ProtectedRanges<'_>) {
+    /// Returns each `br` of the functions that data points into. Such a `br` is computed, as other code may add a
+    /// distance to the label first. A function with no `br` is protected, as the pointer probably leads to data.
+    fn note_labels(&self, labels: &[Pos], protected_ranges: &mut ProtectedRanges<'_>) -> Vec<Pos> {
         let unmarked = labels.iter().filter(|&&pos| !protected_ranges.is_marked(self.code.addr_of(pos)));
         let mut starts: Vec<_> = unmarked.map(|&pos| self.code.function_around(pos).start).collect();
         starts.sort_unstable();
         starts.dedup();
-        for start in starts.into_iter().filter(|&start| !self.has_indirect_branch(start)) {
-            protected_ranges.add_function_around(start, Reason::MayBeData);
+        let mut computed = Vec::new();
+        for start in starts {
+            match self.indirect.within(self.code.function_around(start)) {
+                [] => protected_ranges.add_function_around(start, Reason::MayBeData),
+                branches => computed.extend(branches),
+            }
         }
+        computed
     }
 
     /// Adds the addresses that are taken to the entries, and returns the branches that the findings show to

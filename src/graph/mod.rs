@@ -118,7 +118,7 @@ impl<'a> Graph<'a> {
 
     /// Where the branch at `pos` lands, if in this function.
     #[inline]
-    fn branch_target(&self, pos: Pos, flow: Flow) -> Option<Pos> {
+    pub fn branch_target(&self, pos: Pos, flow: Flow) -> Option<Pos> {
         let (Flow::Jump(distance) | Flow::Branch(distance)) = flow else { return None };
         Some(pos.wrapping_add_signed(distance as isize / 4)).filter(|to| self.range.contains(to))
     }

@@ -263,6 +263,11 @@ impl<'a> Editor<'a> {
         {
             return Err(reason);
         }
+        // Compilers leave no dead `adrp`, so its only reader takes a page offset. One of several may instead lie in a
+        // case of a switch, which brings it an ordinary pointer, and see the page only where that pointer is undefined.
+        if users.len() > 1 && self.facts.has_computed_branch(self.body.range.start) {
+            return Err(Reason::ComputedBranch);
+        }
         for &(pos, _) in &users {
             self.may_change(pos)?;
             if self.values().base(def.reg, pos, &self.carried_pages)? != def.value {

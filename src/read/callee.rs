@@ -1,7 +1,7 @@
 //! What a call does to one register, where the callee may be an outlined function.
 //!
 //! An outlined function is a piece of its caller, and follows no calling convention. It may overwrite a callee-saved
-//! register, or take a page from any register:
+//! register, keep a caller-saved one, or take a page from any register:
 //!
 //! ```text
 //! adrp x19, table@PAGE             outlined:  ldr q0, [x19, table@PAGEOFF]
@@ -14,6 +14,7 @@
 
 use super::Image;
 use crate::addr::Addr;
+use crate::arm64::convention::CALLEE_SAVED_VARIABLES;
 use crate::arm64::{Effects, Flow, Insn, Reg, stores_link};
 
 /// The most instructions that are read for one call.
@@ -32,18 +33,25 @@ pub enum Survival {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CallEffect {
     pub survival: Survival,
-    /// Whether the callee adds an offset to the caller's value, before it makes any frame.
-    pub adds_offset: bool,
+    /// The least offset that the callee adds to the caller's value, before it makes any frame.
+    pub least_offset: Option<i64>,
+    /// Whether an ordinary function runs, which is free to overwrite any caller-saved register.
+    runs_ordinary_function: bool,
 }
 
 impl CallEffect {
-    /// The effect on `reg` of the `bl` or `blr` at `call`.
+    /// The effect on `reg` of the `bl`, `blr` or tail call at `call`.
     pub fn of(image: &Image<'_>, call: Addr, reg: Reg) -> Self {
         Self::read(|at| image.word_at(at), call, reg)
     }
 
+    /// Whether the caller may go on using the value that `reg` had before the call.
+    pub fn may_keep(&self, reg: Reg) -> bool {
+        self.survival != Survival::Overwritten && (CALLEE_SAVED_VARIABLES.contains(reg) || !self.runs_ordinary_function)
+    }
+
     fn read(word_at: impl Fn(Addr) -> Option<u32>, call: Addr, reg: Reg) -> Self {
-        let mut adds_offset = false;
+        let mut effect = Self { survival: Survival::Unknown, least_offset: None, runs_ordinary_function: false };
         // After a branch a write may be skipped, and after a store of the register it may be undone.
         let mut is_certain = true;
         // For each call that is under way: where it returns to, and `is_certain` before it.
@@ -52,13 +60,10 @@ impl CallEffect {
         for _ in 0..MAX_STEPS {
             let Some(word) = word_at(at) else { break };
             let (effects, flow) = (Effects::of(word), Flow::of(word));
-            adds_offset |= Insn::decode(word, at).offset_from(reg).is_some();
+            effect.least_offset = effect.least_offset.into_iter().chain(Insn::decode(word, at).offset_from(reg)).min();
             if effects != Effects::UNKNOWN && effects.clobbers.contains(reg) {
                 let is_overwritten = is_certain && effects.writes.contains(reg);
-                return Self {
-                    survival: if is_overwritten { Survival::Overwritten } else { Survival::Unknown },
-                    adds_offset,
-                };
+                return if is_overwritten { Self { survival: Survival::Overwritten, ..effect } } else { effect };
             }
             is_certain &= !(Effects::memory_base(word).is_some_and(|base| base != reg) && effects.reads.contains(reg));
             let next = match flow {
@@ -68,6 +73,10 @@ impl CallEffect {
                     None
                 }
                 Flow::Call(distance) => {
+                    callers.push((at + 4, is_certain));
+                    Some(at.offset(distance))
+                }
+                Flow::Jump(distance) if callers.is_empty() => {
                     callers.push((at + 4, is_certain));
                     Some(at.offset(distance))
                 }
@@ -81,13 +90,14 @@ impl CallEffect {
                 Flow::Next | Flow::CallTo(_) | Flow::Unknown => Some(at + 4),
                 Flow::Return | Flow::JumpTo(_) | Flow::Trap => None,
             };
+            effect.runs_ordinary_function |= next.is_none() && flow != Flow::Return || matches!(flow, Flow::CallTo(_));
             let next = next.or_else(|| callers.pop().map(|(resume, _)| resume));
             let Some(next) = next.filter(|_| !callers.is_empty()) else {
-                return Self { survival: Survival::Kept, adds_offset };
+                return Self { survival: Survival::Kept, ..effect };
             };
             (line_start, at) = (if next == at + 4 { line_start } else { next }, next);
         }
-        Self { survival: Survival::Unknown, adds_offset }
+        effect
     }
 }
 
@@ -133,7 +143,23 @@ mod tests {
 
     #[test]
     fn an_offset_counts_only_while_the_callers_value_is_there() {
-        assert!(effect(&[LOAD_THROUGH, RET]).adds_offset);
-        assert!(!effect(&[WRITE, LOAD_THROUGH, RET]).adds_offset);
+        assert_eq!(effect(&[LOAD_THROUGH, RET]).least_offset, Some(8));
+        assert_eq!(effect(&[WRITE, LOAD_THROUGH, RET]).least_offset, None);
+    }
+
+    #[test]
+    fn a_tail_call_is_read_as_a_call_is() {
+        let words = [JUMP_OVER, RET, LOAD_THROUGH, RET];
+        assert_eq!(
+            CallEffect::read(|at| words.get(at.0 as usize / 4).copied(), Addr(0), Reg(19)).least_offset,
+            Some(8)
+        );
+    }
+
+    #[test]
+    fn only_an_outlined_function_keeps_a_caller_saved_register() {
+        assert!(effect(&[NOP, RET]).may_keep(Reg(8)));
+        assert!(!effect(&[SAVE, FRAME, RET]).may_keep(Reg(8)));
+        assert!(!effect(&[NOP, LOOP]).may_keep(Reg(8)));
     }
 }

@@ -57,13 +57,13 @@ impl<'a> Dispatch<'a> {
             return &[];
         }
         let classify = || {
-            let stores_own_address = self.program.store_own_address.contains(&function.start)
+            let has_stored_label = self.program.have_stored_label.contains(&function.start)
                 || counts_from_table(self.program.code, function);
             let mut computed = Computed { sites: Vec::new(), arithmetic: None };
             for &site in branches {
                 let Flow::JumpTo(reg) = self.program.code.flow(site) else { continue };
                 let origin = self.origins.ask((Spot::before(Side::Before, site, reg), Goal::Target));
-                computed.sites.extend((origin.computed || stores_own_address).then_some(site));
+                computed.sites.extend((origin.computed || has_stored_label).then_some(site));
                 computed.arithmetic = computed.arithmetic.or((origin.computed && !origin.loaded).then_some(site));
             }
             computed

@@ -31,8 +31,8 @@ pub struct Program<'a> {
     /// Words of code that the program reads as data.
     pub accessed: Bitmap,
     pub self_hashed: Vec<Range<Addr>>,
-    /// The starts of functions that store an address inside themselves.
-    pub store_own_address: HashSet<Pos>,
+    /// The starts of functions that store an address inside themselves, or that data points into.
+    pub have_stored_label: HashSet<Pos>,
     pub imports_probe: bool,
     /// Whether a `nop` may be a DTrace probe.
     pub has_probes: bool,
@@ -55,7 +55,7 @@ impl<'a> Program<'a> {
         geometry: &'a dyn Geometry,
     ) -> Result<Self> {
         let ((labels, mut findings), tables) = rayon::join(|| scan(code), || Tables::read(image, fixups, code));
-        let Tables { mut entries, unknown_pads, pads, self_hashed } = tables?;
+        let Tables { mut entries, have_stored_label, unknown_pads, pads, self_hashed } = tables?;
         let mut crossings: Vec<_> = findings.iter_mut().map(|part| std::mem::take(&mut part.crossings)).collect();
         crossings.extend(findings.iter().flat_map(|part| part.resolved.chunks(LIST)).map(<[_]>::to_vec));
         crossings.iter().flatten().for_each(|edge| entries.set(edge.target));
@@ -67,7 +67,7 @@ impl<'a> Program<'a> {
             unknown_pads,
             accessed: Bitmap::new(code.end()),
             self_hashed,
-            store_own_address: HashSet::default(),
+            have_stored_label,
             imports_probe: fixups.binds.iter().any(|bind| bind.import.name == PROBE_NAME),
             has_probes: image.has_probes(),
             pads,
@@ -86,7 +86,7 @@ impl<'a> Program<'a> {
         for edge in found.addresses_stored {
             let function = self.code.function(edge.site);
             if function.start < edge.target && edge.target < function.end {
-                self.store_own_address.insert(function.start);
+                self.have_stored_label.insert(function.start);
             }
         }
         found.far_labels.into_iter().for_each(|label| self.labels.set(label));
@@ -141,6 +141,7 @@ impl<'a> Program<'a> {
 /// What the image's tables say of its code.
 struct Tables {
     entries: Bitmap,
+    have_stored_label: HashSet<Pos>,
     unknown_pads: Bitmap,
     pads: Vec<Pos>,
     self_hashed: Vec<Range<Addr>>,
@@ -152,16 +153,23 @@ impl Tables {
         let mut enter = |addr: Addr| code.pos(addr).into_iter().for_each(|pos| entries.set(pos));
         let symbols = Symbols::parse(image)?;
         symbols.iter().filter_map(|symbol| symbol.addr()).for_each(&mut enter);
-        for_each_bound_target(image, fixups, |addr, addend| enter(addr.offset(addend)))?;
         entry_points(image)?.iter().for_each(|entry| enter(entry.addr));
-        fixups.rebases.iter().for_each(|rebase| enter(rebase.target));
+        let mut have_stored_label = HashSet::default();
+        let mut point_to = |addr: Addr, may_be_label: bool| {
+            enter(addr);
+            let label = code.pos(addr).filter(|&pos| may_be_label && code.is_instruction(pos));
+            have_stored_label
+                .extend(label.and_then(|pos| Some(code.function(pos).start).filter(|&start| start != pos)));
+        };
+        for_each_bound_target(image, fixups, |addr, addend| point_to(addr.offset(addend), addend != 0))?;
+        fixups.rebases.iter().for_each(|rebase| point_to(rebase.target, true));
         let pads = landing_pads(image)?;
         let mut places: Vec<_> = pads.pads.iter().filter_map(|&pad| code.pos(pad)).collect();
         places.sort_unstable();
         places.iter().for_each(|&pad| entries.set(pad));
         let mut unknown_pads = Bitmap::new(code.end());
         pads.unknown.into_iter().for_each(|function| unknown_pads.fill(code.positions(function), true));
-        Ok(Self { entries, unknown_pads, pads: places, self_hashed: self_hashed_modules(&symbols) })
+        Ok(Self { entries, have_stored_label, unknown_pads, pads: places, self_hashed: self_hashed_modules(&symbols) })
     }
 }
 

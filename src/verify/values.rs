@@ -10,7 +10,7 @@ use super::solver::{Analysis, Answer, Needs, Solver};
 use super::trace::{Spot, Stop, Tracer};
 use crate::addr::Addr;
 use crate::arm64::convention::{CALLEE_SAVED, PLATFORM};
-use crate::arm64::{Insn, MemOp, Reg};
+use crate::arm64::{Effects, Insn, MemOp, Reg};
 
 /// A step that a proof lacks, and so has to assume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -184,7 +184,7 @@ impl Analysis for ValueSearch<'_> {
             Step::Landing { spot: Spot { side, reg, pos, .. }, branch } => {
                 let Some(page) = value.addr() else { return value };
                 let function = self.program.code.function(pos);
-                let threat = match value.built {
+                let threat = match value.built || side == Side::Before && self.follows_reader(pos, reg) {
                     true => Some(branch),
                     false => self.dispatch.brings_other_than(page, side, &function, reg),
                 };
@@ -195,6 +195,15 @@ impl Analysis for ValueSearch<'_> {
 }
 
 impl ValueSearch<'_> {
+    /// Whether the straight line before `pos` has already read the value in `reg`. The instruction at `pos` may then
+    /// be the start of a case, and take no page offset at all.
+    fn follows_reader(&self, pos: Pos, reg: Reg) -> bool {
+        let code = self.program.code;
+        let line = (1..=pos).rev().take_while(|&pos| code.falls_into(pos));
+        let effects = line.map(|pos| Effects::of(code.word(Side::Before, pos - 1)));
+        effects.take_while(|effects| !effects.clobbers.contains(reg)).any(|effects| effects.reads.contains(reg))
+    }
+
     fn operand(&mut self, spot: Spot, takes_offset: bool, needs: &mut Needs<Self>) -> Value {
         let Spot { reg, pos, .. } = spot;
         if reg == Reg::SP_OR_ZR || reg == PLATFORM {

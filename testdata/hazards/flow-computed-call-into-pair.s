@@ -2,6 +2,8 @@
 // expect-removed: 1
 // expect-proved: 1
 // origin: constructed
+// shrink-refuses: image-only
+// refusal: code
 
         .text
         .p2align 2

@@ -3,6 +3,8 @@
 // expect-removed: 2
 // expect-proved: 2
 // origin: constructed
+// shrink-refuses: image-only
+// refusal: needs-objects
 
         .text
         .p2align 2

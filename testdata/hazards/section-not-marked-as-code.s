@@ -3,7 +3,7 @@
 // expect-removed: 1
 // expect-proved: 1
 // origin: constructed
-// shrink-refuses: map/ld64 image-only/ld64
+// shrink-refuses: map/ld64 image-only/ld64 image-only/lld=needs-objects
 // refusal: layout
 
         .text

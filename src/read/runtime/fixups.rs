@@ -27,6 +27,19 @@ impl Rebase {
     pub fn pointer(&self) -> u64 {
         self.target.0 | u64::from(self.tag) << 56
     }
+
+    /// The address of the symbol that the pointer belongs to, given its relocation's addend. The addend may have
+    /// carried into the top byte: a dylib's `table - 20000` is below zero, and a NaN-boxed pointer has high bits set.
+    #[inline]
+    pub fn anchor(&self, addend: i64) -> Addr {
+        Self::new(self.place, self.target.offset(-addend).0).target
+    }
+
+    /// The anchor of `moved`, which is this pointer after its symbol has moved from `anchor`.
+    #[inline]
+    pub fn anchor_of_moved(&self, anchor: Addr, moved: &Self) -> Addr {
+        anchor.offset(moved.pointer().wrapping_sub(self.pointer()) as i64)
+    }
 }
 
 /// A symbol that dyld looks up.

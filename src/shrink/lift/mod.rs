@@ -21,7 +21,7 @@ use crate::shrink::lift::scan::{Findings, Surroundings, scan, unnamed_range};
 use crate::shrink::model::area::Area;
 use crate::shrink::model::atoms::{Atoms, has_objects};
 use crate::shrink::model::code::{Code, addresses, within};
-use crate::shrink::model::data::{Data, Freedom, Mobility};
+use crate::shrink::model::data::{Data, Freedom, MAX_BIAS, Mobility};
 use crate::shrink::model::fields::{Difference, Fields};
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
@@ -61,11 +61,11 @@ impl<'a> Module<'a> {
             start_is_bound: false,
         };
         if preserved.is_none() {
-            module.refuse_biased_pointers(fields, image.base())?;
+            module.guard_biased_pointers(fields, image.base())?;
             module.atoms.align_assembly(&fields.unmarked_data.functions, 1 << text.header.align);
         }
         module.hold_spans(fields.unmarked_data.spans.clone());
-        module.follow_pointers(fields)?;
+        module.follow_pointers(image, fields)?;
         fields.differences.iter().for_each(|difference| module.follow_difference(difference));
         let mut between_runs = module.scan(image, fields, preserved)?;
         let bounds = preserved.and_then(|preserved| preserved.data.as_ref()).map_or(&[][..], |data| &data.bounds);
@@ -114,8 +114,9 @@ impl<'a> Module<'a> {
     }
 
     /// Refuses a pointer into the header or the middle of code that may be biased, as `table - first_index` is. Such
-    /// a pointer would move with the wrong thing.
-    fn refuse_biased_pointers(&self, fields: &Fields, base: Addr) -> Result<()> {
+    /// a pointer would move with the wrong thing. One that may well be a label, and lies just before the data, keeps
+    /// its distance to the data instead. That is right whichever it belongs to.
+    fn guard_biased_pointers(&mut self, fields: &Fields, base: Addr) -> Result<()> {
         let text = self.code.range();
         let is_suspect = |at: Addr| {
             let Some(atom) = self.atoms.index_at(at).map(|index| &self.atoms[index].range) else {
@@ -125,19 +126,31 @@ impl<'a> Module<'a> {
             let flow = |at| Flow::of(self.code.word(at));
             let has_br = || addresses(atom).any(|at| matches!(flow(at), Flow::JumpTo(_)));
             !fields.unmarked_data.is_data(at)
-                && (!at.0.is_multiple_of(4) || at != atom.start && flow(at.offset(-4)) == Flow::Next && !has_br())
+                && (!at.0.is_multiple_of(4) || at != atom.start && flow(at.offset(-4)).falls_through() && !has_br())
         };
-        match fields.fixups.rebases.iter().find(|rebase| is_suspect(rebase.target)) {
-            Some(rebase) => bail!(Refused, "what the pointer at {} refers to cannot be told", rebase.place),
-            None => Ok(()),
+        if let Some(rebase) = fields.fixups.rebases.iter().find(|rebase| is_suspect(rebase.target)) {
+            bail!(Refused, "what the pointer at {} refers to cannot be told", rebase.place);
         }
+        let is_doubtful = |&at: &Addr| text.contains(&at) && text.end - at <= MAX_BIAS && !self.atoms.is_start(at);
+        if let Some(first) = fields.fixups.rebases.iter().map(|rebase| rebase.target).filter(is_doubtful).min() {
+            self.hold_span(first, text.end);
+        }
+        Ok(())
     }
 
-    fn follow_pointers(&mut self, fields: &Fields) -> Result<()> {
+    fn follow_pointers(&mut self, image: &Image, fields: &Fields) -> Result<()> {
         let text = self.code.range();
+        let data_end = image.segments.last().map_or(text.end, |linkedit| linkedit.addr);
         for rebase in &fields.fixups.rebases {
             let addend = fields.addend_at(rebase.place);
-            self.follow_pointer(rebase.target.offset(-addend), addend);
+            if rebase.anchor(addend) > data_end {
+                bail!(
+                    Refused,
+                    "the pointer at {} leads past the data, and what it belongs to cannot be told",
+                    rebase.place
+                );
+            }
+            self.follow_pointer(rebase.anchor(addend), addend);
         }
         for (place, export, addend) in fields.binds_past_own_exports() {
             self.follow_pointer(export, addend);

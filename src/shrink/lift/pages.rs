@@ -3,9 +3,12 @@
 //! If a page moves whole, its `adrp` can follow it, whatever uses the result. On any other page two addresses may
 //! move apart, so each `adrp` has to be tied to one address, and each page offset has to be found.
 
+use std::cell::Cell;
+use std::ops::ControlFlow;
+
 use crate::addr::Addr;
 use crate::arm64::convention::CALLEE_SAVED_VARIABLES;
-use crate::arm64::{Flow, Insn, Reg, page_offset_field};
+use crate::arm64::{Effects, Flow, Insn, Reg, page_offset_field};
 use crate::error::{Result, bail};
 use crate::graph::dispatch::sum_before;
 use crate::graph::{Graph, Step};
@@ -25,8 +28,8 @@ pub struct Users {
     pub escapes: bool,
     /// Whether the page may reach the cases of a switch or a landing pad, which are not searched.
     is_partial: bool,
-    /// Whether a callee may have replaced the page on the way to some of `offsets`.
-    is_doubtful: bool,
+    /// The least offset that an outlined callee adds to the page.
+    least_callee_offset: Option<i64>,
 }
 
 /// Follows the page that the `adrp` at `from` gives, until it is overwritten.
@@ -43,18 +46,22 @@ pub fn users(image: &Image, graph: &Graph, from: Addr) -> Result<Users> {
             }
             _ => users.escapes |= effects.reads.contains(page),
         }
+        let mut call = || {
+            let effect = CallEffect::of(image, graph.addr(pos), page);
+            users.escapes |= effect.least_offset.is_some();
+            users.least_callee_offset = users.least_callee_offset.into_iter().chain(effect.least_offset).min();
+            effect
+        };
         match Flow::of(graph.word(pos)) {
             Flow::Call(_) | Flow::CallTo(_) => {
-                let CallEffect { survival, adds_offset } = CallEffect::of(image, graph.addr(pos), page);
-                users.escapes |= adds_offset;
-                if !CALLEE_SAVED_VARIABLES.contains(page) || survival == Survival::Overwritten {
-                    // A call that throws leaves the register to a landing pad.
-                    users.is_partial |= CALLEE_SAVED_VARIABLES.contains(page);
+                let may_keep = call().may_keep(page);
+                // A call that throws leaves a callee-saved register to a landing pad.
+                users.is_partial |= CALLEE_SAVED_VARIABLES.contains(page);
+                if !may_keep {
                     return Step::<()>::Prune;
                 }
-                users.is_partial = true;
-                users.is_doubtful |= survival == Survival::Unknown;
             }
+            flow @ Flow::Jump(_) if graph.branch_target(pos, flow).is_none() => _ = call(),
             Flow::JumpTo(_) => {
                 users.is_partial = true;
                 users.escapes |= sum_before(graph, pos).is_some();
@@ -84,46 +91,93 @@ fn possible_sum(graph: &Graph, reg: Reg, page: Addr, functions: &Atoms, known: &
     sums.map(|pos| graph.addr(pos)).find(|&at| known.offsets.iter().all(|&(user, _)| user != at))
 }
 
-/// Ties the `adrp` at `at` to one address, judging by its users alone. Returns the operations for the `adrp` and its
-/// users.
-///
-/// A linker may let one `adrp` serve several addresses. The `adrp` then keeps one of them, and each other `add`
-/// becomes an `adr`. If the end of the page moves whole, `block` holds where that part starts, and the address that
-/// stands for all of it.
-pub fn tie(
-    image: &Image,
-    graph: &Graph,
-    at: Addr,
-    functions: &Atoms,
-    block: Option<(Addr, Addr)>,
-) -> Result<Vec<(Addr, Op)>> {
-    let Op::Relative { word, target: page } = Op::decode(graph.word(graph.pos(at)), at) else { return Ok(Vec::new()) };
-    let users = users(image, graph, at)?;
-    if users.is_partial
-        && let Some(sum) = possible_sum(graph, Reg::rd(word), page, functions, &users)
-    {
-        bail!(Refused, "the add at {sum} may use the page of code that the adrp at {at} gives");
-    }
-    let anchor = block.map(|(_, anchor)| anchor);
-    let meant = |sum: Addr| block.filter(|&(start, _)| sum >= start).map_or(sum, |(_, anchor)| anchor);
-    let targets = || users.offsets.iter().map(|&(user, offset)| (user, meant(page.offset(offset))));
-    let kept = targets().map(|(_, target)| target).max().filter(|&kept| Some(kept) == anchor || !users.escapes);
-    let kept = kept.filter(|_| !users.is_doubtful || targets().all(|(_, target)| Some(target) == anchor));
-    let Some(kept) = kept else {
-        bail!(Refused, "the adrp at {at} gives a page of code, and what it is used for cannot be told");
-    };
-    let mut ops = vec![(at, Op::Relative { word, target: kept })];
-    for (user, target) in targets().filter(|&(_, target)| Some(target) != anchor) {
-        let word = graph.word(graph.pos(user));
-        ops.push(match Insn::decode(word, user) {
-            Insn::Add { rd, .. } if rd != Reg::SP_OR_ZR && (target != kept || !is_offset(word)) => {
-                (user, Op::adr(rd, target))
+/// A function whose `adrp`s have no relocations.
+pub struct Function<'a> {
+    pub image: &'a Image<'a>,
+    pub graph: &'a Graph<'a>,
+    /// Landing pads, ascending.
+    pub pads: &'a [Addr],
+    /// Whether a `br` of the function may land inside it.
+    pub may_have_cases: bool,
+}
+
+impl Function<'_> {
+    /// Ties the `adrp` at `at` to one address, judging by its users alone. Returns the operations for the `adrp` and
+    /// its users.
+    ///
+    /// A linker may let one `adrp` serve several addresses. The `adrp` then keeps one of them, and each other `add`
+    /// becomes an `adr`. If the end of the page moves whole, `block` holds where that part starts, and the address that
+    /// stands for all of it.
+    pub fn tie(&self, at: Addr, functions: &Atoms, block: Option<(Addr, Addr)>) -> Result<Vec<(Addr, Op)>> {
+        let Self { image, graph, .. } = *self;
+        let Op::Relative { word, target: page } = Op::decode(graph.word(graph.pos(at)), at) else {
+            return Ok(Vec::new());
+        };
+        let (reg, users) = (Reg::rd(word), users(image, graph, at)?);
+        if users.is_partial
+            && let Some(sum) = possible_sum(graph, reg, page, functions, &users)
+        {
+            bail!(Refused, "the add at {sum} may use the page of code that the adrp at {at} gives");
+        }
+        let anchor = block.map(|(_, anchor)| anchor);
+        let meant = |offset: i64| match block {
+            Some((start, anchor)) if page.offset(offset) >= start => anchor,
+            _ => page.offset(offset),
+        };
+        let targets = || users.offsets.iter().map(|&(user, offset)| (user, meant(offset)));
+        // What cannot be rewritten is right only if it reaches into the part of the page that moves whole.
+        let suits_all = |&kept: &Addr| {
+            !users.escapes || Some(kept) == anchor && users.least_callee_offset.is_none_or(|least| meant(least) == kept)
+        };
+        let Some(kept) = targets().map(|(_, target)| target).max().filter(suits_all) else {
+            bail!(Refused, "the adrp at {at} gives a page of code, and what it is used for cannot be told");
+        };
+        let mut ops = vec![(at, Op::Relative { word, target: kept })];
+        for (user, target) in targets().filter(|&(_, target)| Some(target) != anchor) {
+            if !self.always_holds(reg, page, graph.pos(user)) {
+                bail!(Refused, "the instruction at {user} may or may not use the page of code that {at} gives");
             }
-            _ if target == kept && is_offset(word) => (user, Op::offset(word, target)),
-            _ => bail!(Refused, "the instruction at {user} uses a page of code in a way that cannot be moved"),
-        });
+            let word = graph.word(graph.pos(user));
+            ops.push(match Insn::decode(word, user) {
+                Insn::Add { rd, .. } if rd != Reg::SP_OR_ZR && (target != kept || !is_offset(word)) => {
+                    (user, Op::adr(rd, target))
+                }
+                _ if target == kept && is_offset(word) => (user, Op::offset(word, target)),
+                _ => bail!(Refused, "the instruction at {user} uses a page of code in a way that cannot be moved"),
+            });
+        }
+        Ok(ops)
     }
-    Ok(ops)
+
+    /// Whether `reg` holds `page` on every path to `user`. One path proves nothing: a page that is no longer needed
+    /// can reach an ordinary `add` past a call that never returns, or where a variable is undefined.
+    ///
+    /// The cases of a switch are not known here. Such a case may start after any call or any other user of the page.
+    fn always_holds(&self, reg: Reg, page: Addr, user: Pos) -> bool {
+        let Self { image, graph, pads, may_have_cases } = *self;
+        let arrive = |pos: Pos| {
+            let is_entry = pos == graph.range.start
+                || graph.predecessors(pos).next().is_none()
+                || pads.binary_search(&graph.addr(pos)).is_ok();
+            if is_entry { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        let visit = |pos: Pos| {
+            let word = graph.word(pos);
+            let effects = Effects::of(word);
+            let is_kept = match Flow::of(word) {
+                _ if graph.insn(pos) == (Insn::Adrp { rd: reg, page }) => return Step::Prune,
+                Flow::Call(_) | Flow::CallTo(_) => {
+                    !may_have_cases
+                        && CALLEE_SAVED_VARIABLES.contains(reg)
+                        && CallEffect::of(image, graph.addr(pos), reg).survival == Survival::Kept
+                }
+                _ if effects == Effects::UNKNOWN => true,
+                _ => !(effects.clobbers.contains(reg) || may_have_cases && effects.reads.contains(reg)),
+            };
+            if is_kept { Step::Continue } else { Step::Stop(()) }
+        };
+        graph.walk_back(reg, [user], &Cell::new(MAX_STEPS), arrive, visit) == Ok(None)
+    }
 }
 
 fn is_offset(word: u32) -> bool {

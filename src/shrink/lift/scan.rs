@@ -4,6 +4,7 @@
 //! without an address to add it to, so a function is safe to change if no address inside it is ever
 //! built. That covers jump tables and computed branches of every shape without recognising them.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 
 use rayon::prelude::*;
@@ -73,6 +74,7 @@ struct Scan<'a> {
     /// Each `br`.
     indirect: Vec<Addr>,
     has_indirect_call: bool,
+    may_have_cases: OnceCell<bool>,
     found: Findings,
 }
 
@@ -107,6 +109,7 @@ fn scan_atom(
         built,
         indirect,
         has_indirect_call: false,
+        may_have_cases: OnceCell::new(),
         found,
     };
     scan.words(around.preserved.is_none() && has_objects)?;
@@ -302,11 +305,20 @@ impl Scan<'_> {
         Ok(users.filter(move |&(user, _)| is_sum(user)).map(move |(_, offset)| page.offset(offset)))
     }
 
+    /// Whether a `br` may land inside the atom. That takes a label, from an `adr` or from data, or a table of words.
+    fn may_have_cases(&self) -> bool {
+        let gives_case = |word: u32| Insn::is_adr_or_adrp(word) && !is_adrp(word) || loads_table_word(word);
+        let finds_cases = || self.code.words(self.range).iter().any(|&word| gives_case(u32::from_le_bytes(word)));
+        !self.indirect.is_empty() && *self.may_have_cases.get_or_init(|| self.found.rigid.is_some() || finds_cases())
+    }
+
     /// Lifts an `adrp` that no relocation explains.
     fn unrelocated_page(&mut self, at: Addr) -> Result<()> {
         let (data, text_end) = (self.around.data, self.around.text.end);
         let block = (data.mobility != Mobility::Free).then(|| (text_end, data.first_data_on_page(text_end)));
-        for (place, op) in pages::tie(self.around.image, &self.graph, at, self.around.text_atoms, block)? {
+        let Surroundings { image, pads, text_atoms, .. } = *self.around;
+        let function = pages::Function { image, graph: &self.graph, pads, may_have_cases: self.may_have_cases() };
+        for (place, op) in function.tie(at, text_atoms, block)? {
             if let (Op::Relative { target, .. } | Op::Offset { target, .. }, true) = (op, place != at) {
                 self.build(place, target);
             }

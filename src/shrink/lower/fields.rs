@@ -50,9 +50,8 @@ impl Fields<'_> {
             out[layout.sections.offset_of(place)..][..8].copy_from_slice(&word.to_le_bytes());
         };
         let moved = |rebase: &Rebase| {
-            let addend = self.addend_at(rebase.place);
-            let target = map.address(rebase.target.offset(-addend)).offset(addend);
-            Rebase { place: map.start(rebase.place), target, ..*rebase }
+            let anchor = rebase.anchor(self.addend_at(rebase.place));
+            Rebase::new(map.start(rebase.place), rebase.pointer().wrapping_add_signed(map.address(anchor) - anchor))
         };
         let unfolded = self.fixups.rebases.iter().filter(|rebase| data.survivor(rebase.place) == rebase.place);
         let fixups = Fixups {

@@ -68,7 +68,7 @@ impl<'a> Fields<'a> {
 
     /// The addresses of the symbols that pointers and differences belong to: their targets less their addends.
     pub fn anchors(&self) -> impl Iterator<Item = Addr> {
-        let pointers = self.fixups.rebases.iter().map(|rebase| rebase.target.offset(-self.addend_at(rebase.place)));
+        let pointers = self.fixups.rebases.iter().map(|rebase| rebase.anchor(self.addend_at(rebase.place)));
         pointers.chain(self.differences.iter().flat_map(|difference| [difference.referent, difference.subtrahend]))
     }
 

@@ -107,7 +107,8 @@ impl<'a> Constants<'a> {
                 self.fixups[1].rebase_at(old.place.offset(shift))?,
                 self.preserved.map_or(0, |preserved| preserved.addend_at(old.place)),
             );
-            Some(Reference { old: old.target.offset(-addend), new: new.target.offset(-addend), usage: Use::Address })
+            let anchor = old.anchor(addend);
+            Some(Reference { old: anchor, new: old.anchor_of_moved(anchor, new), usage: Use::Address })
         });
         pairs.collect()
     }
@@ -210,7 +211,7 @@ fn targets(code: &OldCode, fixups: &Fixups, preserved: Option<&Preserved>) -> Ve
         functions.map_init(|| TargetReader::new(preserved), of_function).flatten_iter().collect();
     // A pointer belongs to its symbol, wherever the addend carries it.
     let addend = |place| preserved.map_or(0, |preserved| preserved.addend_at(place));
-    addresses.extend(fixups.rebases.iter().map(|rebase| rebase.target.offset(-addend(rebase.place))));
+    addresses.extend(fixups.rebases.iter().map(|rebase| rebase.anchor(addend(rebase.place))));
     addresses.par_sort_unstable();
     addresses.dedup();
     addresses

@@ -16,7 +16,6 @@ use crate::addr::Addr;
 use crate::arm64::convention::{CALLEE_SAVED, FRAME_POINTER};
 use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, page_offset_field};
 use crate::preserve::InstructionField;
-use crate::read::{CallEffect, Survival};
 
 /// The search budget for each word of a function, shared by all its pages. The check fails if the budget runs out.
 const STEPS_PER_WORD: usize = 256;
@@ -154,6 +153,8 @@ impl Changes {
         }
         // The judge sees only the old layout, and assumes that an `adrp` of a page that moves whole has moved with it.
         self.is_biased |= data.page_shift(page).is_some_and(|shift| shift != new - page);
+        let is_relocated = original.relocation(start, InstructionField::Page21).is_some();
+        let holds_code = page < data.old_text.end;
         let (mut seen, mut pending) = (HashSet::default(), vec![start + 1]);
         let (mut is_used, mut is_read_otherwise, mut may_leave) = (false, false, false);
         // The edges to landing pads are not known, nor are those of a `br` in a function that moves whole.
@@ -171,6 +172,9 @@ impl Changes {
                 Some(offset) => {
                     is_used = true;
                     self.check_sum(context, index, [page, new], offset, found)?;
+                    let is_told = is_relocated || page.offset(offset) >= data.old_text.end;
+                    let is_sure = is_told || always_holds(original, index, reg, page, budget);
+                    ensure(is_sure, original.addr(index), "this may or may not take a page offset")?;
                 }
                 None => is_read_otherwise |= effects.reads.contains(reg),
             }
@@ -178,11 +182,14 @@ impl Changes {
             may_leave |= !effects.writes.contains(reg)
                 && (is_call || !matches!(flow, Flow::Next | Flow::Trap) && original.branch_target(index).is_none());
             let mut survives = !effects.writes.contains(reg);
-            if is_call {
-                let CallEffect { survival, adds_offset } = original.call_effect(index, reg);
-                is_read_otherwise |= adds_offset;
-                is_partial |= CALLEE_SAVED.contains(reg);
-                survives &= CALLEE_SAVED.contains(reg) && survival != Survival::Overwritten;
+            let is_tail_call = matches!(flow, Flow::Jump(_)) && original.branch_target(index).is_none();
+            if is_call || is_tail_call && holds_code {
+                let effect = original.call_effect(index, reg);
+                let builds_code = effect.least_offset.is_some_and(|offset| page.offset(offset) < data.old_text.end);
+                ensure(is_relocated || !builds_code, at, UNTOLD)?;
+                is_read_otherwise |= effect.least_offset.is_some();
+                is_partial |= is_call && CALLEE_SAVED.contains(reg);
+                survives &= effect.may_keep(reg) && (holds_code || CALLEE_SAVED.contains(reg));
             }
             if survives {
                 let cases =
@@ -192,8 +199,7 @@ impl Changes {
                 pending.extend(flow.falls_through().then_some(index + 1));
             }
         }
-        let is_relocated = original.relocation(start, InstructionField::Page21).is_some();
-        if is_partial && !is_relocated && page < data.old_text.end {
+        if is_partial && !is_relocated && holds_code {
             *budget = budget.checked_sub(original.words.len() / 16).ok_or(wrong(at, UNTOLD))?;
             let unseen = (1..original.words.len()).filter(|index| !seen.contains(index));
             let mut sums = unseen.filter(|&index| may_build_function(context, index, reg, page));
@@ -246,6 +252,22 @@ impl Changes {
         found.taken.extend(moves.pair.data.old_text.contains(&old).then_some(old));
         ensure(moves.follows(old, new), original.addr(index), MISSES_TARGET)
     }
+}
+
+/// Whether `reg` holds `page` on every direct path to `index`. A page that is no longer needed can reach an ordinary
+/// `add` on a path that never runs.
+fn always_holds(original: &Original<'_>, index: usize, reg: Reg, page: Addr, budget: &mut usize) -> bool {
+    let (mut seen, mut pending) = (HashSet::default(), vec![index]);
+    while let Some(at) = pending.pop() {
+        let is_overwritten = at != index && Effects::of(original.word(at)).writes.contains(reg);
+        if is_overwritten || at == 0 || *budget == 0 {
+            return false;
+        }
+        *budget -= 1;
+        let before_page = |&earlier: &usize| original.insn(earlier) != Insn::Adrp { rd: reg, page };
+        pending.extend(original.predecessors(at).filter(before_page).filter(|&earlier| seen.insert(earlier)));
+    }
+    true
 }
 
 /// Whether the word at `index` would build the address of a function, were `page` in `reg` there.

@@ -224,8 +224,7 @@ pub fn compare(pair: &Pair<'_>, new_fixups: &Fixups<'_>, mut explained: Vec<Rang
     ensure(shifts.windows(2).all(|pair| pair[0] == pair[1]), None, "the thread-local variables have moved apart")?;
     if let Some((preserved, facts)) = pair.preserved.zip(pair.data_facts()) {
         check_bounds(pair, facts)?;
-        let mut anchors =
-            pair.fixups.rebases.iter().map(|rebase| rebase.target.offset(-preserved.addend_at(rebase.place)));
+        let mut anchors = pair.fixups.rebases.iter().map(|rebase| rebase.anchor(preserved.addend_at(rebase.place)));
         anchors.try_for_each(|anchor| pair.check_is_kept(anchor))?;
     }
     compare_outside_sections(before, after)

@@ -244,6 +244,23 @@ impl<'a> Original<'a> {
         (0..self.words.len()).filter_map(|from| Some((from, self.branch_target(from)?)))
     }
 
+    /// The direct branches inside the function that go to `index`, ascending.
+    fn branches_to(&self, index: usize) -> impl Iterator<Item = usize> {
+        let incoming = self.incoming.get_or_init(|| {
+            let mut ways: Vec<_> = self.branches().map(|(from, to)| (to, from)).collect();
+            ways.sort_unstable();
+            ways
+        });
+        let ways = &incoming[incoming.partition_point(|way| way.0 < index)..];
+        ways.iter().take_while(move |way| way.0 == index).map(|way| way.1)
+    }
+
+    /// The instructions from which a direct branch or a fall-through leads to `index`.
+    pub fn predecessors(&self, index: usize) -> impl Iterator<Item = usize> {
+        let falling = index.checked_sub(1).filter(|&earlier| Flow::of(self.word(earlier)).falls_through());
+        self.branches_to(index).chain(falling)
+    }
+
     pub fn relocation(&self, index: usize, field: InstructionField) -> Option<Addr> {
         let found = self.relocations.binary_search_by_key(&self.addr(index), |one| one.place).ok()?;
         Some(self.relocations[found]).filter(|one| one.field == field).map(|one| one.target)
@@ -282,15 +299,8 @@ impl<'a> Original<'a> {
                 }
             }
             // A branch to this word is tried first. The word before it may be a call that never returns, or a `br`.
-            let incoming = self.incoming.get_or_init(|| {
-                let mut ways: Vec<_> = self.branches().map(|(from, to)| (to, from)).collect();
-                ways.sort_unstable();
-                ways
-            });
-            let ways = &incoming[incoming.partition_point(|way| way.0 < at)..];
-            let branches = ways.iter().take_while(|way| way.0 == at).map(|way| way.1);
             let first = pending.len();
-            pending.extend(branches.filter(|&from| seen.insert(from)));
+            pending.extend(self.branches_to(at).filter(|&from| seen.insert(from)));
             pending[first..].reverse();
             if let Some(earlier) = at.checked_sub(1).filter(|&earlier| seen.insert(earlier)) {
                 let keeps = Flow::of(self.word(earlier)).falls_through() && CALLEE_SAVED.contains(reg);

@@ -77,14 +77,14 @@ impl StoredAddresses {
             if new.rebases.get(next).is_none_or(|new| new.place != place) {
                 next = new.rebases.partition_point(|new| new.place < place);
             }
-            let found = new.rebases.get(next).filter(|new| (new.place, new.tag) == (place, old.tag));
+            let found = new.rebases.get(next).filter(|new| new.place == place);
             let new = found.ok_or_else(|| wrong(old.place, "a rebase differs"))?;
             // A pointer belongs to its symbol, wherever the addend carries it.
-            let addend = preserved.map_or(0, |preserved| preserved.addend_at(old.place));
+            let anchor = old.anchor(preserved.map_or(0, |preserved| preserved.addend_at(old.place)));
             self.pointers.push(StoredAddress {
                 place: Some(old.place),
-                old: old.target.offset(-addend),
-                new: new.target.offset(-addend),
+                old: anchor,
+                new: old.anchor_of_moved(anchor, new),
             });
             self.explain(old.place..old.place + 8);
             (is_explained[next], next) = (true, next + 1);

@@ -128,10 +128,13 @@ fn references(
     facts: &DataFacts,
 ) -> Vec<Reference> {
     let is_near = |at: Addr| sections.iter().any(|section| section.range().contains(&at));
-    let reference = |place, target: Addr, is_plain| {
-        let addend = preserved.addend_at(place);
-        Some(Reference { anchor: target.offset(-addend), addend, is_plain, pins: false })
-            .filter(|reference| is_near(target) || is_near(reference.anchor))
+    let reference = |anchor: Addr, addend, is_plain| {
+        (is_near(anchor) || is_near(anchor.offset(addend))).then_some(Reference {
+            anchor,
+            addend,
+            is_plain,
+            pins: false,
+        })
     };
     let from_code = preserved.atoms.par_chunks(256).flat_map_iter(|atoms| {
         let (mut targets, mut found) = (TargetReader::new(Some(preserved)), Vec::new());
@@ -144,14 +147,18 @@ fn references(
                     word.into_iter().for_each(|word| pages[Reg::rd(word).index()] = Some(relocation.target));
                 } else {
                     let is_plain = word.is_some_and(|word| pages[Reg::rn(word).index()] == Some(relocation.target));
-                    found.extend(reference(relocation.place, relocation.target, is_plain));
+                    let addend = preserved.addend_at(relocation.place);
+                    found.extend(reference(relocation.target.offset(-addend), addend, is_plain));
                 }
             }
         }
         found
     });
     let mut references: Vec<_> = from_code.collect();
-    references.extend(fields.fixups.rebases.iter().filter_map(|rebase| reference(rebase.place, rebase.target, true)));
+    references.extend(fields.fixups.rebases.iter().filter_map(|rebase| {
+        let addend = preserved.addend_at(rebase.place);
+        reference(rebase.anchor(addend), addend, true)
+    }));
     let differences = fields.differences.iter();
     let ends = differences.flat_map(|field| [(field.referent, field.addend), (field.subtrahend, 0), (field.place, 0)]);
     let bounds = facts.bounds.iter().map(|&bound| (bound.offset(-1), 1));
@@ -258,7 +265,8 @@ impl Constants {
         (0..self.units.len()).filter(|&index| self.units[index].may_fold && self.units[index].survivor.is_none())
     }
 
-    /// Among the units without pointers, folds each that is a prefix of another, and then each that is a suffix.
+    /// Among the units without pointers, folds each that equals another but for padding, and then each that ends
+    /// another. One that only begins another stays, as no linker gives two different strings the same address.
     fn fold_plain(&mut self, section: &Section, fields: &Fields) {
         let lacks_pointers =
             |unit: &Unit| within(&fields.fixups.rebases, &unit.range, |rebase| rebase.place).is_empty();
@@ -266,7 +274,9 @@ impl Constants {
         let mut units: Vec<_> = plain.map(|index| (self.bytes(section, index), index)).collect();
         // Of equal units the first stays, so it has to sort last.
         units.par_sort_unstable_by(|one, other| one.0.cmp(other.0).then(other.1.cmp(&one.1)));
-        self.fold_into_neighbours(&units, |part, whole| whole.starts_with(part).then_some(0));
+        self.fold_into_neighbours(&units, |part, whole| {
+            whole.strip_prefix(part)?.iter().all(|&byte| byte == 0).then_some(0)
+        });
         units.retain(|unit| self.units[unit.1].survivor.is_none());
         units.par_sort_unstable_by(|one, other| one.0.iter().rev().cmp(other.0.iter().rev()));
         self.fold_into_neighbours(&units, |part, whole| whole.ends_with(part).then(|| whole.len() - part.len()));
@@ -357,7 +367,7 @@ fn equal_with_pointers(all: &[Constants], own: &Constants, section: &Section, fi
         for rebase in within(&fields.fixups.rebases, &unit.range, |rebase| rebase.place) {
             let (offset, addend) = ((rebase.place - unit.range.start) as usize, fields.addend_at(rebase.place));
             bytes.get_mut(offset..offset + 8)?.fill(0);
-            pointers.push((offset, survivor(rebase.target.offset(-addend)), addend, rebase.tag));
+            pointers.push((offset, survivor(rebase.anchor(addend)), addend, rebase.tag));
         }
         // Zeros at the end may be padding, so they are not compared. The longest copy stays, and has them all.
         bytes.truncate(bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
