@@ -37,7 +37,7 @@ pub use integer::{Condition, Flags, Integer, Test, may_set_flags, width_mask};
 pub use jump_table::Entries;
 pub use memory::{Extent, Pair, Transfer, extent, steps_through_memory};
 pub use opcode::{NOP, RET};
-pub use prologue::{LINK_STASH, stores_link, with_stashed_link, without_stashed_link};
+pub use prologue::{LINK_STASH, may_change_frame, stores_link, with_stashed_link, without_stashed_link};
 pub use reg::{Reg, RegSet};
 pub use show::{disassemble, is_instruction};
 pub use skip::{ignores_register, ignores_registers};

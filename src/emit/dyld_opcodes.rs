@@ -106,7 +106,7 @@ pub fn lazy_bind_opcodes(binds: &[Bind<'_>], segments: &[Range<Addr>]) -> Result
             bail!(Refused, "the lazy pointer to {} has an addend", bind.import.name.escape_ascii());
         }
         offsets.push(out.len() as u32);
-        let mut stream = BindStream { out, segments, library: None, addend: 0, position: None };
+        let mut stream = BindStream { out, segments, library: None, addend: 0, position: None, last_bind_end: None };
         stream.move_to(bind.place)?;
         stream.set_library(bind.import.library);
         stream.set_import(&bind.import);
@@ -123,12 +123,14 @@ struct BindStream<'s> {
     library: Option<i32>,
     addend: i64,
     position: Option<(usize, u64)>,
+    /// The length that `out` had just after its last plain bind.
+    last_bind_end: Option<usize>,
 }
 
 impl<'s> BindStream<'s> {
     fn new(segments: &'s [Range<Addr>]) -> Self {
         let out = vec![BIND_OPCODE_SET_TYPE_IMM | BIND_TYPE_POINTER];
-        Self { out, segments, library: None, addend: 0, position: None }
+        Self { out, segments, library: None, addend: 0, position: None, last_bind_end: None }
     }
 
     fn set_library(&mut self, library: i32) {
@@ -156,12 +158,24 @@ impl<'s> BindStream<'s> {
         let SegmentOffset { segment, offset } = locate(self.segments, place)?;
         match self.position.replace((segment, offset + 8)) {
             Some(current) if current == (segment, offset) => {}
-            Some((current, at)) if current == segment && at < offset => {
-                with_operands(&mut self.out, BIND_OPCODE_ADD_ADDR_ULEB, &[offset - at]);
-            }
+            Some((current, at)) if current == segment && at < offset => self.skip(offset - at),
             _ => set_segment(&mut self.out, BIND_OPCODE_SET_SEGMENT_AND_OFFSET_ULEB, segment, offset)?,
         }
         Ok(())
+    }
+
+    /// Advances dyld's position. Directly after a bind, one opcode does both.
+    fn skip(&mut self, gap: u64) {
+        if self.last_bind_end != Some(self.out.len()) {
+            return with_operands(&mut self.out, BIND_OPCODE_ADD_ADDR_ULEB, &[gap]);
+        }
+        self.out.pop();
+        self.last_bind_end = None;
+        if gap.is_multiple_of(8) && gap / 8 <= MAX_IMMEDIATE {
+            self.out.push(BIND_OPCODE_DO_BIND_ADD_ADDR_IMM_SCALED | (gap / 8) as u8);
+        } else {
+            with_operands(&mut self.out, BIND_OPCODE_DO_BIND_ADD_ADDR_ULEB, &[gap]);
+        }
     }
 
     fn bind(&mut self, bind: &Bind<'_>) -> Result<()> {
@@ -171,6 +185,7 @@ impl<'s> BindStream<'s> {
         }
         self.move_to(bind.place)?;
         self.out.push(BIND_OPCODE_DO_BIND);
+        self.last_bind_end = Some(self.out.len());
         Ok(())
     }
 }

@@ -1,9 +1,9 @@
 //! The symbol table of an image, with symbols added, changed or dropped.
 
-use foldhash::{HashMap, HashMapExt};
 use goblin::mach::load_command::{DysymtabCommand, LC_DYSYMTAB};
 use goblin::mach::symbols::SIZEOF_NLIST_64;
 use object::macho::{INDIRECT_SYMBOL_ABS, INDIRECT_SYMBOL_LOCAL};
+use rayon::prelude::*;
 use scroll::{LE, Pwrite};
 
 use super::{EncodedSymbols, Linkedit, SymbolTable, Table};
@@ -11,6 +11,9 @@ use crate::arm64::PAGE;
 use crate::error::{Result, bail, error};
 use crate::read::{Image, Symbol, Symbols, indirect_symbols};
 use crate::sign::Fresh;
+
+/// How many times the image's size its symbols' names may add up to. They can exceed it, as names share bytes.
+const MAX_NAME_REUSE: usize = 16;
 
 pub struct EditedSymbols {
     entries: Vec<u8>,
@@ -29,25 +32,20 @@ impl EditedSymbols {
         edit: impl Fn(usize, Symbol) -> Option<Symbol>,
     ) -> Result<Self> {
         let old = Symbols::parse(image)?;
-        let mut table = SymbolTable::with_capacity(old.entries.len() + added.len(), old.strings.len());
-        for &(name, symbol) in added {
-            table.push(name, symbol);
-        }
-        let most_string_bytes = table.string_bytes() + 4 * image.data.len();
-        let mut indices = Vec::with_capacity(old.entries.len() + 1);
-        let mut names = HashMap::with_capacity(old.entries.len());
+        let (mut symbols, mut indices) = (added.to_vec(), Vec::with_capacity(old.entries.len() + 1));
+        let mut name_bytes = 0;
         for (index, symbol) in old.iter().enumerate() {
-            indices.push(table.count());
+            indices.push(symbols.len() as u32);
             let Some(symbol) = edit(index, symbol) else { continue };
             let name = old.name(&symbol);
-            // Linkers repeat the name of a local symbol for each object that has one. One copy serves them all.
-            let name_offset = *names.entry(name).or_insert_with(|| table.add_name(name));
-            if table.string_bytes() > most_string_bytes {
+            name_bytes += name.len();
+            if name_bytes > MAX_NAME_REUSE * image.data.len() {
                 bail!(Malformed, "the symbols' names overlap each other many times over");
             }
-            table.push_named(Symbol { name_offset, ..symbol });
+            symbols.push((name, symbol));
         }
-        indices.push(table.count());
+        indices.push(symbols.len() as u32);
+        let EncodedSymbols { entries, strings } = share_names(&symbols, old.strings.len());
         let mut indirect = Vec::new();
         for index in indirect_symbols(image)?.iter().map(|entry| u32::from_le_bytes(*entry)) {
             let is_special = index & (INDIRECT_SYMBOL_LOCAL | INDIRECT_SYMBOL_ABS).0 != 0;
@@ -55,7 +53,6 @@ impl EditedSymbols {
             indirect
                 .extend(new.ok_or_else(|| error!(Malformed, "indirect symbol {index} does not exist"))?.to_le_bytes());
         }
-        let EncodedSymbols { entries, strings } = table.finish();
         Ok(Self { entries, strings, indirect, indices })
     }
 
@@ -96,4 +93,29 @@ impl EditedSymbols {
         linkedit.set(Table::IndirectSymbols, self.indirect);
         Ok(())
     }
+}
+
+/// Encodes `symbols`, whose old names took `old_size` bytes. A name that equals or ends another shares its bytes, as
+/// `_free` does with `_js_free`. The strings stay in the order of their symbols, which suits a compressor.
+fn share_names(symbols: &[(&[u8], Symbol)], old_size: usize) -> EncodedSymbols {
+    let name = |index: usize| symbols[index].0;
+    // Sorted by their ends, each name comes just before those that it ends. The last 16 bytes settle most comparisons.
+    let end_of =
+        |index| name(index).iter().rev().chain(&[0; 16]).take(16).fold(0, |end, &byte| end << 8 | byte as u128);
+    let mut by_end: Vec<_> = (0..symbols.len()).map(|index| (end_of(index), index)).collect();
+    by_end.par_sort_unstable_by(|&(one_end, one), &(other_end, other)| {
+        one_end.cmp(&other_end).then_with(|| name(one).iter().rev().cmp(name(other).iter().rev())).then(one.cmp(&other))
+    });
+    let mut hosts: Vec<_> = (0..symbols.len()).collect();
+    for (&(_, index), &(_, next)) in by_end.iter().zip(by_end.iter().skip(1)).rev() {
+        if !name(index).is_empty() && name(next).ends_with(name(index)) {
+            hosts[index] = hosts[next];
+        }
+    }
+    let (mut table, mut offsets) = (SymbolTable::with_capacity(symbols.len(), old_size), vec![None; symbols.len()]);
+    for (&(own, symbol), host) in symbols.iter().zip(hosts) {
+        let offset = *offsets[host].get_or_insert_with(|| table.add_name(name(host)));
+        table.push_named(Symbol { name_offset: offset + (name(host).len() - own.len()) as u32, ..symbol });
+    }
+    table.finish()
 }

@@ -34,11 +34,6 @@ impl SymbolTable {
         (self.entries.len() / SIZEOF_NLIST_64) as u32
     }
 
-    /// The size of the string table so far.
-    pub fn string_bytes(&self) -> usize {
-        self.strings.len()
-    }
-
     /// Stores a name and gives its offset.
     #[inline]
     pub fn add_name(&mut self, name: &[u8]) -> u32 {

@@ -1,7 +1,7 @@
 //! Names for the functions that shrinking adds, such as outlined bodies.
 //!
 //! The image has one symbol for all of them, but lldb ends a symbol at the next function start. So the
-//! dSYM has a symbol for each. It also has a unit that describes them, because a later `dsymutil`
+//! dSYM has a symbol for each start. It also has a unit that describes them, because a later `dsymutil`
 //! takes its symbols from the image, and only its DWARF from ours.
 
 use std::ops::Range;

@@ -70,10 +70,13 @@ impl Fields<'_> {
             old != image.base()
                 && (matches!(role, Role::Constants(_)) || map.start(section.addr) - new != section.addr - old)
         };
-        if !image.sections.iter().zip(&data.roles).any(moves_within) {
-            return Ok(Vec::new());
-        }
         let old = Linkedit::of(image)?;
+        if !image.sections.iter().zip(&data.roles).any(moves_within) {
+            // lld does not combine the opcodes of its binds, so those may still be worth writing anew.
+            let binds = emit::bind_opcodes(&fixups.binds, &segments).ok();
+            let shorter = binds.filter(|binds| binds.len() < old.get(Table::Bind).len());
+            return Ok(shorter.map(|binds| (Table::Bind, binds)).into_iter().collect());
+        }
         let overrides = runtime::occupied::weak_overrides(old.get(Table::WeakBind))?;
         Ok(vec![
             (Table::Rebase, emit::rebase_opcodes(&fixups.rebases, &segments)?),

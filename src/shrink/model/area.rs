@@ -5,7 +5,7 @@ use std::ops::Range;
 use foldhash::{HashMap, HashMapExt};
 
 use crate::arm64::opcode::B;
-use crate::arm64::pc_relative;
+use crate::arm64::{may_change_frame, pc_relative};
 use crate::shrink::model::op::Op;
 
 /// One instruction of a body.
@@ -38,7 +38,8 @@ pub struct Area {
     ops: Vec<Op>,
     size: u64,
     entries: Vec<u64>,
-    /// The offsets that no instruction falls through to, which are listed as function starts.
+    /// The offsets that are listed as function starts. A debugger reads a function from its start to find the frame, so
+    /// a body that changes the frame is a function of its own. Other neighbours share one, which saves a byte each.
     pub starts: Vec<u64>,
     /// The runs of bodies that share a compact unwind encoding.
     pub frames: Vec<(Range<u64>, u32)>,
@@ -72,8 +73,16 @@ impl Area {
         for group in order.chunk_by(|&one, &other| bodies[one].encoding == bodies[other].encoding) {
             let numbers = HashMap::with_capacity(group.iter().map(|&index| bodies[index].steps.len()).sum());
             let (start, mut endings) = (area.size, Endings { numbers, places: Vec::new() });
+            let mut may_continue = false;
             for &index in group {
+                let (first_op, offset) = (area.ops.len(), area.size);
                 area.entries[index] = area.place(&bodies[index].steps, &mut endings);
+                if area.size > offset {
+                    let changes_frame = |op: &Op| matches!(*op, Op::Plain(word) if may_change_frame(word));
+                    let keeps_frame = !area.ops[first_op..].iter().any(changes_frame);
+                    area.starts.extend((!may_continue || !keeps_frame).then_some(offset));
+                    may_continue = keeps_frame;
+                }
             }
             area.frames.push((start..area.size, bodies[group[0]].encoding));
         }
@@ -86,7 +95,6 @@ impl Area {
         if let Some(whole) = endings.places[numbers[0]] {
             return whole;
         }
-        self.starts.push(start);
         let mut reaches = 0;
         for (index, &step) in steps.iter().enumerate() {
             // A conditional branch cannot reach far, so the steps that it skips are never shared.

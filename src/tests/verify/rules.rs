@@ -209,6 +209,7 @@ fn a_computed_branch_may_land_anywhere() {
     check(&[&spilled[2..], &table, &split(9, &[]), &spilled[..2], &[b(-8)]], Is::Assumed(ComputedBranch));
     check(&[&[sum(10, 1, 0), br(10)], &split(9, &[]), &[RET]], Is::Assumed(ComputedBranch));
     check(&[&table, &[adrp(9, A), add(9, 9, A), ldr(0, 9, 0).to(literal(0, A)), RET]], Is::Assumed(ComputedBranch));
+    check(&[&table, &split(9, &[ldr(1, 9, A)]), &[RET]], Is::Assumed(ComputedBranch));
     check(&[&consumed(9), &table], Is::Assumed(ReadAfterBranch));
 }
 
