@@ -6,7 +6,7 @@
 
 use super::body::Body;
 use crate::addr::Addr;
-use crate::arm64::{Computed, Effects, Flow, MemOp, Reg, RegSet, loads_table_word};
+use crate::arm64::{Computed, Effects, Flow, MemOp, Reg, RegSet, loads_table_word, stores_link};
 use crate::graph::dispatch::{Recogniser, TableRead};
 use crate::read::{Code, Image, Pos};
 
@@ -19,7 +19,7 @@ pub enum Destination {
     Pointer,
     /// To an address plus a loaded distance. The table of distances is given if it was found.
     Table(Option<Table>),
-    /// To the result of other arithmetic, which only hand-written assembly does.
+    /// To the result of other arithmetic, as in hand-written assembly, or to a pointer that may be such a result.
     Arithmetic,
 }
 
@@ -35,17 +35,33 @@ pub struct Table {
 }
 
 /// Classifies `branches`, the ascending `br`s of one function, and returns those that do not go to a pointer.
-pub fn classify_all(code: &Code<'_>, body: &Body<'_>, branches: &[Pos]) -> Vec<(Pos, Destination)> {
+/// `is_pointed_at` says that the function's address is taken.
+pub fn classify_all(
+    code: &Code<'_>,
+    body: &Body<'_>,
+    branches: &[Pos],
+    is_pointed_at: bool,
+) -> Vec<(Pos, Destination)> {
     let mut all: Vec<_> = branches.iter().map(|&branch| (branch, classify(code, body, branch))).collect();
     let is_pointer = |(_, dispatch): &(Pos, Destination)| matches!(dispatch, Destination::Pointer);
     let pointers: Vec<_> = all.extract_if(.., |entry| is_pointer(entry)).map(|(branch, _)| branch).collect();
     let Some(&first) = pointers.first() else { return all };
+    if is_pointed_at && may_start_with_label(body) {
+        all.push((first, Destination::Arithmetic));
+    }
     let tables = self_relative_tables(code, body);
     if !tables.is_empty() {
         all.extend(pointers.into_iter().map(|branch| (branch, Destination::Table(None))));
         all.extend(tables.into_iter().map(|table| (first, table)));
     }
     all
+}
+
+/// Whether the function's start may also be the label of a computed goto, to which other code adds distances. Only a
+/// function with no frame can start with a label, and a straight line has no other label to go to.
+fn may_start_with_label(body: &Body<'_>) -> bool {
+    let words = || body.range.clone().map(|pos| body.word(pos));
+    !words().any(stores_link) && words().filter(|&word| !Flow::of(word).falls_through() && word != 0).count() > 1
 }
 
 /// Finds the tables whose entries are distances from the table itself. A function with such a table builds

@@ -14,6 +14,8 @@ use crate::read::{Code, Image, Pos, Symbols};
 pub struct ListedEntries {
     /// The places inside functions that data points at. They are labels of computed gotos, or else data.
     pub labels: Vec<Pos>,
+    /// The functions whose start data points at, by their index.
+    pub pointed_starts: Marks,
     /// The functions whose exception tables are not understood, so that a landing pad may be anywhere in them.
     pub unknown_handlers: Vec<Range<Addr>>,
     pub pads: Pads,
@@ -48,8 +50,11 @@ impl ListedEntries {
         // that it names is sure to be an entry.
         let relative = preserved.iter().flat_map(|preserved| &preserved.data_targets).map(|target| target.referent);
         relative.for_each(enter);
-        let labels: Vec<_> = pointers.filter_map(|addr| code.pos_of(addr)).filter(|&pos| !code.is_bound(pos)).collect();
+        let (mut labels, pointed_starts) = (Vec::new(), Marks::new(code.function_count()));
+        for pos in pointers.filter_map(|addr| code.pos_of(addr)) {
+            if code.is_bound(pos) { pointed_starts.set(code.function_of(pos)) } else { labels.push(pos) }
+        }
         labels.iter().for_each(|&pos| entries.set(pos));
-        Ok(Self { labels, unknown_handlers: handlers.unknown, pads: Pads::new(code, pads) })
+        Ok(Self { labels, pointed_starts, unknown_handlers: handlers.unknown, pads: Pads::new(code, pads) })
     }
 }

@@ -137,8 +137,8 @@ impl<'a> Facts<'a> {
             .for_each(|(pos, reason)| protected_ranges.add_function_around(pos, reason));
         let computed = [
             facts.note_labels(&listed.labels, &mut protected_ranges),
-            facts.note_addresses(&findings),
-            facts.note_dispatches(image, &mut protected_ranges),
+            facts.note_addresses(&findings, &listed.pointed_starts),
+            facts.note_dispatches(image, &listed.pointed_starts, &mut protected_ranges),
         ]
         .concat();
         computed.iter().for_each(|&branch| facts.with_computed_branch.set(code.function_of(branch)));
@@ -183,13 +183,14 @@ impl<'a> Facts<'a> {
         computed
     }
 
-    /// Adds the addresses that are taken to the entries, and returns the branches that the findings show to
-    /// be computed.
-    fn note_addresses(&self, findings: &[Finding]) -> Vec<Pos> {
+    /// Adds the addresses that are taken to the entries, and to `pointed_starts` if they start a function. Returns the
+    /// branches that the findings show to be computed.
+    fn note_addresses(&self, findings: &[Finding], pointed_starts: &Marks) -> Vec<Pos> {
         let (mut computed, mut last_function) = (Vec::new(), None);
         for finding in findings {
             let Some(pos) = self.code.pos_of(finding.addr()) else { continue };
             match finding {
+                Finding::Taken(_) if self.code.is_bound(pos) => pointed_starts.set(self.code.function_of(pos)),
                 Finding::Taken(_) => self.entries.set(pos),
                 Finding::BranchBase { at, .. } if self.indirect.contains(*at) => computed.push(*at),
                 // A computed address may come back from memory to any `br` of its function.
@@ -206,12 +207,19 @@ impl<'a> Facts<'a> {
     }
 
     /// Adds the cases of jump tables to the entries, and returns the branches that are computed.
-    fn note_dispatches(&self, image: &Image<'_>, protected_ranges: &mut ProtectedRanges<'_>) -> Vec<Pos> {
+    fn note_dispatches(
+        &self,
+        image: &Image<'_>,
+        pointed_starts: &Marks,
+        protected_ranges: &mut ProtectedRanges<'_>,
+    ) -> Vec<Pos> {
         let code = self.code;
         let branches = self.indirect.within(0..code.end());
         let by_function = branches.par_chunk_by(|&a, &b| code.function_of(a) == code.function_of(b));
-        let classify_all =
-            |branches: &[Pos]| dispatch::classify_all(code, &self.body(code.function_of(branches[0])), branches);
+        let classify_all = |branches: &[Pos]| {
+            let function = code.function_of(branches[0]);
+            dispatch::classify_all(code, &self.body(function), branches, pointed_starts.get(function))
+        };
         let (mut computed, mut tables) = (Vec::new(), Vec::new());
         for (branch, dispatch) in by_function.flat_map_iter(classify_all).collect::<Vec<_>>() {
             computed.push(branch);

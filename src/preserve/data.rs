@@ -7,9 +7,11 @@ use crate::addr::Addr;
 use crate::buckets::Buckets;
 use crate::read::Image;
 
-/// The prefixes of the names that compilers give to constants whose address the language leaves unspecified.
-const ANONYMOUS: [&[u8]; 8] =
-    [b"l_anon.", b"l_alloc_", b"l_vtable.", b"l_.str", b"l_switch.table.", b"l___const.", b"l_constinit", b"lCPI"];
+/// How the names begin that compilers give to constants whose address is unspecified.
+///
+/// Clang's `l_.str`, `l___const.` and `l_switch.table.` are left out. LLVM merges a `static const` with an equal one of
+/// those, and the result keeps the anonymous name although its address matters.
+const ANONYMOUS: [&[u8]; 4] = [b"l_anon.", b"l_alloc_", b"l_vtable.", b"lCPI"];
 
 /// The facts about data that a sidecar holds from version 2 on. Every list is in ascending order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -130,10 +132,10 @@ pub(super) fn untagged(addend: i64) -> i64 {
 
 fn is_anonymous(name: &[u8]) -> bool {
     // ThinLTO shares a private constant among modules by giving it a hidden name with `.llvm.` in it. It
-    // does the same for static variables, so only the forms that no identifier can take count as anonymous.
+    // does the same for static variables, so only a form that no identifier can take counts as anonymous.
     let is_hash = |rest: &[u8]| rest.get(..32).is_some_and(|hash| hash.iter().all(u8::is_ascii_hexdigit));
-    let is_promoted = (name.starts_with(b"_.str") || name.strip_prefix(b"_anon.").is_some_and(is_hash))
-        && memchr::memmem::find(name, b".llvm.").is_some();
+    let is_promoted =
+        name.strip_prefix(b"_anon.").is_some_and(is_hash) && memchr::memmem::find(name, b".llvm.").is_some();
     is_promoted || ANONYMOUS.iter().any(|start| name.starts_with(start))
 }
 
@@ -146,9 +148,8 @@ mod tests {
         let hash = "0123456789abcdef0123456789abcdef";
         let own = [format!("l_anon.{hash}.7"), format!("_anon.{hash}.7.llvm.12"), format!("l_alloc_{hash}")];
         assert!(own.iter().all(|name| is_anonymous(name.as_bytes())));
-        assert!(
-            ["l_.str.3", "l_switch.table.f", "l___const.f.x", "lCPI0_1"].iter().all(|n| is_anonymous(n.as_bytes()))
-        );
+        assert!(is_anonymous(b"lCPI0_1"));
+        assert!(!["l_.str.3", "l_switch.table.f", "l___const.f.x"].iter().any(|name| is_anonymous(name.as_bytes())));
         // A static variable `table` in a function `anon` or `vtable` is named data.
         let named =
             ["_anon.table", "_vtable.table.llvm.1", "_alloc_table", "_alloc_x.llvm.1", "lJTI0_0", "l__swift5_type"];

@@ -1,7 +1,7 @@
 //! What a call does to one register, where the callee may be an outlined function.
 //!
 //! An outlined function is a piece of its caller, and follows no calling convention. It may overwrite a callee-saved
-//! register, keep a caller-saved one, or take a page from any register:
+//! register, or take a page from any register:
 //!
 //! ```text
 //! adrp x19, table@PAGE             outlined:  ldr q0, [x19, table@PAGEOFF]
@@ -14,8 +14,7 @@
 
 use super::Image;
 use crate::addr::Addr;
-use crate::arm64::convention::CALLEE_SAVED_VARIABLES;
-use crate::arm64::{Effects, Flow, Insn, Reg, stores_link};
+use crate::arm64::{Effects, Flow, Insn, NOP, Reg, stores_link};
 
 /// The most instructions that are read for one call.
 const MAX_STEPS: usize = 1024;
@@ -35,8 +34,6 @@ pub struct CallEffect {
     pub survival: Survival,
     /// The least offset that the callee adds to the caller's value, before it makes any frame.
     pub least_offset: Option<i64>,
-    /// Whether an ordinary function runs, which is free to overwrite any caller-saved register.
-    runs_ordinary_function: bool,
 }
 
 impl CallEffect {
@@ -45,13 +42,8 @@ impl CallEffect {
         Self::read(|at| image.word_at(at), call, reg)
     }
 
-    /// Whether the caller may go on using the value that `reg` had before the call.
-    pub fn may_keep(&self, reg: Reg) -> bool {
-        self.survival != Survival::Overwritten && (CALLEE_SAVED_VARIABLES.contains(reg) || !self.runs_ordinary_function)
-    }
-
     fn read(word_at: impl Fn(Addr) -> Option<u32>, call: Addr, reg: Reg) -> Self {
-        let mut effect = Self { survival: Survival::Unknown, least_offset: None, runs_ordinary_function: false };
+        let mut effect = Self { survival: Survival::Unknown, least_offset: None };
         // After a branch a write may be skipped, and after a store of the register it may be undone.
         let mut is_certain = true;
         // For each call that is under way: where it returns to, and `is_certain` before it.
@@ -90,7 +82,6 @@ impl CallEffect {
                 Flow::Next | Flow::CallTo(_) | Flow::Unknown => Some(at + 4),
                 Flow::Return | Flow::JumpTo(_) | Flow::Trap => None,
             };
-            effect.runs_ordinary_function |= next.is_none() && flow != Flow::Return || matches!(flow, Flow::CallTo(_));
             let next = next.or_else(|| callers.pop().map(|(resume, _)| resume));
             let Some(next) = next.filter(|_| !callers.is_empty()) else {
                 return Self { survival: Survival::Kept, ..effect };
@@ -101,11 +92,21 @@ impl CallEffect {
     }
 }
 
+/// Whether the words `after` a call may use the page that the caller-saved `reg` held before it.
+///
+/// An outlined function, a thread-local getter and a `preserve_most` function all keep such registers. A compiler may
+/// then hint that a later `adrp` in the same basic block repeats an earlier one, and the linker makes it a `nop`.
+pub fn may_reuse_page(after: impl Iterator<Item = u32>, reg: Reg) -> bool {
+    let goes_on = |word| matches!(Flow::of(word), Flow::Next | Flow::Call(_) | Flow::CallTo(_));
+    let block = after.take_while(|&word| goes_on(word) && !Effects::of(word).writes.contains(reg));
+    block.enumerate().any(|(step, word)| word == NOP || step == MAX_STEPS)
+}
+
 #[cfg(test)]
 mod tests {
     use super::Survival::*;
     use super::*;
-    use crate::arm64::{NOP, RET};
+    use crate::arm64::RET;
 
     const CALL_NEXT: u32 = 0x9400_0001; // bl .+4
     const CALL_THIRD: u32 = 0x9400_0003; // bl .+12
@@ -157,9 +158,9 @@ mod tests {
     }
 
     #[test]
-    fn only_an_outlined_function_keeps_a_caller_saved_register() {
-        assert!(effect(&[NOP, RET]).may_keep(Reg(8)));
-        assert!(!effect(&[SAVE, FRAME, RET]).may_keep(Reg(8)));
-        assert!(!effect(&[NOP, LOOP]).may_keep(Reg(8)));
+    fn only_a_nop_before_the_next_write_may_be_a_dropped_adrp() {
+        let may_reuse = |words: &[u32]| may_reuse_page(words.iter().copied(), Reg(19));
+        assert!(may_reuse(&[LOAD_THROUGH, CALL_NEXT, NOP, LOAD_THROUGH]));
+        assert!(!may_reuse(&[WRITE, NOP]) && !may_reuse(&[SKIP, NOP]) && !may_reuse(&[LOAD_THROUGH]));
     }
 }

@@ -22,7 +22,7 @@ mod symbols;
 mod unmarked_data;
 mod word_scan;
 
-pub use callee::{CallEffect, Survival};
+pub use callee::{CallEffect, Survival, may_reuse_page};
 pub use code::{Code, Pos};
 pub use data_in_code::{DataInCode, data_in_code};
 pub use debug_map::{DebugEntry, DebugMap, DebugObject};

@@ -30,7 +30,7 @@ fn a_string_becomes_the_tail_of_another() {
     assert_eq!([tail - whole, tail_with_zero - whole_with_zero], [7, 4]);
     let image = Image::parse(&shrunk.bytes).unwrap();
     assert_eq!(image.section("__TEXT", "__cstring").unwrap().data, b"first\0cannot open\0");
-    assert!(image.bytes_from(whole_with_zero).unwrap().starts_with(b"four\0three\0"));
+    assert!(image.bytes_from(whole_with_zero).unwrap().starts_with(b"four\0three, two, one, none\0"));
     assert_eq!(shrunk.report.folded_constants, 2);
 }
 

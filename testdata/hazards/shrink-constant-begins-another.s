@@ -19,8 +19,8 @@ _main:
         .section __TEXT,__const
 _named: .ascii "first"
 l_anon.long:
-        .ascii "parse_header"
+        .ascii "parse_the_whole_header_now"
 l_anon.short:
-        .ascii "parse"
+        .ascii "parse_the_whole_header"
 
         .subsections_via_symbols

@@ -4,8 +4,10 @@ const int *volatile named[] = {named_a, named_b};
 
 // What starts a section takes no part in folding.
 const char *volatile first = "first";
-// A string with a zero inside goes to __const, and any other to __cstring.
-const char *volatile strings[] = {"cannot open", "open", "four\0three", "\0three"};
+// These two go to __const, under the names that Rust gives to anonymous constants.
+static const char whole[] __asm("l_anon.0") = "four\0three, two, one, none";
+static const char tail[] __asm("l_anon.1") = "\0three, two, one, none";
+const char *volatile strings[] = {"cannot open", "open", whole, tail};
 // One past the end of a string that is folded, and far before it.
 const char *volatile biased[] = {"open" + sizeof "open", "open" - 300};
 

@@ -51,10 +51,15 @@ impl<'a> FinishedLink<'a> {
         if let Some(addr) = piece.and_then(|piece| piece.addr_of(offset as u64)) {
             return Location::Known(Pointee::Local(addr));
         }
+        let name = placed.object.image.sections[section].name;
+        let is_in_own_section = |addr| self.image.section_at(addr).is_some_and(|found| found.name == name);
         match placed.treatments[section] {
             Treatment::Literals(size) => match Literal::at(placed.object.image.sections[section].data, size, offset) {
                 Some(literal) => match self.literals.find(&literal) {
-                    Some(FirstCopy { addr, is_unique: true }) => Location::Known(Pointee::Local(addr)),
+                    // A string that is whole only in another section has been merged into a tail in its own.
+                    Some(FirstCopy { addr, is_unique: true }) if size != 0 || is_in_own_section(addr) => {
+                        Location::Known(Pointee::Local(addr))
+                    }
                     _ => Location::Literal(literal),
                 },
                 None => Location::Missing,

@@ -12,7 +12,7 @@ use crate::arm64::{Effects, Flow, Insn, Reg, page_offset_field};
 use crate::error::{Result, bail};
 use crate::graph::dispatch::sum_before;
 use crate::graph::{Graph, Step};
-use crate::read::{CallEffect, Image, Pos, Survival};
+use crate::read::{CallEffect, Image, Pos, Survival, may_reuse_page};
 use crate::shrink::model::atoms::Atoms;
 use crate::shrink::model::op::Op;
 
@@ -54,10 +54,12 @@ pub fn users(image: &Image, graph: &Graph, from: Addr) -> Result<Users> {
         };
         match Flow::of(graph.word(pos)) {
             Flow::Call(_) | Flow::CallTo(_) => {
-                let may_keep = call().may_keep(page);
+                let after = (pos + 1..graph.range.end).map(|later| graph.word(later));
+                let is_saved = CALLEE_SAVED_VARIABLES.contains(page);
+                let is_lost = call().survival == Survival::Overwritten || !is_saved && !may_reuse_page(after, page);
                 // A call that throws leaves a callee-saved register to a landing pad.
-                users.is_partial |= CALLEE_SAVED_VARIABLES.contains(page);
-                if !may_keep {
+                users.is_partial |= is_saved;
+                if is_lost {
                     return Step::<()>::Prune;
                 }
             }
@@ -152,7 +154,7 @@ impl Function<'_> {
     /// Whether `reg` holds `page` on every path to `user`. One path proves nothing: a page that is no longer needed
     /// can reach an ordinary `add` past a call that never returns, or where a variable is undefined.
     ///
-    /// The cases of a switch are not known here. Such a case may start after any call or any other user of the page.
+    /// The cases of a switch are not known here. One may start after any call, branch or other user of the page.
     fn always_holds(&self, reg: Reg, page: Addr, user: Pos) -> bool {
         let Self { image, graph, pads, may_have_cases } = *self;
         let arrive = |pos: Pos| {
@@ -171,6 +173,7 @@ impl Function<'_> {
                         && CALLEE_SAVED_VARIABLES.contains(reg)
                         && CallEffect::of(image, graph.addr(pos), reg).survival == Survival::Kept
                 }
+                Flow::Jump(_) | Flow::Branch(_) => !may_have_cases,
                 _ if effects == Effects::UNKNOWN => true,
                 _ => !(effects.clobbers.contains(reg) || may_have_cases && effects.reads.contains(reg)),
             };

@@ -16,6 +16,7 @@ use crate::addr::Addr;
 use crate::arm64::convention::{CALLEE_SAVED, FRAME_POINTER};
 use crate::arm64::{Effects, Flow, Insn, MemOp, Reg, page_offset_field};
 use crate::preserve::InstructionField;
+use crate::read::{Survival, may_reuse_page};
 
 /// The search budget for each word of a function, shared by all its pages. The check fails if the budget runs out.
 const STEPS_PER_WORD: usize = 256;
@@ -189,7 +190,9 @@ impl Changes {
                 ensure(is_relocated || !builds_code, at, UNTOLD)?;
                 is_read_otherwise |= effect.least_offset.is_some();
                 is_partial |= is_call && CALLEE_SAVED.contains(reg);
-                survives &= effect.may_keep(reg) && (holds_code || CALLEE_SAVED.contains(reg));
+                let after = (index + 1..original.words.len()).map(|later| original.word(later));
+                survives &= effect.survival != Survival::Overwritten
+                    && (CALLEE_SAVED.contains(reg) || holds_code && may_reuse_page(after, reg));
             }
             if survives {
                 let cases =

@@ -27,6 +27,8 @@ use crate::shrink::model::fields::Fields;
 
 /// Each round folds the constants that point to those folded in the round before.
 const MAX_ROUNDS: usize = 8;
+/// A token is zeros, or a number of at most this size. Any zeros after that may be padding.
+const MAX_TOKEN_BYTES: usize = 16;
 
 /// A section of constants, with a new offset for each unit.
 pub struct Constants {
@@ -114,7 +116,9 @@ fn may_compact(image: &Image, index: usize, facts: &DataFacts) -> bool {
         .iter()
         .any(|later| later.segment == section.segment && later.kind() == S_LAZY_SYMBOL_POINTERS);
     // A program that takes the section's bounds may walk through it.
-    let is_bounded = [section.addr, section.range().end].iter().any(|edge| facts.bounds.binary_search(edge).is_ok());
+    // The segment's end may be the bound of a later section, and would part from the start of the next segment.
+    let edges = [section.addr, section.range().end, image.segments[section.segment].range().end];
+    let is_bounded = edges.iter().any(|edge| facts.bounds.binary_search(edge).is_ok());
     let is_aligned = section.addr.0.trailing_zeros() >= section.header.align && section.header.align <= 12;
     is_constant && !section.data.is_empty() && is_aligned && !moves_lazy_pointers && !is_bounded
 }
@@ -177,6 +181,15 @@ fn references(
     references
 }
 
+/// Whether an anonymous constant may really be a `static` that serves only to have an address, as a sentinel or a key
+/// does. LLVM merges a Rust `static` with an equal anonymous constant, whose name is then all that the object shows.
+fn may_be_token(section: &Section, atom: &DataAtom, fields: &Fields) -> bool {
+    let bytes = section.data[(atom.addr - section.addr) as usize..].iter().take(atom.size as usize);
+    section.kind() != S_CSTRING_LITERALS
+        && bytes.skip(MAX_TOKEN_BYTES).all(|&byte| byte == 0)
+        && within(&fields.fixups.rebases, &atom.range(), |rebase| rebase.place).is_empty()
+}
+
 /// The strings of a section, and the empty ones that something refers to.
 fn strings(section: &Section, references: &[Reference]) -> Vec<DataAtom> {
     let mut start = 0;
@@ -233,6 +246,7 @@ impl Constants {
             let Some(atom) = atom else { break };
             let inside = within(own, &atom.range(), |reference| reference.anchor);
             let may_fold = atom.is_anonymous
+                && !may_be_token(section, atom, fields)
                 && !inside.iter().any(|reference| reference.pins)
                 && within(&fields.fixups.binds, &atom.range(), |bind| bind.place).is_empty();
             let is_plain =

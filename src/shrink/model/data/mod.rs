@@ -101,7 +101,7 @@ impl<'a> Data<'a> {
                 }
             }
         } else if preserved.is_none() && unwind.keeps_any_lsda()
-            || biased::may_cross(image, &fields.fixups.rebases, &data.between_runs)?
+            || biased::may_cross(image, &fields.fixups.rebases, &data.between_runs)
         {
             data.mobility = Mobility::Block;
         }
