@@ -57,11 +57,12 @@ pub fn classify_all(
     all
 }
 
-/// Whether the function's start may also be the label of a computed goto, to which other code adds distances. Only a
-/// function with no frame can start with a label, and a straight line has no other label to go to.
+/// Whether the function's start may also be the label of a computed goto, to which other code adds distances. No
+/// prologue can come before that label, and a straight line has no other label to go to.
 fn may_start_with_label(body: &Body<'_>) -> bool {
     let words = || body.range.clone().map(|pos| body.word(pos));
-    !words().any(stores_link) && words().filter(|&word| !Flow::of(word).falls_through() && word != 0).count() > 1
+    let opens_with_prologue = words().take_while(|&word| Flow::of(word) == Flow::Next).any(stores_link);
+    !opens_with_prologue && words().filter(|&word| !Flow::of(word).falls_through() && word != 0).count() > 1
 }
 
 /// Finds the tables whose entries are distances from the table itself. A function with such a table builds

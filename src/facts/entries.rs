@@ -36,7 +36,7 @@ impl ListedEntries {
             Symbols::parse(image)?.iter().filter_map(|symbol| symbol.addr()).for_each(enter);
             entry_points(image)?.into_iter().for_each(|entry| enter(entry.addr));
             for_each_bound_target(image, fixups, |addr, addend| match addend {
-                0 => enter(addr),
+                0 if code.pos_of(addr).is_none_or(|pos| !code.is_bound(pos)) => enter(addr),
                 _ => bound.push(addr.offset(addend)),
             })
         };

@@ -97,8 +97,8 @@ impl CallEffect {
 /// An outlined function, a thread-local getter and a `preserve_most` function all keep such registers. A compiler may
 /// then hint that a later `adrp` in the same basic block repeats an earlier one, and the linker makes it a `nop`.
 pub fn may_reuse_page(after: impl Iterator<Item = u32>, reg: Reg) -> bool {
-    let goes_on = |word| matches!(Flow::of(word), Flow::Next | Flow::Call(_) | Flow::CallTo(_));
-    let block = after.take_while(|&word| goes_on(word) && !Effects::of(word).writes.contains(reg));
+    // Inline assembly may branch within what the compiler takes for one block.
+    let block = after.take_while(|&word| Flow::of(word) != Flow::Return && !Effects::of(word).writes.contains(reg));
     block.enumerate().any(|(step, word)| word == NOP || step == MAX_STEPS)
 }
 
@@ -160,7 +160,7 @@ mod tests {
     #[test]
     fn only_a_nop_before_the_next_write_may_be_a_dropped_adrp() {
         let may_reuse = |words: &[u32]| may_reuse_page(words.iter().copied(), Reg(19));
-        assert!(may_reuse(&[LOAD_THROUGH, CALL_NEXT, NOP, LOAD_THROUGH]));
-        assert!(!may_reuse(&[WRITE, NOP]) && !may_reuse(&[SKIP, NOP]) && !may_reuse(&[LOAD_THROUGH]));
+        assert!(may_reuse(&[LOAD_THROUGH, CALL_NEXT, SKIP, NOP, LOAD_THROUGH]));
+        assert!(!may_reuse(&[WRITE, NOP]) && !may_reuse(&[RET, NOP]) && !may_reuse(&[LOAD_THROUGH]));
     }
 }

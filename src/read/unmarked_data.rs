@@ -22,7 +22,7 @@ use super::runtime::{UnwindInfo, encoding};
 use super::{Code, Image, Pos, data_in_code};
 use crate::addr::Addr;
 use crate::arm64::{
-    Flow, Insn, is_adrp, is_instruction, is_padding, is_table_entry, is_udf, is_unallocated, is_vector_extension,
+    Flow, Insn, NOP, is_adrp, is_instruction, is_padding, is_table_entry, is_udf, is_unallocated, is_vector_extension,
     pc_relative, stores_link,
 };
 use crate::error::{Result, bail};
@@ -277,9 +277,22 @@ impl<'a> Function<'a> {
             let can_keep_distance = is_worth_it && text.contains(&at) && text.contains(&target);
             if can_keep_distance {
                 found.spans.extend((may_run || is_far).then(|| at.min(target)..at.max(target)));
-            } else if is_far && !is_code && (may_run || self.lies_among_instructions(index)) {
-                // Only `adrp`, `b` and `bl` have relocations, so no other word of assembly can refer out of its
-                // section.
+                continue;
+            }
+            // In assembly only `adrp`, `b` and `bl` can refer out of their section. But a linker's hint pass writes an
+            // `adr` or a literal load beside a `nop`, and `shrink` writes them too.
+            let is_beside_nop = || {
+                [pos.saturating_sub(1), pos + 1]
+                    .iter()
+                    .any(|&near| self.positions.contains(&near) && code.word(near) == NOP)
+            };
+            let may_be_real = match is_far {
+                true => may_run || self.lies_among_instructions(index),
+                false => {
+                    may_run && Insn::refers_by_pc(word) && (is_beside_nop() || self.invalid_words_near(index) <= 1)
+                }
+            };
+            if !is_code && may_be_real {
                 bail!(
                     Refused(NeedsObjects),
                     "the word at {at} may be data, or may refer to {target}; give --map or --relocs"
@@ -292,9 +305,16 @@ impl<'a> Function<'a> {
     /// Whether at most one word near `index` is no instruction. One is allowed so that code with an instruction that is
     /// newer than the decoder does not pass for data.
     fn lies_among_instructions(&self, index: usize) -> bool {
-        let near = index.saturating_sub(NEIGHBOURS)..(index + NEIGHBOURS + 1).min(self.positions.len());
-        let others = self.is_no_instruction[near.clone()].iter().filter(|&&is_none| is_none).count();
-        others <= 1 && (near.len() > NEIGHBOURS || self.is_code[near].contains(&true))
+        let near = self.near(index);
+        self.invalid_words_near(index) <= 1 && (near.len() > NEIGHBOURS || self.is_code[near].contains(&true))
+    }
+
+    fn invalid_words_near(&self, index: usize) -> usize {
+        self.is_no_instruction[self.near(index)].iter().filter(|&&is_invalid| is_invalid).count()
+    }
+
+    fn near(&self, index: usize) -> Range<usize> {
+        index.saturating_sub(NEIGHBOURS)..(index + NEIGHBOURS + 1).min(self.positions.len())
     }
 }
 

@@ -36,6 +36,7 @@ _main:
 Ldata:  adrp    x10, _constant@PAGE
         ldrb    w1, [x10, _constant@PAGEOFF]
         bl      _preserving
+Lretry: cbnz    xzr, Lretry                 // inline assembly may branch within the compiler's block
 Lcode:  adrp    x10, _wanted@PAGE
         add     x10, x10, _wanted@PAGEOFF
         blr     x10

@@ -134,6 +134,9 @@ impl<'a> Module<'a> {
         let is_doubtful = |&at: &Addr| text.contains(&at) && text.end - at <= MAX_BIAS && !self.atoms.is_start(at);
         if let Some(first) = fields.fixups.rebases.iter().map(|rebase| rebase.target).filter(is_doubtful).min() {
             self.hold_span(first, text.end);
+            if self.data.between_runs.iter().any(|gap| gap.end - first <= MAX_BIAS) {
+                self.data.keep_every_distance();
+            }
         }
         Ok(())
     }

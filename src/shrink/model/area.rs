@@ -38,11 +38,32 @@ pub struct Area {
     ops: Vec<Op>,
     size: u64,
     entries: Vec<u64>,
-    /// The offsets that are listed as function starts. A debugger reads a function from its start to find the frame, so
-    /// a body that changes the frame is a function of its own. Other neighbours share one, which saves a byte each.
+    /// The offsets that are listed as function starts.
     pub starts: Vec<u64>,
     /// The runs of bodies that share a compact unwind encoding.
     pub frames: Vec<(Range<u64>, u32)>,
+}
+
+/// A body that takes room of its own.
+struct Placed {
+    start: u64,
+    changes_frame: bool,
+    /// Whether the body ends in a branch into the middle of another.
+    joins_another: bool,
+}
+
+/// The starts of the functions that adjacent `bodies` make, ascending. Each start costs a byte, so most bodies share one.
+///
+/// A debugger reads a function from its start to find the frame, so a body that changes the frame stands alone. So does
+/// one that would end a function in a way that compilers do not, since `--image-only` would take all of it for assembly.
+fn function_starts(bodies: &[Placed]) -> impl Iterator<Item = u64> {
+    let (mut starts, mut ends_function) = (Vec::new(), true);
+    for (index, body) in bodies.iter().enumerate().rev() {
+        let follows_change = index.checked_sub(1).is_none_or(|before| bodies[before].changes_frame);
+        ends_function = follows_change || body.changes_frame || ends_function && body.joins_another;
+        starts.extend(ends_function.then_some(body.start));
+    }
+    starts.into_iter().rev()
 }
 
 /// Numbers each distinct ending of a body, and knows the offset of each ending that has been placed.
@@ -73,34 +94,30 @@ impl Area {
         for group in order.chunk_by(|&one, &other| bodies[one].encoding == bodies[other].encoding) {
             let numbers = HashMap::with_capacity(group.iter().map(|&index| bodies[index].steps.len()).sum());
             let (start, mut endings) = (area.size, Endings { numbers, places: Vec::new() });
-            let mut may_continue = false;
+            let mut placed = Vec::new();
             for &index in group {
-                let (first_op, offset) = (area.ops.len(), area.size);
-                area.entries[index] = area.place(&bodies[index].steps, &mut endings);
-                if area.size > offset {
-                    let changes_frame = |op: &Op| matches!(*op, Op::Plain(word) if may_change_frame(word));
-                    let keeps_frame = !area.ops[first_op..].iter().any(changes_frame);
-                    area.starts.extend((!may_continue || !keeps_frame).then_some(offset));
-                    may_continue = keeps_frame;
-                }
+                area.entries[index] = area.place(&bodies[index].steps, &mut endings, &mut placed);
             }
+            area.starts.extend(function_starts(&placed));
             area.frames.push((start..area.size, bodies[group[0]].encoding));
         }
         area
     }
 
     /// Adds a body's steps up to the first ending that has been placed already, and returns the body's offset.
-    fn place(&mut self, steps: &[Step], endings: &mut Endings) -> u64 {
+    /// If the body takes any room, it is added to `placed`.
+    fn place(&mut self, steps: &[Step], endings: &mut Endings, placed: &mut Vec<Placed>) -> u64 {
         let (numbers, start) = (endings.of(steps), self.size);
         if let Some(whole) = endings.places[numbers[0]] {
             return whole;
         }
-        let mut reaches = 0;
+        let (first_op, mut reaches, mut joins_another) = (self.ops.len(), 0, false);
         for (index, &step) in steps.iter().enumerate() {
             // A conditional branch cannot reach far, so the steps that it skips are never shared.
             let shared = endings.places[numbers[index]].filter(|_| reaches <= index && index + 1 < steps.len());
             if let Some(place) = shared {
                 self.push(branch(B, place as i64 - self.size as i64));
+                joins_another = true;
                 break;
             }
             endings.places[numbers[index]].get_or_insert(self.size);
@@ -112,6 +129,9 @@ impl Area {
                 }
             }
         }
+        let changes_frame =
+            self.ops[first_op..].iter().any(|op| matches!(*op, Op::Plain(word) if may_change_frame(word)));
+        placed.push(Placed { start, changes_frame, joins_another });
         start
     }
 

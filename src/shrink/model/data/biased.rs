@@ -16,15 +16,16 @@ pub const MAX_BIAS: i64 = 0x1000;
 
 /// Whether any pointer may have been biased across one of the `gaps` between runs, in either direction.
 pub fn may_cross(image: &Image, rebases: &[Rebase], gaps: &[Range<Addr>]) -> bool {
-    let Some(first_data) = image.sections.iter().find(|section| !section.is_code()) else { return false };
+    let text_end = image.sections[0].range().end;
     let is_slot = |place| {
         image
             .section_at(place)
             .is_some_and(|section| matches!(section.kind(), S_LAZY_SYMBOL_POINTERS | S_NON_LAZY_SYMBOL_POINTERS))
     };
-    let narrow = |gap: &&Range<Addr>| first_data.addr < gap.start && gap.end - gap.start <= MAX_BIAS;
-    gaps.iter().filter(narrow).any(|gap| {
-        let within_reach = gap.end.offset(-MAX_BIAS).max(first_data.addr)..=gap.start.offset(MAX_BIAS);
+    gaps.iter().filter(|gap| gap.end - gap.start <= MAX_BIAS).any(|gap| {
+        let follows_data = image.sections.iter().any(|section| !section.is_code() && section.addr < gap.start);
+        let reach = if follows_data { MAX_BIAS } else { -1 };
+        let within_reach = gap.end.offset(-MAX_BIAS).max(text_end)..=gap.start.offset(reach);
         rebases.iter().any(|rebase| within_reach.contains(&rebase.target) && !is_slot(rebase.place))
     })
 }

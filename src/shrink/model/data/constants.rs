@@ -27,8 +27,8 @@ use crate::shrink::model::fields::Fields;
 
 /// Each round folds the constants that point to those folded in the round before.
 const MAX_ROUNDS: usize = 8;
-/// A token is zeros, or a number of at most this size. Any zeros after that may be padding.
-const MAX_TOKEN_BYTES: usize = 16;
+/// Text of up to this size may be a number or a key, and no message.
+const MAX_KEY_BYTES: usize = 16;
 
 /// A section of constants, with a new offset for each unit.
 pub struct Constants {
@@ -181,12 +181,16 @@ fn references(
     references
 }
 
-/// Whether an anonymous constant may really be a `static` that serves only to have an address, as a sentinel or a key
-/// does. LLVM merges a Rust `static` with an equal anonymous constant, whose name is then all that the object shows.
-fn may_be_token(section: &Section, atom: &DataAtom, fields: &Fields) -> bool {
+/// Whether an anonymous constant may really be a `static`, whose address may serve as a sentinel or a key. LLVM merges a
+/// Rust `static` with an equal anonymous constant, and the object then shows only the anonymous name. So only what
+/// compilers make in numbers is trusted: messages, and records that point to other things.
+fn may_be_static(section: &Section, atom: &DataAtom, fields: &Fields) -> bool {
     let bytes = section.data[(atom.addr - section.addr) as usize..].iter().take(atom.size as usize);
+    let mut text = bytes.filter(|&&byte| byte != 0);
+    let is_message =
+        text.clone().count() > MAX_KEY_BYTES && text.all(|&byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
     section.kind() != S_CSTRING_LITERALS
-        && bytes.skip(MAX_TOKEN_BYTES).all(|&byte| byte == 0)
+        && !is_message
         && within(&fields.fixups.rebases, &atom.range(), |rebase| rebase.place).is_empty()
 }
 
@@ -246,7 +250,7 @@ impl Constants {
             let Some(atom) = atom else { break };
             let inside = within(own, &atom.range(), |reference| reference.anchor);
             let may_fold = atom.is_anonymous
-                && !may_be_token(section, atom, fields)
+                && !may_be_static(section, atom, fields)
                 && !inside.iter().any(|reference| reference.pins)
                 && within(&fields.fixups.binds, &atom.range(), |bind| bind.place).is_empty();
             let is_plain =

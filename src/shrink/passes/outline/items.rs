@@ -138,8 +138,10 @@ impl Reader<'_, '_> {
         self.read_operations(atom, &in_scope, items);
         self.note_entries(atom, &in_scope, items);
         live_before_each(&self.steps, &self.edges, &mut self.live);
+        // With no frame, `x30` is the only record of the caller. A crash report needs it even if nothing returns.
+        let has_frame = !self.unwind.is_frameless(range.clone());
         for (item, after) in items.iter_mut().zip(&self.live[1..]) {
-            (item.spare, item.link_is_dead_after) = (!after.bits() as u16, !after.contains(Reg::LR));
+            (item.spare, item.link_is_dead_after) = (!after.bits() as u16, has_frame && !after.contains(Reg::LR));
         }
     }
 
