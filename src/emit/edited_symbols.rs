@@ -97,7 +97,7 @@ impl EditedSymbols {
 
 /// Encodes `symbols`, whose old names took `old_size` bytes. A name that equals or ends another shares its bytes, as
 /// `_free` does with `_js_free`. The strings stay in the order of their symbols, which suits a compressor.
-fn share_names(symbols: &[(&[u8], Symbol)], old_size: usize) -> EncodedSymbols {
+pub fn share_names(symbols: &[(&[u8], Symbol)], old_size: usize) -> EncodedSymbols {
     let name = |index: usize| symbols[index].0;
     // Sorted by their ends, each name comes just before those that it ends. The last 16 bytes settle most comparisons.
     let end_of =

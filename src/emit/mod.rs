@@ -19,7 +19,7 @@ pub use chained_fixups::{ChainLayout, PointerFormat, chained_fixups};
 pub use code_tables::{data_in_code, function_starts};
 pub use commands::{Commands, Extent, Identity, blank_section, move_section, move_segment, set_uuid};
 pub use dyld_opcodes::{LazyBinds, bind_opcodes, lazy_bind_opcodes, rebase_opcodes, weak_bind_opcodes};
-pub use edited_symbols::EditedSymbols;
+pub use edited_symbols::{EditedSymbols, share_names};
 pub use export_trie::export_trie;
 pub use fat::with_slice;
 pub use linkedit::{Linkedit, Table};

@@ -19,8 +19,10 @@ pub enum Destination {
     Pointer,
     /// To an address plus a loaded distance. The table of distances is given if it was found.
     Table(Option<Table>),
-    /// To the result of other arithmetic, as in hand-written assembly, or to a pointer that may be such a result.
+    /// To the result of other arithmetic, which only hand-written assembly does.
     Arithmetic,
+    /// To a pointer that other code may have made by adding a distance to the function's start.
+    PastStart,
 }
 
 /// A jump table. Each entry, extended and shifted, is a distance from `anchor`.
@@ -47,7 +49,7 @@ pub fn classify_all(
     let pointers: Vec<_> = all.extract_if(.., |entry| is_pointer(entry)).map(|(branch, _)| branch).collect();
     let Some(&first) = pointers.first() else { return all };
     if is_pointed_at && may_start_with_label(body) {
-        all.push((first, Destination::Arithmetic));
+        all.extend(pointers.iter().map(|&branch| (branch, Destination::PastStart)));
     }
     let tables = self_relative_tables(code, body);
     if !tables.is_empty() {

@@ -66,6 +66,8 @@ pub struct Facts<'a> {
     computed: Sites,
     /// The functions that have such a `br`, by their index.
     with_computed_branch: Marks,
+    /// Each `br` that may go to a distance from its function's start. No distance in such a function may change.
+    pub branches_past_start: Vec<Pos>,
     callers: Callers,
     imports: Imports,
     pads: Pads,
@@ -121,6 +123,7 @@ impl<'a> Facts<'a> {
             indirect,
             computed: Sites::default(),
             with_computed_branch: Marks::new(code.function_count()),
+            branches_past_start: Vec::new(),
             callers: Callers::new(code, &edges),
             imports,
             pads: listed.pads,
@@ -208,7 +211,7 @@ impl<'a> Facts<'a> {
 
     /// Adds the cases of jump tables to the entries, and returns the branches that are computed.
     fn note_dispatches(
-        &self,
+        &mut self,
         image: &Image<'_>,
         pointed_starts: &Marks,
         protected_ranges: &mut ProtectedRanges<'_>,
@@ -226,6 +229,7 @@ impl<'a> Facts<'a> {
             match dispatch {
                 Destination::Table(Some(table)) => tables.push((table, code.function_of(branch))),
                 Destination::Arithmetic => protected_ranges.add_function_around(branch, Reason::ComputedBranch),
+                Destination::PastStart => self.branches_past_start.push(branch),
                 Destination::Table(None) | Destination::Pointer => {}
             }
         }

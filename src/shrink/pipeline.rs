@@ -8,7 +8,7 @@ use crate::arm64::PAGE;
 use crate::error::{ErrorKind, Result, bail};
 use crate::optimize::resolve_exclusions;
 use crate::preserve::Preserved;
-use crate::read::{self, Image};
+use crate::read::{self, Image, Symbols};
 use crate::remap::Unwind;
 use crate::shrink::lower::assemble::Parts;
 use crate::shrink::lower::certify::certify;
@@ -133,7 +133,8 @@ impl Pipeline<'_> {
         }
 
         if passes.fold {
-            timed("fold", || fold::fold(&mut module, &unwind));
+            let symbols = Symbols::parse(image)?;
+            timed("fold", || fold::fold(&mut module, &unwind, &symbols));
         }
         let order = timed("order", || self.order(&module, retreat, &mut report))?;
         if passes.delete {

@@ -7,14 +7,14 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::DeflateEncoder;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use goblin::mach::load_command::LC_CODE_SIGNATURE;
 use rayon::prelude::*;
 use serde::Serialize;
 
 use super::report::Report;
 use super::slices::arm64_slice;
-use crate::emit::{EncodedSymbols, SymbolTable};
+use crate::emit::{EncodedSymbols, share_names};
 use crate::error::Result;
 use crate::read::{Image, Symbol, Symbols};
 
@@ -164,13 +164,12 @@ fn local_symbol_bytes(image: &Image<'_>) -> Result<u64> {
 /// What would be left of `file` after `strip -S` on its slice `image`, as parts in no particular order.
 fn less_debug_map<'a>(file: &'a [u8], image: &Image<'a>) -> Result<Vec<Cow<'a, [u8]>>> {
     let symbols = Symbols::parse(image)?;
-    let mut table = SymbolTable::with_capacity(symbols.entries.len(), symbols.strings.len());
-    let mut names = HashMap::default();
-    for symbol in symbols.iter().filter(|symbol| !symbol.is_stab()) {
-        let name_offset = *names.entry(symbol.name_offset).or_insert_with(|| table.add_name(symbols.name(&symbol)));
-        table.push_named(Symbol { name_offset, ..symbol });
+    let kept: Vec<_> =
+        symbols.iter().filter(|symbol| !symbol.is_stab()).map(|symbol| (symbols.name(&symbol), symbol)).collect();
+    if kept.len() == symbols.entries.len() {
+        return Ok(vec![file.into()]);
     }
-    let EncodedSymbols { entries, strings } = table.finish();
+    let EncodedSymbols { entries, strings } = share_names(&kept, symbols.strings.len());
     let (old_entries, signature) = (symbols.entries.as_flattened(), image.linkedit_data(LC_CODE_SIGNATURE)?);
     let removed = (old_entries.len() + symbols.strings.len()).saturating_sub(entries.len() + strings.len());
     // A signature is mostly a hash for each page, so it shrinks in proportion to the slice.

@@ -26,11 +26,11 @@ fn pointers<const N: usize>(shrunk: &Shrunk, name: &str) -> [Addr; N] {
 #[test]
 fn a_string_becomes_the_tail_of_another() {
     let shrunk = shrunk(&with_map());
-    let [whole, tail, whole_with_zero, tail_with_zero] = pointers(&shrunk, "_strings");
-    assert_eq!([tail - whole, tail_with_zero - whole_with_zero], [7, 4]);
+    let [whole, tail, message, message_tail] = pointers(&shrunk, "_strings");
+    assert_eq!([tail - whole, message_tail - message], [7, 4]);
     let image = Image::parse(&shrunk.bytes).unwrap();
     assert_eq!(image.section("__TEXT", "__cstring").unwrap().data, b"first\0cannot open\0");
-    assert!(image.bytes_from(whole_with_zero).unwrap().starts_with(b"four\0three, two, one, none\0"));
+    assert!(image.bytes_from(message).unwrap().starts_with(b"four, three, two, one, none\0"));
     assert_eq!(shrunk.report.folded_constants, 2);
 }
 

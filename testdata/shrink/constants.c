@@ -5,8 +5,8 @@ const int *volatile named[] = {named_a, named_b};
 // What starts a section takes no part in folding.
 const char *volatile first = "first";
 // These two go to __const, under the names that Rust gives to anonymous constants.
-static const char whole[] __asm("l_anon.0") = "four\0three, two, one, none";
-static const char tail[] __asm("l_anon.1") = "\0three, two, one, none";
+static const char whole[] __asm("l_anon.0") = "four, three, two, one, none";
+static const char tail[] __asm("l_anon.1") = ", three, two, one, none";
 const char *volatile strings[] = {"cannot open", "open", whole, tail};
 // One past the end of a string that is folded, and far before it.
 const char *volatile biased[] = {"open" + sizeof "open", "open" - 300};
@@ -18,6 +18,6 @@ static int differs(const char *one, const char *other, int size) {
 }
 
 int main(void) {
-  int tails = differs(strings[0] + 7, strings[1], 5) || differs(strings[2] + 4, strings[3], 7);
+  int tails = differs(strings[0] + 7, strings[1], 5) || differs(strings[2] + 4, strings[3], 24);
   return tails || named[0] == named[1] || biased[0] - 5 != strings[1] || biased[1] + 300 != strings[1];
 }

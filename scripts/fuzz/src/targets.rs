@@ -206,8 +206,9 @@ fn snapshots() -> Vec<Case> {
 }
 
 fn sizes() -> Vec<Case> {
-    let images = IMAGES.into_iter().chain(["sample/fat", "sample/stripped"]);
-    images.flat_map(|image| Case::all(image, parts::image, &[commands::size()])).collect()
+    let images = IMAGES.into_iter().chain(["sample/stripped"]);
+    let thin = images.flat_map(|image| Case::all(image, parts::image, &[commands::size()]));
+    thin.chain(Case::all("sample/fat", parts::content, &[commands::size()])).collect()
 }
 
 fn size_snapshots() -> Vec<Case> {

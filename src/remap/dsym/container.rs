@@ -23,7 +23,10 @@ const MAX_ALIGNMENT_BITS: u32 = 12;
 pub(super) fn symbols(dsym: &Image<'_>, map: &AddressMap, added: &[AddedFunction]) -> Result<EncodedSymbols> {
     let old = Symbols::parse(dsym)?;
     let (mut entries, mut strings) = (Vec::with_capacity(old.entries.len() + added.len()), old.strings.to_vec());
-    for symbol in old.iter().filter(|symbol| !symbol.is_stab()) {
+    // Sentry names a frame after the first symbol at its address, which has to be the function whose DWARF stays.
+    let is_folded = |symbol: &Symbol| symbol.addr().is_some_and(|addr| map.fold_of(addr).is_some());
+    let (folded, kept): (Vec<_>, Vec<_>) = old.iter().filter(|symbol| !symbol.is_stab()).partition(is_folded);
+    for symbol in kept.into_iter().chain(folded) {
         let value = symbol.addr().map_or(symbol.value, |addr| map.address(addr).0);
         entries.push(SymbolTable::encode(Symbol { value, ..symbol }));
     }

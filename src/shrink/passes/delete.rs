@@ -49,7 +49,7 @@ impl<'a> Optimiser<'a> {
         Ok(Self { candidates, facts, claims: Claims::new(preserved.map_or(&[], |preserved| &preserved.hints)) })
     }
 
-    /// Makes rigid what may be read as data.
+    /// Makes rigid what may be read as data, or entered at a distance.
     pub fn protect(&self, module: &mut Module) -> Result<()> {
         for protected in &self.facts.protected {
             let Range { start, end } = protected.range;
@@ -64,6 +64,9 @@ impl<'a> Optimiser<'a> {
                 _ => continue,
             };
             module.atoms.overlapping(&protected.range).for_each(|atom| atom.hold(reason));
+        }
+        for branch in self.facts.branches_past_start.iter().map(|&pos| self.facts.code.addr_of(pos)) {
+            module.atoms.overlapping(&(branch..branch + 4)).for_each(|atom| atom.hold(Reason::ComputedBranch));
         }
         module.atoms.settle();
         Ok(())

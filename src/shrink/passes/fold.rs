@@ -14,10 +14,12 @@
 //! lets recursive groups fold: nothing ever tells them apart.
 
 use foldhash::{HashMap, HashMapExt};
+use memchr::memmem::Finder;
 use rayon::prelude::*;
 
 use crate::arm64::opcode::{B, BL};
 use crate::arm64::{Flow, Insn, NOP};
+use crate::read::Symbols;
 use crate::remap::Unwind;
 use crate::shrink::model::atoms::Atom;
 use crate::shrink::model::code::{Code, Marks};
@@ -66,8 +68,23 @@ impl Key {
     }
 }
 
+/// Rust cuts a backtrace at the functions that have this in their names, so no other function may share their code.
+const BACKTRACE_MARKERS: [&[u8]; 2] = [b"__rust_begin_short_backtrace", b"__rust_end_short_backtrace"];
+
+fn pin_backtrace_markers(module: &mut Module, symbols: &Symbols) {
+    let finders = BACKTRACE_MARKERS.map(Finder::new);
+    let has_marker = |text| finders.iter().any(|finder| finder.find(text).is_some());
+    if has_marker(symbols.strings) {
+        for (addr, _) in symbols.iter().filter_map(|symbol| symbols.label(&symbol)).filter(|label| has_marker(label.1))
+        {
+            module.atoms.overlapping(&(addr..addr + 1)).for_each(|atom| atom.pinned = true);
+        }
+    }
+}
+
 /// Marks the atoms that are folded.
-pub fn fold(module: &mut Module, unwind: &Unwind) {
+pub fn fold(module: &mut Module, unwind: &Unwind, symbols: &Symbols) {
+    pin_backtrace_markers(module, symbols);
     let (mut classes, callees) = first_classes(module, unwind);
     classes.refine(&callees);
 

@@ -179,7 +179,10 @@ fn the_new_dsym_has_the_new_uuid_and_symbols_and_the_old_name_index() {
         let symbols = Symbols::parse(dsym).unwrap();
         symbols.iter().filter_map(|symbol| Some((symbols.name(&symbol), symbol.addr()?))).collect()
     };
-    let mut expected: Vec<_> = listing(&dsym).into_iter().map(|(name, addr)| (name, map.address(addr))).collect();
+    let mut old = listing(&dsym);
+    // The name of a folded function comes after that of its survivor.
+    old.sort_by_key(|&(_, addr)| map.fold_of(addr).is_some());
+    let mut expected: Vec<_> = old.into_iter().map(|(name, addr)| (name, map.address(addr))).collect();
     expected.push((b"_added", map.new_text().start));
     assert_eq!(listing(&out), expected);
     let [before, after] = [&dsym, &out].map(|file| file.section("__DWARF", "__apple_names").unwrap().data);

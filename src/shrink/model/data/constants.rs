@@ -185,10 +185,11 @@ fn references(
 /// Rust `static` with an equal anonymous constant, and the object then shows only the anonymous name. So only what
 /// compilers make in numbers is trusted: messages, and records that point to other things.
 fn may_be_static(section: &Section, atom: &DataAtom, fields: &Fields) -> bool {
-    let bytes = section.data[(atom.addr - section.addr) as usize..].iter().take(atom.size as usize);
-    let mut text = bytes.filter(|&&byte| byte != 0);
-    let is_message =
-        text.clone().count() > MAX_KEY_BYTES && text.all(|&byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
+    let rest = &section.data[(atom.addr - section.addr) as usize..];
+    let bytes = &rest[..rest.len().min(atom.size as usize)];
+    let unpadded = &bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
+    let is_message = unpadded.len() > MAX_KEY_BYTES
+        && unpadded.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
     section.kind() != S_CSTRING_LITERALS
         && !is_message
         && within(&fields.fixups.rebases, &atom.range(), |rebase| rebase.place).is_empty()
