@@ -178,7 +178,8 @@ def comparable(output: str) -> str:
 
 
 SUITES = (
-    Suite("crates", build_crate, quick=1, full=48),
+    # Unoptimised, the tests of aho-corasick take over a minute under emulation.
+    Suite("crates", build_crate, quick=1, full=48, seconds=240),
     Suite("googletest", build_googletest, quick=0, full=12),
     # Some of csmith's programs never end.
     Suite("csmith", build_csmith, quick=6, full=500, seconds=3, has_unusable=True),

@@ -282,6 +282,11 @@ impl<'a> Unwind<'a> {
         }
     }
 
+    /// Whether a compact encoding or an FDE covers an address, even if the frame there has no compact form.
+    pub fn describes(&self, addr: Addr) -> bool {
+        self.encoding_at(addr).is_some() || self.frame_at(addr).is_some()
+    }
+
     /// Whether a function is described as never saving a register or moving `sp`.
     pub fn is_frameless(&self, function: Range<Addr>) -> bool {
         self.encoding_at(function.start) == Some(encoding::ARM64_FRAMELESS)

@@ -84,7 +84,7 @@ impl<'a> Optimiser<'a> {
                 let Op::Relative { word, target } = op else { continue };
                 let stays = !is_adrp(word) && module.atoms.index_at(at) == module.atoms.index_at(target);
                 let is_run = || self.facts.code.pos_of(at).is_some_and(|pos| self.facts.is_branched_to(pos));
-                if !stays && unwind.encoding_at(at).is_none() && !is_run() {
+                if !stays && !unwind.describes(at) && !is_run() {
                     bail!(
                         Refused(NeedsObjects),
                         "the word at {at} is read as data, and may refer to {target}; give --map or --relocs"
