@@ -1,7 +1,7 @@
 //! The functions of the original, and what their instructions seem to do with addresses.
 
 use std::cell::OnceCell;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::OnceLock;
 
 use foldhash::HashSet;
@@ -244,21 +244,21 @@ impl<'a> Original<'a> {
         (0..self.words.len()).filter_map(|from| Some((from, self.branch_target(from)?)))
     }
 
-    /// The direct branches inside the function that go to `index`, ascending.
-    fn branches_to(&self, index: usize) -> impl Iterator<Item = usize> {
+    /// The direct branches inside the function that go to any of `targets`, ascending by target.
+    fn branches_to(&self, targets: RangeInclusive<usize>) -> impl Iterator<Item = usize> {
         let incoming = self.incoming.get_or_init(|| {
             let mut ways: Vec<_> = self.branches().map(|(from, to)| (to, from)).collect();
             ways.sort_unstable();
             ways
         });
-        let ways = &incoming[incoming.partition_point(|way| way.0 < index)..];
-        ways.iter().take_while(move |way| way.0 == index).map(|way| way.1)
+        let ways = &incoming[incoming.partition_point(|way| way.0 < *targets.start())..];
+        ways.iter().take_while(move |way| way.0 <= *targets.end()).map(|way| way.1)
     }
 
     /// The instructions from which a direct branch or a fall-through leads to `index`.
     pub fn predecessors(&self, index: usize) -> impl Iterator<Item = usize> {
         let falling = index.checked_sub(1).filter(|&earlier| Flow::of(self.word(earlier)).falls_through());
-        self.branches_to(index).chain(falling)
+        self.branches_to(index..=index).chain(falling)
     }
 
     pub fn relocation(&self, index: usize, field: InstructionField) -> Option<Addr> {
@@ -289,20 +289,26 @@ impl<'a> Original<'a> {
             _ => Effects::of(self.word(at)).clobbers.contains(reg),
         };
         let (mut pending, mut seen, mut steps) = (Vec::new(), HashSet::default(), 0);
-        let mut overwriting_call = None;
+        // A `b` that is put off as the word before a line must still be followed at once as a branch.
+        let (mut seen_before_line, mut overwriting_call) = (HashSet::default(), None);
         let mut next = Some(index).filter(|_| reg != Reg::SP_OR_ZR);
-        while let Some(mut at) = next {
+        while let Some(line_end) = next {
+            let mut at = line_end;
             while at > 0 && matches!(Flow::of(self.word(at - 1)), Flow::Next | Flow::Branch(_)) && steps < MAX_STEPS {
                 (at, steps) = (at - 1, steps + 1);
                 if writes(at) {
                     return Some(at);
                 }
             }
-            // A branch to this word is tried first. The word before it may be a call that never returns, or a `br`.
+            // A branch to this word is tried first, and then one into the rest of the line, as a loop may be entered in
+            // its middle. The word before the line may be a call that never returns, or a `br`.
+            let into_line = pending.len();
+            pending.extend(self.branches_to(at + 1..=line_end).filter(|&from| seen.insert(from)));
+            pending[into_line..].reverse();
             let first = pending.len();
-            pending.extend(self.branches_to(at).filter(|&from| seen.insert(from)));
+            pending.extend(self.branches_to(at..=at).filter(|&from| seen.insert(from)));
             pending[first..].reverse();
-            if let Some(earlier) = at.checked_sub(1).filter(|&earlier| seen.insert(earlier)) {
+            if let Some(earlier) = at.checked_sub(1).filter(|&earlier| seen_before_line.insert(earlier)) {
                 let keeps = Flow::of(self.word(earlier)).falls_through() && CALLEE_SAVED.contains(reg);
                 if keeps
                     && Flow::is_call(self.word(earlier))
