@@ -7,7 +7,8 @@ use super::{Effects, Reg, accesses_memory, bits};
 /// overwrite it on the way into any function, so no caller keeps a value there.
 pub const LINK_STASH: Reg = Reg(16);
 
-/// Whether a word may change `sp`, `x29` or `x30`, or save `x29`. Only such a word changes how its function unwinds.
+/// Whether a word may change `sp`, `x29` or `x30`, or save `x29`. Only such a word changes where an unwinder
+/// finds the caller's frame and the return address.
 pub fn may_change_frame(word: u32) -> bool {
     let moves_stack = match accesses_memory(word) {
         // A set of registers cannot hold `sp`, so a base of `x18` stands in for it.

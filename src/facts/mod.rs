@@ -68,6 +68,7 @@ pub struct Facts<'a> {
     with_computed_branch: Marks,
     /// Each `br` that may go to a distance from its function's start. No distance in such a function may change.
     pub branches_past_start: Vec<Pos>,
+    pub inline_constants: Vec<InlineConstant>,
     callers: Callers,
     imports: Imports,
     pads: Pads,
@@ -76,6 +77,13 @@ pub struct Facts<'a> {
     /// Each `br` or `blr` whose target is a known address in the image, with that target. Ascending.
     known_targets: Vec<(Pos, Pos)>,
     pub geometry: Geometry<'a>,
+}
+
+/// Bytes inside a function that are read as data.
+pub struct InlineConstant {
+    pub range: Range<Addr>,
+    /// The `adr` or literal load that leads to the bytes.
+    pub reference: Addr,
 }
 
 /// What the analysis starts from.
@@ -114,6 +122,12 @@ impl<'a> Facts<'a> {
                 .map(|&(from, to)| Edge { from: from as u32, function: code.function_of(to) as u32 })
                 .collect(),
         );
+        let inline_constants = findings.iter().filter_map(|finding| match *finding {
+            Finding::InlineConstant { at, addr, size } => {
+                Some(InlineConstant { range: addr..addr + u64::from(size), reference: code.addr_of(at) })
+            }
+            _ => None,
+        });
         let mut facts = Self {
             code,
             slots: Slots::new(image, fixups),
@@ -124,6 +138,7 @@ impl<'a> Facts<'a> {
             computed: Sites::default(),
             with_computed_branch: Marks::new(code.function_count()),
             branches_past_start: Vec::new(),
+            inline_constants: inline_constants.collect(),
             callers: Callers::new(code, &edges),
             imports,
             pads: listed.pads,

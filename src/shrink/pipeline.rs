@@ -126,7 +126,7 @@ impl Pipeline<'_> {
         }
         optimiser.protect(&mut module)?;
         if preserved.is_none() {
-            optimiser.refuse_constants_that_would_change(&module, &unwind)?;
+            optimiser.refuse_constants_that_would_change(&module, &unwind, &fields.unmarked_data)?;
             if optimiser.adds_across_runs(&module.data) {
                 module.data.keep_every_distance();
             }

@@ -46,6 +46,9 @@ pub enum Finding {
     Taken(Addr),
     /// Exactly these bytes are accessed.
     Read { addr: Addr, size: u64 },
+    /// These bytes are read through the `adr` or literal load at `at`, which leads past a function's start. That is
+    /// how assembly reads a constant among its instructions.
+    InlineConstant { at: Pos, addr: Addr, size: u32 },
     /// Some words are accessed here, which may be a part of a larger constant.
     PartlyRead(Addr),
     /// Memory is accessed from here on, to an unknown extent.
@@ -197,7 +200,8 @@ impl<'a> Tracer<'a> {
     /// Follows the address that the `adrp`, `adr` or literal load at `pos` gives.
     pub fn trace(&mut self, pos: Pos) {
         self.start_path(pos);
-        match Insn::decode(self.code.word(pos), self.code.addr_of(pos)) {
+        let (known, insn) = (self.findings.len(), Insn::decode(self.code.word(pos), self.code.addr_of(pos)));
+        match insn {
             Insn::Adrp { rd, page } => self.continue_after(Tracked::new(pos, rd, page, Form::Page)),
             Insn::Adr { rd, target } => self.take(Tracked::new(pos, rd, target, Form::Exact)),
             Insn::Literal { op, target, .. } if self.code.pos_of(target).is_some() => {
@@ -206,6 +210,39 @@ impl<'a> Tracer<'a> {
             _ => {}
         }
         self.run();
+        // A pointer to a function's start often seems to be read, on a path where its register holds something else.
+        if let Insn::Adr { target, .. } | Insn::Literal { target, .. } = insn
+            && self.code.pos_of(target).is_some_and(|target| !self.code.is_bound(target))
+        {
+            self.note_inline_constants(pos, known);
+        }
+    }
+
+    /// Adds a [`Finding::InlineConstant`] for each read among the findings from index `known` on, all of which come
+    /// from the instruction at `at`.
+    fn note_inline_constants(&mut self, at: Pos, known: usize) {
+        let (code, own) = (self.code, &self.findings[known..]);
+        // The anchor of a jump table is code. Its register may seem to be read on a path that is never taken.
+        if own.iter().any(|finding| matches!(finding, Finding::BranchBase { .. })) {
+            return;
+        }
+        let constant = |finding: &Finding| {
+            let addr = finding.addr();
+            let pos = code.pos_of(addr)?;
+            let size = match *finding {
+                Finding::Read { size, .. } => size,
+                // A read of unknown length is taken to end where a branch arrives.
+                Finding::Scanned(_) | Finding::PartlyRead(_) => {
+                    let end = code.function_around(pos).end;
+                    let join = (pos + 1..end).take(OWN_LIMIT).find(|&pos| self.joins.get(pos));
+                    4 * (join.unwrap_or(end) - pos) as u64
+                }
+                _ => return None,
+            };
+            Some(Finding::InlineConstant { at, addr, size: size as u32 })
+        };
+        let constants: Vec<_> = own.iter().filter_map(constant).collect();
+        self.findings.extend(constants);
     }
 
     /// Follows the pointer that `pos` loads from `place` into `reg`, and returns whether code may be read through it.
@@ -570,6 +607,7 @@ impl Finding {
             | Self::Indexed(addr)
             | Self::LoadsCodePointer(addr) => addr,
             Self::Read { addr, .. }
+            | Self::InlineConstant { addr, .. }
             | Self::LimitReached { addr, .. }
             | Self::ScannedFromHeader { addr, .. }
             | Self::Assigned { addr, .. }

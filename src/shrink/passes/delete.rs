@@ -14,11 +14,11 @@ use crate::arm64::convention::FRAME_POINTER;
 use crate::arm64::{ADRP_PAGE, Insn, NOP, is_adrp};
 use crate::candidates::{self, Claims};
 use crate::error::{Result, bail};
-use crate::facts::{self, CarriedPages, Facts, Geometry, Known, Protected, Sources, Values};
+use crate::facts::{self, CarriedPages, Facts, Geometry, Known, Sources, Values};
 use crate::plan::Plan;
 use crate::preserve::Preserved;
 use crate::read::runtime::Fixups;
-use crate::read::{self, Image, Pos};
+use crate::read::{self, Image, Pos, UnmarkedData};
 use crate::reloc::arm64::OFFSET19;
 use crate::remap::Unwind;
 use crate::shrink::model::REACH_MARGIN;
@@ -72,24 +72,37 @@ impl<'a> Optimiser<'a> {
         Ok(())
     }
 
-    /// Without the objects, a word that the program reads, and is not seen to run, may be a constant however much it
-    /// looks like an instruction. So the image is refused if such a word would be re-encoded, unless unwind data says
-    /// that it is code.
-    pub fn refuse_constants_that_would_change(&self, module: &Module, unwind: &Unwind) -> Result<()> {
-        let is_read = |protected: &&Protected| {
-            protected.reason == facts::Reason::Data && module.code.range().contains(&protected.range.start)
+    /// Without the objects, a word that the program reads may be a constant, however much it looks like an instruction.
+    /// So the image is refused if such a word would be re-encoded.
+    pub fn refuse_constants_that_would_change(
+        &self,
+        module: &Module,
+        unwind: &Unwind,
+        unmarked: &UnmarkedData,
+    ) -> Result<()> {
+        let references = |range: Range<Addr>| {
+            let text = module.code.range();
+            let [start, end] =
+                [range.start.0, range.end.0.next_multiple_of(4)].map(|at| Addr(at).clamp(text.start, text.end));
+            module.code.marked_ops(&(start..end), Marks::references).collect::<Vec<_>>()
         };
-        for protected in self.facts.protected.iter().filter(is_read) {
-            for (at, op) in module.code.marked_ops(&protected.range, Marks::references) {
-                let Op::Relative { word, target } = op else { continue };
-                let stays = !is_adrp(word) && module.atoms.index_at(at) == module.atoms.index_at(target);
-                let is_run = || self.facts.code.pos_of(at).is_some_and(|pos| self.facts.is_branched_to(pos));
-                if !stays && !unwind.describes(at) && !is_run() {
-                    bail!(
-                        Refused(NeedsObjects),
-                        "the word at {at} is read as data, and may refer to {target}; give --map or --relocs"
-                    );
-                }
+        // A word of data may look like a literal load, and reads nothing.
+        let inline = self.facts.inline_constants.iter().filter(|constant| !unmarked.is_data(constant.reference));
+        let surely_read = inline.flat_map(|constant| references(constant.range.clone()));
+        // A protected range is often a whole function, so its words pass where unwind data or a branch shows code.
+        let is_code = |at: Addr| {
+            unwind.describes(at) || self.facts.code.pos_of(at).is_some_and(|pos| self.facts.is_branched_to(pos))
+        };
+        let data = self.facts.protected.iter().filter(|protected| protected.reason == facts::Reason::Data);
+        let perhaps_read = data.flat_map(|protected| references(protected.range.clone()));
+        for (at, op) in surely_read.chain(perhaps_read.filter(|&(at, _)| !is_code(at))) {
+            if let Op::Relative { word, target } = op
+                && (is_adrp(word) || module.atoms.index_at(at) != module.atoms.index_at(target))
+            {
+                bail!(
+                    Refused(NeedsObjects),
+                    "the word at {at} is read as data, and may refer to {target}; give --map or --relocs"
+                );
             }
         }
         Ok(())
