@@ -39,6 +39,12 @@ pub fn is_table_entry(word: u32) -> bool {
     (-0x10_0000..0x10_0000).contains(&(word as i32))
 }
 
+/// Whether two words are the `b.eq` and the `brk` with which `-fsanitize=kcfi` guards an indirect call. The code
+/// before them compares the word before the callee with the hash of its type.
+pub const fn ends_type_check([branch, trap]: [u32; 2]) -> bool {
+    branch == 0x5400_0040 && trap & 0xffff_801f == 0xd430_0000
+}
+
 /// Whether a word is in no group of the base instruction set, or is a small negative number.
 #[inline]
 pub const fn is_unallocated(word: u32) -> bool {

@@ -35,6 +35,9 @@ pub const LOST_IN_ANY_CALL: RegSet = LINKER_SCRATCH.with(Reg::LR);
 pub const KEPT_FOR_CALLER: RegSet = CALLEE_SAVED.with(PLATFORM).with(Reg::LR);
 pub const READ_BY_UNKNOWN_CALLER: RegSet = ARGUMENTS.union(KEPT_FOR_CALLER);
 pub const READ_BY_UNKNOWN_CALLEE: RegSet = READ_BY_UNKNOWN_CALLER.union(NEVER_PASS_A_PAGE);
+/// `-ffixed-xN` can reserve these for a global register variable, which any function may read. Such a variable
+/// never holds a bare page.
+pub const RESERVABLE: RegSet = RegSet::span(1, 7).union(RegSet::span(9, 15)).union(RegSet::span(18, 28));
 
 /// The stack probe takes its size in `x9`, and is called through `x16`.
 pub const PROBE_NAME: &[u8] = b"___chkstk_darwin";

@@ -16,7 +16,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::body::Body;
 use super::{Facts, Reason};
-use crate::arm64::convention::{ARGUMENTS, KEPT_FOR_CALLER, NEVER_PASS_A_PAGE, READ_BY_UNKNOWN_CALLER};
+use crate::arm64::convention::{ARGUMENTS, KEPT_FOR_CALLER, NEVER_PASS_A_PAGE, READ_BY_UNKNOWN_CALLER, RESERVABLE};
 use crate::arm64::{Effects, Flow, NOP, Reg, ignores_register};
 use crate::graph::Seen;
 use crate::read::Pos;
@@ -105,6 +105,15 @@ struct Subject<'a> {
     question: Question,
     /// Whether the value has left its own function by a `ret`.
     has_returned: bool,
+}
+
+impl Subject<'_> {
+    /// Whether the value may have been assigned to a global register variable, which Rust does not have. Compilers
+    /// overlook those variables when they write hints, so no hint can vouch that such a value is dead.
+    fn may_be_global_variable(self) -> bool {
+        let Self { facts, body, question: Question { reg, is_page, .. }, .. } = self;
+        !is_page && RESERVABLE.contains(reg) && !facts.rust_functions.contains(body.addr(body.range.start))
+    }
 }
 
 /// The things that a search must do only once, besides passing a join.
@@ -269,7 +278,8 @@ impl ReaderSearch {
     /// Records a possible read. It ends the search unless a hint vouches for the value.
     fn doubt(&mut self, subject: Subject<'_>, reason: Reason) -> Progress {
         self.doubt.get_or_insert(reason);
-        if subject.question.vouched { ControlFlow::Continue(()) } else { ControlFlow::Break(reason) }
+        let is_excused = subject.question.vouched && !subject.may_be_global_variable();
+        if is_excused { ControlFlow::Continue(()) } else { ControlFlow::Break(reason) }
     }
 
     /// Goes on with the instruction after `pos`.
@@ -432,7 +442,7 @@ impl ReaderSearch {
         if !self.first_time(Once::Callers, function, CALLER) {
             return ControlFlow::Continue(());
         }
-        if READ_BY_UNKNOWN_CALLER.contains(question.reg) {
+        if READ_BY_UNKNOWN_CALLER.contains(question.reg) || subject.may_be_global_variable() {
             self.doubt(subject, Reason::MayBeReadByCaller)?;
         }
         let callers = facts.callers.of(function);

@@ -50,7 +50,7 @@ use crate::error::Result;
 use crate::graph::{Marks, Sites};
 use crate::preserve::Preserved;
 use crate::read::runtime::Fixups;
-use crate::read::{Code, Image, Pos};
+use crate::read::{Code, Image, Pos, RustFunctions};
 
 /// What holds for the image as a whole.
 pub struct Facts<'a> {
@@ -72,6 +72,7 @@ pub struct Facts<'a> {
     callers: Callers,
     imports: Imports,
     pads: Pads,
+    rust_functions: RustFunctions<'a>,
     /// Whether a `nop` may be a DTrace probe, which reads its arguments.
     has_probes: bool,
     /// Each `br` or `blr` whose target is a known address in the image, with that target. Ascending.
@@ -142,6 +143,7 @@ impl<'a> Facts<'a> {
             callers: Callers::new(code, &edges),
             imports,
             pads: listed.pads,
+            rust_functions: RustFunctions::new(image)?,
             has_probes: image.has_probes(),
             known_targets,
             geometry: Geometry::without_objects(image),

@@ -20,7 +20,7 @@ use crate::error::{Context, Result, bail, in_order};
 use crate::read::input::Input;
 use crate::read::link_map::LinkMap;
 use crate::read::runtime::Fixups;
-use crate::read::{Image, Symbols};
+use crate::read::{Image, Symbols, is_rust_name};
 use crate::reloc::{Origin, Via};
 
 /// What one object contributes to a [`Preserved`].
@@ -102,14 +102,9 @@ fn merge<T: Clone + Send, K: Ord>(
 /// Whether rustc named every function of an object's section. Hints alone cannot show that such a section was compiled,
 /// since a Rust codegen unit is often so small that it builds no address and so has no hint.
 fn holds_only_rust(symbols: &Symbols<'_>, section: usize) -> bool {
-    // A C++ name may demangle as Rust too, but only a Rust name has a hash, which the `{:#}` form leaves out.
-    let is_rust = |name: &[u8]| {
-        let demangled = str::from_utf8(name).ok().and_then(|name| rustc_demangle::try_demangle(name).ok());
-        demangled.is_some_and(|demangled| format!("{demangled:#}") != demangled.to_string())
-    };
     let own = symbols.iter().filter(|symbol| usize::from(symbol.section) == section + 1);
     let mut names = own.filter_map(|symbol| symbols.label(&symbol)).map(|(_, name)| name).peekable();
-    names.peek().is_some() && names.all(is_rust)
+    names.peek().is_some() && names.all(is_rust_name)
 }
 
 impl Share {

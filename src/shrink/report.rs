@@ -135,7 +135,7 @@ impl Report {
             let (address, size) = (atom.range.start, Change { before: atom.len(), after: module.size_of(atom) });
             let outline = stages.deleted[index] as i64 - stages.outlined[index] as i64;
             let fold = if atom.survivor.is_some() { size.saved() } else { 0 };
-            (size.saved() != 0 || atom.rigid.is_some()).then(|| Function {
+            (size.saved() != 0 || atom.is_rigid()).then(|| Function {
                 name: names
                     .covering(address)
                     .filter(|name| name.0 == address)
@@ -144,7 +144,7 @@ impl Report {
                 new_address: map.address(address),
                 size,
                 saved: Savings { fold, delete: size.saved() - fold - outline, outline },
-                rigid: atom.rigid,
+                rigid: atom.reasons.first(),
                 folded_into: atom.survivor.map(|survivor| module.atoms[survivor].range.start),
             })
         });

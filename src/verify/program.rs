@@ -17,7 +17,7 @@ use crate::arm64::convention::PROBE_NAME;
 use crate::arm64::{Flow, Insn};
 use crate::error::Result;
 use crate::read::runtime::{Fixups, entry_points, for_each_bound_target, landing_pads};
-use crate::read::{Image, Symbols};
+use crate::read::{Image, RustFunctions, Symbols};
 
 pub struct Program<'a> {
     pub code: &'a Code<'a>,
@@ -33,6 +33,7 @@ pub struct Program<'a> {
     pub self_hashed: Vec<Range<Addr>>,
     /// The starts of functions that store an address inside themselves, or that data points into.
     pub have_stored_label: HashSet<Pos>,
+    pub rust_functions: RustFunctions<'a>,
     pub imports_probe: bool,
     /// Whether a `nop` may be a DTrace probe.
     pub has_probes: bool,
@@ -49,7 +50,7 @@ pub struct Program<'a> {
 
 impl<'a> Program<'a> {
     pub fn new(
-        image: &Image<'_>,
+        image: &Image<'a>,
         fixups: &'a Fixups<'a>,
         code: &'a Code<'a>,
         geometry: &'a dyn Geometry,
@@ -68,6 +69,7 @@ impl<'a> Program<'a> {
             accessed: Bitmap::new(code.end()),
             self_hashed,
             have_stored_label,
+            rust_functions: RustFunctions::new(image)?,
             imports_probe: fixups.binds.iter().any(|bind| bind.import.name == PROBE_NAME),
             has_probes: image.has_probes(),
             pads,

@@ -104,11 +104,17 @@ impl<'a> Reads<'a> {
     pub fn after(&mut self, pos: Pos, subject: Subject) -> Fate {
         let mut fate = self.0.ask_once((Place::From(pos + 1), subject));
         let Some(ret) = fate.returns.filter(|_| !fate.is_final()) else { return fate };
-        if READ_BY_UNKNOWN_CALLER.contains(subject.reg) {
+        let program = self.0.analysis.program;
+        let function = program.code.function(pos);
+        // Any language but Rust may keep a global variable in the register.
+        let may_be_variable = || {
+            let is_rust = || program.rust_functions.contains(program.code.addr(function.start));
+            RESERVABLE.contains(subject.reg) && !subject.is_no_argument && !is_rust()
+        };
+        if READ_BY_UNKNOWN_CALLER.contains(subject.reg) || may_be_variable() {
             fate = fate.join(Fate::doubting(Cause::ReadByCaller, ret));
         }
         let subject = Subject { near: fate.doubt.is_some(), ..subject };
-        let function = self.0.analysis.program.code.function(pos);
         fate.join(self.0.ask((Place::Callers(function.start), subject)))
     }
 }

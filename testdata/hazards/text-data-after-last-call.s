@@ -2,6 +2,8 @@
 // that never returns, and are read by literal loads.
 // expect-removed: 1
 // expect-proved: 1
+// shrink-refuses: image-only
+// refusal: needs-objects
 // origin: constructed
 
         .text

@@ -27,16 +27,16 @@ Lb1:    ldr     x0, [x8, _seven@PAGEOFF]
         .loh AdrpLdr Lb0, Lb1
 
 function _adrp_add_ldr
-Lc0:    adrp    x9, _pair@PAGE
-Lc1:    add     x9, x9, _pair@PAGEOFF
-Lc2:    ldr     x0, [x9, #8]
+Lc0:    adrp    x8, _pair@PAGE
+Lc1:    add     x8, x8, _pair@PAGEOFF
+Lc2:    ldr     x0, [x8, #8]
         ret
         .loh AdrpAddLdr Lc0, Lc1, Lc2
 
 function _adrp_add_ldr_far
-Ld0:    adrp    x9, _far@PAGE
-Ld1:    add     x9, x9, _far@PAGEOFF
-Ld2:    ldr     x0, [x9]
+Ld0:    adrp    x8, _far@PAGE
+Ld1:    add     x8, x8, _far@PAGEOFF
+Ld2:    ldr     x0, [x8]
         add     x0, x0, #7
         ret
         .loh AdrpAddLdr Ld0, Ld1, Ld2
@@ -50,9 +50,9 @@ Le2:    str     x0, [x9]
         .loh AdrpAddStr Le0, Le1, Le2
 
 function _adrp_add_str_far
-Lf0:    adrp    x9, _far@PAGE
-Lf1:    add     x9, x9, _far@PAGEOFF
-Lf2:    str     xzr, [x9]
+Lf0:    adrp    x8, _far@PAGE
+Lf1:    add     x8, x8, _far@PAGEOFF
+Lf2:    str     xzr, [x8]
         mov     x0, #7
         ret
         .loh AdrpAddStr Lf0, Lf1, Lf2

@@ -234,7 +234,7 @@ impl<'a> Tracer<'a> {
                 // A read of unknown length is taken to end where a branch arrives.
                 Finding::Scanned(_) | Finding::PartlyRead(_) => {
                     let end = code.function_around(pos).end;
-                    let join = (pos + 1..end).take(OWN_LIMIT).find(|&pos| self.joins.get(pos));
+                    let join = (pos..end).take(OWN_LIMIT).find(|&pos| self.joins.get(pos));
                     4 * (join.unwrap_or(end) - pos) as u64
                 }
                 _ => return None,

@@ -59,6 +59,7 @@ impl<'a> Module<'a> {
             outlined: Area::default(),
             sequences: Vec::new(),
             start_is_bound: false,
+            has_prefixes: false,
         };
         if preserved.is_none() {
             module.guard_biased_pointers(fields, image.base())?;
@@ -100,6 +101,9 @@ impl<'a> Module<'a> {
         for addr in fields.entries().filter(|addr| text.range().contains(addr)) {
             module.atoms.enter(addr);
             module.atoms.take(addr);
+        }
+        if module.has_prefixes {
+            module.atoms.hold_prefixes();
         }
         module.atoms.settle();
         if preserved.is_none() {
@@ -261,7 +265,7 @@ impl<'a> Module<'a> {
     fn adopt(&mut self, own: Vec<(usize, Findings)>, foreign: &[(usize, Findings)], mut unnamed: Vec<Addr>) {
         self.code.replace(ops_of(&own));
         for (index, found) in &own {
-            found.rigid.into_iter().for_each(|reason| self.atoms[*index].hold(reason));
+            self.atoms[*index].hold_for(found.reasons);
         }
         for (_, found) in own.iter().chain(foreign) {
             for &at in &found.held {
@@ -277,6 +281,7 @@ impl<'a> Module<'a> {
                 }
             }
             unnamed.extend(&found.unnamed);
+            self.has_prefixes |= found.checks_prefix;
         }
         let in_text = |span: &Range<Addr>| self.code.range().contains(&span.start);
         self.hold_spans(

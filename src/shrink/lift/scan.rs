@@ -11,7 +11,8 @@ use rayon::prelude::*;
 
 use crate::addr::Addr;
 use crate::arm64::{
-    ADRP_PAGE, Flow, Insn, is_adrp, is_table_entry, is_unallocated, loads_table_word, page_offset_field,
+    ADRP_PAGE, Flow, Insn, ends_type_check, is_adrp, is_table_entry, is_unallocated, loads_table_word,
+    page_offset_field,
 };
 use crate::error::{Result, bail, in_order};
 use crate::graph::Graph;
@@ -25,7 +26,7 @@ use crate::shrink::model::code::{Code, within};
 use crate::shrink::model::data::{Data, MAX_BIAS, Mobility};
 use crate::shrink::model::jump_table::JumpTable;
 use crate::shrink::model::op::Op;
-use crate::shrink::model::reason::Reason;
+use crate::shrink::model::reason::{Reason, Reasons};
 
 /// What the scan of every atom needs. Each list is sorted.
 pub struct Surroundings<'a> {
@@ -43,7 +44,10 @@ pub struct Surroundings<'a> {
 /// What the scan finds in one atom.
 #[derive(Default, PartialEq)]
 pub struct Findings {
-    pub rigid: Option<Reason>,
+    /// Why the atom is rigid, including the reasons that were known before the scan.
+    pub reasons: Reasons,
+    /// Whether the atom checks the word before a function that it calls, as under `-fsanitize=kcfi`.
+    pub checks_prefix: bool,
     /// The words that do not mean what they decode as.
     pub ops: Vec<(Addr, Op)>,
     /// The addresses in `__text` that the atom builds or loads from, except in its dispatches.
@@ -95,9 +99,9 @@ fn scan_atom(
     has_objects: bool,
     relocations: &[InstructionTarget],
 ) -> Result<Findings> {
-    let objects = around.preserved.filter(|_| has_objects && atom.rigid != Some(Reason::LinkerCode));
+    let objects = around.preserved.filter(|_| has_objects && !atom.reasons.contains(Reason::LinkerCode));
     let relocations = if objects.is_some() { relocations } else { &[] };
-    let found = Findings { rigid: atom.rigid, ..Findings::default() };
+    let found = Findings { reasons: atom.reasons, ..Findings::default() };
     let (graph, built, indirect) = (code.graph(&atom.range, &[]), Vec::new(), Vec::new());
     let mut scan = Scan {
         around,
@@ -128,7 +132,7 @@ fn scan_atom(
 
 impl Scan<'_> {
     fn hold(&mut self, reason: Reason) {
-        self.found.rigid.get_or_insert(reason);
+        self.found.reasons.extend(reason.into());
     }
 
     fn keep_as_data(&mut self, at: Addr) {
@@ -179,6 +183,15 @@ impl Scan<'_> {
             Flow::CallTo(_) => self.has_indirect_call = true,
             flow if flow == Flow::Unknown || is_unallocated(word) => self.hold(Reason::DataInCode),
             Flow::Trap if at == self.range.start && is_table_entry(word) => self.hold(Reason::DataInCode),
+            Flow::Next if at > self.range.start && ends_type_check([self.code.word(at.offset(-4)), word]) => {
+                if promised {
+                    bail!(
+                        Refused(NeedsObjects),
+                        "the call after {at} checks a hash among the code; give --map or --relocs"
+                    );
+                }
+                self.found.checks_prefix = true;
+            }
             _ => {}
         }
         Ok(())
@@ -309,7 +322,8 @@ impl Scan<'_> {
     fn may_have_cases(&self) -> bool {
         let gives_case = |word: u32| Insn::is_adr_or_adrp(word) && !is_adrp(word) || loads_table_word(word);
         let finds_cases = || self.code.words(self.range).iter().any(|&word| gives_case(u32::from_le_bytes(word)));
-        !self.indirect.is_empty() && *self.may_have_cases.get_or_init(|| self.found.rigid.is_some() || finds_cases())
+        !self.indirect.is_empty()
+            && *self.may_have_cases.get_or_init(|| !self.found.reasons.is_empty() || finds_cases())
     }
 
     /// Lifts an `adrp` that no relocation explains.
@@ -374,7 +388,7 @@ impl Scan<'_> {
         if let Some(at) = computed {
             // Without a label in this function, the branch's table counts from elsewhere, and its entries would
             // change. A label's address may also come from a pointer, such as a GOT slot.
-            let has_label = takes_own || self.found.rigid == Some(Reason::AddressTaken);
+            let has_label = takes_own || self.found.reasons.contains(Reason::AddressTaken);
             if self.around.preserved.is_none() && !has_label {
                 bail!(Refused, "the branch at {at} goes to a sum, and its table cannot be found");
             }
@@ -386,7 +400,7 @@ impl Scan<'_> {
         if takes_own && !self.indirect.is_empty() {
             self.hold(Reason::AddressTaken);
         }
-        if !dispatches.is_empty() && self.found.rigid.is_none() {
+        if !dispatches.is_empty() && self.found.reasons.is_empty() {
             match self.jump_tables(&dispatches) {
                 Some(tables) => self.found.tables = tables,
                 None => self.hold(Reason::JumpTable),

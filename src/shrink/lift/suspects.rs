@@ -47,7 +47,7 @@ pub fn hold(
         |atom: &Atom| unwind.encoding_at(atom.range.start).is_none() && swift.binary_search(&atom.range.start).is_err();
     let may_be_assembly = |atom: &Atom| {
         preserved.is_some()
-            || atom.rigid == Some(Reason::ComputedBranch)
+            || atom.reasons.contains(Reason::ComputedBranch)
             || fields.unmarked_data.may_be_assembly(image, atom.range.clone())
     };
     let is_undescribed = |atom: &Atom| lacks_unwind_data(atom) && may_be_assembly(atom);
@@ -58,7 +58,7 @@ pub fn hold(
     let rows: Vec<_> = module.atoms.par_iter().map(row_of).collect();
 
     // Adjacent atoms of assembly may be a row of slots, reached by arithmetic from one, so all keep their distances.
-    let holds_data = |atom: &Atom| preserved.is_none() && atom.rigid == Some(Reason::DataInCode);
+    let holds_data = |atom: &Atom| preserved.is_none() && atom.reasons.contains(Reason::DataInCode);
     let mut first = 0;
     for row in rows.chunk_by(PartialEq::eq) {
         if row[0].is_some() && module.atoms[first..][..row.len()].iter().any(|atom| atom.taken || holds_data(atom)) {
@@ -69,7 +69,7 @@ pub fn hold(
 
     let runs_copies = fields.fixups.binds.iter().any(|bind| MAKE_EXECUTABLE.contains(&bind.import.name));
     let is_frameless = |atom: &Atom| unwind.is_frameless(atom.range.clone());
-    let reason = |atom: &Atom| match atom.rigid {
+    let reason = |atom: &Atom| match atom.reasons.first() {
         _ if is_undescribed(atom) => Some(Reason::Assembly),
         None if is_frameless(atom) && has_unreached_code(module, atom) => Some(Reason::SeveralEntries),
         None if runs_copies && runs_anywhere(module, atom) => Some(Reason::Template),

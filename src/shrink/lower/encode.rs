@@ -50,7 +50,7 @@ pub fn text(module: &Module, layout: &Placement, out: &mut [u8]) -> Result<()> {
         let mut encoder = Encoder::new(module, layout, pc, out);
         match atom.survivor {
             Some(_) => encoder.op_from(atom.range.start, Op::Relative { word: B, target: atom.range.start }).err(),
-            None => encoder.put_code(&module.code, &atom.range, atom.rigid.is_some()).err(),
+            None => encoder.put_code(&module.code, &atom.range, atom.is_rigid()).err(),
         }
     });
     let (bodies, failure) = rayon::join(put_bodies, || failures.find_last(|_| true));

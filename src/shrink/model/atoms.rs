@@ -11,7 +11,7 @@ use crate::error::{Result, bail};
 use crate::preserve::{self, Preserved};
 use crate::read::Section;
 use crate::shrink::model::code::{Code, addresses, within};
-use crate::shrink::model::reason::Reason;
+use crate::shrink::model::reason::{Reason, Reasons};
 
 /// The bytes of code in one bucket of the index that [`Atoms::index_at`] uses.
 const BUCKET: u64 = 256;
@@ -25,10 +25,8 @@ pub struct Atom {
     pub align: u64,
     /// What `align` becomes if the atom is rigid, since data inside may rely on the section's alignment.
     section_align: u64,
-    /// Why no pass may change the atom's inside, if none may.
-    pub rigid: Option<Reason>,
-    /// Whether one reason for holding the atom rigid is that it may be data.
-    may_be_data: bool,
+    /// Why no pass may change the atom's inside. This is empty unless the atom is rigid.
+    pub reasons: Reasons,
     /// Whether the atom's address is taken: something other than a branch refers to its start.
     pub taken: bool,
     /// Whether the next atom has to start at the same distance as before.
@@ -46,8 +44,7 @@ impl Atom {
             range,
             align,
             section_align,
-            rigid: None,
-            may_be_data: false,
+            reasons: Reasons::default(),
             taken: false,
             is_tied_to_next: false,
             pinned: false,
@@ -59,16 +56,30 @@ impl Atom {
         (self.range.end - self.range.start) as u64
     }
 
-    /// Makes the atom rigid. If it has several reasons, the first is reported.
+    /// Makes the atom rigid.
     pub fn hold(&mut self, reason: Reason) {
-        self.rigid.get_or_insert(reason);
-        self.may_be_data |= matches!(reason, Reason::Assembly | Reason::DataInCode);
-        self.align = self.align.max(self.section_align);
+        self.hold_for(reason.into());
+    }
+
+    /// Makes the atom rigid, unless there are no reasons.
+    pub fn hold_for(&mut self, reasons: Reasons) {
+        self.reasons.extend(reasons);
+        if self.is_rigid() {
+            self.align = self.align.max(self.section_align);
+        }
+    }
+
+    pub fn is_rigid(&self) -> bool {
+        !self.reasons.is_empty()
+    }
+
+    fn may_be_data(&self) -> bool {
+        self.reasons.contains(Reason::Assembly) || self.reasons.contains(Reason::DataInCode)
     }
 
     /// Whether passes may change the atom's instructions.
     pub fn is_editable(&self) -> bool {
-        self.rigid.is_none() && self.survivor.is_none()
+        !self.is_rigid() && self.survivor.is_none()
     }
 
     /// Extends the atom over the next one, which it overlaps or whose section of assembly it shares.
@@ -186,7 +197,7 @@ impl Atoms {
             let best = 1 << ((function.start.0 - 1) ^ (function.end.0 - 1)).ilog2();
             for atom in self.overlapping(function) {
                 atom.section_align = atom.section_align.max(section_align.min(best));
-                atom.rigid.into_iter().for_each(|reason| atom.hold(reason));
+                atom.hold_for(atom.reasons);
             }
         }
     }
@@ -196,7 +207,7 @@ impl Atoms {
     pub fn forget_chance_alignment(&mut self) {
         let mut aligns: Vec<_> = self.iter().map(|atom| atom.align).collect();
         let usual = *aligns.select_nth_unstable(self.len() / 10).1;
-        let only_called = self.iter_mut().filter(|atom| atom.rigid.is_none() && !atom.taken && !atom.pinned);
+        let only_called = self.iter_mut().filter(|atom| !atom.is_rigid() && !atom.taken && !atom.pinned);
         only_called.for_each(|atom| atom.align = atom.align.min(usual));
     }
 
@@ -204,11 +215,20 @@ impl Atoms {
     pub fn settle(&mut self) {
         for index in 1..self.len() {
             let [atom, next] = &mut self.list[index - 1..=index] else { continue };
-            // The address of the next atom may be meant as the end of this one.
-            atom.is_tied_to_next |= atom.may_be_data && next.taken && atom.range.end == next.range.start;
+            // The address of the next atom may be meant as the end of this one, or be read backwards for a prefix.
+            atom.is_tied_to_next |= atom.may_be_data() && next.taken && atom.range.end == next.range.start;
             if atom.is_tied_to_next {
                 next.pinned = true;
                 next.align = next.align.max(atom.align);
+            }
+        }
+    }
+
+    /// Notes that each function whose address is taken has data before it, at the end of the previous atom.
+    pub fn hold_prefixes(&mut self) {
+        for index in 1..self.len() {
+            if self[index].taken {
+                self[index - 1].hold(Reason::DataInCode);
             }
         }
     }
@@ -313,7 +333,7 @@ pub fn last_word(code: &Code, range: &Range<Addr>) -> Option<u32> {
 
 /// Whether control runs off the end of a range. A last call does not count: compilers end a function with a
 /// call only if the callee never returns.
-fn falls_out(code: &Code, range: &Range<Addr>) -> bool {
+pub fn falls_out(code: &Code, range: &Range<Addr>) -> bool {
     last_word(code, range)
         .is_none_or(|word| !is_table_entry(word) && matches!(Flow::of(word), Flow::Next | Flow::Branch(_)))
 }

@@ -29,6 +29,8 @@ pub struct Module<'a> {
     pub data: Data<'a>,
     /// Whether the program takes the first atom's address for the start of `__text`, so that it has to stay first.
     pub start_is_bound: bool,
+    /// Whether the program checks the word before each function that it calls through a pointer.
+    pub has_prefixes: bool,
 }
 
 impl Module<'_> {

@@ -6,6 +6,7 @@ use rayon::prelude::*;
 
 use crate::arm64::is_adrp;
 use crate::arm64::opcode::{B, BL};
+use crate::shrink::model::atoms::falls_out;
 use crate::shrink::model::code::Marks;
 use crate::shrink::model::module::Module;
 use crate::shrink::model::op::Op;
@@ -62,10 +63,11 @@ impl Order {
 }
 
 /// For each atom, whether it marks an edge of `__text`. Only the last atom can, and it does if the program takes an
-/// address after it.
+/// address after it, or if control seems to run off its end.
 pub fn at_edges(module: &Module) -> Vec<bool> {
     let mut stays = vec![false; module.atoms.len()];
-    stays[module.atoms.len() - 1] |= module.atoms[module.atoms.len() - 1].is_tied_to_next;
+    let last = &module.atoms[module.atoms.len() - 1];
+    stays[module.atoms.len() - 1] = last.is_tied_to_next || falls_out(&module.code, &last.range);
     stays
 }
 

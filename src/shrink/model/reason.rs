@@ -21,6 +21,38 @@ pub enum Reason {
     BiasedAddress,
 }
 
+/// All the reasons for which one atom is rigid.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reasons {
+    first: Option<Reason>,
+    bits: u16,
+}
+
+impl From<Reason> for Reasons {
+    fn from(reason: Reason) -> Self {
+        Self { first: Some(reason), bits: 1 << reason as u16 }
+    }
+}
+
+impl Reasons {
+    pub fn extend(&mut self, later: Self) {
+        *self = Self { first: self.first.or(later.first), bits: self.bits | later.bits };
+    }
+
+    pub fn contains(self, reason: Reason) -> bool {
+        self.bits & Self::from(reason).bits != 0
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.first.is_none()
+    }
+
+    /// The reason that was found first, which is the one that is reported.
+    pub fn first(self) -> Option<Reason> {
+        self.first
+    }
+}
+
 impl Reason {
     /// What the reason means, in a phrase.
     pub const fn explanation(self) -> &'static str {

@@ -121,7 +121,7 @@ fn first_classes(module: &Module, unwind: &Unwind) -> (Classes, Vec<Vec<usize>>)
     let atoms = &module.atoms;
     // A function that opens with `nop`s may be patched there, and a thunk has no room for that.
     let is_patchable = |atom: &Atom| atom.taken && module.code.word(atom.range.start) == NOP;
-    let may_fold = |atom: &Atom| atom.rigid.is_none() && !atom.pinned && !is_patchable(atom);
+    let may_fold = |atom: &Atom| !atom.is_rigid() && !atom.pinned && !is_patchable(atom);
     let candidates = atoms.par_iter().enumerate().filter(|(_, atom)| may_fold(atom));
     let mut sketched: Vec<_> = candidates.map(|(index, atom)| (sketch(&module.code, atom), index)).collect();
     sketched.par_sort_unstable();

@@ -86,9 +86,16 @@ fn an_access_keeps_its_address_operation_and_register() {
 
 #[test]
 fn a_folded_store_still_reads_its_data() {
-    let storing = |rt| [adrp(9, A), add(10, 9, A).removed(), store(rt, 10, 0).to(store(rt, 9, A)), RET];
+    let storing = |rt| [adrp(9, A), add(8, 9, A).removed(), store(rt, 8, 0).to(store(rt, 9, A)), RET];
     check(&[&storing(0)], Is::Proved);
-    check(&[&storing(10)], Is::Wrong(Read));
+    check(&[&storing(8)], Is::Wrong(Read));
+}
+
+#[test]
+fn a_whole_address_may_be_a_global_register_variable_after_a_return() {
+    let built_in = |rd| [adrp(8, A), add(rd, 8, A).removed(), store(0, rd.into(), 0).to(store(0, 8, A)), RET];
+    check(&[&built_in(16)], Is::Proved);
+    check(&[&built_in(9)], Is::Assumed(ReadByCaller));
 }
 
 #[test]

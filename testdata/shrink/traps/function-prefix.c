@@ -1,5 +1,7 @@
 // Each function has its type's hash just before it, which every indirect call checks.
 // flags: -fsanitize=kcfi
+// shrink-refuses: image-only
+// refusal: needs-objects
 volatile int one = 1;
 #define FUNCTION(name, type) __attribute__((noinline)) static type name(type x) { return x * 3 + one; }
 FUNCTION(a, int) FUNCTION(b, unsigned) FUNCTION(c, int) FUNCTION(d, long) FUNCTION(e, unsigned long)
