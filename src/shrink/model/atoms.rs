@@ -6,7 +6,7 @@ use goblin::mach::constants::S_SYMBOL_STUBS;
 use rayon::prelude::*;
 
 use crate::addr::Addr;
-use crate::arm64::{Flow, NOP, is_padding, is_table_entry};
+use crate::arm64::{Flow, NOP, is_padding, is_small_negative};
 use crate::error::{Result, bail};
 use crate::preserve::{self, Preserved};
 use crate::read::Section;
@@ -332,8 +332,8 @@ pub fn last_word(code: &Code, range: &Range<Addr>) -> Option<u32> {
 }
 
 /// Whether control runs off the end of a range. A last call does not count: compilers end a function with a
-/// call only if the callee never returns.
+/// call only if the callee never returns. Nor does a small negative number, which is an entry of an unmarked table.
 pub fn falls_out(code: &Code, range: &Range<Addr>) -> bool {
     last_word(code, range)
-        .is_none_or(|word| !is_table_entry(word) && matches!(Flow::of(word), Flow::Next | Flow::Branch(_)))
+        .is_none_or(|word| !is_small_negative(word) && matches!(Flow::of(word), Flow::Next | Flow::Branch(_)))
 }
